@@ -1,0 +1,3 @@
+"""Find, fix and prevent the ways a Redis cache hurts its Postgres."""
+
+__version__ = "0.1.0"

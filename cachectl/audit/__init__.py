@@ -1,0 +1,1 @@
+"""Collects a snapshot of a server, and judges it with rules."""

@@ -1,0 +1,1 @@
+"""The command line: options in, a rendered result and an exit code out."""

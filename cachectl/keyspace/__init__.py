@@ -1,0 +1,1 @@
+"""Key families and their kinds, statistics for each, and the expiry forecast."""

@@ -1,0 +1,67 @@
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from cachectl.sandbox import Sandbox
+
+pytest.register_assert_rewrite("tests.support")
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+# No test may reach the developer's own servers.
+for name in list(os.environ):
+    if name.startswith("PG") or name in ("REDIS_URL", "REDISCLI_AUTH", "DATABASE_URL"):
+        del os.environ[name]
+
+
+@pytest.fixture(autouse=True)
+def private_folders(tmp_path, monkeypatch):
+    """Keeps config files and journals, the developer's and the tests', apart."""
+    (tmp_path / ".git").mkdir()
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
+
+
+@pytest.fixture
+def sandbox():
+    with Sandbox() as box:
+        yield box
+
+
+@pytest.fixture
+def server(sandbox):
+    """A new standalone Redis."""
+    return sandbox.redis()
+
+
+@pytest.fixture(scope="session")
+def shared_sandbox():
+    with Sandbox() as box:
+        yield box
+
+
+@pytest.fixture(scope="session")
+def shared_cluster(shared_sandbox):
+    return shared_sandbox.cluster(replicas=1)
+
+
+@pytest.fixture
+def cluster(shared_cluster):
+    """An emptied cluster of three shards and one replica. A test that breaks one starts its own."""
+    for node in shared_cluster.primaries:
+        with node.client() as client:
+            client.flushall()
+    return shared_cluster
+
+
+@pytest.fixture(scope="session")
+def postgres(shared_sandbox):
+    return shared_sandbox.postgres()
