@@ -1,0 +1,29 @@
+"""What a config file can say. `cli.config_file` finds and reads one."""
+
+import datetime
+from dataclasses import dataclass, field
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class DeclaredFamily:
+    pattern: str
+    kind: Literal["cache", "state", "index"] | None = None
+    no_ttl_reason: str | None = None
+
+
+@dataclass(frozen=True)
+class Waiver:
+    rule: str
+    reason: str
+    until: datetime.date
+    family: str | None = None
+
+
+@dataclass(frozen=True)
+class Config:
+    url: str | None = field(default=None, repr=False)
+    dsn: str | None = field(default=None, repr=False)
+    families: tuple[DeclaredFamily, ...] = ()
+    thresholds: dict[str, dict[str, float]] = field(default_factory=dict)
+    waivers: tuple[Waiver, ...] = ()

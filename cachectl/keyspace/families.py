@@ -1,0 +1,110 @@
+"""Sorts a stream of key names into families, in bounded memory."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from cachectl.config import DeclaredFamily
+from cachectl.keyspace import globs
+from cachectl.keyspace.grouping import coarsen, group
+from cachectl.keyspace.kinds import Kind, Role, role_of
+from cachectl.keyspace.shapes import MAX_NAME_BYTES, canonical, shape_of, squeeze, to_pattern
+
+MAX_FAMILIES = 500
+_MAX_SLOTS = 2000
+_MAX_REMEMBERED = 50_000
+
+
+@dataclass(frozen=True)
+class Family:
+    pattern: str
+    role: Role
+    declared: bool = False
+    no_ttl_reason: str | None = None
+
+    @property
+    def kind(self) -> Kind:
+        return self.role.kind
+
+
+class _Slots(dict[bytes, int]):
+    """Squeezed name to slot. A dict, so that a name seen before costs no Python call."""
+
+    def __init__(self, first_slot: int) -> None:
+        self.first_slot = first_slot
+        self.by_shape: dict[bytes, int] = {}
+
+    def __missing__(self, squeezed: bytes) -> int:
+        slot = self.by_shape.setdefault(shape_of(squeezed), self.first_slot + len(self.by_shape))
+        if len(squeezed) <= MAX_NAME_BYTES:
+            self[squeezed] = slot
+        return slot
+
+
+class FamilyIndex:
+    """Gives each key a slot, a small number under which the caller keeps its statistics.
+
+    When `crowded`, and once at the end, the caller must `regroup` and merge its slots as told.
+    """
+
+    def __init__(self, declared: Sequence[DeclaredFamily] = ()) -> None:
+        self._declared = [_declared_family(family) for family in declared]
+        alternatives = b"|".join(b"(%b)" % globs.to_regex(family.pattern) for family in declared)
+        self._match_declared = re.compile(alternatives).fullmatch
+        self._slots = _Slots(len(declared))
+
+    def __len__(self) -> int:
+        return len(self._declared) + len(self._slots.by_shape)
+
+    @property
+    def crowded(self) -> bool:
+        return len(self._slots.by_shape) > _MAX_SLOTS
+
+    def assign(self, keys: list[bytes]) -> list[int]:
+        slots = self._slots
+        if len(slots) > _MAX_REMEMBERED:
+            slots.clear()
+        if not self._declared:
+            return list(map(slots.__getitem__, squeeze(keys)))
+        return [
+            (match.lastindex or 1) - 1 if match else slots[squeezed]
+            for match, squeezed in zip(map(self._match_declared, keys), squeeze(keys), strict=True)
+        ]
+
+    def regroup(self, keys_by_slot: Sequence[int], *, final: bool = False) -> list[int]:
+        """The new slot for each old one. `keys_by_slot` counts distinct keys."""
+        old = self._slots.by_shape
+        keys = {shape: keys_by_slot[slot] for shape, slot in old.items()}
+        family = group(keys, final=final)
+        if not final and len(set(family.values())) > _MAX_SLOTS // 2:
+            family = group(keys, final=True)
+        if final:
+            spellings = {shape: canonical(shape) for shape in set(family.values())}
+            family = {shape: spellings[grouped] for shape, grouped in family.items()}
+        totals: Counter[bytes] = Counter()
+        for shape, grouped in family.items():
+            totals[grouped] += keys[shape]
+        coarse = coarsen(totals, MAX_FAMILIES if final else _MAX_SLOTS // 2)
+        self._slots = slots = _Slots(len(self._declared))
+        return [
+            *range(slots.first_slot),
+            *(
+                slots.by_shape.setdefault(
+                    coarse[family[shape]], len(self)
+                )  # `len` is the next slot
+                for shape in old
+            ),
+        ]
+
+    def families(self) -> list[Family]:
+        """The family of each slot."""
+        found = (Family(to_pattern(shape), role_of(shape)) for shape in self._slots.by_shape)
+        return [*self._declared, *found]
+
+
+def _declared_family(declared: DeclaredFamily) -> Family:
+    role = role_of(globs.from_text(declared.pattern))
+    if declared.kind and declared.kind != role.kind:
+        role = Role(declared.kind)
+    return Family(declared.pattern, role, True, declared.no_ttl_reason)

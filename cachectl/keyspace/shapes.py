@@ -1,0 +1,179 @@
+"""The shape of one key name: the name with wildcards where its spelling shows an id.
+
+`grouping` finds the ids that only comparison with other names can show.
+"""
+
+import re
+from functools import lru_cache
+
+from cachectl.keyspace import globs, words
+from cachectl.keyspace.kinds import ends_in_secret_marker
+from cachectl.keyspace.words import ID, OPEN, STEM
+
+MAX_NAME_BYTES = 512  # the rest of a longer name counts as one id
+
+# Digests come in multiples of eight digits, which keeps the `e` of `page<md5>` out of them.
+_COMMON_IDS = re.compile(
+    rb"[0-9a-f](?:[0-9a-f]{7}(?:(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}|(?:[0-9a-f]{8}){1,15}(?![0-9a-f]))"
+    rb"|(?<=[0-9])[0-9]{2,}+(?![a-f]))"
+)
+_UPPER_UUID = re.compile(rb"[0-9A-F\xff]+(?:-[0-9A-F\xff]{1,4}){3}-[0-9A-F\xff]+")
+_JAVA_STRING = re.compile(rb"\xac\xed\x00\x05t..", re.DOTALL)
+_DJANGO_VERSION = re.compile(rb":\d{1,2}:")
+_LETTERS_THEN_DIGITS = re.compile(rb"([A-Za-z\x80-\xf7]+)[0-9\xff]+")
+_STEM = re.compile(rb"[A-Za-z][a-z]{2,11}")
+_CLEAN = re.compile(rb"[a-z]{2,}|[a-z]*(?:[A-Z][a-z]{2,})+|[A-Z]{3,}|v\d+|[\x80-\xf7]+")
+_PLAIN = re.compile(rb"[a-z_.-]{1,15}")
+_STEMS = re.compile(rb"[A-Za-z]*\xfd")
+_ADJACENT = re.compile(rb"[\xfe\xff](?:[^0-9A-Za-z\x80-\xff{}\[\]()]*[\xfe\xff])+")
+_TOKEN_DELIMITERS = b"-_+/="
+
+
+def squeeze(keys: list[bytes]) -> list[bytes]:
+    """Replace the commonest ids in one pass, so that most names of a family become equal."""
+    squeezed = _COMMON_IDS.sub(ID, b"\n".join(keys)).split(b"\n")
+    if len(squeezed) == len(keys):
+        return squeezed
+    return [_COMMON_IDS.sub(ID, key) for key in keys]
+
+
+def shape_of(squeezed: bytes) -> bytes:
+    head, name = b"", squeezed
+    if name[:1] == b"\xac" and (java := _JAVA_STRING.match(name)):
+        head, name = name[:5] + ID, name[java.end() :]
+    elif name[:1] == b":" and (django := _DJANGO_VERSION.match(name)):
+        head, name = django[0], name[django.end() :]
+    if len(name) > MAX_NAME_BYTES:
+        name = b"".join(name[:MAX_NAME_BYTES].rpartition(b":")[:2]) + ID
+    if 0 in name or not (name.isascii() or _is_text(name)):
+        name = _cut_binary(name)
+    if name.count(b"://"):
+        name = words.URL.sub(ID, name)
+    if name.count(b"::") or name.count(b":") >= 7:
+        name = words.IPV6.sub(ID, name)
+    first, *rest = name.split(b":")
+    segments = [_segment(first, True)]
+    for segment in rest:
+        if 32 in segment:  # free text
+            segments.append(OPEN)
+        elif ends_in_secret_marker(segments[-1]) and not _is_plain(segment):
+            segments.append(ID)
+        else:
+            segments.append(_segment(segment, False))
+    return head + b":".join(segments)
+
+
+def _is_text(name: bytes) -> bool:
+    text = name.replace(ID, b"")
+    return len(text.decode(errors="ignore").encode()) == len(text)
+
+
+def _cut_binary(name: bytes) -> bytes:
+    """A binary id can hold any byte, delimiters too, so it takes the rest of the name."""
+    first, colon, _ = name.partition(b":")
+    if colon and first.isascii() and 0 not in first:
+        # Whole words only: the id's first bytes may happen to be printable.
+        kept = re.match(rb"[^:]*:(?:[a-z_.-]{2,}:|[0-9\xff]+:)*", name)
+    else:
+        kept = re.match(rb"(?:[A-Za-z]{2,}[_./|#-])*", name)
+    return (kept[0] if kept else b"") + ID
+
+
+def _is_plain(segment: bytes) -> bool:
+    return not segment or bool(_PLAIN.fullmatch(segment) and words.vowel_share(segment) >= 0.2)
+
+
+@lru_cache(maxsize=4096)
+def _segment(segment: bytes, first: bool) -> bytes:
+    if segment.isalnum():
+        return _word(segment)[0]
+    if 64 in segment or b"%40" in segment:
+        segment = words.EMAIL.sub(_prefixed_address if first else ID, segment)
+    if segment.count(b"-") >= 4:
+        segment = _UPPER_UUID.sub(ID, segment)
+    segment = re.sub(rb"(?s)\?.+", b"?" + ID, segment) if 63 in segment else segment
+    parts = words.WORD.split(segment)  # delimiters at even places, words at odd ones
+    judged = [_word(word) for word in parts[1::2]]
+    parts[1::2] = [shape for shape, _ in judged]
+    if any(random for _, random in judged):
+        _swallow_token(parts, [2 * n + 1 for n, (_, random) in enumerate(judged) if random])
+    return _collapse(b"".join(parts))
+
+
+def _prefixed_address(email: re.Match[bytes]) -> bytes:
+    prefix = re.match(rb"[a-z]{2,12}(?=[_-])", email[0])
+    return prefix[0] + STEM if prefix else ID
+
+
+def _word(word: bytes) -> tuple[bytes, bool]:
+    """Its shape, and whether it is part of a random token."""
+    if word.isalpha():
+        if not words.looks_random(word):
+            return word, False
+    elif word.endswith(STEM) or words.is_term(word):
+        return word, False
+    elif numbered := _LETTERS_THEN_DIGITS.fullmatch(word):
+        letters = numbered[1]
+        if not letters.isascii() or (
+            len(letters) >= 3
+            and _CLEAN.fullmatch(letters)
+            and words.vowel_share(letters) >= 0.2
+            and not (words.is_hex(letters) or words.looks_random(letters))
+        ):
+            return letters + ID, False
+        if len(letters) <= 12:
+            return letters + STEM, False
+    elif not word.translate(None, b"0123456789\xff"):
+        return ID, False
+    elif len(word.translate(None, b"0123456789\xff")) == len(word):
+        return word, False  # letters of another alphabet
+    stem = _STEM.match(word)
+    return (stem[0] + STEM if stem else ID), len(word) >= 6
+
+
+def _swallow_token(parts: list[bytes], random_at: list[int]) -> None:
+    """base64 has delimiters of its own. Make one wildcard of the pieces that they separate."""
+
+    def joins(delimiter: int, word: int) -> bool:
+        if not 0 < word < len(parts) or parts[delimiter].strip(_TOKEN_DELIMITERS):
+            return False
+        return not _CLEAN.fullmatch(parts[word])
+
+    start, end = random_at[0], random_at[-1]
+    while joins(start - 1, start - 2):
+        start -= 2
+    while joins(end + 1, end + 2):
+        end += 2
+    if end > start and all(len(word) < 5 or word[-1] >= STEM[0] for word in parts[start:end:2]):
+        parts[start : end + 1] = [ID] + [b""] * (end - start)
+    if not parts[start - 1].strip(_TOKEN_DELIMITERS):
+        parts[start - 1] = parts[start - 1][:1] if start > 1 else b""
+    if not parts[end + 1].strip(_TOKEN_DELIMITERS):
+        parts[end + 1] = parts[end + 1][-1:] if end + 2 < len(parts) else b""
+
+
+def _collapse(shape: bytes) -> bytes:
+    return _ADJACENT.sub(lambda run: OPEN if OPEN in run[0] else ID, shape)
+
+
+def drop_stems(shape: bytes) -> bytes:
+    return _collapse(_STEMS.sub(ID, shape)) if STEM in shape else shape
+
+
+def canonical(shape: bytes) -> bytes:
+    """One spelling for all the shapes that have the same pattern."""
+    return _collapse(drop_stems(shape).replace(OPEN, ID))
+
+
+def to_pattern(shape: bytes) -> str:
+    return globs.to_text(b"*".join(map(globs.quote, canonical(shape).split(ID))))
+
+
+def pattern_of(key: bytes) -> str:
+    """The glob of a key's family, as far as this one name shows it."""
+    return _pattern_of_squeezed(_COMMON_IDS.sub(ID, key))
+
+
+@lru_cache(maxsize=4096)
+def _pattern_of_squeezed(squeezed: bytes) -> str:
+    return to_pattern(shape_of(squeezed))
