@@ -1,0 +1,152 @@
+"""The cache for threaded code."""
+
+import atexit
+import contextlib
+import functools
+import random
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from typing import Any, ParamSpec, Self, TypeVar
+
+from cachectl.client.base import LIVE_CACHES, NO_COPY, BaseCache, checked_keys
+from cachectl.client.codec import Codec
+from cachectl.client.decorator import CachedFunction, Recipe
+from cachectl.client.errors import InvalidationFailed
+from cachectl.client.runtime import run_blocking
+from cachectl.client.settings import Duration, seconds
+from cachectl.client.transport.target import Server
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+class Cache(BaseCache):
+    """A Redis cache in front of slow loaders, safe to share between threads and across a fork.
+
+    `server` is a URL, or a client whose address and login are copied. `settings` are the fields
+    of `Settings`. Nothing connects until the first call.
+    """
+
+    _asynchronous = False
+
+    def __init__(
+        self,
+        server: Server,
+        *,
+        codec: Codec | None = None,
+        rng: random.Random | None = None,
+        **settings: Any,
+    ) -> None:
+        super().__init__(server, codec, rng, settings)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Send any outstanding evictions, then end the cache's threads and connections."""
+        run_blocking(self._core.close())
+
+    def get_or_load(
+        self,
+        key: str,
+        loader: Callable[[], T],
+        ttl: Duration,
+        *,
+        type: Any = None,
+        timeout: Duration | None = None,
+        family: str | None = None,
+    ) -> T:
+        """The cached value, or else the loader's, which is stored. None means "not found".
+
+        Values are decoded as `type`, by default the loader's return annotation. `timeout` bounds
+        the wait for another caller's load. `family` names the key's group in the statistics.
+        """
+        values = self._values
+        decode = values.decoder_for(loader) if type is None else values.decoder(type)
+        value: T = self._copy_of(key, decode, ttl)
+        if value is NO_COPY:
+            request = self._request(loader, False, ttl, decode, timeout, family)
+            value = run_blocking(self._read(checked_keys([key]), request))[key]
+        return value
+
+    def get_or_load_many(
+        self,
+        keys: Iterable[str],
+        loader: Callable[[list[str]], Mapping[str, T]],
+        ttl: Duration,
+        *,
+        type: Any = None,
+        timeout: Duration | None = None,
+        family: str | None = None,
+    ) -> dict[str, T | None]:
+        """A value for each key. The loader gets the missing keys and leaves out those not found."""
+        decode = self._values.decoder_for_batch(loader, type)
+        request = self._request(loader, True, ttl, decode, timeout, family)
+        return run_blocking(self._read_many(keys, request))
+
+    def invalidate(self, *keys: str, again_after: Duration | None = None) -> bool:
+        """Evict the keys and refuse loads under way. Call it after the database commit.
+
+        `again_after` evicts once more later, for loaders that read a lagging replica. An eviction
+        that Redis does not confirm is queued, and raises `InvalidationFailed` or returns False.
+        """
+        return run_blocking(self._invalidate(checked_keys(keys), self._again_s(again_after)))
+
+    @contextlib.contextmanager
+    def invalidating(self, *keys: str, again_after: Duration | None = None) -> Iterator[list[str]]:
+        """Evict once the block has ended, however it ended. Append further keys to the list."""
+        evicted, again_s = checked_keys(keys), self._again_s(again_after)
+        try:
+            yield evicted
+        except BaseException as error:  # the write may have committed all the same
+            try:
+                self.invalidate(*evicted, again_after=again_s)
+            except InvalidationFailed as failure:
+                error.add_note(f"Also, {failure}")
+            raise
+        self.invalidate(*evicted, again_after=again_s)
+
+    def cached(
+        self,
+        template: str,
+        ttl: Duration,
+        *,
+        type: Any = None,
+        timeout: Duration | None = None,
+        ignore: Collection[str] = (),
+    ) -> Callable[[Callable[P, T]], CachedFunction[P, T, bool]]:
+        """Cache a function under keys such as `user:{id}`, decoded as its return annotation."""
+        ttl_s = seconds("ttl", ttl)
+        timeout_s = None if timeout is None else seconds("timeout", timeout)
+
+        def decorate(function: Callable[P, T]) -> Any:
+            recipe = Recipe(function, template, ignore, type, self._values, asynchronous=False)
+            key_of, family = recipe.template.key, recipe.template.family
+
+            @functools.wraps(function)
+            def read(*args: P.args, **kwargs: P.kwargs) -> Any:
+                key = key_of(args, kwargs)
+                value = self._copy_of(key, recipe.decode, ttl_s)
+                if value is NO_COPY:
+                    loader = functools.partial(function, *args, **kwargs)
+                    request = self._request(loader, False, ttl_s, recipe.decode, timeout_s, family)
+                    value = run_blocking(self._read(checked_keys([key]), request))[key]
+                return value
+
+            def invalidate(*args: Any, **kwargs: Any) -> bool:
+                keys = checked_keys([key_of(args, kwargs)])
+                return run_blocking(self._invalidate(keys, self._again_s(None), family))
+
+            return recipe.finish(read, invalidate)
+
+        return decorate
+
+
+@atexit.register
+def _close_all() -> None:
+    """Queued evictions would otherwise end with the daemon threads."""
+    for cache in list(LIVE_CACHES):
+        if isinstance(cache, Cache):
+            cache.close()

@@ -1,0 +1,147 @@
+"""Wires the parts together for one process or event loop, and runs their background work."""
+
+import contextvars
+import logging
+import random
+from collections.abc import Awaitable, Callable
+
+from cachectl.client.bus import Bus
+from cachectl.client.codec import Values
+from cachectl.client.errors import CacheUsageError
+from cachectl.client.invalidation import Invalidator
+from cachectl.client.loading import Loader
+from cachectl.client.local import LocalState
+from cachectl.client.published import Publisher
+from cachectl.client.reading import Reader
+from cachectl.client.runtime import STATE_LOCK, Job, Runtime, Signal
+from cachectl.client.settings import Settings
+from cachectl.client.store import Store
+from cachectl.client.telemetry import Stats, Telemetry, summed
+from cachectl.client.transport.router import Router
+from cachectl.client.transport.target import Target
+
+log = logging.getLogger("cachectl.client")
+
+_TICK_S = 0.1
+_CLOSING_S = 30
+
+
+class Core:
+    """Opens no connection and starts no thread until `launch`."""
+
+    def __init__(
+        self,
+        target: Target,
+        settings: Settings,
+        runtime: Runtime,
+        values: Values,
+        telemetry: Telemetry,
+        rng: random.Random,
+    ) -> None:
+        self._settings = settings
+        self._runtime = runtime
+        self.telemetry = telemetry
+        self.router = router = Router(target, settings, runtime)
+        self.local = local = LocalState(settings, runtime)
+        self._bus = bus = Bus(target.db, settings, runtime, local, telemetry)
+        self._store = store = Store(router, target.db, settings, local, telemetry)
+        self.invalidator = Invalidator(settings, runtime, router, local, bus, telemetry)
+        loader = Loader(settings, runtime, store, local, values, telemetry, rng)
+        pending = self.invalidator.pending
+        self.reader = Reader(settings, runtime, store, local, loader, pending, telemetry)
+        self._publisher = Publisher(bus.origin, settings, router, self.stats, telemetry)
+        self.stop = runtime.signal()
+        self._finished: Signal | None = None
+        self.closed = False
+        self.ready = False
+
+    def launch(self) -> None:
+        if self.closed:
+            raise CacheUsageError("the cache is closed")
+        with STATE_LOCK:
+            first = self._finished is None
+            if first:
+                self._finished = self._runtime.signal()
+        if first:
+            # An empty context, or the first caller's request would live as long as the cache.
+            contextvars.Context().run(self._runtime.spawn, self._run())
+
+    async def start(self) -> None:
+        self.launch()
+        if self._settings.bus:
+            # Or the first values would miss the in-process tier.
+            await self._bus.tried.wait(self._settings.redis_timeout)
+        self.ready = not self.closed
+
+    async def close(self) -> None:
+        self.closed, self.ready = True, False
+        self.stop.set()
+        if self._finished:
+            await self._finished.wait(_CLOSING_S)
+        self.local.reset(trusted=False)
+
+    def stats(self) -> Stats:
+        with STATE_LOCK:
+            families = dict(self.telemetry.families)
+        return Stats(
+            total=summed([*families.values()]),
+            families={pattern: summed([family]) for pattern, family in sorted(families.items())},
+            breaker_open=self.router.breaker_open,
+            bus_connected=self._bus.connected,
+            pending_invalidations=len(self.invalidator.pending),
+            local_entries=len(self.local.copies),
+            local_bytes=self.local.size_bytes,
+        )
+
+    async def _run(self) -> None:
+        """Separate loops, so that a frozen shard's probes never make a lease lapse."""
+        settings = self._settings
+        jobs = [
+            self._every(min(_TICK_S, settings.lease / 6), self._store.renew_due),
+            self._every(_TICK_S, self._upkeep),
+        ]
+        if settings.bus:
+            jobs.append(self._bus.listen(self.router, self.stop))
+        if settings.publish_interval:
+            jobs.append(self._every(settings.publish_interval, self._publisher.publish))
+        ends = [self._spawn(job) for job in jobs]
+        try:
+            while not await self.stop.wait(3600):
+                pass
+            for ended in ends:
+                await ended.wait(_CLOSING_S)
+        finally:
+            # Also reached when an event loop ends and cancels its tasks.
+            try:
+                await self.invalidator.finish()
+                await self._publisher.withdraw()
+            finally:
+                await self.router.close()
+                assert self._finished is not None
+                self._finished.set()
+
+    def _spawn(self, job: Job) -> Signal:
+        ended = self._runtime.signal()
+
+        async def watched() -> None:
+            try:
+                await job
+            finally:
+                ended.set()
+
+        self._runtime.spawn(watched())
+        return ended
+
+    async def _every(self, interval_s: float, work: Callable[[], Awaitable[None]]) -> None:
+        wait_s = min(interval_s, _TICK_S)
+        while not await self.stop.wait(wait_s):
+            wait_s = interval_s
+            try:
+                await work()
+            except Exception:
+                log.exception("The cache's background work failed, and will run again")
+
+    async def _upkeep(self) -> None:
+        await self.router.check_health()
+        await self.invalidator.catch_up()
+        self.local.drop_expired()

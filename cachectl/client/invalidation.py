@@ -1,0 +1,148 @@
+"""Evicts keys, again after a delay if asked, and replays what Redis did not confirm."""
+
+import heapq
+import itertools
+import logging
+from collections.abc import Sequence
+from time import perf_counter
+
+from redis.exceptions import NoPermissionError
+
+from cachectl.client import bus
+from cachectl.client.errors import InvalidationFailed
+from cachectl.client.local import LocalState
+from cachectl.client.runtime import STATE_LOCK, Runtime
+from cachectl.client.settings import Settings
+from cachectl.client.telemetry import Telemetry
+from cachectl.client.transport.node import describe
+from cachectl.client.transport.router import Router
+
+log = logging.getLogger("cachectl.client")
+
+_BATCH = 500
+_CLOSING_WAIT_S = 5
+
+
+class Invalidator:
+    def __init__(
+        self,
+        settings: Settings,
+        runtime: Runtime,
+        router: Router,
+        local: LocalState,
+        channel: bus.Bus,
+        telemetry: Telemetry,
+    ) -> None:
+        self._settings = settings
+        self._runtime = runtime
+        self._router = router
+        self._local = local
+        self._bus = channel
+        self._telemetry = telemetry
+        # Unconfirmed keys. Each failure leaves a new mark, so that a replay which began earlier
+        # does not clear it.
+        self.pending: dict[str, object] = {}
+        self.delayed: list[tuple[float, str]] = []  # a heap
+
+    async def invalidate(self, keys: Sequence[str], again_s: float, family: str | None) -> bool:
+        families = {key: self._telemetry.family_for(key, family) for key in keys}
+        for each in families.values():
+            each.invalidations += 1
+        if again_s:
+            with STATE_LOCK:
+                for key in keys:
+                    heapq.heappush(self.delayed, (perf_counter() + again_s, key))
+        faults: dict[str, Exception | None] = dict.fromkeys(keys)
+        try:
+            for start in range(0, len(keys), _BATCH):
+                batch = keys[start : start + _BATCH]
+                failed = await self._evict(batch, urgent=True)
+                for key in batch:
+                    del faults[key]
+                faults.update(failed)
+        finally:
+            # Also on cancellation. The local step comes last, since until Redis has dropped
+            # the value a read can bring it back.
+            lost = self._queue([*faults])
+            self._local.evict(keys)
+        if not faults:
+            return True
+        for key in faults:
+            families[key].failed_invalidations += 1
+        key, fault = next(iter(faults.items()))
+        assert fault is not None
+        problem = f"could not evict {families[key].pattern}: {describe(fault)}"
+        if lost:
+            raise InvalidationFailed(problem, "Too many are pending, so it will NOT be retried.")
+        if self._settings.raise_on_failed_invalidation:
+            raise InvalidationFailed(problem, "This process retries until Redis confirms it.")
+        self._telemetry.warn(f"Will retry; {problem}")
+        return False
+
+    async def catch_up(self, horizon_s: float = 0) -> None:
+        """Send the delayed evictions that are due within `horizon_s`, and replay failed ones."""
+        while True:
+            due: list[str] = []
+            with STATE_LOCK:
+                limit = perf_counter() + horizon_s
+                while self.delayed and self.delayed[0][0] <= limit and len(due) < _BATCH:
+                    due.append(heapq.heappop(self.delayed)[1])
+                # They may pass the bound: their callers are gone and cannot be told.
+                self.pending.update(dict.fromkeys(due, object()))
+                marks = dict(itertools.islice(self.pending.items(), _BATCH))
+            if not marks:
+                return
+            failed = await self._evict([*marks], urgent=False)
+            with STATE_LOCK:
+                self._local.evict([*due, *(key for key in marks if key not in failed)])
+                for key, mark in marks.items():
+                    if self.pending.get(key) is mark:
+                        del self.pending[key]
+                        if key in failed:  # to the back, or a dead shard would starve the rest
+                            self.pending[key] = mark
+            if failed and len(due) < _BATCH:
+                return
+
+    async def finish(self) -> None:
+        """The last chance, when the cache closes."""
+        if self.delayed:
+            wait_s = max(self.delayed)[0] - perf_counter()
+            if wait_s > _CLOSING_WAIT_S:
+                log.warning("Closing: delayed evictions are sent up to %.0f s early", wait_s)
+            await self._runtime.signal().wait(min(wait_s, _CLOSING_WAIT_S))
+        if self.pending and self._router.breaker_open:
+            await self._evict([next(iter(self.pending))], urgent=True)
+        await self.catch_up(float("inf"))
+        if self.pending:
+            log.error(
+                "Closed with %d evictions that Redis never confirmed; "
+                "those keys may be stale until they expire",
+                len(self.pending),
+            )
+
+    def _queue(self, keys: list[str]) -> bool:
+        """Whether any did not fit."""
+        lost = False
+        with STATE_LOCK:
+            for key in keys:
+                room = len(self.pending) < self._settings.max_pending_invalidations
+                if room or key in self.pending:
+                    self.pending[key] = object()
+                else:
+                    lost = True
+        return lost
+
+    async def _evict(self, keys: Sequence[str], urgent: bool) -> dict[str, Exception]:
+        """Delete, and only then announce: a listener must not read the old value back."""
+        replies = await self._router.execute([(b"DEL", key.encode()) for key in keys], urgent)
+        faults = {k: r for k, r in zip(keys, replies, strict=True) if isinstance(r, Exception)}
+        deleted = [key for key in keys if key not in faults]
+        if deleted:
+            message = bus.message("evict", deleted, self._bus.origin)
+            reply = await self._router.publish(self._bus.channel, message, deleted[0].encode())
+            if isinstance(reply, NoPermissionError):
+                # Nor can this user subscribe, so its processes keep no copies.
+                self._telemetry.warn("Evictions are not announced: grant +publish &cachectl:bus:*")
+            elif isinstance(reply, Exception):
+                faults.update(dict.fromkeys(deleted, reply))
+        return faults

@@ -1,0 +1,149 @@
+"""What one process knows of a key: its copy of the value, and the reads under way."""
+
+from collections import OrderedDict
+from collections.abc import Iterable
+from dataclasses import dataclass
+from time import perf_counter
+
+from cachectl.client.entry import Entry
+from cachectl.client.runtime import STATE_LOCK, Runtime, Signal
+from cachectl.client.settings import Settings
+from cachectl.client.telemetry import Family
+
+_OVERHEAD_BYTES = 500  # the Python objects around a copy
+# XFetch fires this many β·δ before expiry on one read in 160,000.
+_REFRESH_HORIZON = 12
+
+
+@dataclass(slots=True)
+class Copy:
+    """Holds bytes, so that no two callers share an object. Times are `perf_counter` readings."""
+
+    entry: Entry
+    family: Family
+    quiet_until: float  # until then a hit needs no thought about refreshing
+    usable_until: float
+    expires_at: float
+
+
+class Flight:
+    """One caller's attempt to get a key, which others in the process may wait for.
+
+    It lands with an entry, an error, or neither: then its leader gave up and another takes over.
+    """
+
+    __slots__ = (
+        *("entry", "error", "family", "give_up_at", "hit", "key", "landed"),
+        *("may_keep", "name", "true_at", "wake"),
+    )
+
+    def __init__(self, key: str, family: Family, landed: Signal, give_up_at: float) -> None:
+        self.key = key
+        self.name = key.encode()
+        self.family = family
+        self.landed = landed
+        self.give_up_at = give_up_at
+        self.wake: Signal | None = None
+        self.entry: Entry | None = None
+        self.error: Exception | None = None
+        self.hit = False
+        # No eviction before this time missed the entry. A read that began later must not take it.
+        self.true_at = 0.0
+        self.may_keep = False
+
+
+class LocalState:
+    """A copy is kept only if no eviction arrived during the flight that fetched it."""
+
+    def __init__(self, settings: Settings, runtime: Runtime) -> None:
+        self._settings = settings
+        self._runtime = runtime
+        # All copies live about equally long, so the oldest is also the next to expire.
+        self.copies: OrderedDict[str, Copy] = OrderedDict()
+        self.size_bytes = 0
+        self._flights: dict[str, list[Flight]] = {}
+        self._trusted = not settings.bus
+
+    def board(self, key: str, family: Family, now: float, give_up_at: float) -> tuple[Flight, bool]:
+        """The flight to wait for, and whether the caller must lead it."""
+        with STATE_LOCK:
+            flights = self._flights.get(key)
+            if flights and self._settings.singleflight and now < flights[-1].give_up_at:
+                return flights[-1], False
+            flight = Flight(key, family, self._runtime.signal(), give_up_at)
+            flight.may_keep = self._trusted
+            self._flights.setdefault(key, []).append(flight)
+            return flight, True
+
+    def land(self, flight: Flight, entry: Entry | None, true_at: float, keep: bool) -> None:
+        """`entry.fresh_s` counts from `true_at`."""
+        flight.entry, flight.true_at = entry, true_at
+        with STATE_LOCK:
+            flights = self._flights.get(flight.key)
+            if flights and flight in flights:
+                flights.remove(flight)
+                if not flights:
+                    del self._flights[flight.key]
+            if keep and entry and flight.may_keep and self._settings.local_ttl:
+                self._keep(flight, entry)
+        flight.landed.set()
+
+    def evict(self, keys: Iterable[str]) -> None:
+        """Later reads neither find a copy nor join a flight that began before."""
+        with STATE_LOCK:
+            for key in keys:
+                self.drop_copy(key)
+                for flight in self._flights.pop(key, ()):
+                    flight.may_keep = False
+                    if flight.wake:
+                        flight.wake.set()
+
+    def wake(self, keys: Iterable[str]) -> None:
+        with STATE_LOCK:
+            for key in keys:
+                for flight in self._flights.get(key, ()):
+                    if flight.wake:
+                        flight.wake.set()
+
+    def reset(self, *, trusted: bool) -> None:
+        """Drop every copy. Without trust, evictions may go unheard and none is kept."""
+        with STATE_LOCK:
+            self._trusted = trusted
+            self.copies.clear()
+            self.size_bytes = 0
+            for flights in self._flights.values():
+                for flight in flights:
+                    flight.may_keep = False
+
+    def drop_copy(self, key: str) -> None:
+        with STATE_LOCK:
+            copy = self.copies.pop(key, None)
+            if copy:
+                self.size_bytes -= _size(key, copy.entry)
+
+    def drop_expired(self) -> None:
+        now = perf_counter()
+        while True:
+            with STATE_LOCK:
+                key = next(iter(self.copies), None)
+                if key is None or self.copies[key].usable_until > now:
+                    return
+                self.drop_copy(key)
+
+    def _keep(self, flight: Flight, entry: Entry) -> None:
+        settings, size = self._settings, _size(flight.key, entry)
+        self.drop_copy(flight.key)
+        if size > settings.local_max_bytes:
+            return
+        while self.size_bytes + size > settings.local_max_bytes:
+            self.drop_copy(next(iter(self.copies)))
+        expires_at = flight.true_at + entry.fresh_s
+        usable_until = min(flight.true_at + settings.local_ttl, expires_at)
+        quiet_until = expires_at - _REFRESH_HORIZON * settings.beta * entry.load_s
+        copy = Copy(entry, flight.family, min(quiet_until, usable_until), usable_until, expires_at)
+        self.copies[flight.key] = copy
+        self.size_bytes += size
+
+
+def _size(key: str, entry: Entry) -> int:
+    return len(key) + len(entry.payload) + _OVERHEAD_BYTES

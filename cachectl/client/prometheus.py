@@ -1,0 +1,50 @@
+"""A prometheus-client collector for a cache's statistics."""
+
+from collections.abc import Callable, Iterator
+from itertools import accumulate
+
+from prometheus_client.core import (
+    CounterMetricFamily,
+    GaugeMetricFamily,
+    HistogramMetricFamily,
+    Metric,
+)
+from prometheus_client.registry import Collector
+
+from cachectl.client.telemetry import BUCKETS_S, COUNTERS, LATENCIES, Stats
+
+_GAUGES = ("breaker_open", "bus_connected", "pending_invalidations", "local_entries", "local_bytes")
+_BOUNDS = (*map(str, BUCKETS_S), "+Inf")
+
+
+class CacheCollector(Collector):
+    def __init__(self, stats: Callable[[], Stats], namespace: str) -> None:
+        self._stats = stats
+        self._namespace = namespace
+
+    def _about(self, field: str, name: str = "") -> tuple[str, str]:
+        return f"{self._namespace}_{name or field}", f"Cache {field.replace('_', ' ')}"
+
+    def collect(self) -> Iterator[Metric]:
+        stats = self._stats()
+        hits = CounterMetricFamily(*self._about("hits"), labels=["family", "tier"])
+        for pattern, family in stats.families.items():
+            hits.add_metric([pattern, "local"], family.local_hits)
+            hits.add_metric([pattern, "redis"], family.redis_hits)
+        yield hits
+        for field in COUNTERS:
+            if not field.endswith("_hits"):
+                counter = CounterMetricFamily(*self._about(field), labels=["family"])
+                for pattern, family in stats.families.items():
+                    counter.add_metric([pattern], getattr(family, field))
+                yield counter
+        for field in LATENCIES:
+            about = self._about(field, field.replace("latency", "seconds"))
+            histogram = HistogramMetricFamily(*about, labels=["family"])
+            for pattern, family in stats.families.items():
+                latency = getattr(family, field)
+                buckets = list(zip(_BOUNDS, accumulate(latency.counts), strict=True))
+                histogram.add_metric([pattern], buckets, latency.total_s)
+            yield histogram
+        for field in _GAUGES:
+            yield GaugeMetricFamily(*self._about(field), value=getattr(stats, field))

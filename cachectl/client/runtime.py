@@ -1,0 +1,195 @@
+"""What differs between threads and asyncio.
+
+The core is written once, as coroutines. Under `Threads` nothing that they await ever suspends,
+so `run_blocking` takes one to its end in a single step, with no event loop.
+"""
+
+import asyncio
+import contextvars
+import inspect
+import os
+import queue
+import threading
+from collections.abc import Callable, Coroutine
+from typing import Any, Protocol, TypeVar
+
+from cachectl.client.errors import CacheUsageError, LoadFailed, LoadTimeout
+
+T = TypeVar("T")
+Job = Coroutine[Any, Any, None]
+
+# Guards all shared state, never across I/O. Held over a fork, so a child finds it free.
+STATE_LOCK = threading.RLock()
+os.register_at_fork(
+    before=STATE_LOCK.acquire, after_in_parent=STATE_LOCK.release, after_in_child=STATE_LOCK.release
+)
+
+
+class Signal(Protocol):
+    """Set once, and stays set."""
+
+    def set(self) -> None: ...
+    async def wait(self, timeout_s: float) -> bool: ...
+
+
+class Slots(Protocol):
+    """A semaphore."""
+
+    async def take(self, timeout_s: float) -> bool: ...
+    def give(self) -> None: ...
+
+
+class Runtime(Protocol):
+    def signal(self) -> Signal: ...
+    def slots(self, count: int) -> Slots: ...
+
+    def spawn(self, job: Job) -> None:
+        """Run in the background, with a copy of the caller's context variables."""
+
+    async def shield(self, job: Job) -> None:
+        """Start work that the caller's cancellation must not stop."""
+
+    async def call(self, loader: Callable[[], Any], limit_s: float) -> Any: ...
+
+
+def run_blocking(coroutine: Coroutine[Any, Any, T]) -> T:
+    try:
+        coroutine.send(None)
+    except StopIteration as end:
+        return end.value  # type: ignore[no-any-return]
+    raise AssertionError("the core suspended outside asyncio")
+
+
+class _ThreadSignal:
+    """Waiters pass a lock along. That is far cheaper to build than a threading.Event."""
+
+    __slots__ = ("_gate", "_is_set")
+
+    def __init__(self) -> None:
+        self._is_set = False
+        self._gate = threading.Lock()
+        self._gate.acquire()
+
+    def set(self) -> None:
+        with STATE_LOCK:
+            if not self._is_set:
+                self._is_set = True
+                self._gate.release()
+
+    async def wait(self, timeout_s: float) -> bool:
+        if not self._is_set and self._gate.acquire(timeout=max(timeout_s, 0)):
+            self._gate.release()
+        return self._is_set
+
+
+class _ThreadSlots:
+    def __init__(self, count: int) -> None:
+        self._unused = count
+        self._returned: queue.SimpleQueue[None] = queue.SimpleQueue()
+
+    async def take(self, timeout_s: float) -> bool:
+        with STATE_LOCK:
+            if self._unused:
+                self._unused -= 1
+                return True
+        try:
+            self._returned.get(timeout=max(timeout_s, 0))
+        except queue.Empty:
+            return False
+        return True
+
+    def give(self) -> None:
+        self._returned.put(None)
+
+
+class Threads:
+    def signal(self) -> Signal:
+        return _ThreadSignal()
+
+    def slots(self, count: int) -> Slots:
+        return _ThreadSlots(count)
+
+    def spawn(self, job: Job) -> None:
+        run = contextvars.copy_context().run
+        threading.Thread(target=run, args=(run_blocking, job), name="cachectl", daemon=True).start()
+
+    async def shield(self, job: Job) -> None:
+        # The loader stays in its caller's thread, with that thread's connection and transaction.
+        await job
+
+    async def call(self, loader: Callable[[], Any], limit_s: float) -> Any:
+        value = loader()
+        if inspect.iscoroutine(value):
+            value.close()
+            raise CacheUsageError("the loader is asynchronous", "Use AsyncCache.")
+        return value
+
+
+async def _within(timeout_s: float, wait: Callable[[], Coroutine[Any, Any, object]]) -> bool:
+    try:
+        async with asyncio.timeout(timeout_s):
+            await wait()
+    except TimeoutError:
+        return False
+    return True
+
+
+class _TaskSignal:
+    __slots__ = ("_event",)
+
+    def __init__(self) -> None:
+        self._event = asyncio.Event()
+
+    def set(self) -> None:
+        self._event.set()
+
+    async def wait(self, timeout_s: float) -> bool:
+        return self._event.is_set() or await _within(timeout_s, self._event.wait)
+
+
+class _TaskSlots:
+    def __init__(self, count: int) -> None:
+        self._semaphore = asyncio.Semaphore(count)
+
+    async def take(self, timeout_s: float) -> bool:
+        if self._semaphore.locked():
+            return await _within(timeout_s, self._semaphore.acquire)
+        return await self._semaphore.acquire()
+
+    def give(self) -> None:
+        self._semaphore.release()
+
+
+class Tasks:
+    def __init__(self) -> None:
+        self._running: set[asyncio.Task[None]] = set()  # the loop holds tasks only weakly
+
+    def signal(self) -> Signal:
+        return _TaskSignal()
+
+    def slots(self, count: int) -> Slots:
+        return _TaskSlots(count)
+
+    def spawn(self, job: Job) -> None:
+        task = asyncio.create_task(job, name="cachectl")
+        self._running.add(task)
+        task.add_done_callback(self._running.discard)
+
+    async def shield(self, job: Job) -> None:
+        self.spawn(job)
+
+    async def call(self, loader: Callable[[], Any], limit_s: float) -> Any:
+        try:
+            async with asyncio.timeout(limit_s) as limit:
+                value = loader()
+                return await value if inspect.isawaitable(value) else value
+        except TimeoutError:
+            if limit.expired():
+                raise LoadTimeout("the loader ran out of time and was cancelled") from None
+            raise
+        except asyncio.CancelledError as error:
+            task = asyncio.current_task()
+            if task and task.cancelling():
+                raise
+            # The loader's own doing. Left as it is, the waiters would retry it without pause.
+            raise LoadFailed("the loader awaited something that was cancelled") from error

@@ -1,0 +1,151 @@
+"""The entry protocol as calls to Redis: read, take a lease, renew it, commit or release."""
+
+import math
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from time import perf_counter
+from typing import Any, Literal
+
+from cachectl.client import bus
+from cachectl.client.entry import Entry, pack, parse
+from cachectl.client.local import Flight, LocalState
+from cachectl.client.runtime import STATE_LOCK
+from cachectl.client.settings import Settings
+from cachectl.client.telemetry import Telemetry
+from cachectl.client.transport.links import Command
+from cachectl.client.transport.router import Router
+from cachectl.client.transport.script import Script
+
+SCRIPT = Script("leases.lua")
+Status = Literal["granted", "fresh", "busy", "failed", "foreign", "unavailable"]
+Step = Literal["acquire", "wait", "refresh"]
+
+
+@dataclass(frozen=True)
+class Answer:
+    """To a request for a lease. `entry` comes with "fresh", and `token` is the lease holder's."""
+
+    status: Status
+    token: bytes = b""
+    entry: Entry | None = None
+
+
+def _ms(duration_s: float) -> int:
+    return math.ceil(duration_s * 1000)
+
+
+class Store:
+    def __init__(
+        self, router: Router, db: int, settings: Settings, local: LocalState, telemetry: Telemetry
+    ) -> None:
+        self._router = router
+        self._channel = bus.channel(db)
+        self._settings = settings
+        self._local = local
+        self._telemetry = telemetry
+        self._held: dict[Flight, tuple[bytes, float]] = {}  # the token, and when to renew it
+
+    async def read(self, flights: Sequence[Flight]) -> list[Entry | Exception | None]:
+        """None where there is nothing, or nothing readable; an exception where Redis failed."""
+        commands: list[Command] = []
+        for flight in flights:
+            commands += (b"GET", flight.name), (b"PTTL", flight.name)
+        began = perf_counter()
+        replies = await self._router.execute(commands)
+        took_s = perf_counter() - began
+        found: list[Entry | Exception | None] = []
+        for index, flight in enumerate(flights):
+            raw, pttl_ms = replies[2 * index], replies[2 * index + 1]
+            fault = raw if isinstance(raw, Exception) else pttl_ms
+            if isinstance(fault, Exception) and getattr(raw, "status_code", "") != "WRONGTYPE":
+                self._telemetry.redis_failed(flight.family, fault)
+                found.append(fault)
+                continue
+            flight.family.redis_latency.add(took_s)
+            entry = parse(raw, pttl_ms) if isinstance(raw, bytes) else None
+            if entry is None and raw is not None:
+                flight.family.unreadable += 1
+            found.append(entry)
+        return found
+
+    async def acquire(
+        self, step: Step, flights: Sequence[Flight], replacing: dict[str, bytes]
+    ) -> list[Answer]:
+        """`replacing` holds the tokens of values to load again although they are fresh."""
+        settings, token = self._settings, os.urandom(8)
+        if not settings.lock and not settings.refuse_stale_sets:
+            return [Answer("granted", token)] * len(flights)
+        lease_ms, exclusive = _ms(settings.lease), int(settings.lock)
+        calls = [(f, (token, lease_ms, replacing.get(f.key, b""), exclusive)) for f in flights]
+        answers = []
+        for flight, reply in zip(flights, await self._run(step, calls), strict=True):
+            if reply is None:
+                answers.append(Answer("unavailable"))
+            elif reply[0] == b"fresh":
+                answers.append(Answer("fresh", entry=parse(reply[1], reply[2])))
+            else:
+                answers.append(Answer(reply[0].decode(), *reply[1:]))
+                if reply[0] == b"granted":
+                    with STATE_LOCK:
+                        self._held[flight] = (reply[1], perf_counter() + settings.lease / 3)
+        return answers
+
+    async def renew_due(self) -> None:
+        now, due = perf_counter(), []
+        with STATE_LOCK:
+            for flight, (token, renew_at) in list(self._held.items()):
+                if now > flight.give_up_at:
+                    del self._held[flight]
+                elif now >= renew_at:
+                    self._held[flight] = (token, now + self._settings.lease / 3)
+                    due.append((flight, (token, _ms(self._settings.lease))))
+        for (flight, _), reply in zip(due, await self._run("renew", due), strict=True):
+            if reply == 0 and self._let_go(flight):
+                self._local.evict([flight.key])  # someone's DEL, which the bus does not carry
+
+    async def commit(self, entries: dict[Flight, Entry]) -> list[bool]:
+        """Whether each entry was stored. It carries the token of its lease, and its TTL."""
+        grace_s = self._settings.stale_if_error
+        calls = []
+        for flight, entry in entries.items():
+            self._let_go(flight)
+            raw = pack(entry.kind, entry.load_s, grace_s, entry.token, entry.payload)
+            ttl_ms = _ms(entry.fresh_s) + round(grace_s * 1000)
+            calls.append((flight, (entry.token, *self._wake_up(flight), ttl_ms, raw)))
+        step = "commit" if self._settings.refuse_stale_sets else "overwrite"
+        replies = await self._run(step, calls)
+        unstored = {}
+        for (flight, entry), reply in zip(entries.items(), replies, strict=True):
+            if reply == 0:
+                flight.family.stale_sets_refused += 1
+            elif reply is None:
+                unstored[flight] = entry.token
+        # A full server refuses the value but can still free the waiters.
+        await self.release(unstored, pause_s=0)
+        return [reply == 1 for reply in replies]
+
+    async def release(self, tokens: dict[Flight, bytes], *, pause_s: float) -> None:
+        """Mark a failure for `pause_s`, beside any value; or with 0, drop the whole entry."""
+        calls = []
+        for flight, token in tokens.items():
+            self._let_go(flight)
+            calls.append((flight, (token, *self._wake_up(flight), _ms(pause_s))))
+        await self._run("release", calls)
+
+    def _let_go(self, flight: Flight) -> bool:
+        with STATE_LOCK:
+            return self._held.pop(flight, None) is not None
+
+    def _wake_up(self, flight: Flight) -> tuple[bytes, bytes]:
+        return self._channel, bus.message("loaded", [flight.key])
+
+    async def _run(self, step: str, calls: Sequence[tuple[Flight, Command]]) -> list[Any]:
+        """The replies, with None where Redis failed."""
+        label = f"cachectl:{step}"
+        replies = await SCRIPT.run(self._router, [(f.name, label, *rest) for f, rest in calls])
+        for index, (flight, _) in enumerate(calls):
+            if isinstance(replies[index], Exception):
+                self._telemetry.redis_failed(flight.family, replies[index])
+                replies[index] = None
+        return replies

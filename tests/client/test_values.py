@@ -1,0 +1,136 @@
+"""Entries, codecs and bad input."""
+
+import datetime
+import decimal
+import functools
+import math
+from typing import Any
+
+import msgspec
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from cachectl.client import Cache, CacheUsageError, EncodeError, JsonCodec
+from cachectl.client.codec import Values
+from cachectl.client.entry import FREE, NOT_FOUND, PREFIX, VALUE, Entry, pack, parse
+from tests.client.support import Address, never
+
+json_values = st.recursive(
+    st.one_of(st.none(), st.booleans(), st.integers(), st.text(), st.floats(-1e300, 1e300)),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(), inner, max_size=3),
+    max_leaves=8,
+)
+
+
+@given(
+    kind=st.sampled_from([VALUE, NOT_FOUND]),
+    load_us=st.integers(0, 2**32 - 1),
+    grace_ms=st.integers(0, 2**32 - 1),
+    token=st.binary(min_size=8, max_size=8),
+    payload=st.binary(),
+    pttl_ms=st.integers(0, 2**40),
+)
+def test_an_entry_survives_the_round_trip(kind, load_us, grace_ms, token, payload, pttl_ms):
+    raw = pack(kind, load_us / 1e6, grace_ms / 1000, token, payload)
+    fresh_s = (pttl_ms - grace_ms) / 1000
+    assert parse(raw, pttl_ms) == Entry(kind, FREE, load_us / 1e6, token, payload, fresh_s)
+    assert parse(raw, -1).fresh_s == math.inf
+
+
+@given(st.sampled_from([b"", PREFIX, PREFIX + b"V-"]), st.binary(max_size=40))
+def test_any_bytes_parse_or_are_declined(head, tail):
+    raw = head + tail
+    entry = parse(raw, 1000)
+    assert entry is None or (raw.startswith(PREFIX) and entry.payload == raw[30:])
+
+
+@given(json_values)
+def test_json_values_are_accepted_as_they_are(value):
+    values = Values(JsonCodec())
+    assert values.untyped(values.encode(value, values.untyped)) == value
+
+
+@pytest.mark.parametrize(
+    ("value", "complaint"),
+    [
+        (object(), "object cannot be encoded"),
+        (Address("Oslo"), "Address would come back as dict"),
+        ({"at": [datetime.date.min]}, "date would come back as str"),
+        (b"bytes", "bytes would come back as str"),
+        ({1: "a"}, "keys would change"),
+        ([math.nan], "float would come back as NoneType"),
+    ],
+)
+def test_a_value_that_would_change_is_refused(open_sync, value, complaint):
+    cache = open_sync(failure_pause=0)
+    with pytest.raises(EncodeError, match=complaint):
+        cache.get_or_load("k", lambda: value, 300)
+    assert cache.get_or_load("k", lambda: (1, "a row"), 300) == [1, "a row"]
+
+
+def test_the_type_comes_from_the_loader_or_the_call(open_sync):
+    cache, price = open_sync(), {7: decimal.Decimal("1.10")}
+
+    def load(city) -> Address | None:
+        return Address(city)
+
+    for _ in range(2):
+        assert cache.get_or_load("a", functools.partial(load, "Oslo"), 300) == Address("Oslo")
+        assert cache.get_or_load("b", lambda: price, 300, type=dict[int, decimal.Decimal]) == price
+    with pytest.raises(EncodeError, match="cannot be decoded"):
+        cache.get_or_load("c", lambda: "text", 300, type=int)
+
+
+def test_the_codec_is_pluggable(open_sync, admin):
+    class MessagePack:
+        encode = staticmethod(msgspec.msgpack.encode)
+
+        def decoder(self, type: Any):
+            return msgspec.msgpack.Decoder(type).decode
+
+    cache = open_sync(codec=MessagePack())
+    assert cache.get_or_load("k", lambda: b"\x00", 300) == b"\x00"
+    assert admin.get("k")[30:] == b"\xc4\x01\x00"
+    with cache.clone(local_ttl=0) as copy:
+        assert copy.get_or_load("k", never, 300) == b"\x00"
+        assert copy.settings == cache.settings.changed(local_ttl=0)
+
+
+@pytest.mark.parametrize("ttl", [0, -1, math.nan, math.inf, None, "300", datetime.timedelta()])
+def test_a_bad_ttl_is_refused_even_on_a_hit(open_sync, ttl):
+    cache = open_sync(local_ttl=60)
+    cache.get_or_load("cached", lambda: 1, datetime.timedelta(minutes=5))
+    for key in ("cached", "missing"):
+        with pytest.raises(CacheUsageError, match="ttl must be"):
+            cache.get_or_load(key, never, ttl)
+
+
+async def asynchronous(): ...
+
+
+@pytest.mark.parametrize(
+    ("call", "complaint"),
+    [
+        (lambda cache: cache.get_or_load(7, never, 1), "must be a str, not int"),
+        (lambda cache: cache.get_or_load([], never, 1), "must be a str, not list"),
+        (lambda cache: cache.get_or_load("", never, 1), "must not be empty"),
+        (lambda cache: cache.get_or_load("\ud800", never, 1), "valid Unicode"),
+        (lambda cache: cache.get_or_load("k", "a value", 1), "must be a function"),
+        (lambda cache: cache.get_or_load("k", asynchronous, 1), "Use AsyncCache"),
+        (lambda cache: cache.get_or_load_many("abc", never, 1), "not one string"),
+        (lambda cache: cache.invalidate("k", again_after=-1), "again_after must be"),
+        (lambda cache: cache.close() or cache.get_or_load("k", never, 1), "is closed"),
+        (lambda cache: cache.clone(local_tll=1), "Did you mean 'local_ttl'"),
+        (lambda cache: cache.clone(jitter=15), "jitter must be at most 1"),
+        (lambda cache: cache.clone(jitter_mode="both"), "'add' or 'centre'"),
+        (lambda cache: cache.clone(max_connections=0), "must be above 0"),
+        (lambda cache: cache.clone(lock="no"), "True or False"),
+        (lambda cache: cache.clone(codec=msgspec.json), "a codec needs"),
+        (lambda cache: Cache("localhost:1"), "has no scheme"),
+        (lambda cache: Cache(None), "expected a Redis URL"),
+    ],
+)
+def test_bad_input_names_its_cause(open_sync, call, complaint):
+    with pytest.raises(CacheUsageError, match=complaint):
+        call(open_sync())
