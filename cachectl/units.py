@@ -48,6 +48,12 @@ def parse_count(text: str) -> int:
     raise UsageError(f"'{text}' is not a whole number such as 5000, 5,000,000 or 5M")
 
 
+def parse_number(text: str) -> float:
+    if not re.fullmatch(_NUMBER, _plain(text), re.ASCII):
+        raise UsageError(f"'{text}' is not a number such as 2 or 1.5")
+    return float(_plain(text))
+
+
 def parse_percent(text: str) -> float:
     """A share from 0 up, from `25` or `25%`."""
     match = re.fullmatch(rf"{_NUMBER}\s*%?", text.strip(), re.ASCII)

@@ -3,9 +3,9 @@ import os
 import pytest
 from hypothesis import HealthCheck, settings
 
+from cachectl.cli.main import run
 from cachectl.sandbox import Sandbox
-
-pytest.register_assert_rewrite("tests.support")
+from tests.support import Result
 
 settings.register_profile(
     "seeded",
@@ -28,6 +28,19 @@ def private_folders(tmp_path, monkeypatch):
     (tmp_path / ".git").mkdir()
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
+
+
+@pytest.fixture
+def cachectl(capsys, monkeypatch):
+    """Runs a command in this process. `tests.support.spawn` runs one in its own."""
+    monkeypatch.setenv("CACHECTL_TRACEBACK", "1")
+
+    def invoke(*arguments):
+        capsys.readouterr()
+        code = run([str(argument) for argument in arguments])
+        return Result(code, *capsys.readouterr())
+
+    return invoke
 
 
 @pytest.fixture

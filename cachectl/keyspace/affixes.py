@@ -16,7 +16,7 @@ def templates_for(values: list[bytes], known: list[bytes], *, first: bool) -> di
     templates: dict[bytes, bytes] = {}
     for template in sorted(known, key=len)[-64:]:
         start, _, end = template.partition(OPEN)
-        if start or end:
+        if (start or end) and OPEN not in end:
             fitting = (v for v in values if v.startswith(start) and v[len(start) :].endswith(end))
             templates.update(dict.fromkeys(fitting, template))
     for start, rests in _by_prefix([v for v in values if v not in templates], first).items():
@@ -34,8 +34,8 @@ def _by_prefix(values: list[bytes], first: bool) -> dict[bytes, list[bytes]]:
         prefix, rests = pending.pop()
         by_head: dict[bytes, list[bytes]] = defaultdict(list)
         for rest in rests:
-            head = _HEAD.match(rest)
-            by_head[head[0] if head else b""].append(rest)
+            match = _HEAD.match(rest)
+            by_head[match[0] if match else b""].append(rest)
         top = first and not prefix  # where unrelated kinds of key meet
         least = max(4, len(rests) * (0.002 if top else 0.02))
         heads = {head for head, members in by_head.items() if head and len(members) >= least}

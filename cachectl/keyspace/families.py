@@ -10,6 +10,7 @@ from cachectl.keyspace import globs
 from cachectl.keyspace.grouping import coarsen, group
 from cachectl.keyspace.kinds import Kind, Role, role_of
 from cachectl.keyspace.shapes import MAX_NAME_BYTES, canonical, shape_of, squeeze, to_pattern
+from cachectl.keyspace.words import ID, OPEN
 
 MAX_FAMILIES = 500
 _MAX_SLOTS = 2000
@@ -34,8 +35,20 @@ class _Slots(dict[bytes, int]):
     def __init__(self, first_slot: int) -> None:
         self.first_slot = first_slot
         self.by_shape: dict[bytes, int] = {}
+        self._folded: list[int] = []
+        self._match_folded = re.compile(b"(?!)").fullmatch
+
+    def learn(self) -> None:
+        """Send new words straight to the families that grouping has made for such words."""
+        shapes = [s for s in self.by_shape if s.count(OPEN) == 1 and ID not in s and s != OPEN]
+        shapes = sorted(shapes, key=len, reverse=True)[:32]
+        self._folded = [self.by_shape[shape] for shape in shapes]
+        regexes = (b"(%b)" % re.escape(shape).replace(OPEN, b"[a-z -]+") for shape in shapes)
+        self._match_folded = re.compile(b"|".join([*regexes, b"(?!)"])).fullmatch
 
     def __missing__(self, squeezed: bytes) -> int:
+        if (match := self._match_folded(squeezed)) and squeezed not in self.by_shape:
+            return self._folded[(match.lastindex or 1) - 1]
         slot = self.by_shape.setdefault(shape_of(squeezed), self.first_slot + len(self.by_shape))
         if len(squeezed) <= MAX_NAME_BYTES:
             self[squeezed] = slot
@@ -87,15 +100,9 @@ class FamilyIndex:
             totals[grouped] += keys[shape]
         coarse = coarsen(totals, MAX_FAMILIES if final else _MAX_SLOTS // 2)
         self._slots = slots = _Slots(len(self._declared))
-        return [
-            *range(slots.first_slot),
-            *(
-                slots.by_shape.setdefault(
-                    coarse[family[shape]], len(self)
-                )  # `len` is the next slot
-                for shape in old
-            ),
-        ]
+        moved = [slots.by_shape.setdefault(coarse[family[shape]], len(self)) for shape in old]
+        slots.learn()
+        return [*range(slots.first_slot), *moved]
 
     def families(self) -> list[Family]:
         """The family of each slot."""

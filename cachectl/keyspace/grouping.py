@@ -17,6 +17,7 @@ from cachectl.keyspace.words import ID, OPEN
 _LARGE_CROWD = 200
 _WILDCARD = re.compile(rb"[\xfd-\xff]")
 _HAS_WORD = re.compile(rb"(?<![A-Za-z])[A-Za-z]++(?!\xfd)|[\x80-\xf7]")
+_ODD_WORD = re.compile(rb"[a-z][A-Z]|[A-Za-z]{16}")
 _CODE = re.compile(rb"[a-z]{2}(?:[-_][A-Za-z]{2})?|[A-Z]{2,3}")  # locales, countries, currencies
 # How a branch continues, when not with a word.
 _ENDS, _ONLY_IDS = b"", ID
@@ -39,7 +40,7 @@ class _Branch:
 def group(keys_by_shape: Mapping[bytes, int], *, final: bool) -> dict[bytes, bytes]:
     """Each shape's family. Until `final`, only large crowds fold: more keys may tell more."""
     entries = {shape: _Entry(shape.split(b":"), keys) for shape, keys in keys_by_shape.items()}
-    pending = [(list(entries.values()), 0)]
+    pending = [(list(entries.values()), 0)] if entries else []
     while pending:
         siblings, depth = pending.pop()
         branches = _branches(siblings, depth)
@@ -104,9 +105,10 @@ def _fold(branches: dict[bytes, _Branch], depth: int, final: bool) -> dict[bytes
             if branch.keys <= 2
             and all(role_of(b":".join(e.segments[depth:])) is Role.CACHE for e in branch.entries)
         }
+    known += [n.replace(ID, OPEN) for n, host in hosts.items() if host.keys >= 8 and n not in crowd]
     names = templates_for(sorted(crowd), known, first=depth == 0)
     if final:
-        names = _strays(hosts) | names
+        names = _strays(hosts, named) | names
     if large and (depth or len(crowd) > 2000):
         return names  # among so many, "lock" is a word that somebody searched for
 
@@ -164,15 +166,16 @@ def _without_outliers(names: list[bytes], branches: dict[bytes, _Branch]) -> lis
     return [name for name, size in zip(names, sizes, strict=True) if size < limit]
 
 
-def _strays(hosts: dict[bytes, _Branch]) -> dict[bytes, bytes]:
+def _strays(hosts: dict[bytes, _Branch], named: dict[bytes, _Branch]) -> dict[bytes, bytes]:
     """A few random ids spell a word by chance: `abc-*` among many `*`."""
     names: dict[bytes, bytes] = {}
+    suspects = hosts | {name: branch for name, branch in named.items() if _ODD_WORD.search(name)}
     for name, host in sorted(hosts.items(), key=lambda item: -item[1].keys)[:20]:
         start, *_, end = _WILDCARD.split(name)
         if len(start) + len(end) + 1 != len(name):
             continue
         limit = min(host.keys / 20, max(2, host.keys / 2000))
-        for other, stray in hosts.items():
+        for other, stray in suspects.items():
             fits = other.startswith(start) and other.endswith(end) and stray.sequels <= host.sequels
             if fits and stray.keys <= limit and len(start) >= len(names.get(other, b"")) - 1:
                 names[other] = name

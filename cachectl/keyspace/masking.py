@@ -12,7 +12,7 @@ _HIDDEN = b"<hidden>"
 _IPV4 = re.compile(rb"(?<![0-9])\d{1,3}(?:[._-]\d{1,3}){3}(?![0-9])")
 _PHONE = re.compile(rb"\+\d[\d ().-]{5,}\d|(?<![0-9])\d{3}[ .-]\d{3}[ .-]\d{4}(?![0-9])")
 # Up to nine digits is a row's id. Ten can be a phone or card number.
-_HARMLESS = re.compile(rb"(?:[A-Za-z]{0,2}(?:\d{1,9}|\d{4}-\d\d-\d\d)(?:[:_./-]|\Z)){1,3}")
+_HARMLESS = re.compile(rb"(?:[A-Za-z]{0,2}(?:\d{1,9}|\d{4}-\d\d-\d\d)(?:[:_./-]|\Z)){1,3}|\w{1,4}")
 
 
 def mask(key: bytes) -> str:

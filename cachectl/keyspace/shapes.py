@@ -19,10 +19,13 @@ _COMMON_IDS = re.compile(
 )
 _UPPER_UUID = re.compile(rb"[0-9A-F\xff]+(?:-[0-9A-F\xff]{1,4}){3}-[0-9A-F\xff]+")
 _JAVA_STRING = re.compile(rb"\xac\xed\x00\x05t..", re.DOTALL)
+_NOT_PLAIN_ASCII = re.compile(rb"[^ -~\xff]")
 _DJANGO_VERSION = re.compile(rb":\d{1,2}:")
 _LETTERS_THEN_DIGITS = re.compile(rb"([A-Za-z\x80-\xf7]+)[0-9\xff]+")
 _STEM = re.compile(rb"[A-Za-z][a-z]{2,11}")
-_CLEAN = re.compile(rb"[a-z]{2,}|[a-z]*(?:[A-Z][a-z]{2,})+|[A-Z]{3,}|v\d+|[\x80-\xf7]+")
+_CLEAN = re.compile(
+    rb"[a-z]{2,}|[A-Z][a-z]{2,}|(?:[a-z]{3,})?(?:[A-Z][a-z]{3,})+|[A-Z]{3,}|v\d+|[\x80-\xf7]+"
+)
 _PLAIN = re.compile(rb"[a-z_.-]{1,15}")
 _STEMS = re.compile(rb"[A-Za-z]*\xfd")
 _ADJACENT = re.compile(rb"[\xfe\xff](?:[^0-9A-Za-z\x80-\xff{}\[\]()]*[\xfe\xff])+")
@@ -45,7 +48,7 @@ def shape_of(squeezed: bytes) -> bytes:
         head, name = django[0], name[django.end() :]
     if len(name) > MAX_NAME_BYTES:
         name = b"".join(name[:MAX_NAME_BYTES].rpartition(b":")[:2]) + ID
-    if 0 in name or not (name.isascii() or _is_text(name)):
+    if _NOT_PLAIN_ASCII.search(name) and not _is_text(name):
         name = _cut_binary(name)
     if name.count(b"://"):
         name = words.URL.sub(ID, name)
@@ -65,7 +68,9 @@ def shape_of(squeezed: bytes) -> bytes:
 
 def _is_text(name: bytes) -> bool:
     text = name.replace(ID, b"")
-    return len(text.decode(errors="ignore").encode()) == len(text)
+    controls = len(text) - len(text.translate(None, bytes(range(32))))
+    # Celery and Symfony use two control bytes as delimiters.
+    return controls <= 2 and 0 not in text and text.decode(errors="ignore").encode() == text
 
 
 def _cut_binary(name: bytes) -> bytes:
@@ -73,7 +78,7 @@ def _cut_binary(name: bytes) -> bytes:
     first, colon, _ = name.partition(b":")
     if colon and first.isascii() and 0 not in first:
         # Whole words only: the id's first bytes may happen to be printable.
-        kept = re.match(rb"[^:]*:(?:[a-z_.-]{2,}:|[0-9\xff]+:)*", name)
+        kept = re.match(rb"[^:]*:(?:[a-z_.-]{3,}:|[0-9\xff]+:)*", name)
     else:
         kept = re.match(rb"(?:[A-Za-z]{2,}[_./|#-])*", name)
     return (kept[0] if kept else b"") + ID

@@ -49,4 +49,6 @@ def looks_random(letters: bytes) -> bool:
     humps = len(_HUMP.findall(letters))
     if humps >= 4 and humps * 4.5 > len(letters):
         return True
+    if len(letters) >= 28 and not humps:
+        return True
     return (humps >= 2 or len(letters) >= 20) and vowel_share(letters) < 0.27

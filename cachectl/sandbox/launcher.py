@@ -38,7 +38,7 @@ class Cluster:
 def _ask(server: RedisServer, *command: str | int) -> Any:
     with server.client(decode_responses=True) as client:
         # Split words reach the server without redis-py's reshaping of the reply.
-        return client.execute_command(*command)  # type: ignore[no-untyped-call]
+        return client.execute_command(*command)
 
 
 class Sandbox:

@@ -1,0 +1,134 @@
+"""Reads a deployment into a snapshot. Nothing here writes, and nothing judges."""
+
+import contextlib
+import ipaddress
+import time
+from dataclasses import replace
+from typing import Any
+
+from cachectl.audit.snapshot import Client, NodeSnapshot, SlowCall, Snapshot
+from cachectl.errors import CachectlError, CannotFinish
+from cachectl.keyspace.survey import Progress, SurveyOptions, survey
+from cachectl.servers.info import Info, pairs
+from cachectl.servers.link import CLIENT_NAME, Link, LinkError, Refusal
+from cachectl.servers.pasteable import Pasteable
+from cachectl.servers.topology import Deployment, Node
+
+# By name, because `CONFIG GET *` would fetch passwords.
+_SETTINGS = (
+    "maxmemory-samples maxclients activedefrag active-defrag-ignore-bytes save timeout bind "
+    "protected-mode slowlog-log-slower-than"
+)
+_MOST_CLIENTS_LISTED = 5000  # CLIENT LIST is one call, however many there are
+_LEAST_RATE_WINDOW_S = 1.0
+
+
+def collect(
+    deployment: Deployment,
+    paste: Pasteable,
+    options: SurveyOptions,
+    progress: Progress = lambda *_: None,
+) -> Snapshot:
+    started = time.monotonic()
+    nodes = [_read_node(node, deployment.mode == "cluster") for node in deployment.nodes]
+    keyspace = survey(deployment, options, progress)
+    if keyspace.failure and not keyspace.examined and deployment.mode != "cluster":
+        raise CannotFinish(keyspace.failure)
+    finished = not (keyspace.failure or keyspace.interrupted)
+    return Snapshot(
+        deployment.mode,
+        tuple(
+            _with_eviction_rate(snapshot, node, finished)
+            for snapshot, node in zip(nodes, deployment.nodes, strict=True)
+        ),
+        keyspace,
+        paste,
+        tuple(deployment.unreachable),
+        deployment.unassigned_slots,
+        time.monotonic() - started,
+    )
+
+
+def _read_node(node: Node, clustered: bool) -> NodeSnapshot:
+    missing = {"info": node.info_problem} if node.info_problem else {}
+
+    def ask(part: str, command: str, *arguments: str | int) -> Any:
+        if part in missing:
+            return None
+        reply = node.link.attempt(*command.split(), *arguments)
+        if isinstance(reply, Refusal):
+            missing[part] = reply.reason(command)
+            return None
+        return reply
+
+    settings = [ask("config", "CONFIG GET", name) for name in _SETTINGS.split()]
+    if node.info.number("connected_clients") > _MOST_CLIENTS_LISTED:
+        missing["clients"] = f"listing over {_MOST_CLIENTS_LISTED:,} clients would block the server"
+    clients = ask("clients", "CLIENT LIST") or b""
+    slowlog = ask("slowlog", "SLOWLOG GET", 128) or []
+    cluster = ask("cluster", "CLUSTER INFO") if clustered else None
+    return NodeSnapshot(
+        node.endpoint,
+        node.info,
+        config={pair[0].decode(): pair[1].decode(errors="replace") for pair in settings if pair},
+        clients=_clients(clients),
+        slow_calls=_slow_calls(slowlog, node.now_ms() / 1000),
+        cluster=Info.parse(cluster or b""),
+        round_trip_s=node.round_trips_s[len(node.round_trips_s) // 2],
+        open_to_anyone=_answers_strangers(node),
+        reached_locally=_is_local(node),
+        missing=missing,
+    )
+
+
+def _clients(reply: bytes) -> tuple[Client, ...]:
+    rows = (pairs(line, " ") for line in reply.decode(errors="replace").splitlines())
+    return tuple(
+        Client(
+            int(row["id"]), int(row.get("idle", 0)), int(row.get("omem", 0)), row.get("flags", "")
+        )
+        for row in rows
+        if "id" in row and row.get("name") != CLIENT_NAME
+    )
+
+
+def _slow_calls(entries: list[Any], now_s: float) -> tuple[SlowCall, ...]:
+    calls = []
+    for _, at_s, took_us, *rest in entries:
+        # Redis Enterprise puts other fields around the arguments.
+        arguments = next((field for field in rest if isinstance(field, list)), None)
+        if arguments and CLIENT_NAME.encode() not in rest:
+            command = arguments[0].decode(errors="replace").upper()
+            calls.append(SlowCall(command, now_s - at_s, took_us / 1e6))
+    return tuple(calls)
+
+
+def _answers_strangers(node: Node) -> bool:
+    address = node.address
+    tls = address.tls and replace(address.tls, cert=None, key=None)
+    stranger = replace(address, username=None, password=None, db=0, tls=tls)
+    with (
+        contextlib.suppress(CachectlError),
+        contextlib.closing(Link(node.endpoint, stranger, node.timeout_s)) as link,
+    ):
+        return not isinstance(link.attempt("DBSIZE"), Refusal)
+    return False
+
+
+def _is_local(node: Node) -> bool:
+    if not node.endpoint.port:
+        return True
+    return ipaddress.ip_address(node.link.socket.getpeername()[0]).is_loopback
+
+
+def _with_eviction_rate(snapshot: NodeSnapshot, node: Node, finished: bool) -> NodeSnapshot:
+    before = node.info.number("evicted_keys")
+    if not before:
+        return snapshot
+    if finished:
+        time.sleep(max(node.info_read_at + _LEAST_RATE_WINDOW_S - time.monotonic(), 0))
+        with contextlib.suppress(LinkError):
+            after = Info.parse(node.link.call("INFO", "stats")).number("evicted_keys")
+            rate = max(after - before, 0) / (time.monotonic() - node.info_read_at)
+            return replace(snapshot, evictions_per_s=rate)
+    return replace(snapshot, missing={**snapshot.missing, "evictions": "the audit was cut short"})

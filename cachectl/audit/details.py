@@ -1,0 +1,145 @@
+"""The tables and the chart below an audit's findings."""
+
+from collections.abc import Iterator
+
+from cachectl.audit.data import ShowKey
+from cachectl.audit.judge import Audit
+from cachectl.audit.phrases import label
+from cachectl.audit.snapshot import Snapshot
+from cachectl.keyspace.chart import log_chart
+from cachectl.keyspace.summary import FamilyStats, Keyspace, Percentiles
+from cachectl.report.model import CHART_COLUMNS, Block, Facts, Heading, Paragraph, Table
+from cachectl.units import format_duration, format_percent, format_size, plural
+
+_MOST_FAMILIES = 25
+_MOST_KEYS = 5
+_WORTH_LISTING_BYTES = 10_000
+
+
+def keyspace_blocks(audit: Audit, show_key: ShowKey, everything: bool) -> Iterator[Block]:
+    keyspace = audit.snapshot.keyspace
+    if not keyspace.families:
+        return
+    shown = keyspace.families if everything else keyspace.families[:_MOST_FAMILIES]
+    yield Heading("Key families")
+    yield Table(
+        ("Family", "Kind", "Type", "Keys", "Memory", "No TTL", "TTL", "Idle"),
+        [_family_row(stats, keyspace) for stats in shown],
+        text_columns=3,
+    )
+    notes = ["TTL and Idle are medians."]
+    if len(shown) < len(keyspace.families):
+        notes.append(f"--all lists {len(keyspace.families) - len(shown)} more, and percentiles.")
+    if vanished := keyspace.skipped.get("vanished"):
+        notes.append(f"{plural(vanished, 'key')} vanished during the scan.")
+    names = {"sizes": "Memory", "types": "Type", "usage": "Idle"}
+    notes += [f"{names[part]} is unknown: {why}." for part, why in keyspace.missing.items()]
+    yield Paragraph(" ".join(notes), "quiet")
+    if everything:
+        yield Table(
+            ("Family", "TTL p50", "p90", "p99", "Idle p50", "p90", "p99"),
+            [(label(s.pattern), *_spread(s.ttl_s), *_spread(s.idle_s)) for s in shown],
+        )
+    if spans := keyspace.forecast.log_spans(CHART_COLUMNS):
+        cliffs = [f.evidence["in_seconds"] for f in audit.findings if f.rule == "expiry-cliff"]
+        yield Heading("Expiry forecast")
+        yield log_chart(spans, [int(str(second)) for second in cliffs])
+    yield from _top_keys(keyspace, show_key, len(keyspace.biggest) if everything else _MOST_KEYS)
+
+
+def _family_row(stats: FamilyStats, keyspace: Keyspace) -> tuple[str, ...]:
+    margin = keyspace.margin(stats.keys)
+    error = f"±{max(margin / stats.keys, 0.01):.0%}" if margin else ""
+    kind = next(iter(stats.types), "unknown")
+    return (
+        label(stats.pattern),
+        stats.family.kind,
+        "?" if kind == "unknown" else kind + "+" * (len(stats.types) > 1),
+        f"{stats.keys:,}{error}",
+        "?" if stats.bytes is None else format_size(stats.bytes),
+        format_percent(stats.without_ttl / stats.keys) if stats.without_ttl else "-",
+        _spread(stats.ttl_s)[0],
+        _spread(stats.idle_s)[0],
+    )
+
+
+def _spread(durations: Percentiles | None) -> tuple[str, ...]:
+    if durations is None:
+        return ("-",) * 3
+    return tuple(map(_rough, (durations.p50, durations.p90, durations.p99)))
+
+
+def _rough(seconds: float) -> str:
+    """One unit, since a percentile is only good to a few percent."""
+    for unit, size, least in (("d", 86_400, 2), ("h", 3600, 2), ("m", 60, 2)):
+        if seconds >= least * size:
+            return f"{seconds / size:.0f}{unit}"
+    return f"{seconds:.0f}s"
+
+
+def _top_keys(keyspace: Keyspace, show_key: ShowKey, most: int) -> Iterator[Block]:
+    among = "" if keyspace.complete else " among those examined"
+    least = _WORTH_LISTING_BYTES if most == _MOST_KEYS else 0
+    if biggest := [key for key in keyspace.biggest[:most] if (key.bytes or 0) >= least]:
+        yield Heading(f"Biggest keys{among}")
+        rows = [(label(show_key(k.name)), k.type, format_size(k.bytes or 0)) for k in biggest]
+        yield Table(("Key", "Type", "Memory"), rows, text_columns=2)
+    if keyspace.hottest:
+        yield Heading(f"Hottest keys{among}")
+        hottest = keyspace.hottest[: max(most, _MOST_KEYS)]
+        rows = [(label(show_key(k.name)), k.type, str(k.frequency)) for k in hottest]
+        yield Table(("Key", "Type", "LFU counter (logarithmic)"), rows, text_columns=2)
+
+
+def server_blocks(snapshot: Snapshot) -> Iterator[Block]:
+    yield Heading("Server")
+    yield Facts(list(_server_facts(snapshot)))
+    if len(snapshot.nodes) > 1:
+        rows = [
+            (
+                str(node.endpoint),
+                f"{int(node.databases().get(snapshot.db, {}).get('keys', 0)):,}",
+                format_size(node.used_bytes),
+                str(len(node.info.replicas())),
+                format_duration(node.round_trip_s),
+            )
+            for node in snapshot.nodes
+        ]
+        yield Table(("Shard", "Keys", "Memory", "Replicas", "Round trip"), rows)
+    busiest = max(snapshot.nodes, key=lambda node: node.info.number("total_commands_processed"))
+    if latencies := busiest.latencies()[:_MOST_KEYS]:
+        where = f" on {busiest.endpoint}" if len(snapshot.nodes) > 1 else ""
+        yield Table(
+            (f"Time in the server{where}", "Calls", "p50", "p99", "p99.9"),
+            [
+                (c.command, f"{c.calls:,}", *map(format_duration, (c.p50_s, c.p99_s, c.p999_s)))
+                for c in latencies
+            ],
+        )
+
+
+def _server_facts(snapshot: Snapshot) -> Iterator[tuple[str, str]]:
+    total, nodes = snapshot.total, snapshot.nodes
+    if "used_memory" in nodes[0].info:
+        limit = f"of {format_size(total('maxmemory'))}" if total("maxmemory") else "with no limit"
+        policies = " and ".join(dict.fromkeys(node.policy or "policy unknown" for node in nodes))
+        yield "Memory", f"{format_size(total('used_memory'))} {limit}, {policies}"
+    if "mem_fragmentation_ratio" in nodes[0].info:
+        ratio = max(node.info.number("mem_fragmentation_ratio") for node in nodes)
+        wasted = format_size(total("allocator_frag_bytes"))
+        yield "Fragmentation", f"ratio {ratio:.2f}; the allocator wastes {wasted}"
+    hits, misses = sum(node.hits for node in nodes), sum(node.misses for node in nodes)
+    if hits + misses:
+        rate = format_percent(hits / (hits + misses))
+        yield "Hit rate", f"{rate} of {plural(hits + misses, 'lookup')}"
+    if total("evicted_keys"):
+        now = sum(node.evictions_per_s for node in nodes)
+        yield "Evictions", f"{total('evicted_keys'):,.0f} in all, {now:,.0f} a second now"
+    if "connected_clients" in nodes[0].info:
+        yield (
+            "Clients",
+            f"{total('connected_clients'):,.0f}, {total('blocked_clients'):,.0f} blocked",
+        )
+    if "uptime_in_seconds" in nodes[0].info:
+        yield "Up for", format_duration(min(n.info.number("uptime_in_seconds") for n in nodes))
+    yield "Round trip", format_duration(max(node.round_trip_s for node in nodes))

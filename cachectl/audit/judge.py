@@ -1,0 +1,114 @@
+"""Runs the rules over a snapshot, then applies the waivers."""
+
+import datetime
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from cachectl.audit.rule import SEVERITIES, Finding, Limits, Rule, Severity, Unchecked, all_rules
+from cachectl.audit.snapshot import NodeSnapshot, Snapshot
+from cachectl.config import Config, Waiver
+from cachectl.keyspace import globs
+
+# Among findings of one severity these come first: nothing else would have warned of them.
+_LEADING = ("expiry-cliff", "lock-without-ttl", "evictable-state", "missing-ttl")
+
+
+@dataclass(frozen=True)
+class WaiverUse:
+    waiver: Waiver
+    status: Literal["used", "unused", "expired", "unchecked"]
+    findings: tuple[Finding, ...]
+
+
+@dataclass(frozen=True)
+class Audit:
+    snapshot: Snapshot
+    findings: tuple[Finding, ...]  # worst first, without the waived
+    unchecked: tuple[Unchecked, ...]
+    waivers: tuple[WaiverUse, ...]
+
+    def reaches(self, severity: Severity) -> bool:
+        return any(f.severity in SEVERITIES[SEVERITIES.index(severity) :] for f in self.findings)
+
+
+def judge(snapshot: Snapshot, config: Config, today: datetime.date) -> Audit:
+    verdicts = [
+        replace(verdict, rule=rule.id)
+        for rule in all_rules().values()
+        for verdict in _run(rule, snapshot, rule.limits(config.thresholds.get(rule.id, {})))
+    ]
+    findings = [verdict for verdict in verdicts if isinstance(verdict, Finding)]
+    unchecked = tuple(dict.fromkeys(v for v in verdicts if isinstance(v, Unchecked)))
+    uses = tuple(_use(waiver, findings, unchecked, today) for waiver in config.waivers)
+    waived = {id(finding) for use in uses if use.status == "used" for finding in use.findings}
+    standing = sorted((f for f in findings if id(f) not in waived), key=_rank)
+    return Audit(snapshot, tuple(standing), unchecked, uses)
+
+
+def _rank(finding: Finding) -> tuple[int, int, str]:
+    lead = _LEADING.index(finding.rule) if finding.rule in _LEADING else len(_LEADING)
+    return -SEVERITIES.index(finding.severity), lead, finding.rule
+
+
+def _run(rule: Rule, snapshot: Snapshot, limits: Limits) -> Iterator[Finding | Unchecked]:
+    lacks = [_lack(rule, node, snapshot) for node in snapshot.nodes]
+    yield from (Unchecked(reason) for reason in lacks if reason)
+    if rule.check and not any(lacks):
+        yield from rule.check(snapshot, limits)
+    if rule.check_node:
+        alike: dict[object, list[tuple[NodeSnapshot, Finding]]] = {}
+        for node, lack in zip(snapshot.nodes, lacks, strict=True):
+            for verdict in [] if lack else rule.check_node(node, snapshot, limits):
+                if isinstance(verdict, Unchecked):
+                    yield verdict
+                else:
+                    sameness = verdict.severity, verdict.family, verdict.advice
+                    alike.setdefault(sameness, []).append((node, verdict))
+        yield from (_merged(found, snapshot) for found in alike.values())
+
+
+def _lack(rule: Rule, node: NodeSnapshot, snapshot: Snapshot) -> str | None:
+    keyspace = snapshot.keyspace
+    missing = node.missing | keyspace.missing
+    if keyspace.gaps and not keyspace.examined:
+        missing["keys"] = f"no key could be examined: {keyspace.gaps[0]}"
+    for part in (*(["info"] if rule.fields else []), *rule.parts):
+        if part in missing:
+            return missing[part]
+    absent = [name for name in rule.fields if name not in node.info]
+    return f"this server's INFO has no {absent[0]}" if absent else None
+
+
+def _merged(found: list[tuple[NodeSnapshot, Finding]], snapshot: Snapshot) -> Finding:
+    node, first = found[0]
+    if snapshot.mode != "cluster":
+        return first
+    others = f" and {len(found) - 1} more" if len(found) > 1 else ""
+    return replace(
+        first,
+        message=f"{node.endpoint}{others}: {first.message}",
+        evidence={**first.evidence, "nodes": [str(each.endpoint) for each, _ in found]},
+        fix=list(dict.fromkeys(line for _, finding in found for line in finding.fix)),
+    )
+
+
+def _use(
+    waiver: Waiver, findings: list[Finding], unchecked: tuple[Unchecked, ...], today: datetime.date
+) -> WaiverUse:
+    matched = tuple(
+        finding
+        for finding in findings
+        if finding.rule == waiver.rule
+        and (
+            waiver.family is None
+            or waiver.family == finding.family
+            or (finding.family is not None and globs.covers(waiver.family, finding.family))
+        )
+    )
+    if waiver.until < today:
+        return WaiverUse(waiver, "expired", matched)
+    if matched:
+        return WaiverUse(waiver, "used", matched)
+    unknown = any(each.rule == waiver.rule for each in unchecked)
+    return WaiverUse(waiver, "unchecked" if unknown else "unused", ())

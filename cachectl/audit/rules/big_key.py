@@ -1,0 +1,71 @@
+from cachectl import units
+from cachectl.audit import phrases
+from cachectl.audit.rule import Finding, Limits, Rule, Threshold, Verdicts
+from cachectl.audit.snapshot import Snapshot
+from cachectl.keyspace.kinds import Role
+from cachectl.keyspace.masking import mask
+from cachectl.keyspace.summary import Key
+from cachectl.text import escape
+from cachectl.units import format_size
+
+_PRUNE = {
+    "list": "trim it with LTRIM",
+    "stream": "trim it with XTRIM",
+    "zset": "trim it with ZREMRANGEBYRANK",
+    "string": "split or compress the value",
+}
+
+
+def check(snapshot: Snapshot, limits: Limits) -> Verdicts:
+    keyspace = snapshot.keyspace
+    roles = {stats.pattern: stats.family.role for stats in snapshot.families()}
+    by_family: dict[str, list[Key]] = {}
+    for key in keyspace.biggest:
+        if (key.bytes or 0) >= limits["bytes"] and key.pattern in roles:
+            by_family.setdefault(key.pattern, []).append(key)
+    for pattern, keys in by_family.items():
+        key, name = keys[0], mask(keys[0].name)
+        more = f" The family has at least {len(keys)} big keys." if len(keys) > 1 else ""
+        advice, fix = _remedy(key, roles[pattern], snapshot)
+        yield Finding(
+            "critical" if (key.bytes or 0) >= limits["critical_bytes"] else "warning",
+            f"{phrases.label(name)} is a {key.type} of {format_size(key.bytes or 0)}.{more}",
+            {"key": name, "type": key.type, "bytes": key.bytes, "big_keys": len(keys)},
+            f"Reading or deleting it whole stalls every client; "
+            f"{_PRUNE.get(key.type, 'split it across several keys')}. {advice}",
+            [fix],
+            pattern,
+        )
+    yield from phrases.unseen(keyspace)
+
+
+def _remedy(key: Key, role: Role, snapshot: Snapshot) -> tuple[str, str]:
+    name, node = mask(key.name), snapshot.nodes[0].endpoint
+    if name != escape(key.name) or "\\" in name or name.startswith("-"):
+        return "To see its full name:", snapshot.paste.cachectl("audit", "--full", "--reveal-keys")
+    follow = ["-c"] if snapshot.mode == "cluster" else []
+    if role is Role.CACHE and key.type == "string":
+        return "If it can be rebuilt, this frees it now:", snapshot.paste.redis_cli(
+            node, *follow, "UNLINK", name
+        )
+    count = {"hash": "HLEN", "list": "LLEN", "set": "SCARD", "zset": "ZCARD", "stream": "XLEN"}
+    command = count.get(key.type, "MEMORY USAGE").split()
+    return "To follow its size:", snapshot.paste.redis_cli(node, *follow, *command, name)
+
+
+RULE = Rule(
+    id="big-key",
+    severity="critical",
+    what="A single key is very large.",
+    why="Reading, deleting, expiring or evicting it blocks the server, and in a cluster it weighs "
+    "on one shard. The size of a collection is the server's estimate from a few members, because "
+    "measuring all of them would itself block; a skewed one can be twice as large.",
+    fix="Split or compress the value, or trim the collection. Delete with UNLINK, not DEL, and "
+    "turn on the lazyfree-lazy-expire and lazyfree-lazy-eviction settings.",
+    check=check,
+    parts=("keys", "sizes"),
+    thresholds={
+        "bytes": Threshold("1mb", units.parse_size, "smallest key reported"),
+        "critical_bytes": Threshold("50mb", units.parse_size, "critical from here"),
+    },
+)

@@ -1,0 +1,39 @@
+from cachectl import units
+from cachectl.audit import phrases
+from cachectl.audit.rule import Finding, Limits, Rule, Threshold, Unchecked, Verdicts
+from cachectl.audit.snapshot import NodeSnapshot, Snapshot
+from cachectl.servers.info import to_number
+
+
+def check_node(node: NodeSnapshot, snapshot: Snapshot, limits: Limits) -> Verdicts:
+    most = int(node.info.number("maxclients") or to_number(node.config.get("maxclients")))
+    if not most:
+        yield Unchecked("neither INFO nor CONFIG shows maxclients")
+        return
+    connected = int(node.info.number("connected_clients"))
+    rejected = int(node.info.number("rejected_connections"))
+    if rejected or connected >= limits["share"] * most:
+        yield Finding(
+            "critical" if connected >= limits["critical_share"] * most else "warning",
+            f"{connected:,} of {most:,} connections are in use, and {rejected:,} have been "
+            "turned away.",
+            {"connected_clients": connected, "maxclients": most, "rejected": rejected},
+            "Bound each application's pool. Until then:",
+            phrases.configure(node, snapshot, maxclients=2 * most),
+        )
+
+
+RULE = Rule(
+    id="client-limit",
+    severity="critical",
+    what="The server is near its connection limit, or has hit it.",
+    why="A slow moment makes unbounded pools open more connections, and at the limit new "
+    "processes, and the operator, are locked out.",
+    fix="Give every pool a maximum, so that their sum stays under maxclients.",
+    check_node=check_node,
+    fields=("connected_clients",),
+    thresholds={
+        "share": Threshold("80%", units.parse_percent, "of maxclients in use"),
+        "critical_share": Threshold("95%", units.parse_percent, "critical from here"),
+    },
+)

@@ -1,0 +1,37 @@
+from cachectl import units
+from cachectl.audit.rule import Finding, Limits, Rule, Threshold, Verdicts
+from cachectl.audit.snapshot import Snapshot
+from cachectl.units import format_size
+
+
+def check(snapshot: Snapshot, limits: Limits) -> Verdicts:
+    if len(snapshot.nodes) < 2:
+        return
+    top = max(snapshot.nodes, key=lambda node: node.used_bytes)
+    others = (snapshot.total("used_memory") - top.used_bytes) / (len(snapshot.nodes) - 1)
+    if top.used_bytes >= limits["ratio"] * others and top.used_bytes - others >= limits["bytes"]:
+        tagged = [stats.pattern for stats in snapshot.families() if "{" in stats.pattern][:3]
+        cause = f"hash tags, as in {', '.join(tagged)}" if tagged else "a big key or uneven slots"
+        yield Finding(
+            "warning",
+            f"{top.endpoint} holds {format_size(top.used_bytes)}, and the other shards "
+            f"{format_size(others)} on average.",
+            {"used_memory": {str(node.endpoint): int(node.used_bytes) for node in snapshot.nodes}},
+            f"It will evict while they have room. Look for {cause}. To see slots and keys:",
+            [snapshot.paste.redis_cli(top.endpoint, "--cluster", "info", str(top.endpoint))],
+        )
+
+
+RULE = Rule(
+    id="cluster-skew",
+    severity="warning",
+    what="One shard holds far more than the others.",
+    why="Memory limits and CPU are for each shard, so the fullest one sets the cluster's capacity.",
+    fix="Use finer hash tags, split big keys, or move slots with redis-cli --cluster rebalance.",
+    check=check,
+    fields=("used_memory",),
+    thresholds={
+        "ratio": Threshold("2", units.parse_number, "times the mean of the other shards"),
+        "bytes": Threshold("10mb", units.parse_size, "least difference"),
+    },
+)

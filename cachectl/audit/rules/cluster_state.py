@@ -1,0 +1,43 @@
+from cachectl.audit.rule import Finding, Limits, Rule, Unchecked, Verdicts
+from cachectl.audit.snapshot import Snapshot
+from cachectl.units import plural
+
+
+def check(snapshot: Snapshot, limits: Limits) -> Verdicts:
+    if snapshot.mode != "cluster":
+        return
+    states = [node.cluster for node in snapshot.nodes]
+    failed = int(
+        max(s.number("cluster_slots_fail") + s.number("cluster_slots_pfail") for s in states)
+    )
+    down = [str(endpoint) for endpoint in snapshot.unreachable]
+    problems = [
+        *([f"{', '.join(down)} cannot be reached"] if down else []),
+        *([f"{plural(failed, 'slot')} are on failing nodes"] if failed else []),
+        *([f"{snapshot.unassigned_slots:,} slots have no shard"] * bool(snapshot.unassigned_slots)),
+        *(["its state is 'fail'"] * any(s.text("cluster_state") == "fail" for s in states)),
+    ]
+    if problems:
+        yield Finding(
+            "critical",
+            f"The cluster is not whole: {'; '.join(problems)}.",
+            {"unreachable": down, "failing_slots": failed, "unassigned": snapshot.unassigned_slots},
+            "Reads of those slots go to the database. Restart the node, or run CLUSTER FAILOVER "
+            "FORCE on its replica. To see which:",
+            [snapshot.paste.redis_cli(snapshot.nodes[0].endpoint, "CLUSTER", "NODES")],
+        )
+    else:
+        yield from (
+            Unchecked(n.missing["cluster"]) for n in snapshot.nodes if "cluster" in n.missing
+        )
+
+
+RULE = Rule(
+    id="cluster-state",
+    severity="critical",
+    what="A shard is down, or some slots are not served.",
+    why="By default the whole cluster stops answering when any slot is uncovered.",
+    fix="Bring the node back or promote its replica, and give every primary a replica. For a "
+    "cache, cluster-require-full-coverage no keeps the other shards serving.",
+    check=check,
+)

@@ -1,0 +1,44 @@
+from cachectl import units
+from cachectl.audit.rule import Finding, Limits, Rule, Threshold, Unchecked, Verdicts
+from cachectl.audit.snapshot import NodeSnapshot, Snapshot
+from cachectl.units import format_duration
+
+
+def check_node(node: NodeSnapshot, snapshot: Snapshot, limits: Limits) -> Verdicts:
+    latencies = node.latencies()
+    if not node.info.records("latency_percentiles_"):
+        yield Unchecked("latency percentiles need Redis 7 or Valkey, with latency-tracking on")
+    slow = [
+        each
+        for each in latencies
+        if each.p99_s >= limits["p99"] and each.calls >= limits["calls"] and each.command != "keys"
+    ]
+    if slow:
+        listed = ", ".join(f"{each.command} {format_duration(each.p99_s)}" for each in slow[:4])
+        yield Finding(
+            "warning",
+            f"The slowest 1% of calls take, inside the server: {listed}. A round trip from here "
+            f"takes {format_duration(node.round_trip_s)}.",
+            {
+                "p99_seconds": {each.command: each.p99_s for each in slow},
+                "round_trip_seconds": node.round_trip_s,
+            },
+            "The time goes to the commands, not the network. To see their keys:",
+            [snapshot.paste.redis_cli(node.endpoint, "SLOWLOG", "GET", "20")],
+        )
+
+
+RULE = Rule(
+    id="command-latency",
+    severity="warning",
+    what="A frequent command is slow at its 99th percentile.",
+    why="These times are spent in the server's one main thread, so they delay every other client. "
+    "They run from the last reset of the server's statistics.",
+    fix="Make the values or collections that the command works on smaller, or page through them.",
+    check_node=check_node,
+    fields=("total_commands_processed",),
+    thresholds={
+        "p99": Threshold("10ms", units.parse_duration, "reported from here"),
+        "calls": Threshold("100", units.parse_count, "fewest calls to judge by"),
+    },
+)

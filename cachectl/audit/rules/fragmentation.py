@@ -1,0 +1,69 @@
+from cachectl import units
+from cachectl.audit import phrases
+from cachectl.audit.rule import Finding, Limits, Rule, Threshold, Verdicts
+from cachectl.audit.snapshot import NodeSnapshot, Snapshot
+from cachectl.units import format_size
+
+
+def check_node(node: NodeSnapshot, snapshot: Snapshot, limits: Limits) -> Verdicts:
+    info = node.info
+
+    def waste(figure: str) -> float:
+        wasted = info.number(f"{figure}_bytes")
+        high = info.number(f"{figure}_ratio") >= limits["ratio"] and wasted >= limits["bytes"]
+        return wasted if high else 0
+
+    def finding(figure: str, where: str, advice: str, fix: list[str]) -> Finding:
+        ratio = info.number(f"{figure}_ratio")
+        evidence = {
+            "wasted_bytes": int(waste(figure)),
+            f"{figure}_ratio": ratio,
+            "mem_fragmentation_ratio": info.number("mem_fragmentation_ratio"),
+        }
+        message = f"{format_size(waste(figure))} is {where} ({figure}_ratio {ratio:.2f})."
+        return Finding("warning", message, evidence, advice, fix)
+
+    if "jemalloc" not in info.text("mem_allocator") or "allocator_frag_ratio" not in info:
+        # The process's own code takes several megabytes, which is all that a small server shows.
+        if waste("mem_fragmentation") >= 3 * limits["bytes"]:
+            yield finding(
+                "mem_fragmentation",
+                "held beyond what the data needs",
+                "Only jemalloc can defragment. Restart the server, or hand over to a replica:",
+                [snapshot.paste.redis_cli(node.endpoint, "FAILOVER")],
+            )
+        return
+    if waste("allocator_frag"):
+        floor = phrases.megabytes(min(waste("allocator_frag") / 4, 100 << 20))
+        yield finding(
+            "allocator_frag",
+            "lost in gaps between keys",
+            "Active defragmentation moves keys together while the server runs. If this build "
+            "refuses it, restart the server or fail over.",
+            phrases.configure(node, snapshot, active_defrag_ignore_bytes=floor, activedefrag="yes"),
+        )
+    if waste("allocator_rss"):
+        yield finding(
+            "allocator_rss",
+            "free, but not yet returned to the system",
+            "Defragmenting does not help with this. Release the pages:",
+            [snapshot.paste.redis_cli(node.endpoint, "MEMORY", "PURGE")],
+        )
+
+
+RULE = Rule(
+    id="fragmentation",
+    severity="warning",
+    what="The process holds much more memory than its data needs.",
+    why="The waste does not count towards maxmemory, so the machine can run out first. "
+    "mem_fragmentation_ratio alone misleads: an empty server shows 12 or more. This rule judges "
+    "by the allocator's own figures, and only when the wasted bytes matter.",
+    fix="Gaps between keys (allocator_frag) need active defragmentation. Pages that are free but "
+    "kept (allocator_rss) need MEMORY PURGE. Without jemalloc, only a restart helps.",
+    check_node=check_node,
+    fields=("mem_fragmentation_ratio", "mem_fragmentation_bytes"),
+    thresholds={
+        "ratio": Threshold("1.4", units.parse_number, "least ratio of held to needed memory"),
+        "bytes": Threshold("20mb", units.parse_size, "least waste"),
+    },
+)

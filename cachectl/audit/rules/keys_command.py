@@ -1,0 +1,38 @@
+from cachectl import units
+from cachectl.audit.rule import Finding, Limits, Rule, Threshold, Unchecked, Verdicts
+from cachectl.audit.snapshot import NodeSnapshot, Snapshot
+from cachectl.servers.info import to_number
+from cachectl.units import format_duration, plural
+
+
+def check_node(node: NodeSnapshot, snapshot: Snapshot, limits: Limits) -> Verdicts:
+    if not node.info.records("cmdstat_"):
+        yield Unchecked("this server's INFO has no command statistics")
+    calls = int(node.info.calls("keys"))
+    if calls:
+        each_s = to_number(node.info.record("cmdstat_keys").get("usec_per_call")) / 1e6
+        user = snapshot.paste.address.username or "default"
+        yield Finding(
+            "warning" if calls >= limits["calls"] or each_s >= limits["duration"] else "info",
+            f"KEYS has run {plural(calls, 'time')}, and blocked the server for "
+            f"{format_duration(each_s)} on average.",
+            {"calls": calls, "seconds_per_call": each_s},
+            "Replace it with SCAN. Once nothing needs it, deny it to the application's user:",
+            [snapshot.paste.redis_cli(node.endpoint, "ACL", "SETUSER", user, "-keys")],
+        )
+
+
+RULE = Rule(
+    id="keys-command",
+    severity="warning",
+    what="Something runs KEYS.",
+    why="KEYS walks every key in one call, and nobody else is served meanwhile. Cache libraries "
+    "use it to delete by pattern.",
+    fix="Use SCAN, or put a version in the key names so that nothing must be deleted by pattern.",
+    check_node=check_node,
+    fields=("total_commands_processed",),
+    thresholds={
+        "calls": Threshold("10", units.parse_count, "a warning from this many calls; else a note"),
+        "duration": Threshold("5ms", units.parse_duration, "or from this long a call"),
+    },
+)

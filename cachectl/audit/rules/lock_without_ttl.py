@@ -1,0 +1,39 @@
+from cachectl.audit import phrases
+from cachectl.audit.rule import Finding, Limits, Rule, Verdicts
+from cachectl.audit.snapshot import Snapshot
+from cachectl.keyspace.kinds import Role
+from cachectl.keyspace.masking import mask
+
+
+def check(snapshot: Snapshot, limits: Limits) -> Verdicts:
+    for stats in snapshot.families(Role.LOCK):
+        if stats.without_ttl and not stats.family.no_ttl_reason:
+            examples = stats.examples_without_ttl
+            yield Finding(
+                "critical",
+                f"{phrases.lacking_ttl(stats, snapshot.keyspace)}.",
+                phrases.ttl_evidence(stats, snapshot.keyspace)
+                | {"examples": [mask(key.name) for key in examples]},
+                "If its holder dies, such a lock is never freed. Take locks with SET NX PX. Once "
+                "you know that nobody needs these for over five minutes:",
+                [
+                    phrases.rejitter(
+                        snapshot, stats.pattern, "--include-state", "--set-missing", "5m"
+                    )
+                ],
+                stats.pattern,
+            )
+    yield from phrases.unseen_without_ttl(snapshot)
+
+
+RULE = Rule(
+    id="lock-without-ttl",
+    severity="critical",
+    what="A lock has no TTL.",
+    why="When its holder crashes, the lock stays, and the work that it guards never runs again. "
+    "The usual cause is SETNX followed by EXPIRE, with a crash in between.",
+    fix="Take the lock and set its TTL in one command: SET name token NX PX 30000. Give the stuck "
+    "locks a TTL rather than deleting them, in case a holder is still at work.",
+    check=check,
+    parts=("keys",),
+)

@@ -1,0 +1,38 @@
+from cachectl import units
+from cachectl.audit import phrases
+from cachectl.audit.rule import Finding, Limits, Rule, Threshold, Verdicts
+from cachectl.audit.snapshot import NodeSnapshot, Snapshot
+from cachectl.units import format_percent, plural
+
+
+def check_node(node: NodeSnapshot, snapshot: Snapshot, limits: Limits) -> Verdicts:
+    evicted, rate = int(node.info.number("evicted_keys")), node.hit_rate
+    if not node.policy.endswith("lru") or evicted < limits["evicted_keys"] or rate is None:
+        return
+    if rate < limits["hit_rate"]:
+        yield Finding(
+            "info",
+            f"{node.policy} has evicted {plural(evicted, 'key')}, and the hit rate is "
+            f"{format_percent(rate)}.",
+            {"policy": node.policy, "evicted_keys": evicted, "hit_rate": round(rate, 4)},
+            "If keys that are read once push out popular ones, LFU does better. Try it, and "
+            "compare the hit rate:",
+            phrases.configure(node, snapshot, maxmemory_policy=node.policy.replace("lru", "lfu")),
+        )
+
+
+RULE = Rule(
+    id="lru-or-lfu",
+    severity="info",
+    what="An LRU cache is evicting and missing, and LFU may suit it better.",
+    why="LRU keeps whatever was touched last, so a crawler or a batch job can flush the popular "
+    "keys. LFU keeps what is read often. LRU is still better when popularity changes quickly, "
+    "and only a trial can tell which holds.",
+    fix="Switch to the matching LFU policy, which needs no restart, and compare hit rates.",
+    check_node=check_node,
+    fields=("maxmemory_policy", "evicted_keys", "keyspace_hits"),
+    thresholds={
+        "evicted_keys": Threshold("1000", units.parse_count, "fewest evictions that count"),
+        "hit_rate": Threshold("90%", units.parse_percent, "reported below this"),
+    },
+)

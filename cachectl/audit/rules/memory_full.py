@@ -1,0 +1,39 @@
+from cachectl import units
+from cachectl.audit import phrases
+from cachectl.audit.rule import Finding, Limits, Rule, Threshold, Verdicts
+from cachectl.audit.snapshot import NodeSnapshot, Snapshot
+from cachectl.servers.info import to_number
+from cachectl.units import format_percent, format_size
+
+
+def check_node(node: NodeSnapshot, snapshot: Snapshot, limits: Limits) -> Verdicts:
+    if node.policy != "noeviction" or not node.limit_bytes or not snapshot.holds_state:
+        return
+    fill = node.used_bytes / node.limit_bytes
+    if fill >= limits["fill"]:
+        refused = int(to_number(node.info.record("errorstat_OOM").get("count")))
+        yield Finding(
+            "critical" if fill >= limits["critical_fill"] else "warning",
+            f"Memory is {format_percent(fill)} full, and at {format_size(node.limit_bytes)} "
+            f"noeviction refuses writes. It has refused {refused:,} so far.",
+            {"fill": round(fill, 3), "maxmemory": int(node.limit_bytes), "refused": refused},
+            "It holds state, so do not let it evict. If the machine has the memory:",
+            phrases.configure(node, snapshot, maxmemory=phrases.megabytes(1.5 * node.used_bytes)),
+        )
+
+
+RULE = Rule(
+    id="memory-full",
+    severity="critical",
+    what="A server that holds state and never evicts is nearly full.",
+    why="At the limit every write fails, logins and new jobs too. A full cache that evicts is "
+    "normal, and is not reported.",
+    fix="Raise maxmemory, move the cache keys to another server, or trim the largest families.",
+    check_node=check_node,
+    fields=("maxmemory", "maxmemory_policy", "used_memory"),
+    parts=("keys",),
+    thresholds={
+        "fill": Threshold("80%", units.parse_percent, "of maxmemory in use"),
+        "critical_fill": Threshold("90%", units.parse_percent, "critical from here"),
+    },
+)

@@ -1,0 +1,40 @@
+from cachectl.audit.rule import Finding, Limits, Rule, Unchecked, Verdicts
+from cachectl.audit.snapshot import NodeSnapshot, Snapshot
+
+_LOOPBACK = ("127.", "::1", "localhost")
+
+
+def check_node(node: NodeSnapshot, snapshot: Snapshot, limits: Limits) -> Verdicts:
+    if not node.open_to_anyone:
+        return
+    if node.reached_locally:
+        if "bind" not in node.config:
+            why = node.missing.get("config", "CONFIG does not show bind")
+            yield Unchecked(f"it needs no password, and who else can reach it is unknown: {why}")
+            return
+        addresses = node.config["bind"].replace("-", "").split() or ["*"]
+        private = all(address.startswith(_LOOPBACK) for address in addresses)
+        # Before Redis 7, any bind directive turns protected mode off.
+        overridden = node.config["bind"] and node.info.text("redis_version").startswith("6.")
+        if private or (node.config.get("protected-mode") == "yes" and not overridden):
+            return
+    require = snapshot.paste.redis_cli(node.endpoint, "CONFIG", "SET", "requirepass")
+    yield Finding(
+        "warning",
+        "The server answers other machines without a password.",
+        {"bind": node.config.get("bind"), "protected_mode": node.config.get("protected-mode")},
+        "Whoever reaches the port can read or poison the cache. Give the applications a "
+        "password first, then require it:",
+        [require + ' "${REDIS_PASSWORD:?}"'],
+    )
+
+
+RULE = Rule(
+    id="open-access",
+    severity="warning",
+    what="Other machines can use the server without a password.",
+    why="Cached sessions and personal data can be read, and values that the application trusts "
+    "can be replaced. A server that only its own machine can reach is not reported.",
+    fix="Require a password or ACL users, and bind to private addresses only.",
+    check_node=check_node,
+)

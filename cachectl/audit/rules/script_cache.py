@@ -1,0 +1,30 @@
+from cachectl import units
+from cachectl.audit.rule import Finding, Limits, Rule, Threshold, Verdicts
+from cachectl.audit.snapshot import NodeSnapshot, Snapshot
+from cachectl.units import format_size, plural
+
+
+def check_node(node: NodeSnapshot, snapshot: Snapshot, limits: Limits) -> Verdicts:
+    scripts = int(node.info.number("number_of_cached_scripts"))
+    if scripts >= limits["scripts"]:
+        size = node.info.number("used_memory_scripts") + node.info.number("used_memory_lua")
+        yield Finding(
+            "warning",
+            f"{plural(scripts, 'script')} are cached, in {format_size(size)}.",
+            {"scripts": scripts, "bytes": int(size)},
+            "Something writes values into its scripts; pass them as arguments. Then:",
+            [snapshot.paste.redis_cli(node.endpoint, "SCRIPT", "FLUSH", "ASYNC")],
+        )
+
+
+RULE = Rule(
+    id="script-cache",
+    severity="warning",
+    what="Lua scripts are piling up.",
+    why="Each distinct script text is kept, so scripts with values written into them leak memory "
+    "that eviction cannot free.",
+    fix="Pass values in KEYS and ARGV, then flush the scripts once.",
+    check_node=check_node,
+    fields=("number_of_cached_scripts",),
+    thresholds={"scripts": Threshold("1000", units.parse_count, "reported from here")},
+)

@@ -1,0 +1,28 @@
+from cachectl import units
+from cachectl.audit.rule import Finding, Limits, Rule, Threshold, Verdicts
+from cachectl.audit.snapshot import NodeSnapshot, Snapshot
+from cachectl.units import format_duration
+
+
+def check_node(node: NodeSnapshot, snapshot: Snapshot, limits: Limits) -> Verdicts:
+    took_s = node.info.number("latest_fork_usec") / 1e6
+    if took_s >= limits["duration"]:
+        yield Finding(
+            "warning",
+            f"The last fork froze the server for {format_duration(took_s)}.",
+            {"seconds": took_s},
+            "Save from a replica, or use smaller shards. To see what makes it fork:",
+            [snapshot.paste.redis_cli(node.endpoint, "INFO", "persistence")],
+        )
+
+
+RULE = Rule(
+    id="slow-fork",
+    severity="warning",
+    what="Forking, to save or to sync a replica, freezes the server for long.",
+    why="Clients with short timeouts take the pause for an outage, and go to the database.",
+    fix="Turn off snapshots on a pure cache, save from a replica, or use smaller shards.",
+    check_node=check_node,
+    fields=("latest_fork_usec",),
+    thresholds={"duration": Threshold("250ms", units.parse_duration, "reported from here")},
+)

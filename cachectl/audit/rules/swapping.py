@@ -1,0 +1,37 @@
+from cachectl import units
+from cachectl.audit.rule import Finding, Limits, Rule, Threshold, Verdicts
+from cachectl.audit.snapshot import NodeSnapshot, Snapshot
+from cachectl.units import format_size
+
+# Allocated but perhaps never touched, and so not resident even without swap.
+_UNTOUCHED = ("mem_replication_backlog", "mem_clients_slaves", "mem_clients_normal")
+
+
+def check_node(node: NodeSnapshot, snapshot: Snapshot, limits: Limits) -> Verdicts:
+    needed = node.used_bytes - sum(map(node.info.number, _UNTOUCHED))
+    resident = node.info.number("used_memory_rss")
+    if 0 < resident < limits["resident"] * needed and needed - resident >= limits["bytes"]:
+        process = int(node.info.number("process_id"))
+        yield Finding(
+            "critical",
+            f"Only {format_size(resident)} of {format_size(needed)} is in RAM, so the rest is "
+            "probably swapped out.",
+            {"used_memory_rss": int(resident), "needed_bytes": int(needed)},
+            "Confirm it on the server's machine; then add RAM or lower maxmemory.",
+            [f"grep VmSwap /proc/{process}/status"],
+        )
+
+
+RULE = Rule(
+    id="swapping",
+    severity="critical",
+    what="Part of the data seems to be swapped out.",
+    why="Redis has one main thread, so every client waits while one key is read back from disk.",
+    fix="Add RAM, or lower maxmemory until the server fits, and keep other programs off it.",
+    check_node=check_node,
+    fields=("used_memory", "used_memory_rss"),
+    thresholds={
+        "resident": Threshold("80%", units.parse_percent, "reported when less is in RAM"),
+        "bytes": Threshold("100mb", units.parse_size, "least shortfall"),
+    },
+)

@@ -1,0 +1,142 @@
+"""Everything that the rules may look at."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from cachectl.keyspace.kinds import Role
+from cachectl.keyspace.summary import FamilyStats, Keyspace
+from cachectl.servers.address import Endpoint
+from cachectl.servers.info import Info, to_number
+from cachectl.servers.pasteable import Pasteable
+
+_HOUSEKEEPING = frozenset(
+    {"auth", "dbsize", "hello", "info", "ping", "psync", "pttl", "randomkey", "replconf", "scan"}
+    | {"select", "type"}
+)
+
+
+@dataclass(frozen=True)
+class Client:
+    id: int
+    idle_s: int
+    output_bytes: int
+    flags: str
+
+
+@dataclass(frozen=True)
+class SlowCall:
+    """Without its arguments, which hold values."""
+
+    command: str
+    age_s: float
+    took_s: float
+
+
+@dataclass(frozen=True)
+class CommandLatency:
+    command: str
+    calls: int
+    p50_s: float
+    p99_s: float
+    p999_s: float
+
+
+@dataclass(frozen=True)
+class NodeSnapshot:
+    endpoint: Endpoint
+    info: Info
+    config: dict[str, str] = field(default_factory=dict)
+    clients: tuple[Client, ...] = ()
+    slow_calls: tuple[SlowCall, ...] = ()
+    cluster: Info = field(default_factory=Info)
+    round_trip_s: float = 0.0
+    evictions_per_s: float = 0.0
+    open_to_anyone: bool = False  # it answered a connection that gave no password
+    reached_locally: bool = True
+    missing: dict[str, str] = field(default_factory=dict)  # part: why it could not be read
+
+    @property
+    def policy(self) -> str:
+        return self.info.text("maxmemory_policy")
+
+    @property
+    def limit_bytes(self) -> float:
+        return self.info.number("maxmemory")
+
+    @property
+    def used_bytes(self) -> float:
+        return self.info.number("used_memory")
+
+    @property
+    def hits(self) -> float:
+        """Less the probes of earlier scans, which Redis counts as hits. TYPE gives them away."""
+        types = self.info.calls("type")
+        probes = types + min(self.info.calls("pttl"), types) + self.info.calls("object")
+        return max(self.info.number("keyspace_hits") - probes - self.info.calls("pexpiretime"), 0)
+
+    @property
+    def misses(self) -> float:
+        return self.info.number("keyspace_misses")
+
+    @property
+    def hit_rate(self) -> float | None:
+        lookups = self.hits + self.misses
+        return self.hits / lookups if lookups else None
+
+    def latencies(self) -> list[CommandLatency]:
+        """Of the application's commands, busiest first."""
+        found = [
+            CommandLatency(
+                command,
+                int(to_number(self.info.record(f"cmdstat_{command}").get("calls"))),
+                *(to_number(record.get(name)) / 1e6 for name in ("p50", "p99", "p99.9")),
+            )
+            for command, record in self.info.records("latency_percentiles_usec_").items()
+            if "|" not in command and command not in _HOUSEKEEPING
+        ]
+        return sorted(found, key=lambda each: -each.calls)
+
+    def databases(self) -> dict[int, dict[str, str]]:
+        return {int(n): record for n, record in self.info.records("db").items() if n.isdigit()}
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    mode: str
+    nodes: tuple[NodeSnapshot, ...]
+    keyspace: Keyspace
+    paste: Pasteable
+    unreachable: tuple[Endpoint, ...] = ()
+    unassigned_slots: int = 0
+    took_s: float = 0.0
+
+    @property
+    def db(self) -> int:
+        return self.paste.address.db
+
+    def families(self, *roles: Role) -> Iterator[FamilyStats]:
+        """Those with one of `roles`, or all of the application's."""
+        wanted = set(roles) or set(Role) - {Role.OWN}
+        return (stats for stats in self.keyspace.families if stats.family.role in wanted)
+
+    @property
+    def holds_state(self) -> bool:
+        return any(stats.family.kind != "cache" for stats in self.families())
+
+    def total(self, info_field: str) -> float:
+        return sum(node.info.number(info_field) for node in self.nodes)
+
+    @property
+    def keys_without_ttl(self) -> int | None:
+        """By the server's own count, which is exact even when the keys are sampled."""
+        if any("info" in node.missing for node in self.nodes):
+            return None
+        records = [node.databases().get(self.db, {}) for node in self.nodes]
+        return sum(int(r.get("keys", 0)) - int(r.get("expires", 0)) for r in records)
+
+    def other_databases(self) -> dict[int, int]:
+        keys: dict[int, int] = {}
+        for node in self.nodes:
+            for db, record in node.databases().items():
+                keys[db] = keys.get(db, 0) + int(record.get("keys", 0))
+        return {db: count for db, count in keys.items() if db != self.db and count}

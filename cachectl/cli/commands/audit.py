@@ -1,0 +1,71 @@
+from typing import TYPE_CHECKING
+
+import click
+
+from cachectl.cli import options
+from cachectl.cli.command import Command, Exit
+
+if TYPE_CHECKING:
+    from cachectl.audit.rule import Severity
+
+
+@click.command(
+    "audit",
+    cls=Command,
+    short_help="Diagnose a live Redis; changes nothing.",
+    examples=[
+        ("Diagnose from a sample, in seconds", "cachectl audit -u redis://cache:6379/0"),
+        ("Examine every key, gently", "cachectl audit --full --max-load 10"),
+        ("Fail a job on a critical finding", "cachectl audit --fail-on critical --format json"),
+    ],
+)
+@click.option("--full", is_flag=True, help="Examine every key, not a sample.")
+@click.option(
+    "--sample", type=options.COUNT, default="250,000", show_default=True, help="Keys to examine."
+)
+@click.option(
+    "--fail-on",
+    type=options.choice("info", "warning", "critical"),
+    help="Exit 1 on a finding this severe or worse.",
+)
+@click.option("--all", "everything", is_flag=True, help="List every finding and family.")
+@click.option("--reveal-keys", is_flag=True, help="Do not mask tokens and addresses in key names.")
+@options.max_load_option
+@options.output_options("markdown")
+@options.redis_options
+def command(
+    full: bool, sample: int, fail_on: "Severity | None", everything: bool, reveal_keys: bool
+) -> Exit:
+    """Find what will hurt in a live Redis, and print how to fix it.
+
+    Groups the keys into families, forecasts their expiries, and checks the eviction policy,
+    memory and server health against what is really stored. It writes nothing and reads no values.
+    Ctrl-C prints what it has so far.
+    """
+    import datetime
+
+    from cachectl.audit.collect import collect
+    from cachectl.audit.data import audit_data
+    from cachectl.audit.document import audit_document
+    from cachectl.audit.judge import judge
+    from cachectl.cli.invocation import Invocation
+    from cachectl.errors import CannotFinish
+    from cachectl.keyspace.masking import mask
+    from cachectl.keyspace.survey import SurveyOptions
+    from cachectl.report.progress import ProgressLine
+    from cachectl.text import escape
+
+    run = Invocation()
+    survey = SurveyOptions(None if full else sample, run.option("max_load"), run.config.families)
+    with run.connect() as deployment, ProgressLine("Examining") as progress:
+        snapshot = collect(deployment, run.pasteable, survey, progress)
+    audit = judge(snapshot, run.config, datetime.date.today())
+    show_key = escape if reveal_keys else mask
+    run.emit(
+        audit_data(audit, show_key), lambda: audit_document(audit, show_key, everything=everything)
+    )
+    if snapshot.keyspace.interrupted:
+        return Exit.INTERRUPTED
+    if snapshot.keyspace.failure:
+        raise CannotFinish(f"the report is partial: {snapshot.keyspace.failure}")
+    return Exit.GATE_FAILED if fail_on and audit.reaches(fail_on) else Exit.DONE

@@ -1,0 +1,33 @@
+import click
+
+from cachectl.cli import options
+from cachectl.cli.command import Command
+
+
+@click.command(
+    "explain",
+    cls=Command,
+    short_help="Say what a rule reports, why, and how to fix it.",
+    examples=[
+        ("List the rules", "cachectl explain"),
+        ("Read about one", "cachectl explain expiry-cliff"),
+    ],
+)
+@click.argument("rule", required=False)
+@options.output_options("markdown")
+def command(rule: str | None) -> None:
+    """Say what an audit rule reports, why it matters, how to fix it, and its thresholds."""
+    from cachectl.audit.explanation import index_document, rule_blocks, rule_data
+    from cachectl.audit.rule import all_rules
+    from cachectl.cli.invocation import Invocation
+    from cachectl.errors import UsageError, did_you_mean
+    from cachectl.report.model import Document
+
+    run, rules = Invocation(), all_rules()
+    if rule is None:
+        run.emit({"rules": [rule_data(each) for each in rules.values()]}, index_document)
+        return
+    found = rules.get(rule.lower().replace("_", "-"))
+    if found is None:
+        raise UsageError(f"there is no rule '{rule}'", did_you_mean(rule, rules))
+    run.emit(rule_data(found), lambda: Document(found.id, rule_blocks(found)))

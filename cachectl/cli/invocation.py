@@ -1,0 +1,106 @@
+"""The shared options of one run, turned into a config, a connection and an output."""
+
+import importlib
+import io
+import json
+import os
+import sys
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import click
+
+from cachectl.cli.config_file import load_config
+from cachectl.errors import CannotFinish, UsageError
+from cachectl.report.model import Document
+from cachectl.servers.address import DEFAULT_URL, Endpoint, RedisAddress, Tls, parse_url
+from cachectl.servers.pasteable import Pasteable
+from cachectl.servers.topology import Deployment, connect
+
+_RENDERERS = {"text": "terminal"}  # other formats have a module of their own name
+_ADDRESS_OPTIONS = ("url", "host", "port", "socket", "db", "user", "tls")
+_TLS_OPTIONS = ("cacert", "cert", "key", "sni", "insecure")
+
+
+class Invocation:
+    """Made first thing, so that a bad config or output path stops the run before any work."""
+
+    def __init__(self) -> None:
+        self._meta = click.get_current_context().meta
+        self.config = load_config(self.option("config"))
+        self.format: str = self.option("format")
+        output = self.option("output")
+        self._output = Path(output) if output and output != "-" else None
+        if self._output:
+            checked = self._output if self._output.exists() else self._output.parent
+            if not os.access(checked, os.W_OK):
+                raise UsageError(f"--output: cannot write to {self._output}")
+
+    def option(self, name: str) -> Any:
+        return self._meta.get(f"cachectl.{name}")
+
+    @cached_property
+    def address(self) -> RedisAddress:
+        option = self.option
+        host, port, socket = option("host"), option("port"), option("socket")
+        # A server named here must not be sent the password of the one in the environment.
+        default = None if host or port or socket else os.environ.get("REDIS_URL") or self.config.url
+        if option("url") == "":
+            raise UsageError("-u is empty", "Is the variable that should hold the URL set?")
+        address = parse_url(option("url") or default or DEFAULT_URL)
+        first = address.endpoints[0]
+        if socket:
+            address = replace(address, endpoints=(Endpoint(str(Path(socket).absolute())),))
+        elif host or port:
+            first = first if first.port else Endpoint("127.0.0.1", 6379)
+            address = replace(
+                address, endpoints=(Endpoint(host or first.host, port or first.port),)
+            )
+        tls = {name: option(name) for name in _TLS_OPTIONS if option(name)}
+        return replace(
+            address,
+            db=address.db if option("db") is None else option("db"),
+            username=option("user") or address.username,
+            password=option("password") or address.password or os.environ.get("REDISCLI_AUTH"),
+            tls=replace(address.tls or Tls(), **tls) if tls or option("tls") else address.tls,
+        )
+
+    @cached_property
+    def pasteable(self) -> Pasteable:
+        typed = any(
+            self.option(name) not in (None, False) for name in _ADDRESS_OPTIONS + _TLS_OPTIONS
+        )
+        return Pasteable(self.address, typed or self.option("db") == 0, self.option("config"))
+
+    def connect(self) -> Deployment:
+        return connect(self.address, self.option("timeout"))
+
+    def emit(
+        self,
+        data: Mapping[str, object],
+        document: Callable[[], Document],
+        **other_formats: Callable[[], str],
+    ) -> None:
+        """Write the result. `other_formats` are those that a document cannot express."""
+        buffer = io.StringIO()
+        stream = buffer if self._output else sys.stdout
+        try:
+            if self.format == "json":
+                stream.write(json.dumps({"schema": 1, **data}, indent=2, default=str) + "\n")
+            elif self.format in other_formats:
+                stream.write(other_formats[self.format]())
+            else:
+                name = _RENDERERS.get(self.format, self.format)
+                importlib.import_module(f"cachectl.report.{name}").render(document(), stream)
+            stream.flush()
+            if self._output:
+                self._output.write_text(buffer.getvalue(), encoding="utf-8")
+        except OSError as error:
+            # Or the interpreter would fail again, flushing at exit.
+            if not self._output:
+                os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            if not isinstance(error, BrokenPipeError):  # `| head` has what it wanted
+                raise CannotFinish(f"cannot write the result: {error.strerror}") from error

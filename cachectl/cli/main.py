@@ -1,0 +1,89 @@
+"""The entry point, and the one place that turns an outcome into an exit code."""
+
+import importlib
+import os
+import re
+import sys
+from pathlib import Path
+from typing import NoReturn
+
+import click
+
+from cachectl import __version__
+from cachectl.cli.command import Exit, Group
+from cachectl.errors import CachectlError, UsageError
+from cachectl.text import printable
+
+# In the order of a first day with the tool. A command that is not named here comes last.
+_ORDER = "audit explain hitrate rejitter bloom follow stampede-test checklist size init demo"
+_PASSWORD = re.compile(r"(?<=://)\S*@|(?<=password=)[^\s&)']+")
+
+
+class _LazyGroup(Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        modules = Path(__file__).with_name("commands").glob("[a-z]*.py")
+        order = _ORDER.split()
+        names = sorted(module.stem.replace("_", "-") for module in modules)
+        return sorted(names, key=lambda name: order.index(name) if name in order else len(order))
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in self.list_commands(ctx):
+            return None
+        module = importlib.import_module(f"cachectl.cli.commands.{cmd_name.replace('-', '_')}")
+        command: click.Command = module.command
+        return command
+
+
+@click.group(
+    "cachectl",
+    cls=_LazyGroup,
+    examples=[
+        ("See it work on a private server", "cachectl demo"),
+        ("Diagnose your cache; this changes nothing", "cachectl audit -u redis://cache:6379/0"),
+    ],
+)
+@click.version_option(__version__, message="cachectl %(version)s")
+def cli() -> None:
+    """Find, fix and prevent the ways a Redis cache hurts its Postgres."""
+
+
+def run(arguments: list[str]) -> int:
+    try:
+        code = cli.main(arguments, prog_name="cachectl", standalone_mode=False)
+        sys.stdout.flush()
+        return int(code or Exit.DONE)
+    except click.exceptions.NoArgsIsHelpError as error:
+        error.show()
+        return Exit.USAGE
+    except click.UsageError as error:
+        path = error.ctx.command_path if error.ctx else "cachectl"
+        return _fail(Exit.USAGE, error.format_message(), f"Try '{path} --help'.")
+    except CachectlError as error:
+        code = Exit.USAGE if isinstance(error, UsageError) else Exit.UNFINISHED
+        return _fail(code, str(error), error.hint)
+    except (click.Abort, KeyboardInterrupt):
+        return _fail(Exit.INTERRUPTED, "interrupted")
+    except Exception as error:  # a crash must not look like a failed gate
+        if os.environ.get("CACHECTL_TRACEBACK"):
+            raise
+        return _fail(
+            Exit.UNFINISHED,
+            f"unexpected {type(error).__name__}: {error}",
+            "This is a bug in cachectl. Set CACHECTL_TRACEBACK=1 for the details.",
+        )
+
+
+def _fail(code: Exit, message: str, hint: str = "") -> Exit:
+    # click quotes a misplaced argument, which may be a URL.
+    message = _PASSWORD.sub("***", " ".join(message.split()))
+    click.echo(f"cachectl: {printable(message)}", err=True)
+    if hint:
+        click.echo(printable(hint), err=True)
+    return code
+
+
+def main() -> NoReturn:
+    # numpy would start a thread for each core, for linear algebra that nothing here does.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]
+    sys.exit(run(sys.argv[1:]))

@@ -1,0 +1,120 @@
+"""Options and value types that commands share."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import click
+
+from cachectl import units
+from cachectl.cli.command import SharedOption
+from cachectl.errors import UsageError
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+class Quantity(click.ParamType):  # type: ignore[type-arg]
+    """A number with a unit, above zero and at most `most`."""
+
+    def __init__(self, name: str, parse: Callable[[str], float], most: str = "") -> None:
+        self.name, self._parse, self._most = name, parse, most
+
+    def at_most(self, most: str) -> "Quantity":
+        return Quantity(self.name, self._parse, most)
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        try:
+            number = self._parse(value) if isinstance(value, str) else value
+        except UsageError as error:
+            self.fail(str(error), param, ctx)
+        if number <= 0:
+            self.fail("it must be more than zero", param, ctx)
+        if self._most and number > self._parse(self._most):
+            self.fail(f"it can be at most {self._most}", param, ctx)
+        return number
+
+
+DURATION = Quantity("duration", units.parse_duration)
+SIZE = Quantity("size", units.parse_size)
+COUNT = Quantity("count", units.parse_count)
+PERCENT = Quantity("percent", units.parse_percent)
+FILE = click.Path(dir_okay=False)
+
+
+def choice(*names: str) -> "click.Choice[str]":
+    return click.Choice(names, case_sensitive=False)
+
+
+def combined(*decorators: Callable[[Any], Any]) -> Callable[[F], F]:
+    def decorate(function: F) -> F:
+        for decorator in reversed(decorators):
+            function = decorator(function)
+        return function
+
+    return decorate
+
+
+def shared(*names: str, **settings: Any) -> Callable[[F], F]:
+    return click.option(*names, cls=SharedOption, **settings)
+
+
+def _redis(*names: str, **settings: Any) -> Callable[[F], F]:
+    return shared(*names, section="Redis connection", **settings)
+
+
+def redis_options(function: F) -> F:
+    return combined(
+        _redis(
+            "-u",
+            "--url",
+            metavar="URL",
+            help="redis://, rediss://, unix:// or redis+sentinel:// address. Default: REDIS_URL, "
+            "then the config file, then redis://127.0.0.1:6379/0.",
+        ),
+        _redis("-h", "--host", metavar="HOST", help="Server host."),
+        _redis("-p", "--port", type=click.IntRange(1, 65535), metavar="PORT", help="Server port."),
+        _redis("-s", "--socket", type=FILE, help="Unix socket, in place of host and port."),
+        _redis("-n", "--db", type=click.IntRange(0), metavar="NUMBER", help="Database."),
+        _redis("-a", "--pass", "password", metavar="PASSWORD", help="Safer in REDISCLI_AUTH."),
+        _redis("--user", metavar="NAME", help="ACL user."),
+        _redis("--tls", is_flag=True, help="Use TLS."),
+        _redis("--cacert", type=FILE, help="Authority that signed the server's certificate."),
+        _redis("--cert", type=FILE, help="Client certificate."),
+        _redis("--key", type=FILE, help="Private key of the client certificate."),
+        _redis("--sni", metavar="NAME", help="Name to ask for, and to expect on the certificate."),
+        _redis("--insecure", is_flag=True, help="Do not verify the server's certificate."),
+        _redis(
+            "--timeout",
+            type=DURATION.at_most("1h"),
+            default="5s",
+            show_default=True,
+            help="Longest wait for an answer.",
+        ),
+    )(function)
+
+
+def max_load_option(function: F) -> F:
+    decorate: Callable[[F], F] = shared(
+        "--max-load",
+        type=PERCENT.at_most("100"),
+        default="25",
+        show_default=True,
+        help="Share of the server's time to use; 100 never pauses.",
+    )
+    return decorate(function)
+
+
+def output_options(*more_formats: str) -> Callable[[F], F]:
+    return combined(
+        shared(
+            "--format",
+            type=choice("text", "json", *more_formats),
+            default="text",
+            help="Form of the result.",
+        ),
+        shared("-o", "--output", type=FILE, help="Write the result to a file."),
+        shared(
+            "--config",
+            type=FILE,
+            help="Default: the nearest cachectl.toml, or [tool.cachectl] in pyproject.toml.",
+        ),
+    )

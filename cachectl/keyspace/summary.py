@@ -1,0 +1,91 @@
+"""What a survey found. Counts are scaled to the whole keyspace when it was sampled."""
+
+import math
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from cachectl.keyspace.families import Family
+from cachectl.keyspace.forecast import Cliff, Forecast, Integers
+
+
+@dataclass(frozen=True)
+class Percentiles:
+    min: float
+    p50: float
+    p90: float
+    p99: float
+    max: float
+
+
+@dataclass(frozen=True)
+class FamilyStats:
+    family: Family
+    keys: int
+    examined: int
+    bytes: int | None = None  # None where the server does not give sizes
+    without_ttl: int = 0
+    bytes_without_ttl: int | None = None
+    types: dict[str, int] = field(default_factory=dict)
+    ttl_s: Percentiles | None = None
+    idle_s: Percentiles | None = None
+    mean_name_bytes: float = 0
+    examples_without_ttl: tuple["Key", ...] = ()
+
+    @property
+    def pattern(self) -> str:
+        return self.family.pattern
+
+
+@dataclass(frozen=True)
+class Key:
+    name: bytes = field(repr=False)  # raw; reports show `masking.mask(name)`
+    pattern: str = ""
+    type: str = "string"
+    bytes: int | None = None
+    frequency: int | None = None  # the logarithmic LFU counter
+
+
+@dataclass(frozen=True, eq=False)
+class ExpirySample:
+    """An even sample of the keys with a TTL, to tell whose keys a cliff is made of."""
+
+    seconds: Integers
+    families: Integers  # places in `Keyspace.families`
+
+    def shares(self, cliff: Cliff) -> dict[int, float]:
+        inside = self.families[(self.seconds >= cliff.start_s) & (self.seconds <= cliff.end_s)]
+        places, counts = np.unique(inside, return_counts=True)
+        return dict(zip(places.tolist(), (counts / max(len(inside), 1)).tolist(), strict=True))
+
+
+@dataclass(frozen=True)
+class Keyspace:
+    keys: int
+    examined: int
+    complete: bool
+    families: tuple[FamilyStats, ...]  # biggest first
+    forecast: Forecast
+    expiry_sample: ExpirySample
+    biggest: tuple[Key, ...] = ()
+    hottest: tuple[Key, ...] = ()
+    weight: float = 1.0  # keys that each examined one stands for
+    skipped: dict[str, int] = field(default_factory=dict)  # vanished, denied, refused
+    gaps: tuple[str, ...] = ()  # why keys that should have been examined were not
+    missing: dict[str, str] = field(default_factory=dict)  # sizes, types, idle: why there are none
+    interrupted: bool = False
+    failure: str | None = None  # why the walk could not finish
+
+    def margin(self, estimate: float) -> int:
+        """Half the 95% interval of an estimated number of keys, by Wilson's method."""
+        if self.weight <= 1 or not self.examined:
+            return 0
+        n, z = self.examined, 1.96
+        share = min(estimate / self.weight / n, 1)
+        half = z * math.sqrt(share * (1 - share) / n + z * z / (4 * n * n)) / (1 + z * z / n)
+        return math.ceil(half * n * self.weight * math.sqrt(1 - 1 / self.weight))
+
+    @property
+    def smallest_seen(self) -> int:
+        """A family of this many keys is in the sample 95 times out of 100."""
+        return math.ceil(math.log(0.05) / math.log1p(-1 / self.weight)) if self.weight > 1 else 1

@@ -1,0 +1,38 @@
+"""Command lines that reach the same server as this run. They never hold a password."""
+
+from dataclasses import dataclass
+
+from cachectl.servers.address import Endpoint, RedisAddress
+from cachectl.text import shell
+
+
+@dataclass(frozen=True)
+class Pasteable:
+    address: RedisAddress
+    typed: bool = True  # otherwise the environment gives the address again
+    config_path: str | None = None
+
+    def cachectl(self, *words: str, operand: str | None = None) -> str:
+        """`operand` is a pattern, which goes after `--` if it could be taken for an option."""
+        options = ["-u", str(self.address), *self._tls()] if self.typed else []
+        options += ["--config", self.config_path] if self.config_path else []
+        if operand is not None and operand.startswith("-"):
+            return shell("cachectl", *words, *options, "--", operand)
+        operands = [] if operand is None else [operand]
+        return shell("cachectl", words[0], *operands, *words[1:], *options)
+
+    def redis_cli(self, node: Endpoint, *words: str) -> str:
+        where = ["-h", node.host, "-p", str(node.port)] if node.port else ["-s", node.host]
+        where = where[2:] if node.host == "127.0.0.1" else where
+        where += ["-n", str(self.address.db)] if self.address.db else []
+        where += ["--user", self.address.username] if self.address.username else []
+        where += ["--tls", *self._tls()] if self.address.tls else []
+        return shell("redis-cli", *where, *words)
+
+    def _tls(self) -> list[str]:
+        tls = self.address.tls
+        if not tls:
+            return []
+        files = {"--cacert": tls.cacert, "--cert": tls.cert, "--key": tls.key, "--sni": tls.sni}
+        words = [word for flag, value in files.items() if value for word in (flag, value)]
+        return words + ["--insecure"] * tls.insecure

@@ -1,0 +1,193 @@
+"""Finds the servers behind an address: one node, Sentinel's primary, or a whole cluster."""
+
+import ipaddress
+import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, Self
+
+from cachectl.errors import CannotFinish, UsageError, did_you_mean
+from cachectl.servers.address import Endpoint, RedisAddress
+from cachectl.servers.info import Info
+from cachectl.servers.link import Link, LinkError, Refusal
+
+SLOTS = 16_384
+DEFAULT_TIMEOUT_S = 5.0
+
+
+class Node:
+    """A connected server. `info` was read first, before any probe could change its counters."""
+
+    def __init__(self, endpoint: Endpoint, address: RedisAddress, timeout_s: float) -> None:
+        self.endpoint = endpoint
+        self.address = address
+        self.timeout_s = timeout_s
+        self.slots: list[range] = []
+        self.replica_endpoints: list[Endpoint] = []
+        self._links: list[Link] = []
+        self.link = self.open_link()
+        asked_at = time.monotonic()
+        reply = self.link.attempt("INFO", "all")
+        if isinstance(reply, Refusal) and reply.code == "ERR":
+            reply = self.link.attempt("INFO")
+        self.info_problem = reply.reason("INFO") if isinstance(reply, Refusal) else None
+        self.info = Info() if self.info_problem else Info.parse(reply)
+        self.info_read_at = time.monotonic()
+        server_s = self.info.number("server_time_usec") / 1e6 or time.time()
+        self._clock_offset_s = server_s - asked_at
+        if self.info.number("loading"):
+            self.close()
+            raise LinkError(f"{endpoint} is still loading its data", "Try again when it is up.")
+        self.round_trips_s = sorted(self._ping() for _ in range(5))
+
+    def _ping(self) -> float:
+        started = time.perf_counter()
+        self.link.attempt("PING")
+        return time.perf_counter() - started
+
+    def now_ms(self) -> int:
+        """The server's clock, never behind it and ahead by at most a round trip."""
+        return int((time.monotonic() + self._clock_offset_s) * 1000) + 1
+
+    @property
+    def is_replica(self) -> bool:
+        return self.info.text("role") in ("slave", "replica")
+
+    def open_link(self) -> Link:
+        """Another connection, closed with the node."""
+        self._links.append(Link(self.endpoint, self.address, self.timeout_s))
+        return self._links[-1]
+
+    def close(self) -> None:
+        for link in self._links:
+            link.close()
+
+
+@dataclass
+class Deployment:
+    """`nodes` hold the keys: a cluster's primaries, or else the one server, even a replica."""
+
+    address: RedisAddress
+    mode: Literal["standalone", "sentinel", "cluster"]
+    nodes: list[Node]
+    unreachable: dict[Endpoint, str] = field(default_factory=dict)
+    unassigned_slots: int = 0
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for node in self.nodes:
+            node.close()
+
+
+def connect(address: RedisAddress, timeout_s: float = DEFAULT_TIMEOUT_S) -> Deployment:
+    if address.service is not None:
+        return Deployment(address, "sentinel", [_ask_sentinels(address, timeout_s)])
+    node = Node(address.endpoints[0], address, timeout_s)
+    mode = node.info.text("redis_mode") or node.info.text("server_mode")
+    if mode == "standalone":
+        return Deployment(address, "standalone", [node])
+    if mode == "sentinel":
+        service = node.info.record("master0").get("name", "SERVICE")
+        node.close()
+        raise UsageError(
+            f"{node.endpoint} is a Sentinel, which holds no keys",
+            f"Use -u redis+sentinel://{node.endpoint}/{service}/0",
+        )
+    slots = node.link.attempt("CLUSTER", "SLOTS")
+    if isinstance(slots, Refusal) and mode != "cluster":
+        return Deployment(address, "standalone", [node])
+    node.close()
+    if isinstance(slots, Refusal):
+        raise CannotFinish(f"cannot find the cluster's shards: {slots.reason('CLUSTER SLOTS')}")
+    return _join_cluster(address, slots, timeout_s)
+
+
+def _join_cluster(address: RedisAddress, slots: list[Any], timeout_s: float) -> Deployment:
+    entry_host = address.endpoints[0].host if address.endpoints[0].port else "127.0.0.1"
+    ranges: dict[Endpoint, list[range]] = {}
+    replicas: dict[Endpoint, list[Endpoint]] = {}
+    for first, last, *members in sorted(slots, key=lambda row: row[0]):
+        # A node that announces no address is reached the way the entry node was.
+        primary, *others = (Endpoint((m[0] or b"").decode() or entry_host, m[1]) for m in members)
+        ranges.setdefault(primary, []).append(range(first, last + 1))
+        replicas[primary] = others
+    if not ranges:
+        raise CannotFinish(f"the cluster at {address.endpoints[0]} has no slots assigned")
+    deployment = Deployment(address, "cluster", [])
+    deployment.unassigned_slots = SLOTS - sum(len(r) for owned in ranges.values() for r in owned)
+    # Together, so that several dead shards cost one timeout.
+    with ThreadPoolExecutor(16) as pool:
+        joining = {e: pool.submit(Node, e, member_address(address, e), timeout_s) for e in ranges}
+    for endpoint, future in joining.items():
+        try:
+            node = future.result()
+        except LinkError as error:
+            deployment.unreachable[endpoint] = str(error)
+        else:
+            node.slots, node.replica_endpoints = ranges[endpoint], replicas[endpoint]
+            deployment.nodes.append(node)
+    if not deployment.nodes:
+        raise LinkError(
+            f"no primary of the cluster answers: {next(iter(deployment.unreachable.values()))}",
+            "The addresses that the cluster announces must be reachable from here.",
+        )
+    return deployment
+
+
+def member_address(address: RedisAddress, member: Endpoint) -> RedisAddress:
+    """Nodes announce IP addresses, while their certificates carry the name that was typed."""
+    typed = address.endpoints[0].host
+    if address.tls and not address.tls.sni and _is_ip(member.host) and not _is_ip(typed):
+        return replace(address, tls=replace(address.tls, sni=typed))
+    return address
+
+
+def _is_ip(host: str) -> bool:
+    try:
+        ipaddress.ip_address(host)
+    except ValueError:
+        return False
+    return True
+
+
+def _ask_sentinels(address: RedisAddress, timeout_s: float) -> Node:
+    problems = []
+    for sentinel in address.endpoints:
+        try:
+            primary = _primary_according_to(sentinel, address, timeout_s)
+            node = Node(primary, member_address(address, primary), timeout_s)
+        except LinkError as error:
+            problems.append(error)
+            continue
+        if not node.is_replica:
+            return node
+        node.close()
+        problems.append(LinkError(f"{primary} is not a primary now", "A failover is under way."))
+    raise LinkError("; ".join(dict.fromkeys(map(str, problems))), problems[-1].hint)
+
+
+def _primary_according_to(sentinel: Endpoint, address: RedisAddress, timeout_s: float) -> Endpoint:
+    own = replace(
+        address, db=0, username=address.sentinel_username, password=address.sentinel_password
+    )
+    try:
+        link = Link(sentinel, own, timeout_s)
+    except LinkError as error:
+        if own.password or not address.password or "needs a password" not in str(error):
+            raise
+        link = Link(sentinel, replace(address, db=0), timeout_s)  # often the same login
+    try:
+        reply = link.attempt("SENTINEL", "GET-MASTER-ADDR-BY-NAME", address.service or "")
+        if isinstance(reply, Refusal):
+            raise UsageError(f"{sentinel} is not a usable Sentinel: {reply.reason('SENTINEL')}")
+        if reply is None:
+            known = Info.parse(link.call("INFO")).records("master").values()
+            raise UsageError(
+                f"the Sentinel at {sentinel} has no service '{address.service}'",
+                did_you_mean(address.service or "", [r["name"] for r in known if "name" in r]),
+            )
+        return Endpoint(reply[0].decode(), int(reply[1]))
+    finally:
+        link.close()

@@ -1,0 +1,178 @@
+import re
+from collections import Counter
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from cachectl.config import DeclaredFamily
+from cachectl.keyspace import globs
+from cachectl.keyspace.families import MAX_FAMILIES, FamilyIndex
+from cachectl.keyspace.masking import mask
+from cachectl.keyspace.shapes import pattern_of
+from tests.keyspace.keyspaces import STYLES, Names, make_keys
+
+
+def classify(keys, declared=(), sizes=None):
+    """Each key's family, found in a stream as a survey finds it."""
+    keys = [key if isinstance(key, bytes) else key.encode() for key in keys]
+    index, slots = FamilyIndex(declared), []
+    for start in range(0, len(keys), 1000):
+        slots += index.assign(keys[start : start + 1000])
+        if sizes is not None:
+            sizes.append(len(index))
+        if (final := start + 1000 >= len(keys)) or index.crowded:
+            counts = Counter(slots)
+            moves = index.regroup([counts[slot] for slot in range(len(index))], final=final)
+            slots = [moves[slot] for slot in slots]
+    families = index.families()
+    return [families[slot] for slot in slots]
+
+
+def patterns(keys, **options):
+    return {family.pattern for family in classify(keys, **options)}
+
+
+@pytest.mark.parametrize("count", [25, 300, 3000])
+@pytest.mark.parametrize("seed", [1, 2])
+def test_a_mixed_keyspace_gives_one_row_for_each_style(count, seed):
+    keys = make_keys(count, seed=seed)
+    found = classify(keys)
+    wrong = [
+        (key, family)
+        for (key, pattern), family in zip(keys.items(), found, strict=True)
+        if (family.pattern, family.kind) != (pattern, STYLES[pattern][0])
+    ]
+    assert len(wrong) <= len(keys) / 400, wrong[:5]
+    assert len(set(found)) <= len(STYLES) + 1
+
+
+def test_free_text_and_uuids_make_two_families_in_bounded_memory():
+    names, sizes = Names(3), []
+    keys = [*make_keys(100_000, ["search:*", "celery-task-meta-*"])]
+    keys += [f"search:{word}" for word in ("lock", "door lock", "re: hello", "a:b", "queue")]
+    keys += [f"search:{names.word()}: {names.word()}" for _ in range(500)]
+    assert patterns(keys, sizes=sizes) == {"search:*", "celery-task-meta-*"}
+    assert max(sizes) <= 3000
+
+
+def test_names_with_no_structure_stay_bounded():
+    names, sizes = Names(4), []
+    keys = [":".join(names.choices("abcdefg", k=9)) for _ in range(30_000)]
+    assert len(patterns(keys, sizes=sizes)) <= MAX_FAMILIES
+    assert max(sizes) <= 3000
+
+
+def test_many_kinds_under_one_prefix_stay_apart():
+    names = Names(5)
+    kinds = {names.word() for _ in range(60)}
+    keys = [f"app:{kind}:{number}" for kind in kinds for number in range(20)]
+    assert patterns(keys) == {f"app:{kind}:*" for kind in kinds}
+
+
+def test_named_tenants_and_locales_fold():
+    names = Names(6)
+    tenants = [names.word() for _ in range(30)]
+    keys = [f"t:{t}:{kind}:{n}" for t in tenants for kind in ("item", "cart") for n in range(30)]
+    keys += [
+        f"page:{code}:{n}" for code in ["en", "de", "fr", "es", "it", "pt-BR"] for n in range(9)
+    ]
+    assert patterns(keys) == {"t:*:item:*", "t:*:cart:*", "page:*"}
+
+
+def test_a_few_user_names_fold_but_one_users_parts_do_not():
+    users = ["alice", "bob", "carol", "dave"]
+    assert patterns(f"user:{name}:profile" for name in users) == {"user:*:profile"}
+    parts = ["profile", "prefs", "cart", "orders", "feed", "lock"]
+    assert patterns(f"user:1:{part}" for part in parts) == {f"user:*:{part}" for part in parts}
+
+
+def test_state_is_not_swallowed_by_a_crowd():
+    names = Names(7)
+    keys = [f"cache:{names.words('-')}" for _ in range(5000)] + ["cache:lock:1"]
+    keys += [f"cache:product:{number}" for number in range(500)]
+    assert patterns(keys) == {"cache:*", "cache:lock:*", "cache:product:*"}
+
+
+@pytest.mark.parametrize(
+    ("kind", "keys"),
+    [
+        (
+            "state",
+            "product:42:lock locks:account:7 books~lock orderLock:5 _session_id:2::ab12cd34 "
+            "spring:session:sessions:expires:7 queue:default queues schedule retry celery\x06\x163 "
+            "_kombu.binding.celery unacked bull:email:wait rq:job:7 rate:203.0.113.7 "
+            ":1:throttle_user_42 sf_s1a2b3c4d5 "
+            "LIMITS:LIMITER/203.0.113.7/login/10/1/minute jwt:blacklist:7 idempotency:9 reset:x1 "
+            "laravel_unique_job:mail:3 redisson__timeout__set:{n} chord-unlock-7 cachectl:x",
+        ),
+        ("index", "zc:ti:69d_CAT_P zc:tags ns:\x01tags\x01product-42 laravel:7:standard_ref"),
+        (
+            "cache",
+            "clock:1 blocklist:1 url:5 product:1:tags obsession:4 preset:2 zc:k:69d_BLOCK "
+            "books::42 tax:rate:5 schedule:team:4 :1:product:42 job:42",
+        ),
+    ],
+)
+def test_kinds(kind, keys):
+    assert {key: classify([key])[0].kind for key in keys.split()} == dict.fromkeys(
+        keys.split(), kind
+    )
+
+
+def test_the_config_overrides_grouping_and_kind():
+    declared = [DeclaredFamily("user:1*", "state"), DeclaredFamily("sess:*", "cache")]
+    found = classify(["user:12:a", "user:13:b", "user:2:a", "sess:1"], declared)
+    assert [(family.pattern, family.kind) for family in found] == [
+        ("user:1*", "state"),
+        ("user:1*", "state"),
+        ("user:*:a", "cache"),
+        ("sess:*", "cache"),
+    ]
+
+
+PIECES = [*"::::_-./*?[]\\{}@ 017aAfz\n\0", "lock", "sess", "user", "é", "://", "deadbeef" * 2]
+NAMES = st.binary(max_size=30) | st.lists(st.sampled_from(PIECES), max_size=12).map(
+    lambda pieces: "".join(pieces).encode()
+)
+
+
+@given(st.lists(NAMES, min_size=1, max_size=40, unique=True))
+def test_every_key_matches_its_familys_pattern(keys):
+    for key, family in zip(keys, classify(keys), strict=True):
+        for pattern in (family.pattern, pattern_of(key)):
+            assert pattern.isprintable()
+            assert re.fullmatch(globs.to_regex(pattern), key), pattern
+        assert mask(key).isprintable()
+
+
+def test_a_huge_name_has_a_small_pattern():
+    assert pattern_of(b"big:" + b"word " * 1_000_000) == "big:*"
+
+
+@pytest.mark.parametrize(
+    ("key", "shown"),
+    [
+        ("product:42:reviews", "product:42:reviews"),
+        ("user:ann.lee@example.com:cart", "user:<email>:cart"),
+        ("rl:203.0.113.7", "rl:<ip>"),
+        ("rl:2001:db8::7", "rl:<ip>"),
+        ("LIMITS:LIMITER/203.0.113.7/login", "LIMITS:LIMITER/<ip>/login"),
+        ("sess:Zm9vYmFy-_x8Qk3LmNpQrStUvWxYz012", "sess:<hidden>"),
+        ("otp:5550142", "otp:<hidden>"),
+        ("reset:abcdefab", "reset:<hidden>"),
+        ("sms:+15555550142", "sms:+<hidden>"),
+        ("card:4111111111111111", "card:<hidden>"),
+        ("x:0b9f2c1e-7d3a-4f6b-9c8d-1a2b3c4d5e6f", "x:<hidden>"),
+        ("page:https://example.com/?key=abc", "page:<hidden>"),
+        ("search:12 Mill Lane", "search:<hidden>"),
+    ],
+)
+def test_masking(key, shown):
+    assert mask(key.encode()) == shown
+
+
+@pytest.mark.parametrize("style", ["sess:*", "upload_*", "basket*", "user:email:*", "rl:*"])
+def test_no_secret_survives_masking(style):
+    for key in make_keys(2000, [style]):
+        assert key.decode()[-9:-1] not in mask(key)
