@@ -9,6 +9,7 @@ from cachectl.keyspace.words import ID
 from cachectl.text import escape
 
 _HIDDEN = b"<hidden>"
+_TOKEN_TAIL = re.compile(rb"<hidden>[a-z0-9_+/=-]*[A-Z][\w+/=-]*")
 _IPV4 = re.compile(rb"(?<![0-9])\d{1,3}(?:[._-]\d{1,3}){3}(?![0-9])")
 _PHONE = re.compile(rb"\+\d[\d ().-]{5,}\d|(?<![0-9])\d{3}[ .-]\d{3}[ .-]\d{4}(?![0-9])")
 # Up to nine digits is a row's id. Ten can be a phone or card number.
@@ -28,6 +29,7 @@ def mask(key: bytes) -> str:
         head, colon, last = shown.rpartition(b":")
         if colon and len(literals) == 1 and has_secret_marker(head) and last:
             shown = head + colon + _HIDDEN
+    shown = _TOKEN_TAIL.sub(_HIDDEN, shown)
     return escape(words.WORD.sub(_long_word, shown))
 
 

@@ -19,6 +19,7 @@ _COMMON_IDS = re.compile(
 )
 _UPPER_UUID = re.compile(rb"[0-9A-F\xff]+(?:-[0-9A-F\xff]{1,4}){3}-[0-9A-F\xff]+")
 _JAVA_STRING = re.compile(rb"\xac\xed\x00\x05t..", re.DOTALL)
+_SIMPLE = re.compile(rb"(?:[a-z_.-]{1,60}:){1,4}(?!//)[ -9;-~\xff]{1,250}")
 _NOT_PLAIN_ASCII = re.compile(rb"[^ -~\xff]")
 _DJANGO_VERSION = re.compile(rb":\d{1,2}:")
 _LETTERS_THEN_DIGITS = re.compile(rb"([A-Za-z\x80-\xf7]+)[0-9\xff]+")
@@ -41,6 +42,10 @@ def squeeze(keys: list[bytes]) -> list[bytes]:
 
 
 def shape_of(squeezed: bytes) -> bytes:
+    prefix, colon, last = squeezed.rpartition(b":")
+    if colon and _SIMPLE.fullmatch(squeezed):  # a fast way to the same answer, for most tokens
+        head, secret = _simple_prefix(prefix)
+        return head + _later_segment(last, secret)
     head, name = b"", squeezed
     if name[:1] == b"\xac" and (java := _JAVA_STRING.match(name)):
         head, name = name[:5] + ID, name[java.end() :]
@@ -54,16 +59,27 @@ def shape_of(squeezed: bytes) -> bytes:
         name = words.URL.sub(ID, name)
     if name.count(b"::") or name.count(b":") >= 7:
         name = words.IPV6.sub(ID, name)
+    return head + _segments(name)
+
+
+def _segments(name: bytes) -> bytes:
     first, *rest = name.split(b":")
     segments = [_segment(first, True)]
     for segment in rest:
-        if 32 in segment:  # free text
-            segments.append(OPEN)
-        elif ends_in_secret_marker(segments[-1]) and not _is_plain(segment):
-            segments.append(ID)
-        else:
-            segments.append(_segment(segment, False))
-    return head + b":".join(segments)
+        segments.append(_later_segment(segment, ends_in_secret_marker(segments[-1])))
+    return b":".join(segments)
+
+
+@lru_cache(maxsize=1024)
+def _simple_prefix(prefix: bytes) -> tuple[bytes, bool]:
+    shape = _segments(prefix)
+    return shape + b":", ends_in_secret_marker(shape.rpartition(b":")[2])
+
+
+def _later_segment(segment: bytes, after_secret_marker: bool) -> bytes:
+    if 32 in segment:  # free text
+        return OPEN
+    return ID if after_secret_marker and not _is_plain(segment) else _segment(segment, False)
 
 
 def _is_text(name: bytes) -> bool:
@@ -149,7 +165,7 @@ def _swallow_token(parts: list[bytes], random_at: list[int]) -> None:
         start -= 2
     while joins(end + 1, end + 2):
         end += 2
-    if end > start and all(len(word) < 5 or word[-1] >= STEM[0] for word in parts[start:end:2]):
+    if end > start and not any(len(w) > 5 and _CLEAN.fullmatch(w) for w in parts[start:end:2]):
         parts[start : end + 1] = [ID] + [b""] * (end - start)
     if not parts[start - 1].strip(_TOKEN_DELIMITERS):
         parts[start - 1] = parts[start - 1][:1] if start > 1 else b""

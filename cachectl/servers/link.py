@@ -64,11 +64,13 @@ class Link:
         self.socket.close()
 
     def call(self, *command: Argument) -> Any:
-        reply = self.attempt(*command)
+        two_words = command[0] in ("ACL", "CLIENT", "CLUSTER", "CONFIG", "SCRIPT")
+        return self.expect(" ".join(map(str, command[: 1 + two_words])), self.attempt(*command))
+
+    def expect(self, command: str, reply: Any) -> Any:
+        """The reply to a command that the work cannot do without."""
         if isinstance(reply, Refusal):
-            two_words = command[0] in ("ACL", "CLIENT", "CLUSTER", "CONFIG", "SCRIPT")
-            name = " ".join(map(str, command[: 1 + two_words]))
-            raise CannotFinish(f"{self.endpoint}: {reply.reason(name)}")
+            raise CannotFinish(f"{self.endpoint}: {reply.reason(command)}")
         return reply
 
     def attempt(self, *command: Argument) -> Any:

@@ -3,6 +3,7 @@
 import random
 import zlib
 from collections.abc import Callable, Iterable, Iterator
+from functools import lru_cache
 from typing import Any
 
 from cachectl.servers.link import Link, Refusal, pack
@@ -21,13 +22,21 @@ def _next_size(size: int, throttle: Throttle) -> int:
 
 
 def scan(link: Link, throttle: Throttle, match: bytes | None = None) -> Iterator[list[bytes]]:
-    """Every name, some twice if the table shrinks meanwhile. A batch can be empty."""
-    cursor, size = b"0", _SMALLEST_BATCH
+    """Every name, some twice if the table shrinks meanwhile. A batch can be empty.
+
+    It may leave a reply unread, so it needs a connection of its own.
+    """
     matching: tuple[str | bytes, ...] = () if match is None else ("MATCH", match)
+    cursor, size, asked = b"0", _SMALLEST_BATCH, False
     while True:
         with throttle.turn():
-            cursor, names = link.call("SCAN", cursor, "COUNT", size, *matching)
+            if not asked:
+                link.send(pack("SCAN", cursor, "COUNT", size, *matching))
+            cursor, names = link.expect("SCAN", link.read(1)[0])
         size = _next_size(size, throttle)
+        # With no load limit, the server finds the next names while the caller works on these.
+        if asked := throttle.unlimited and cursor != b"0":
+            link.send(pack("SCAN", cursor, "COUNT", size, *matching))
         yield names
         if cursor == b"0":
             return
@@ -58,13 +67,19 @@ def random_names(link: Link, throttle: Throttle, wanted: int) -> Iterator[list[b
 
 
 def bulk_strings(names: list[bytes]) -> list[bytes]:
-    return [b"$%d\r\n%b\r\n" % (len(name), name) for name in names]
+    """Each name as the protocol spells it, short of the final CRLF."""
+    return list(map(bytes.__add__, map(_length_line, map(len, names)), names))
+
+
+@lru_cache(maxsize=1024)
+def _length_line(length: int) -> bytes:
+    return b"$%d\r\n" % length
 
 
 def for_each(command: str, encoded_names: list[bytes]) -> bytes:
     """`command`, such as "MEMORY USAGE", once for each of `bulk_strings`."""
     head = pack(*command.split(), "").removesuffix(b"$0\r\n\r\n")
-    return head + head.join(encoded_names) if encoded_names else b""
+    return head + (b"\r\n" + head).join(encoded_names) + b"\r\n" if encoded_names else b""
 
 
 def exchange(

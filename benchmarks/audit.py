@@ -1,0 +1,51 @@
+"""cachectl audit beside redis-cli --keystats. Run: python -m benchmarks.audit [--quick]"""
+
+import json
+import sys
+
+from benchmarks.harness import CACHECTL, fill_mixed, median, run, show
+from cachectl.sandbox import Sandbox
+from cachectl.sandbox.binaries import redis_program
+
+
+def cpu_seconds(client) -> float:
+    info = client.info("cpu")
+    return info["used_cpu_sys"] + info["used_cpu_user"]
+
+
+def measure(server, keys: int, rounds: int) -> None:
+    client = server.client()
+    audit = (CACHECTL, "audit", "-u", server.url, "--format", "json")
+    keystats = (redis_program("redis-cli"), "-p", server.port, "--keystats", "--count", 1000)
+    pairs = [(run(*keystats), run(*audit, "--full", "--max-load", 100)) for _ in range(rounds)]
+    peer, full = (median(list(runs)) for runs in zip(*pairs, strict=True))
+    keyspace = json.loads(full.output)["keyspace"]
+    assert (keyspace["examined"], len(keyspace["families"])) == (keys, 5), keyspace["families"]
+    print(f"{keys:,} keys")
+    show("  redis-cli --keystats --count 1000", peer)
+    show("  audit --full --max-load 100", full, f"{peer.seconds / full.seconds:.2f}× as fast")
+    client.config_resetstat()
+    before = cpu_seconds(client)
+    sampled = run(*audit)
+    load = (cpu_seconds(client) - before) / json.loads(sampled.output)["seconds"]
+    scan = client.info("latencystats")["latency_percentiles_usec_scan"]
+    show("  audit", sampled, f"server {load:.0%} busy, SCAN p99 {scan['p99'] / 1000:.1f} ms")
+
+
+def main() -> None:
+    helps = [run(CACHECTL, "--help") for _ in range(15)]
+    bare = median([run(sys.executable, "-c", "pass") for _ in range(15)])
+    print(
+        f"--help: {median(helps).seconds * 1000:.0f} ms; bare Python: {bare.seconds * 1000:.0f} ms"
+    )
+    with Sandbox() as sandbox:
+        server = sandbox.redis()
+        fill_mixed(server.client(), 0, 1_000_000)
+        measure(server, 1_000_000, rounds=3)
+        if "--quick" not in sys.argv:
+            fill_mixed(server.client(), 1_000_000, 10_000_000)
+            measure(server, 10_000_000, rounds=1)
+
+
+if __name__ == "__main__":
+    main()
