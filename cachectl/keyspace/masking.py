@@ -10,6 +10,7 @@ from cachectl.text import escape
 
 _HIDDEN = b"<hidden>"
 _TOKEN_TAIL = re.compile(rb"<hidden>[a-z0-9_+/=-]*[A-Z][\w+/=-]*")
+_RUN = re.compile(rb"(?<![a-z])[a-z]*+[A-Z0-9][\w+-]{11,}")
 _IPV4 = re.compile(rb"(?<![0-9])\d{1,3}(?:[._-]\d{1,3}){3}(?![0-9])")
 _PHONE = re.compile(rb"\+\d[\d ().-]{5,}\d|(?<![0-9])\d{3}[ .-]\d{3}[ .-]\d{4}(?![0-9])")
 # Up to nine digits is a row's id. Ten can be a phone or card number.
@@ -29,7 +30,7 @@ def mask(key: bytes) -> str:
         head, colon, last = shown.rpartition(b":")
         if colon and len(literals) == 1 and has_secret_marker(head) and last:
             shown = head + colon + _HIDDEN
-    shown = _TOKEN_TAIL.sub(_HIDDEN, shown)
+    shown = _RUN.sub(_doubtful_run, _TOKEN_TAIL.sub(_HIDDEN, shown))
     return escape(words.WORD.sub(_long_word, shown))
 
 
@@ -58,8 +59,14 @@ def _label(value: bytes, secret: bool) -> bytes:
     return value if len(value) == 2 and value[0] == 0 and not secret else _HIDDEN
 
 
-def _long_word(match: re.Match[bytes]) -> bytes:
+def _doubtful_run(run: re.Match[bytes]) -> bytes:
     """Grouping can give a doubtful word the benefit of the doubt. A report cannot."""
+    ordinary = rb"[A-Z0-9]+|[a-z0-9]*(?:[A-Z][a-z]{2,}|By|Id|Of|To|ID|URL)*[0-9]*"
+    pieces = re.split(rb"[_+-]", run[0])
+    return run[0] if all(re.fullmatch(ordinary, piece) for piece in pieces) else _HIDDEN
+
+
+def _long_word(match: re.Match[bytes]) -> bytes:
     word = match[0]
     readable = re.fullmatch(rb"[a-z]{0,15}(?:[A-Z][a-z]{1,14})*|[A-Z]{1,15}", word)
     return _HIDDEN if len(word) >= 12 and word.isalpha() and not readable else word

@@ -20,6 +20,8 @@ _COMMON_IDS = re.compile(
 _UPPER_UUID = re.compile(rb"[0-9A-F\xff]+(?:-[0-9A-F\xff]{1,4}){3}-[0-9A-F\xff]+")
 _JAVA_STRING = re.compile(rb"\xac\xed\x00\x05t..", re.DOTALL)
 _SIMPLE = re.compile(rb"(?:[a-z_.-]{1,60}:){1,4}(?!//)[ -9;-~\xff]{1,250}")
+# From the first word with a capital or a digit, to the last.
+_BASE64_RUN = re.compile(rb"(?<![a-z])[a-z]*+[A-Z0-9\xff][\w+\xff-]*(?<=[A-Z0-9\xff])[a-z]*")
 _NOT_PLAIN_ASCII = re.compile(rb"[^ -~\xff]")
 _DJANGO_VERSION = re.compile(rb":\d{1,2}:")
 _LETTERS_THEN_DIGITS = re.compile(rb"([A-Za-z\x80-\xf7]+)[0-9\xff]+")
@@ -113,12 +115,19 @@ def _segment(segment: bytes, first: bool) -> bytes:
     if segment.count(b"-") >= 4:
         segment = _UPPER_UUID.sub(ID, segment)
     segment = re.sub(rb"(?s)\?.+", b"?" + ID, segment) if 63 in segment else segment
+    if len(segment) >= 14 and not segment.islower():
+        segment = _BASE64_RUN.sub(_one_word_if_random, segment)
     parts = words.WORD.split(segment)  # delimiters at even places, words at odd ones
     judged = [_word(word) for word in parts[1::2]]
     parts[1::2] = [shape for shape, _ in judged]
     if any(random for _, random in judged):
         _swallow_token(parts, [2 * n + 1 for n, (_, random) in enumerate(judged) if random])
     return _collapse(b"".join(parts))
+
+
+def _one_word_if_random(run: re.Match[bytes]) -> bytes:
+    """Its delimiters can cut a token into pieces that each look harmless."""
+    return re.sub(rb"[_+-]", b"0", run[0]) if words.mixes_cases(run[0]) else run[0]
 
 
 def _prefixed_address(email: re.Match[bytes]) -> bytes:

@@ -24,6 +24,9 @@ _TERMS = re.compile(
 )
 _HUMP = re.compile(rb"[a-z][A-Z]")
 _NOT_VOWELS = bytes(set(range(256)) - set(b"aeiouyAEIOUY"))
+_NOT_UPPER = bytes(byte for byte in range(256) if not 65 <= byte <= 90)
+_NOT_LOWER = bytes(byte for byte in range(256) if not 97 <= byte <= 122)
+_ODD_CAPITAL = re.compile(rb"[a-z0-9][A-Z](?![a-z]{3})|[A-Z][A-Z0-9][a-z]|[A-Z][a-z][0-9_-]")
 _HEX_LETTERS = re.compile(rb"[a-f]*|[A-F]*")
 
 
@@ -41,9 +44,20 @@ def vowel_share(letters: bytes) -> float:
     return len(letters.translate(None, _NOT_VOWELS)) / len(letters)
 
 
+def mixes_cases(run: bytes) -> bool:
+    """base64 has as many capitals as small letters, anywhere. Names have few, or whole words."""
+    if len(run) < 14:
+        return False
+    capitals, small = (len(run.translate(None, others)) for others in (_NOT_UPPER, _NOT_LOWER))
+    odd_places = len(_ODD_CAPITAL.findall(run))
+    return min(capitals, small) >= 0.15 * len(run) and odd_places * 12 >= len(run) + 10
+
+
 def looks_random(letters: bytes) -> bool:
     if len(letters) < 6:
         return False
+    if mixes_cases(letters):
+        return True
     if len(letters) > 6 and is_hex(letters):
         return True
     humps = len(_HUMP.findall(letters))
