@@ -47,11 +47,11 @@ def dogpile_memory(url):
     return lambda key, load: region.get_or_create(key, load)
 
 
-def with_cashews(url):
+def with_cashews(url, lock=True):
     cache = cashews.Cache()
     cache.setup(url, **({} if url == "mem://" else TIMEOUTS))
 
-    @cache(ttl=TTL_S, key="{key}", lock=True)
+    @cache(ttl=TTL_S, key="{key}", lock=lock)
     async def get(key, load):
         return await load()
 

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import functools
-import random
 from collections.abc import (
     AsyncIterator,
     Awaitable,
@@ -16,7 +15,7 @@ from collections.abc import (
 from typing import Any, ParamSpec, Self, TypeVar
 
 from cachectl.client.base import NO_COPY, BaseCache, checked_keys
-from cachectl.client.codec import Codec, Decoder
+from cachectl.client.codec import Decoder
 from cachectl.client.decorator import CachedFunction, Recipe
 from cachectl.client.errors import CacheUsageError, InvalidationFailed
 from cachectl.client.settings import Duration, seconds
@@ -27,24 +26,14 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 
-class AsyncCache(BaseCache):
+class AsyncCache(BaseCache[AsyncServer]):
     """`Cache`, awaited, for one event loop at a time. Each method is described there.
 
     A load runs in a task of its own, so cancelling one caller leaves the others their value.
     """
 
     _asynchronous = True
-
-    def __init__(
-        self,
-        server: AsyncServer,
-        *,
-        codec: Codec | None = None,
-        rng: random.Random | None = None,
-        **settings: Any,
-    ) -> None:
-        super().__init__(server, codec, rng, settings)
-        self._loop: asyncio.AbstractEventLoop | None = None
+    _loop: asyncio.AbstractEventLoop | None = None
 
     async def __aenter__(self) -> Self:
         return self
@@ -126,7 +115,9 @@ class AsyncCache(BaseCache):
             @functools.wraps(function)
             async def read(*args: P.args, **kwargs: P.kwargs) -> Any:
                 key, loader = key_of(args, kwargs), functools.partial(function, *args, **kwargs)
-                return await self._get(key, loader, ttl_s, recipe.decode, timeout_s, family)
+                return await self._get(
+                    key, loader, ttl_s, recipe.decode, timeout_s, family, bool(ignore)
+                )
 
             async def invalidate(*args: Any, **kwargs: Any) -> bool:
                 self._enter_loop()
@@ -145,11 +136,12 @@ class AsyncCache(BaseCache):
         decode: Decoder,
         timeout: Duration | None,
         family: str | None,
+        borrows: bool = False,
     ) -> Any:
         self._enter_loop()
         value = self._copy_of(key, decode, ttl)
         if value is NO_COPY:
-            request = self._request(loader, False, ttl, decode, timeout, family)
+            request = self._request(loader, False, ttl, decode, timeout, family, borrows)
             value = (await self._read(checked_keys([key]), request))[key]
         return value
 

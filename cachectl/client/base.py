@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Callable, Iterable, Sequence
 from datetime import timedelta
 from time import perf_counter
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, TypeVar
 
 from cachectl.client.codec import Codec, Decoder, JsonCodec, Values
 from cachectl.client.core import Core
@@ -21,8 +21,10 @@ from cachectl.client.transport.target import target_of
 if TYPE_CHECKING:
     from cachectl.client.prometheus import CacheCollector
 
+ServerT = TypeVar("ServerT")
+
 NO_COPY: Any = object()
-LIVE_CACHES: "weakref.WeakSet[BaseCache]" = weakref.WeakSet()
+LIVE_CACHES: "weakref.WeakSet[BaseCache[Any]]" = weakref.WeakSet()
 # Never collected in a child: closing an asyncio socket would unregister the parent's too.
 _PARENT_CORES: list[Core] = []
 
@@ -45,11 +47,16 @@ def checked_keys(keys: Iterable[str]) -> list[str]:
     return listed if len(listed) == 1 else list(dict.fromkeys(listed))
 
 
-class BaseCache:
+class BaseCache(Generic[ServerT]):
     _asynchronous: ClassVar[bool]
 
     def __init__(
-        self, server: object, codec: Codec | None, rng: random.Random | None, settings: Any
+        self,
+        server: ServerT,
+        *,
+        codec: Codec | None = None,
+        rng: random.Random | None = None,
+        **settings: Any,
     ) -> None:
         self._settings = Settings().changed(**settings)
         self._server = server
@@ -63,12 +70,11 @@ class BaseCache:
     def settings(self) -> Settings:
         return self._settings
 
-    def clone(self, server: Any = None, **changes: Any) -> Self:
+    def clone(self, server: ServerT | None = None, **changes: Any) -> Self:
         """A new cache with this one's codec and settings, but for `server` and `changes`."""
         settings = {name: getattr(self._settings, name) for name in Settings.__dataclass_fields__}
         options = {"codec": self._values.codec, **settings, **changes}
-        build: Callable[..., Self] = type(self)
-        return build(self._server if server is None else server, **options)
+        return type(self)(self._server if server is None else server, **options)
 
     def stats(self) -> Stats:
         """This process's counters since the cache was made. It asks Redis nothing."""
@@ -120,7 +126,9 @@ class BaseCache:
         decode: Decoder,
         timeout: Duration | None,
         family: str | None,
+        borrows: bool = False,
     ) -> Request:
+        """A loader that `borrows` its caller's database session must not run after the call."""
         if not callable(loader):
             raise CacheUsageError(
                 f"the loader must be a function, not {type(loader).__name__}",
@@ -129,7 +137,8 @@ class BaseCache:
         if family is not None and not isinstance(family, str):
             raise CacheUsageError(f"family must be a str, not {type(family).__name__}")
         timeout_s = self._settings.load_timeout if timeout is None else seconds("timeout", timeout)
-        return Request(loader, batch, seconds("ttl", ttl), decode, timeout_s, family)
+        background = self._settings.background_refresh and not borrows
+        return Request(loader, batch, seconds("ttl", ttl), decode, timeout_s, family, background)
 
     def _again_s(self, again_after: Duration | None) -> float:
         if again_after is None:

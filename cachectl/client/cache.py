@@ -3,12 +3,10 @@
 import atexit
 import contextlib
 import functools
-import random
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any, ParamSpec, Self, TypeVar
 
 from cachectl.client.base import LIVE_CACHES, NO_COPY, BaseCache, checked_keys
-from cachectl.client.codec import Codec
 from cachectl.client.decorator import CachedFunction, Recipe
 from cachectl.client.errors import InvalidationFailed
 from cachectl.client.runtime import run_blocking
@@ -19,7 +17,7 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 
-class Cache(BaseCache):
+class Cache(BaseCache[Server]):
     """A Redis cache in front of slow loaders, safe to share between threads and across a fork.
 
     `server` is a URL, or a client whose address and login are copied. `settings` are the fields
@@ -27,16 +25,6 @@ class Cache(BaseCache):
     """
 
     _asynchronous = False
-
-    def __init__(
-        self,
-        server: Server,
-        *,
-        codec: Codec | None = None,
-        rng: random.Random | None = None,
-        **settings: Any,
-    ) -> None:
-        super().__init__(server, codec, rng, settings)
 
     def __enter__(self) -> Self:
         return self
@@ -131,7 +119,9 @@ class Cache(BaseCache):
                 value = self._copy_of(key, recipe.decode, ttl_s)
                 if value is NO_COPY:
                     loader = functools.partial(function, *args, **kwargs)
-                    request = self._request(loader, False, ttl_s, recipe.decode, timeout_s, family)
+                    request = self._request(
+                        loader, False, ttl_s, recipe.decode, timeout_s, family, bool(ignore)
+                    )
                     value = run_blocking(self._read(checked_keys([key]), request))[key]
                 return value
 

@@ -1,8 +1,10 @@
 """Turns values into bytes and back."""
 
+import contextlib
+import dataclasses
 import functools
 import typing
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, Protocol
 
 import msgspec
@@ -128,15 +130,21 @@ class Values:
 
 def _change(before: Any, after: Any) -> str | None:
     """How a round trip altered a value. A tuple may return as a list, as everywhere in JSON."""
-    pairs: typing.Iterable[tuple[Any, Any]]
+    with contextlib.suppress(ValueError, TypeError):  # an array has no single answer
+        if before == after:
+            return None
+    pairs: Iterable[tuple[Any, Any]]
     if isinstance(before, list | tuple) and isinstance(after, list | tuple):
         pairs = zip(before, after, strict=False)
     elif isinstance(before, dict) and isinstance(after, dict):
         if before.keys() != after.keys():
             return "a dict's keys would change"
         pairs = ((item, after[key]) for key, item in before.items())
-    elif type(before) is type(after) or before == after:
-        return None
+    elif type(before) is type(after):
+        names = getattr(before, "__struct_fields__", ())
+        if dataclasses.is_dataclass(before):
+            names = [field.name for field in dataclasses.fields(before)]
+        pairs = ((getattr(before, name, None), getattr(after, name, None)) for name in names)
     else:
         return f"{type(before).__name__} would come back as {type(after).__name__}"
     return next(filter(None, (_change(*pair) for pair in pairs)), None)

@@ -13,6 +13,7 @@ from cachectl.client.loading import Loader
 from cachectl.client.local import LocalState
 from cachectl.client.published import Publisher
 from cachectl.client.reading import Reader
+from cachectl.client.refresh import Refresher
 from cachectl.client.runtime import STATE_LOCK, Job, Runtime, Signal
 from cachectl.client.settings import Settings
 from cachectl.client.store import Store
@@ -46,9 +47,10 @@ class Core:
         self._bus = bus = Bus(target.db, settings, runtime, local, telemetry)
         self._store = store = Store(router, target.db, settings, local, telemetry)
         self.invalidator = Invalidator(settings, runtime, router, local, bus, telemetry)
-        loader = Loader(settings, runtime, store, local, values, telemetry, rng)
+        loader = Loader(settings, runtime, store, local, values, rng)
+        refresher = Refresher(settings, runtime, store, local, loader, telemetry, rng)
         pending = self.invalidator.pending
-        self.reader = Reader(settings, runtime, store, local, loader, pending, telemetry)
+        self.reader = Reader(settings, runtime, store, local, loader, refresher, pending, telemetry)
         self._publisher = Publisher(bus.origin, settings, router, self.stats, telemetry)
         self.stop = runtime.signal()
         self._finished: Signal | None = None

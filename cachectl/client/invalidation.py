@@ -14,7 +14,7 @@ from cachectl.client.local import LocalState
 from cachectl.client.runtime import STATE_LOCK, Runtime
 from cachectl.client.settings import Settings
 from cachectl.client.telemetry import Telemetry
-from cachectl.client.transport.node import describe
+from cachectl.client.transport.node import Lane, describe
 from cachectl.client.transport.router import Router
 
 log = logging.getLogger("cachectl.client")
@@ -56,7 +56,7 @@ class Invalidator:
         try:
             for start in range(0, len(keys), _BATCH):
                 batch = keys[start : start + _BATCH]
-                failed = await self._evict(batch, urgent=True)
+                failed = await self._evict(batch, "eviction")
                 for key in batch:
                     del faults[key]
                 faults.update(failed)
@@ -92,7 +92,7 @@ class Invalidator:
                 marks = dict(itertools.islice(self.pending.items(), _BATCH))
             if not marks:
                 return
-            failed = await self._evict([*marks], urgent=False)
+            failed = await self._evict([*marks], "normal")
             with STATE_LOCK:
                 self._local.evict([*due, *(key for key in marks if key not in failed)])
                 for key, mark in marks.items():
@@ -111,7 +111,7 @@ class Invalidator:
                 log.warning("Closing: delayed evictions are sent up to %.0f s early", wait_s)
             await self._runtime.signal().wait(min(wait_s, _CLOSING_WAIT_S))
         if self.pending and self._router.breaker_open:
-            await self._evict([next(iter(self.pending))], urgent=True)
+            await self._evict([next(iter(self.pending))], "eviction")
         await self.catch_up(float("inf"))
         if self.pending:
             log.error(
@@ -132,9 +132,9 @@ class Invalidator:
                     lost = True
         return lost
 
-    async def _evict(self, keys: Sequence[str], urgent: bool) -> dict[str, Exception]:
+    async def _evict(self, keys: Sequence[str], lane: Lane) -> dict[str, Exception]:
         """Delete, and only then announce: a listener must not read the old value back."""
-        replies = await self._router.execute([(b"DEL", key.encode()) for key in keys], urgent)
+        replies = await self._router.execute([(b"DEL", key.encode()) for key in keys], lane)
         faults = {k: r for k, r in zip(keys, replies, strict=True) if isinstance(r, Exception)}
         deleted = [key for key in keys if key not in faults]
         if deleted:

@@ -23,8 +23,9 @@ local key_type = redis.call('TYPE', key)['ok']
 local header = key_type == 'string' and redis.call('GETRANGE', key, 0, HEADER_BYTES - 1) or ''
 local ours = #header == HEADER_BYTES and string.find(header, '^' .. PREFIX .. '[VN%-][LWE%-]')
 if not ours then header = PREFIX .. '--' .. string.rep('\0', HEADER_BYTES - 6) end
-local kind, lease, holder = string.sub(header, 5, 5), string.sub(header, 6, 6), string.sub(header, 15, 22)
-local grace, deadline = to_number(string.sub(header, 11, 14)), to_number(string.sub(header, 23, 30))
+local kind, lease = string.sub(header, 5, 5), string.sub(header, 6, 6)
+local grace = to_number(string.sub(header, 11, 14))
+local holder, deadline = string.sub(header, 15, 22), to_number(string.sub(header, 23, 30))
 local loading = lease == 'L' or lease == 'W'
 local held = loading and holder == token
 -- A hash or a list under the key is somebody's data.
@@ -52,7 +53,7 @@ local function wake_waiters()
   if lease == 'W' then redis.pcall('PUBLISH', ARGV[3], ARGV[4]) end
 end
 
--- acquire, wait, refresh: lease ms, the token of a value to replace even if fresh, 1 to exclude others.
+-- acquire, wait, refresh: lease ms, the token of a fresh value to replace, 1 to exclude others.
 if step == 'acquire' or step == 'wait' or step == 'refresh' then
   if foreign then return {'foreign'} end
   if held then return {'granted', token} end
@@ -88,8 +89,14 @@ if step == 'commit' or step == 'overwrite' then
   return 1
 end
 
--- release: channel, message, ms for which to mark a failure, or 0 to drop the entry.
+-- release, discard: channel, message, ms for which to mark a failure. Only discard drops a value.
 if not held then return 0 end
-if ARGV[5] == '0' then redis.call('DEL', key) else hold('E', tonumber(ARGV[5])) end
+if ARGV[5] ~= '0' then
+  hold('E', tonumber(ARGV[5]))
+elseif kind == '-' or step == 'discard' then
+  redis.call('DEL', key)
+else
+  redis.call('SETRANGE', key, 5, '-')
+end
 wake_waiters()
 return 1

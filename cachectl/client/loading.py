@@ -2,21 +2,20 @@
 
 import math
 import random
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from time import perf_counter
 from typing import Any
 
 from cachectl.client.codec import Decoder, Values
-from cachectl.client.entry import AWAITED, FREE, LOADING, NOT_FOUND, VALUE, Entry
+from cachectl.client.entry import FREE, NOT_FOUND, VALUE, Entry
 from cachectl.client.errors import CacheUsageError, LoadFailed, RecursiveLoad
 from cachectl.client.local import Flight, LocalState
-from cachectl.client.runtime import STATE_LOCK, Runtime
+from cachectl.client.runtime import Runtime
 from cachectl.client.settings import Settings
 from cachectl.client.store import Step, Store
-from cachectl.client.telemetry import Family, Telemetry
 
 _FIRST_POLL_S, _LAST_POLL_S = 0.01, 0.1
 
@@ -31,6 +30,7 @@ class Request:
     decode: Decoder
     timeout_s: float
     family: str | None
+    background: bool  # whether the loader may run again after the call has returned
     # Tokens of stored values that this caller cannot decode, or wants to refresh.
     replacing: dict[str, bytes] = field(default_factory=dict)
 
@@ -40,26 +40,18 @@ class Request:
 _ENCLOSING: ContextVar[tuple[tuple["Loader", set[str]], ...]] = ContextVar("loads", default=())
 
 
+@dataclass(eq=False, repr=False)
 class Loader:
-    def __init__(
-        self,
-        settings: Settings,
-        runtime: Runtime,
-        store: Store,
-        local: LocalState,
-        values: Values,
-        telemetry: Telemetry,
-        rng: random.Random,
-    ) -> None:
-        self._settings = settings
-        self._runtime = runtime
-        self._store = store
-        self._local = local
-        self._values = values
-        self._telemetry = telemetry
-        self._rng = rng
-        self._slots = runtime.slots(settings.max_loads) if settings.max_loads else None
-        self._refreshing: set[str] = set()
+    _settings: Settings
+    _runtime: Runtime
+    _store: Store
+    _local: LocalState
+    _values: Values
+    _rng: random.Random
+
+    def __post_init__(self) -> None:
+        cap = self._settings.max_loads
+        self.slots = self._runtime.slots(cap) if cap else None
 
     def refuse_recursion(self, keys: Sequence[str]) -> None:
         for loader, loading in _ENCLOSING.get():
@@ -124,27 +116,29 @@ class Loader:
         leases = {flight: token for flight, token in tokens.items() if token}
         # A nested load works in its parent's slot; it would deadlock waiting for another.
         nested = any(loader is self and keys for loader, keys in _ENCLOSING.get())
-        slots = None if nested else self._slots
+        slots = None if nested else self.slots
         if slots and not await slots.take(deadline - perf_counter()):
-            await self._store.release(leases, pause_s=0)
+            await self._store.release(leases)
             return
         try:
             try:
                 began = perf_counter()
-                entries = await self._load(tokens, request)
+                entries = await self.load(tokens, request)
             finally:
                 if slots:
                     slots.give()
         except Exception as error:
-            await self._mark_failure(leases)
-            served = not isinstance(error, CacheUsageError) and await self._serve_stale([*leases])
-            self._fail([flight for flight in tokens if flight not in (served or ())], error)
+            await self._store.release(leases, pause_s=self._settings.failure_pause)
+            served = await self._serve_stale(
+                [] if isinstance(error, CacheUsageError) else [*leases]
+            )
+            self._fail([flight for flight in tokens if flight not in served], error)
             return
         except BaseException:
-            await self._store.release(leases, pause_s=0)
+            await self._store.release(leases)
             raise
         committed_at = perf_counter()
-        stored = await self._commit({flight: entries[flight] for flight in leases})
+        stored = await self.commit({flight: entries[flight] for flight in leases})
         for flight, entry in entries.items():
             if flight in stored:
                 self._local.land(flight, entry, committed_at, keep=True)
@@ -154,9 +148,10 @@ class Loader:
                 lost = flight in leases and entry.fresh_s > 0
                 self._local.land(flight, entry, began if lost else math.inf, keep=False)
 
-    async def _load(
+    async def load(
         self, tokens: Mapping[Flight, bytes | None], request: Request
     ) -> dict[Flight, Entry]:
+        """Call the loader once, and encode its results."""
         keys = [flight.key for flight in tokens]
         families = {flight.family for flight in tokens}
         loading = set(keys)
@@ -190,79 +185,25 @@ class Loader:
         fresh_s = self._settings.jittered(ttl_s, self._rng.random())
         return Entry(kind, FREE, took_s, token, payload, fresh_s)
 
-    async def _commit(self, entries: dict[Flight, Entry]) -> set[Flight]:
+    async def commit(self, entries: dict[Flight, Entry]) -> set[Flight]:
+        """The flights whose entries were stored."""
         wanted = {flight: entry for flight, entry in entries.items() if entry.fresh_s}
         unwanted = {flight: entry.token for flight, entry in entries.items() if not entry.fresh_s}
-        await self._store.release(unwanted, pause_s=0)
+        await self._store.release(unwanted, discard=True)
         stored = await self._store.commit(wanted)
         return {flight for flight, landed in zip(wanted, stored, strict=True) if landed}
-
-    async def _mark_failure(self, leases: dict[Flight, bytes]) -> None:
-        # Never 0, which would also drop a value that is still good.
-        await self._store.release(leases, pause_s=max(self._settings.failure_pause, 0.001))
 
     def _fail(self, flights: list[Flight], error: Exception) -> None:
         for flight in flights:
             flight.error = error
             self._local.land(flight, None, 0, keep=False)
 
-    async def _serve_stale(self, flights: list[Flight]) -> set[Flight]:
-        """Read again rather than remember: an evicted value is never served."""
-        served: set[Flight] = set()
-        bound_s = self._settings.stale_if_error
-        if bound_s and flights:
-            asked_at = perf_counter()
-            for flight, entry in zip(flights, await self._store.read(flights), strict=True):
-                if isinstance(entry, Entry) and entry.fresh_s > -bound_s:
-                    self._local.land(flight, entry, asked_at, keep=False)
-                    served.add(flight)
-        return served
-
-    def refresh_is_due(self, entry: Entry, left_s: float) -> bool:
-        """XFetch: the nearer the expiry and the slower the loader, the likelier."""
-        if self._settings.lock and entry.lease in (LOADING, AWAITED):
-            return False
-        return -self._settings.beta * entry.load_s * math.log(1 - self._rng.random()) > left_s
-
-    def refresh(self, due: dict[str, tuple[Entry, Family]], request: Request) -> None:
-        """Load the keys again in the background."""
-        with STATE_LOCK:
-            if self._settings.singleflight:
-                due = {key: each for key, each in due.items() if key not in self._refreshing}
-            self._refreshing.update(due)
-        if due:
-            give_up_at = perf_counter() + self._settings.load_timeout
-            signal = self._runtime.signal()
-            flights = [Flight(key, family, signal, give_up_at) for key, (_, family) in due.items()]
-            tokens = {key: entry.token for key, (entry, _) in due.items()}
-            self._runtime.spawn(self._refresh(flights, replace(request, replacing=tokens)))
-
-    async def _refresh(self, flights: list[Flight], request: Request) -> None:
-        _ENCLOSING.set(())
-        # With no free slot, misses need the database more.
-        working = not self._slots or await self._slots.take(0)
-        leases: dict[Flight, bytes] = {}
-        try:
-            if working:
-                answers = await self._store.acquire("refresh", flights, request.replacing)
-                for flight, answer in zip(flights, answers, strict=True):
-                    if answer.status == "granted":
-                        leases[flight] = answer.token
-                        flight.family.refreshes += 1
-            if leases:
-                await self._commit(await self._load(leases, request))
-        except Exception as error:
-            self._telemetry.warn(
-                f"A refresh of {flights[0].family.pattern} failed with {type(error).__name__}"
-            )
-            await self._mark_failure(leases)
-        finally:
-            if working and self._slots:
-                self._slots.give()
-            with STATE_LOCK:
-                for flight in flights:
-                    self._refreshing.discard(flight.key)
-                    self._local.drop_copy(flight.key)
+    async def _serve_stale(self, flights: list[Flight]) -> Collection[Flight]:
+        asked_at = perf_counter()
+        stale = await self._store.read_stale(flights)
+        for flight, entry in stale.items():
+            self._local.land(flight, entry, asked_at, keep=False)
+        return stale
 
 
 def _checked_batch(result: Any, asked: set[str]) -> Mapping[str, Any]:

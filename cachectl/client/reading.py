@@ -1,6 +1,7 @@
 """A read: the in-process tier, then one flight a key to Redis, then the loader."""
 
 from collections.abc import Container, Sequence
+from dataclasses import dataclass
 from time import perf_counter
 from typing import Any
 
@@ -8,32 +9,23 @@ from cachectl.client.entry import NOT_FOUND, Entry
 from cachectl.client.errors import LoadTimeout
 from cachectl.client.loading import Loader, Request
 from cachectl.client.local import Flight, LocalState
+from cachectl.client.refresh import Due, Refresher
 from cachectl.client.runtime import Runtime
 from cachectl.client.settings import Settings
 from cachectl.client.store import Store
 from cachectl.client.telemetry import Family, Telemetry
 
 
+@dataclass(eq=False, repr=False)
 class Reader:
-    """`distrusted` holds the keys whose eviction Redis has yet to confirm."""
-
-    def __init__(
-        self,
-        settings: Settings,
-        runtime: Runtime,
-        store: Store,
-        local: LocalState,
-        loader: Loader,
-        distrusted: Container[str],
-        telemetry: Telemetry,
-    ) -> None:
-        self._settings = settings
-        self._runtime = runtime
-        self._store = store
-        self._local = local
-        self._loader = loader
-        self._distrusted = distrusted
-        self._telemetry = telemetry
+    _settings: Settings
+    _runtime: Runtime
+    _store: Store
+    _local: LocalState
+    _loader: Loader
+    _refresher: Refresher
+    _distrusted: Container[str]  # the keys whose eviction Redis has yet to confirm
+    _telemetry: Telemetry
 
     async def read(self, keys: Sequence[str], request: Request) -> dict[str, Any]:
         began = now = perf_counter()
@@ -45,7 +37,7 @@ class Reader:
         while True:
             boarded: list[tuple[Flight, bool]] = []
             led: list[Flight] = []
-            due: dict[str, tuple[Entry, Family]] = {}
+            due: Due = {}
             try:
                 for key in self._from_copies(keys, request, values, missed, due):
                     family = self._telemetry.family_for(key, request.family)
@@ -61,7 +53,7 @@ class Reader:
             if leasable or uncached:
                 await self._runtime.shield(self._loader.fill(leasable, uncached, request, deadline))
             if due:
-                self._loader.refresh(due, request)
+                await self._refresher.start(due, request)
 
             keys = []
             for flight, leads in boarded:
@@ -81,13 +73,19 @@ class Reader:
                 elif perf_counter() < deadline:
                     keys.append(flight.key)
                 else:
-                    flight.family.timeouts += 1
-                    raise LoadTimeout(
-                        f"waited {request.timeout_s:g} s for a value of {flight.family.pattern}"
-                    )
+                    await self._give_up(flight, request, values)
             if not keys:
                 return values
             now = perf_counter()
+
+    async def _give_up(self, flight: Flight, request: Request, values: dict[str, Any]) -> None:
+        """At the deadline: a stale value where that is allowed, or else the error."""
+        key, family = flight.key, flight.family
+        family.timeouts += 1
+        stale = await self._store.read_stale([] if key in self._distrusted else [flight])
+        if not stale or not self._decode(key, stale[flight], family, request, values):
+            raise LoadTimeout(f"waited {request.timeout_s:g} s for a value of {family.pattern}")
+        family.stale_served += 1
 
     def _from_copies(
         self,
@@ -95,7 +93,7 @@ class Reader:
         request: Request,
         values: dict[str, Any],
         missed: set[str],
-        due: dict[str, tuple[Entry, Family]],
+        due: Due,
     ) -> list[str]:
         """Adds to `values` and `due`, and returns the keys that have no copy."""
         rest = []
@@ -110,12 +108,12 @@ class Reader:
                 continue
             if key not in missed:
                 copy.family.local_hits += 1
-            if self._loader.refresh_is_due(copy.entry, copy.expires_at - now):
+            if self._refresher.is_due(copy.entry, copy.expires_at - now):
                 due[key] = (copy.entry, copy.family)
         return rest
 
     async def _look_up(
-        self, flights: list[Flight], request: Request, due: dict[str, tuple[Entry, Family]]
+        self, flights: list[Flight], request: Request, due: Due
     ) -> tuple[list[Flight], list[Flight]]:
         """Lands the hits. Returns the misses: those to fill, and those that Redis cannot take."""
         asked: list[Flight] = []
@@ -131,7 +129,7 @@ class Reader:
             elif entry and entry.fresh_s > 0 and entry.token != request.replacing.get(flight.key):
                 flight.hit = True
                 self._local.land(flight, entry, asked_at, keep=True)
-                if self._loader.refresh_is_due(entry, entry.fresh_s):
+                if self._refresher.is_due(entry, entry.fresh_s):
                     due[flight.key] = (entry, flight.family)
             else:
                 leasable.append(flight)

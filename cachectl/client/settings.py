@@ -39,6 +39,7 @@ class Settings:
     refuse_stale_sets: bool = True
     lease: float = 2.0
     beta: float = 1.0
+    background_refresh: bool = True
     jitter: float = 0.15
     jitter_mode: Literal["add", "centre"] = "add"
     not_found_ttl: float = 30.0

@@ -69,6 +69,14 @@ class Store:
             found.append(entry)
         return found
 
+    async def read_stale(self, flights: Sequence[Flight]) -> dict[Flight, Entry]:
+        """Values within `stale_if_error`. Read afresh, so that an evicted one is never served."""
+        bound_s = self._settings.stale_if_error
+        if not bound_s or not flights:
+            return {}
+        found = zip(flights, await self.read(flights), strict=True)
+        return {f: e for f, e in found if isinstance(e, Entry) and e.fresh_s > -bound_s}
+
     async def acquire(
         self, step: Step, flights: Sequence[Flight], replacing: dict[str, bytes]
     ) -> list[Answer]:
@@ -109,12 +117,15 @@ class Store:
         grace_s = self._settings.stale_if_error
         calls = []
         for flight, entry in entries.items():
-            self._let_go(flight)
             raw = pack(entry.kind, entry.load_s, grace_s, entry.token, entry.payload)
             ttl_ms = _ms(entry.fresh_s) + round(grace_s * 1000)
             calls.append((flight, (entry.token, *self._wake_up(flight), ttl_ms, raw)))
         step = "commit" if self._settings.refuse_stale_sets else "overwrite"
-        replies = await self._run(step, calls)
+        try:
+            replies = await self._run(step, calls)
+        finally:  # not sooner: the commit may have to queue for a connection
+            for flight in entries:
+                self._let_go(flight)
         unstored = {}
         for (flight, entry), reply in zip(entries.items(), replies, strict=True):
             if reply == 0:
@@ -122,16 +133,18 @@ class Store:
             elif reply is None:
                 unstored[flight] = entry.token
         # A full server refuses the value but can still free the waiters.
-        await self.release(unstored, pause_s=0)
+        await self.release(unstored)
         return [reply == 1 for reply in replies]
 
-    async def release(self, tokens: dict[Flight, bytes], *, pause_s: float) -> None:
-        """Mark a failure for `pause_s`, beside any value; or with 0, drop the whole entry."""
+    async def release(
+        self, tokens: dict[Flight, bytes], *, pause_s: float = 0, discard: bool = False
+    ) -> None:
+        """Give leases back, marking a failure for `pause_s`. Only `discard` drops a value."""
         calls = []
         for flight, token in tokens.items():
             self._let_go(flight)
             calls.append((flight, (token, *self._wake_up(flight), _ms(pause_s))))
-        await self._run("release", calls)
+        await self._run("discard" if discard else "release", calls)
 
     def _let_go(self, flight: Flight) -> bool:
         with STATE_LOCK:
@@ -143,7 +156,10 @@ class Store:
     async def _run(self, step: str, calls: Sequence[tuple[Flight, Command]]) -> list[Any]:
         """The replies, with None where Redis failed."""
         label = f"cachectl:{step}"
-        replies = await SCRIPT.run(self._router, [(f.name, label, *rest) for f, rest in calls])
+        commands = [(flight.name, label, *rest) for flight, rest in calls]
+        replies = await SCRIPT.run(
+            self._router, commands, "renewal" if step == "renew" else "normal"
+        )
         for index, (flight, _) in enumerate(calls):
             if isinstance(replies[index], Exception):
                 self._telemetry.redis_failed(flight.family, replies[index])

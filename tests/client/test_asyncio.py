@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+import time
 
 import pytest
 
@@ -186,3 +187,15 @@ def test_two_loops_at_once_are_refused(run):
             await asyncio.to_thread(asyncio.run, cache.invalidate("k"))
 
     run(scenario)
+
+
+def test_a_blocked_event_loop_is_not_taken_for_an_outage(run):
+    async def scenario(cache):
+        async def load():
+            return 1
+
+        await cache.get_or_load("k", load, 300)
+        asyncio.get_running_loop().call_soon(time.sleep, 1.1)
+        assert await cache.get_or_load("k", never, 300) == 1
+
+    run(scenario, local_ttl=0, redis_timeout=1)

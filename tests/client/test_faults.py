@@ -67,7 +67,7 @@ def test_an_outage_keeps_singleflight_and_the_cap_on_loads(open_cache, proxy):
 
 
 def test_the_pool_is_bounded(open_cache, server):
-    cache, together = open_cache(server.url, max_connections=2), threading.Barrier(30)
+    cache, together = open_cache(server.url, max_connections=2, lease=60), threading.Barrier(30)
 
     def read(key):
         together.wait()

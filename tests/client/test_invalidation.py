@@ -70,7 +70,7 @@ def test_other_programs_can_use_the_bus(open_sync, admin, message, left):
 
 def test_a_second_eviction_removes_what_a_lagging_replica_loaded(open_cache, admin):
     cache = open_cache(local_ttl=600)
-    cache.invalidate("k", again_after=0.5)
+    cache.invalidate("k", again_after=1)
     cache.get_or_load("k", Origin(), 900)
     wait_until(lambda: cache.get_or_load("k", lambda: "new", 900) == "new", "the new value")
     assert calls(admin, "del") == 2

@@ -9,6 +9,7 @@ import pytest
 
 from cachectl.client import CacheUsageError, LoadFailed, LoadTimeout, RecursiveLoad
 from cachectl.client.entry import AWAITED, FAILED, FREE, LOADING, VALUE, pack
+from cachectl.client.runtime import run_blocking
 from cachectl.sandbox.processes import wait_until
 from tests.client.support import PATIENCE_S, Origin, calls, lease_of, never, start, stored
 
@@ -270,6 +271,32 @@ def test_stale_values_are_served_only_on_failure_and_within_the_bound(open_cache
             reader.get_or_load(key, down, 300)
 
 
+def test_a_stale_value_also_stands_in_for_a_loader_that_hangs(open_cache, admin):
+    cache, hung = open_cache(stale_if_error=600, local_ttl=0, max_loads=1), Origin(held=True)
+    for key in "ab":
+        cache.get_or_load(key, Origin(), 300)
+        expire(admin, key, 100)
+    loading = start(cache.get_or_load, "a", hung, 300)
+    hung.await_load()
+    assert [cache.get_or_load(key, never, 300, timeout=0.05) for key in "abb"] == ["old"] * 3
+    hung.release()
+    loading.result()
+
+
+def test_a_borrowed_session_is_used_only_during_the_call(open_sync, admin):
+    cache, threads = open_sync(beta=EAGER), []
+
+    @cache.cached("k:{id}", ttl=300, ignore=["session"])
+    def read(session, id: int):
+        threads.append(threading.current_thread())
+        return "new"
+
+    plant(admin, "k:7")
+    assert read(object(), 7) == "old"
+    assert threads == [threading.current_thread()]
+    assert stored(admin, "k:7").payload == b'"new"'
+
+
 @pytest.mark.parametrize("skew_s", [-3600, 3600])
 def test_the_wall_clock_plays_no_part(open_sync, admin, monkeypatch, skew_s):
     origin, real = Origin(held=True), time.time
@@ -283,3 +310,24 @@ def test_the_wall_clock_plays_no_part(open_sync, admin, monkeypatch, skew_s):
     origin.release()
     assert loading.result() == waiting.result() == skewed.get_or_load("k", never, 300)
     assert 200 < admin.ttl("k") <= 345
+
+
+def test_a_lease_is_renewed_while_the_pool_is_busy(open_sync, admin):
+    cache, origin = open_sync(max_connections=1, lease=1.5), Origin(held=True)
+    loading = start(cache.get_or_load, "k", origin, 300)
+    origin.await_load()
+    hog = start(run_blocking, cache._core.router.execute([(b"BLPOP", b"pool", 0)]))
+    wait_until(lambda: admin.info("clients")["blocked_clients"], "the pool to be taken")
+    deadline_ms = int.from_bytes(admin.get("k")[22:30])
+    wait_until(lambda: int.from_bytes(admin.get("k")[22:30]) > deadline_ms, "a renewal")
+    admin.rpush("pool", 1)
+    origin.release()
+    assert (loading.result(), hog.result()) == ("old", [[b"pool", b"1"]])
+
+
+def test_a_large_batch_sends_the_script_once(open_cache, admin):
+    cache, keys = open_cache(local_ttl=0, publish_interval=0), [f"k:{n}" for n in range(1000)]
+    admin.script_flush()
+    found = cache.get_or_load_many(keys, lambda missing: dict.fromkeys(missing, "x" * 200), 300)
+    assert cache.get_or_load_many(keys, never, 300) == found
+    assert calls(admin, "eval") == 1

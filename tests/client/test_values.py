@@ -80,6 +80,8 @@ def test_the_type_comes_from_the_loader_or_the_call(open_sync):
         assert cache.get_or_load("b", lambda: price, 300, type=dict[int, decimal.Decimal]) == price
     with pytest.raises(EncodeError, match="cannot be decoded"):
         cache.get_or_load("c", lambda: "text", 300, type=int)
+    with pytest.raises(EncodeError, match="date would come back as str"):
+        cache.get_or_load("d", lambda: Address(datetime.date.min), 300, type=Address)
 
 
 def test_the_codec_is_pluggable(open_sync, admin):

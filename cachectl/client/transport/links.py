@@ -9,6 +9,9 @@ from redis.exceptions import ResponseError
 
 Command = tuple[bytes | str | int, ...]
 
+_TIMEOUT_STEPS = 5
+_PIECE_BYTES = 65_536
+
 
 class Link(Protocol):
     async def exchange(self, commands: Sequence[Command]) -> list[Any]:
@@ -23,7 +26,11 @@ class Link(Protocol):
 
 
 def _pack(commands: Sequence[Any]) -> list[bytes]:
-    return [b"".join(map(hiredis.pack_command, commands))]
+    """In pieces, because a socket's timeout covers the whole of one write."""
+    packed = b"".join(map(hiredis.pack_command, commands))
+    if len(packed) <= _PIECE_BYTES:
+        return [packed]
+    return [packed[at : at + _PIECE_BYTES] for at in range(0, len(packed), _PIECE_BYTES)]
 
 
 class BlockingLink:
@@ -55,24 +62,39 @@ class BlockingLink:
 
 
 class AsyncLink:
-    """Keeps the time itself: redis-py's own timeout costs a task for each write."""
+    """Keeps the time itself, since redis-py takes a blocked event loop for a silent server."""
 
     def __init__(self, connection: Any) -> None:
         self._connection = connection
         self._timeout_s = connection.socket_timeout
-        connection.socket_timeout = None
+        connection.socket_timeout = connection.socket_connect_timeout = None
 
     async def exchange(self, commands: Sequence[Command]) -> list[Any]:
         replies: list[Any] = []
-        async with asyncio.timeout(self._timeout_s) as limit:
-            await self._connection.send_packed_command(_pack(commands), check_health=False)
-            for _ in commands:
-                try:
-                    replies.append(await self._connection.read_response())
-                except ResponseError as error:
-                    replies.append(error)
-                if not len(replies) % 64:  # a long batch that is moving has not timed out
-                    limit.reschedule(asyncio.get_running_loop().time() + self._timeout_s)
+        loop, step_s = asyncio.get_running_loop(), self._timeout_s / _TIMEOUT_STEPS
+        timer: asyncio.TimerHandle
+
+        def watch(steps_left: int, seen: int) -> None:
+            """Time runs in steps, so a stall of the loop uses up only one."""
+            nonlocal timer
+            if len(replies) > seen:  # a long batch that is moving has not timed out
+                steps_left = _TIMEOUT_STEPS
+            if steps_left > 1:
+                timer = loop.call_later(step_s, watch, steps_left - 1, len(replies))
+            else:
+                limit.reschedule(loop.time())
+
+        async with asyncio.timeout(None) as limit:
+            timer = loop.call_later(step_s, watch, _TIMEOUT_STEPS, 0)
+            try:
+                await self._connection.send_packed_command(_pack(commands), check_health=False)
+                for _ in commands:
+                    try:
+                        replies.append(await self._connection.read_response())
+                    except ResponseError as error:
+                        replies.append(error)
+            finally:
+                timer.cancel()
         return replies
 
     async def send(self, commands: Sequence[Command]) -> None:

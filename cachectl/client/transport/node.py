@@ -3,17 +3,22 @@
 import logging
 from collections.abc import Sequence
 from time import perf_counter
-from typing import Any
+from typing import Any, Literal
 
 import redis
 
-from cachectl.client.runtime import STATE_LOCK, Runtime
+from cachectl.client.runtime import STATE_LOCK, Runtime, Slots
 from cachectl.client.settings import Settings
 from cachectl.client.transport.links import Command, Link
 from cachectl.client.transport.target import Dialer
 from cachectl.servers.address import Endpoint
 
 log = logging.getLogger("cachectl.client")
+
+
+# An eviction may try an open breaker, one at a time, since skipping it costs more than a wait.
+# Renewals have a connection to themselves, or a queue for the pool would make every lease lapse.
+Lane = Literal["normal", "eviction", "renewal"]
 
 
 class Unavailable(Exception):
@@ -36,52 +41,54 @@ class Node:
         self._dialer = dialer
         self._settings = settings
         self._slots = runtime.slots(settings.max_connections)
+        self._renewal_slot = runtime.slots(1)
         self._idle: list[Link] = []
         self._failures = 0
         self._last_call_at = perf_counter()
-        self._urgent_trial = False
+        self._eviction_trying = False
         self.closed = False
 
     def link(self) -> Link:
         return self._dialer.link(self.endpoint, self._settings.redis_timeout)
 
-    async def execute(self, commands: Sequence[Command], urgent: bool = False) -> list[Any]:
-        """A reply or an exception for each command. One urgent call at a time may try an open
-        breaker, since a skipped eviction costs more than a wait."""
+    async def execute(self, commands: Sequence[Command], lane: Lane = "normal") -> list[Any]:
+        """A reply or an exception for each command."""
         with STATE_LOCK:
-            trial = self.breaker_open and urgent and not self._urgent_trial
+            trial = self.breaker_open and lane == "eviction" and not self._eviction_trying
             if trial:
-                self._urgent_trial = True
+                self._eviction_trying = True
         try:
-            return await self._pooled(commands, trial)
+            return await self._pooled(
+                commands, self._renewal_slot if lane == "renewal" else self._slots, trial
+            )
         finally:
             if trial:
-                self._urgent_trial = False
+                self._eviction_trying = False
 
     async def check(self) -> None:
         """The health check, and the half-open probe, which therefore delays no reader."""
         settings = self._settings
         rest_s = settings.breaker_cooldown if self.breaker_open else settings.health_check_interval
         if rest_s and perf_counter() - self._last_call_at >= rest_s:
-            await self._pooled([(b"PING",)], trial=True)
+            await self._pooled([(b"PING",)], self._slots, trial=True)
 
     async def close(self) -> None:
         self.closed = True
         await self._drop_idle()
 
-    async def _pooled(self, commands: Sequence[Command], trial: bool) -> list[Any]:
+    async def _pooled(self, commands: Sequence[Command], slots: Slots, trial: bool) -> list[Any]:
         fault: Exception
         if self.closed:
             fault = Unavailable("the connection pool is closed")
         elif self.breaker_open and not trial:
             fault = Unavailable(f"the circuit breaker for {self.endpoint} is open")
         # A busy pool is no outage: holders end within the timeout, or else open the breaker.
-        elif await self._slots.take(self._settings.load_timeout):
+        elif await slots.take(self._settings.load_timeout):
             try:
                 if trial or not self.breaker_open:
                     return await self._exchange(commands)
             finally:
-                self._slots.give()
+                slots.give()
             fault = Unavailable(f"the circuit breaker for {self.endpoint} is open")
         else:
             fault = Unavailable(f"every connection to {self.endpoint} is busy")

@@ -11,7 +11,7 @@ from redis.exceptions import AskError, MovedError
 from cachectl.client.runtime import STATE_LOCK, Runtime
 from cachectl.client.settings import Settings
 from cachectl.client.transport.links import Command
-from cachectl.client.transport.node import Node, Unavailable
+from cachectl.client.transport.node import Lane, Node, Unavailable
 from cachectl.client.transport.target import Target
 from cachectl.servers.address import Endpoint
 
@@ -46,20 +46,20 @@ class Router:
     def breaker_open(self) -> bool:
         return any(node.breaker_open for node in list(self._nodes.values()))
 
-    async def execute(self, commands: Sequence[Command], urgent: bool = False) -> list[Any]:
+    async def execute(self, commands: Sequence[Command], lane: Lane = "normal") -> list[Any]:
         """A reply or an exception for each command, whose first argument is bytes: its key.
 
         The commands for one server take one round trip.
         """
         if self._owners:
-            replies = await self._scatter(commands, urgent)
+            replies = await self._scatter(commands, lane)
         elif node := self._primary or await self._ask_sentinels():
-            replies = await node.execute(commands, urgent)
+            replies = await node.execute(commands, lane)
         else:
             return [Unavailable("no Sentinel names a primary for the service")] * len(commands)
         for reply in replies:
             if isinstance(reply, Exception):
-                return await self._redirect(commands, replies, urgent)
+                return await self._redirect(commands, replies, lane)
         return replies
 
     async def publish(self, channel: bytes, message: bytes, near_key: bytes) -> Any:
@@ -121,19 +121,19 @@ class Router:
         for node in gone:
             await node.close()
 
-    async def _scatter(self, commands: Sequence[Command], urgent: bool) -> list[Any]:
+    async def _scatter(self, commands: Sequence[Command], lane: Lane) -> list[Any]:
         shares: dict[Node, list[int]] = {}
         for index, command in enumerate(commands):
             shares.setdefault(self._owners[key_slot(_key_of(command))], []).append(index)
         replies: list[Any] = [None] * len(commands)
         for node, indexes in shares.items():
-            answers = await node.execute([commands[index] for index in indexes], urgent)
+            answers = await node.execute([commands[index] for index in indexes], lane)
             for index, answer in zip(indexes, answers, strict=True):
                 replies[index] = answer
         return replies
 
     async def _redirect(
-        self, commands: Sequence[Command], replies: list[Any], urgent: bool
+        self, commands: Sequence[Command], replies: list[Any], lane: Lane
     ) -> list[Any]:
         self._troubled = True
         for _ in range(_MAX_REDIRECTS):
@@ -144,14 +144,14 @@ class Router:
                 # With that shard down, the map must come from the node that sent us there.
                 for source in (owner, self._primary):
                     if source and await self._read_slots(source):
-                        again = await self._scatter([commands[i] for i in moved], urgent)
+                        again = await self._scatter([commands[i] for i in moved], lane)
                         for index, reply in zip(moved, again, strict=True):
                             replies[index] = reply
                         break
             for index, reply in enumerate(replies):
                 if type(reply) is AskError:
                     node = self._announced(reply.host, reply.port, self._primary)
-                    _, replies[index] = await node.execute([(b"ASKING",), commands[index]], urgent)
+                    _, replies[index] = await node.execute([(b"ASKING",), commands[index]], lane)
         return replies
 
     async def _read_slots(self, source: Node) -> bool:

@@ -8,6 +8,7 @@ from typing import Any
 from redis.exceptions import NoScriptError
 
 from cachectl.client.transport.links import Command
+from cachectl.client.transport.node import Lane
 from cachectl.client.transport.router import Router
 
 
@@ -16,16 +17,20 @@ class Script:
 
     def __init__(self, file_name: str) -> None:
         self._source = files("cachectl.client").joinpath(file_name).read_bytes()
-        self.sha = hashlib.sha1(self._source, usedforsecurity=False).hexdigest()
+        self._sha = hashlib.sha1(self._source, usedforsecurity=False).hexdigest()
 
-    async def run(self, router: Router, calls: Sequence[Command]) -> list[Any]:
+    async def run(
+        self, router: Router, calls: Sequence[Command], lane: Lane = "normal"
+    ) -> list[Any]:
         """Each call is the key, then the arguments."""
-        if not calls:
-            return []
-        replies = await router.execute([(b"EVALSHA", self.sha, 1, *call) for call in calls])
-        unknown = [i for i, reply in enumerate(replies) if isinstance(reply, NoScriptError)]
-        if unknown:
-            again = await router.execute([(b"EVAL", self._source, 1, *calls[i]) for i in unknown])
-            for index, reply in zip(unknown, again, strict=True):
-                replies[index] = reply
+        commands: list[Command] = [(b"EVALSHA", self._sha, 1, *call) for call in calls]
+        replies: list[Any] = [None] * len(calls)
+        todo = list(range(len(calls)))
+        while todo:
+            answers = await router.execute([commands[index] for index in todo], lane)
+            for index, answer in zip(todo, answers, strict=True):
+                replies[index] = answer
+            todo = [index for index in todo if isinstance(replies[index], NoScriptError)]
+            if todo:  # one copy of the text teaches that server the hash for the rest
+                commands[todo[0]] = (b"EVAL", self._source, 1, *calls[todo[0]])
         return replies

@@ -1,0 +1,90 @@
+"""Refresh-ahead: XFetch picks the moment, and the lease picks the process."""
+
+import math
+import random
+from dataclasses import dataclass, field, replace
+from time import perf_counter
+
+from cachectl.client.entry import AWAITED, LOADING, Entry
+from cachectl.client.loading import Loader, Request
+from cachectl.client.local import Flight, LocalState
+from cachectl.client.runtime import STATE_LOCK, Runtime
+from cachectl.client.settings import Settings
+from cachectl.client.store import Store
+from cachectl.client.telemetry import Family, Telemetry
+
+Due = dict[str, tuple[Entry, Family]]
+
+
+@dataclass(eq=False, repr=False)
+class Refresher:
+    _settings: Settings
+    _runtime: Runtime
+    _store: Store
+    _local: LocalState
+    _loader: Loader
+    _telemetry: Telemetry
+    _rng: random.Random
+    _under_way: set[str] = field(default_factory=set)
+
+    def is_due(self, entry: Entry, left_s: float) -> bool:
+        """The nearer the expiry and the slower the loader, the likelier."""
+        if self._settings.lock and entry.lease in (LOADING, AWAITED):
+            return False
+        return -self._settings.beta * entry.load_s * math.log(1 - self._rng.random()) > left_s
+
+    async def start(self, due: Due, request: Request) -> None:
+        with STATE_LOCK:
+            if self._settings.singleflight:
+                due = {key: each for key, each in due.items() if key not in self._under_way}
+            self._under_way.update(due)
+        if not due:
+            return
+        give_up_at = perf_counter() + self._settings.load_timeout
+        unheard = self._runtime.signal()
+        flights = [Flight(key, family, unheard, give_up_at) for key, (_, family) in due.items()]
+        tokens = {key: entry.token for key, (entry, _) in due.items()}
+        job = self._in_a_slot(flights, replace(request, replacing=tokens))
+        if request.background:
+            self._runtime.spawn(job)
+        else:
+            await job
+
+    async def _in_a_slot(self, flights: list[Flight], request: Request) -> None:
+        slots = self._loader.slots
+        try:
+            if not slots:
+                await self._refresh(flights, request)
+            elif await slots.take(0):  # with none free, misses need the database more
+                try:
+                    await self._refresh(flights, request)
+                finally:
+                    slots.give()
+        finally:
+            with STATE_LOCK:
+                for flight in flights:
+                    self._under_way.discard(flight.key)
+                    self._local.drop_copy(flight.key)
+
+    async def _refresh(self, flights: list[Flight], request: Request) -> None:
+        answers = await self._store.acquire("refresh", flights, request.replacing)
+        leases = {
+            flight: answer.token
+            for flight, answer in zip(flights, answers, strict=True)
+            if answer.status == "granted"
+        }
+        if not leases:
+            return
+        for flight in leases:
+            flight.family.refreshes += 1
+        try:
+            await self._loader.commit(await self._loader.load(leases, request))
+        except Exception as error:
+            # Only its type: a database's message can quote a row.
+            self._telemetry.warn(
+                f"A refresh of {flights[0].family.pattern} failed with {type(error).__name__}"
+            )
+            await self._store.release(leases, pause_s=self._settings.failure_pause)
+        except BaseException:
+            await self._store.release(leases)
+            raise
