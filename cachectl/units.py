@@ -54,6 +54,15 @@ def parse_number(text: str) -> float:
     return float(_plain(text))
 
 
+def parse_rate(text: str) -> float:
+    """A number a second, from `500`, `500/s` or `2k/m`."""
+    count, slash, unit = text.partition("/")
+    seconds = {"s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600}.get(unit.strip().lower())
+    if (slash and not seconds) or not _COUNT.fullmatch(_plain(count)):
+        raise UsageError(f"'{text}' is not a rate such as 500/s or 20k/m")
+    return parse_count(count) / (seconds or 1)
+
+
 def parse_percent(text: str) -> float:
     """A share from 0 up, from `25` or `25%`."""
     match = re.fullmatch(rf"{_NUMBER}\s*%?", text.strip(), re.ASCII)

@@ -72,12 +72,17 @@ def megabytes(size_bytes: float) -> str:
     return f"{math.ceil(size_bytes / _MIB)}mb"
 
 
-def rejitter(snapshot: Snapshot, pattern: str, *options: str) -> str:
+def rejitter(snapshot: Snapshot, pattern: str, *options: str, state: bool = False) -> str:
     """The command for one family alone, though its glob may match others too."""
     others = [
         word
-        for stats in snapshot.families(Role.CACHE)
+        for stats in (snapshot.families() if state else snapshot.families(Role.CACHE))
         if globs.covers(pattern, stats.pattern) and not globs.covers(stats.pattern, pattern)
         for word in ("--except", stats.pattern)
     ]
     return snapshot.paste.cachectl("rejitter", *options, *others, operand=pattern)
+
+
+def expire_state(snapshot: Snapshot, pattern: str, ttl: str) -> str:
+    options = ("--include-state", "--set-missing", ttl, "--missing-only")
+    return rejitter(snapshot, pattern, *options, state=True)

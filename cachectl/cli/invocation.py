@@ -78,6 +78,25 @@ class Invocation:
     def connect(self) -> Deployment:
         return connect(self.address, self.option("timeout"))
 
+    def consent(self, question: str, data: Mapping[str, object], plan: Document) -> bool:
+        """Show the plan and ask. False for a dry run; a refusal ends the command."""
+        agreed, dry_run = self.option("yes"), self.option("dry_run")
+        if dry_run or not (agreed or sys.stdin.isatty()):
+            self.emit({**data, "dry_run": True}, lambda: plan)
+            if dry_run:
+                return False
+            raise UsageError("nothing was changed", "There is no terminal to ask at: add --yes.")
+        on_stdout = self.format == "text" and not self._output
+        if on_stdout or not agreed:
+            from cachectl.report import terminal
+
+            stream = sys.stdout if on_stdout and (agreed or sys.stdout.isatty()) else sys.stderr
+            terminal.render(plan, stream)
+            click.echo(file=stream)
+        if not (agreed or click.confirm(question, err=True)):
+            raise UsageError("nothing was changed")
+        return True
+
     def emit(
         self,
         data: Mapping[str, object],

@@ -103,6 +103,13 @@ def max_load_option(function: F) -> F:
     return decorate(function)
 
 
+def consent_options(function: F) -> F:
+    return combined(
+        shared("-y", "--yes", is_flag=True, help="Go ahead without asking."),
+        shared("--dry-run", is_flag=True, help="Print the plan, and change nothing."),
+    )(function)
+
+
 def output_options(*more_formats: str) -> Callable[[F], F]:
     return combined(
         shared(

@@ -53,6 +53,7 @@ def run_tour(*, keep: bool) -> None:
             shop.fill(client)
         tour = _Tour(server.folder, server.url)
         tour.step("What will hurt?", "audit")
+        tour.step("Flatten the cliff", "rejitter", "product:*", "--window", "10m", "--yes")
         if keep:
             _wait(server.url)
 

@@ -14,6 +14,7 @@ from cachectl.keyspace.words import ID, OPEN
 
 MAX_FAMILIES = 500
 _MAX_SLOTS = 2000
+_BATCH = 1000
 _MAX_REMEMBERED = 50_000
 
 
@@ -62,9 +63,8 @@ class FamilyIndex:
     """
 
     def __init__(self, declared: Sequence[DeclaredFamily] = ()) -> None:
-        self._declared = [_declared_family(family) for family in declared]
-        alternatives = b"|".join(b"(%b)" % globs.to_regex(family.pattern) for family in declared)
-        self._match_declared = re.compile(alternatives).fullmatch
+        self._declared = [declared_family(family) for family in declared]
+        self._match_declared = globs.first_match([family.pattern for family in declared])
         self._slots = _Slots(len(declared))
 
     def __len__(self) -> int:
@@ -110,7 +110,19 @@ class FamilyIndex:
         return [*self._declared, *found]
 
 
-def _declared_family(declared: DeclaredFamily) -> Family:
+def group_names(names: list[bytes], declared: Sequence[DeclaredFamily] = ()) -> list[Family]:
+    """The family of each of a list of distinct names."""
+    index, slots = FamilyIndex(declared), []
+    for start in range(0, len(names), _BATCH):
+        slots += index.assign(names[start : start + _BATCH])
+        if (final := start + _BATCH >= len(names)) or index.crowded:
+            keys = Counter(slots)
+            moves = index.regroup([keys[slot] for slot in range(len(index))], final=final)
+            slots = list(map(moves.__getitem__, slots))
+    return list(map(index.families().__getitem__, slots))
+
+
+def declared_family(declared: DeclaredFamily) -> Family:
     role = role_of(globs.from_text(declared.pattern))
     if declared.kind and declared.kind != role.kind:
         role = Role(declared.kind)

@@ -46,6 +46,23 @@ class Forecast:
     def peak_per_s(self) -> int:
         return round(int(self.observed.max(initial=0)) * self.weight)
 
+    def busiest(self, stretch_s: int) -> int:
+        """The most keys observed in any `stretch_s` seconds in a row."""
+        totals = np.concatenate([[0], np.cumsum(self.observed)])
+        ends = np.searchsorted(self.seconds, self.seconds + stretch_s)
+        return int((totals[ends] - totals[:-1]).max(initial=0))
+
+    def bulk_s(self) -> list[int]:
+        """The seconds that bound the middle 98% of expiries, and the busiest one."""
+        if not len(self.seconds):
+            return []
+        totals = np.cumsum(self.observed)
+        places = [
+            *np.searchsorted(totals, totals[-1] * np.array([0.01, 0.99])),
+            self.observed.argmax(),
+        ]
+        return [int(self.seconds[place]) for place in places]
+
     def spans(self, edges_s: list[int]) -> list[Span]:
         places = np.searchsorted(self.seconds, edges_s).tolist()
         spans = []

@@ -1,6 +1,7 @@
 r"""Redis globs, written as text in which \xHH stands for a byte that cannot be printed."""
 
 import re
+from collections.abc import Callable
 
 from cachectl.text import printable
 
@@ -43,6 +44,11 @@ def to_regex(pattern: str) -> bytes:
         return b"(?s:%b)" % pieces[0]
     middle = b"".join(b"(?>.*?%b)" % piece for piece in pieces[1:-1] if piece)
     return b"(?s:%b%b.*%b)" % (pieces[0], middle, pieces[-1])
+
+
+def first_match(patterns: list[str]) -> Callable[[bytes], re.Match[bytes] | None]:
+    """A match's `lastindex` is the place of the first pattern that fits, counted from 1."""
+    return re.compile(b"|".join([*(b"(%b)" % to_regex(p) for p in patterns), b"(?!)"])).fullmatch
 
 
 def _class_regex(body: bytes) -> bytes:

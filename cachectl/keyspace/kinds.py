@@ -51,6 +51,8 @@ _MARKERS = {
 _ROLES = [(role, re.compile(marker.encode())) for role, marker in _MARKERS.items()]
 _ANY_MARKER = re.compile("|".join(_MARKERS.values()).encode())
 _HUMP = re.compile(rb"(?<=[a-z]{2})(?=[A-Z][a-z]{2})")
+# The first letters of an id can run on from its prefix, as in `lockab12...`.
+_MARKED_STEM = re.compile(rb"(?i)(?<![a-z])(lock|mutex|sess|token|otp|queue|reset)[a-z]*\xfd")
 _WILDCARDS = bytes.maketrans(b"\xfd\xfe\xff", b"***")
 _SECRET_MARKER = re.compile(
     _word(
@@ -68,7 +70,7 @@ def role_of(shape: bytes) -> Role:
     """Give it a shape, not a key: a random token can spell `rl` by chance."""
     if shape.startswith(OWN_PREFIX):
         return Role.OWN
-    name = _lowered(shape)
+    name = _lowered(_MARKED_STEM.sub(rb"\1*", shape))
     if not _ANY_MARKER.search(name):
         return Role.CACHE
     return next(role for role, marker in _ROLES if marker.search(name))

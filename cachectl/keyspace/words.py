@@ -26,7 +26,10 @@ _HUMP = re.compile(rb"[a-z][A-Z]")
 _NOT_VOWELS = bytes(set(range(256)) - set(b"aeiouyAEIOUY"))
 _NOT_UPPER = bytes(byte for byte in range(256) if not 65 <= byte <= 90)
 _NOT_LOWER = bytes(byte for byte in range(256) if not 97 <= byte <= 122)
-_ODD_CAPITAL = re.compile(rb"[a-z0-9][A-Z](?![a-z]{3})|[A-Z][A-Z0-9][a-z]|[A-Z][a-z][0-9_-]")
+_ODD_CAPITAL = re.compile(
+    rb"[a-z0-9](?!(?:By|Id|Of|To|In|On|All|And|Api|For|Get|Key|Map|Set|Top|Url)(?![a-z]))"
+    rb"[A-Z](?![a-z]{3})|[A-Z][A-Z0-9][a-z]|(?!Id)[A-Z][a-z][0-9_-]"
+)
 _HEX_LETTERS = re.compile(rb"[a-f]*|[A-F]*")
 
 

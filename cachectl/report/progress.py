@@ -5,6 +5,8 @@ import sys
 import time
 from typing import Self
 
+from cachectl.text import printable
+
 _FIRST_AFTER_S = 0.5
 _TERMINAL_EVERY_S = 0.1
 _LOG_EVERY_S = 10
@@ -22,9 +24,16 @@ class ProgressLine:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self._clear()
+
+    def _clear(self) -> None:
         if self._width:
             sys.stderr.write("\r" + " " * self._width + "\r")
             sys.stderr.flush()
+
+    def notice(self, text: str) -> None:
+        self._clear()
+        sys.stderr.write(printable(text) + "\n")
 
     def __call__(self, done: int, total: int) -> None:
         now = time.monotonic()

@@ -10,8 +10,8 @@ from cachectl.errors import CannotFinish, UsageError, did_you_mean
 from cachectl.servers.address import Endpoint, RedisAddress
 from cachectl.servers.info import Info
 from cachectl.servers.link import Link, LinkError, Refusal
+from cachectl.servers.slots import SLOTS, slot_of
 
-SLOTS = 16_384
 DEFAULT_TIMEOUT_S = 5.0
 
 
@@ -72,6 +72,24 @@ class Deployment:
     nodes: list[Node]
     unreachable: dict[Endpoint, str] = field(default_factory=dict)
     unassigned_slots: int = 0
+
+    def require_writable(self) -> None:
+        """For commands that change keys, which must reach every one of them."""
+        if self.unreachable:
+            raise LinkError(f"a shard is down: {next(iter(self.unreachable.values()))}")
+        for node in self.nodes:
+            if node.is_replica:
+                primary = f"{node.info.text('master_host')}:{node.info.text('master_port')}"
+                raise UsageError(f"{node.endpoint} is a replica", f"Use its primary, {primary}.")
+
+    def node_for(self, key: bytes) -> Node:
+        if self.mode != "cluster":
+            return self.nodes[0]
+        slot = slot_of(key)
+        for node in self.nodes:
+            if any(slot in owned for owned in node.slots):
+                return node
+        raise LinkError(f"no shard that can be reached serves slot {slot}")
 
     def __enter__(self) -> Self:
         return self

@@ -1,5 +1,4 @@
 import re
-from collections import Counter
 
 import pytest
 from hypothesis import given
@@ -7,30 +6,31 @@ from hypothesis import strategies as st
 
 from cachectl.config import DeclaredFamily
 from cachectl.keyspace import globs
-from cachectl.keyspace.families import MAX_FAMILIES, FamilyIndex
+from cachectl.keyspace.families import MAX_FAMILIES, FamilyIndex, group_names
 from cachectl.keyspace.masking import mask
 from cachectl.keyspace.shapes import pattern_of
 from tests.keyspace.keyspaces import STYLES, Names, make_keys
 
 
-def classify(keys, declared=(), sizes=None):
-    """Each key's family, found in a stream as a survey finds it."""
-    keys = [key if isinstance(key, bytes) else key.encode() for key in keys]
-    index, slots = FamilyIndex(declared), []
-    for start in range(0, len(keys), 1000):
-        slots += index.assign(keys[start : start + 1000])
-        if sizes is not None:
-            sizes.append(len(index))
-        if (final := start + 1000 >= len(keys)) or index.crowded:
-            counts = Counter(slots)
-            moves = index.regroup([counts[slot] for slot in range(len(index))], final=final)
-            slots = [moves[slot] for slot in slots]
-    families = index.families()
-    return [families[slot] for slot in slots]
+def classify(keys, declared=()):
+    return group_names([key if isinstance(key, bytes) else key.encode() for key in keys], declared)
 
 
-def patterns(keys, **options):
-    return {family.pattern for family in classify(keys, **options)}
+def patterns(keys):
+    return {family.pattern for family in classify(keys)}
+
+
+@pytest.fixture
+def sizes(monkeypatch):
+    """The number of slots at each regrouping, when there are most."""
+    seen, regroup = [], FamilyIndex.regroup
+
+    def spy(self, keys_by_slot, **options):
+        seen.append(len(keys_by_slot))
+        return regroup(self, keys_by_slot, **options)
+
+    monkeypatch.setattr(FamilyIndex, "regroup", spy)
+    return seen
 
 
 @pytest.mark.parametrize("count", [25, 300, 3000])
@@ -47,19 +47,19 @@ def test_a_mixed_keyspace_gives_one_row_for_each_style(count, seed):
     assert len(set(found)) <= len(STYLES) + 1
 
 
-def test_free_text_and_uuids_make_two_families_in_bounded_memory():
-    names, sizes = Names(3), []
+def test_free_text_and_uuids_make_two_families_in_bounded_memory(sizes):
+    names = Names(3)
     keys = [*make_keys(100_000, ["search:*", "celery-task-meta-*"])]
     keys += [f"search:{word}" for word in ("lock", "door lock", "re: hello", "a:b", "queue")]
     keys += [f"search:{names.word()}: {names.word()}" for _ in range(500)]
-    assert patterns(keys, sizes=sizes) == {"search:*", "celery-task-meta-*"}
+    assert patterns(keys) == {"search:*", "celery-task-meta-*"}
     assert max(sizes) <= 3000
 
 
-def test_names_with_no_structure_stay_bounded():
-    names, sizes = Names(4), []
+def test_names_with_no_structure_stay_bounded(sizes):
+    names = Names(4)
     keys = [":".join(names.choices("abcdefg", k=9)) for _ in range(30_000)]
-    assert len(patterns(keys, sizes=sizes)) <= MAX_FAMILIES
+    assert len(patterns(keys)) <= MAX_FAMILIES
     assert max(sizes) <= 3000
 
 

@@ -1,0 +1,201 @@
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from cachectl import units
+from cachectl.cli import options
+from cachectl.cli.command import Command, Exit
+from cachectl.errors import CannotFinish, UsageError
+
+if TYPE_CHECKING:
+    from cachectl.cli.invocation import Invocation
+    from cachectl.rejitter.apply import Result
+    from cachectl.rejitter.request import Request
+
+_RATE = options.Quantity("rate", units.parse_rate)
+
+
+@click.command(
+    "rejitter",
+    cls=Command,
+    short_help="Flatten an expiry cliff by spreading live keys' deadlines.",
+    examples=[
+        ("See the plan, then decide", "cachectl rejitter 'product:*'"),
+        (
+            "Keep expiries under a rate, from cron",
+            "cachectl rejitter 'product:*' --max-rate 500/s -y",
+        ),
+        ("Give a TTL to keys that have none", "cachectl rejitter 'search:*' --set-missing 1h"),
+        ("Put the deadlines back", "cachectl rejitter --undo rejitter.journal"),
+    ],
+)
+@click.argument("patterns", metavar="PATTERN", nargs=-1)
+@click.option(
+    "--window",
+    metavar="DURATION|N%",
+    help="How far to spread, as a time or a share of each remaining TTL.  [default: 15%]",
+)
+@click.option("--max-rate", type=_RATE, help="Pick the window that stays under this, as in 500/s.")
+@click.option(
+    "--direction",
+    type=options.choice("later", "earlier", "both"),
+    default="later",
+    help="Which way deadlines move.  [default: later]",
+)
+@click.option("--except", "excepted", metavar="PATTERN", multiple=True, help="Leave these alone.")
+@click.option("--include-state", is_flag=True, help="Also change locks, logins and other state.")
+@click.option(
+    "--set-missing",
+    type=options.DURATION.at_most("3650d"),
+    help="Give this TTL, jittered, to keys that have none.",
+)
+@click.option("--missing-only", is_flag=True, help="With --set-missing: move no other deadline.")
+@click.option("--journal", type=options.FILE, help="Default: a new file in your state folder.")
+@click.option("--undo", type=options.FILE, help="Restore the deadlines in this journal.")
+@click.option(
+    "--max-lag",
+    type=options.DURATION,
+    default="5s",
+    show_default=True,
+    help="Pause while a replica is this far behind.",
+)
+@options.max_load_option
+@options.consent_options
+@options.output_options()
+@options.redis_options
+def command(journal: str | None, undo: str | None, max_lag: float, **asked: Any) -> Exit:
+    """Spread the deadlines of the keys that match PATTERN, so that they do not expire together.
+
+    It shows its plan and asks. It leaves alone keys without a TTL, locks, logins and other state,
+    and any key that the application rewrites meanwhile. Running it again changes nothing.
+    """
+    from cachectl.cli.invocation import Invocation
+
+    run = Invocation()
+    if undo is None:
+        return _rejitter(run, _request(run, **asked), journal, max_lag)
+    if journal or any(value for name, value in asked.items() if name != "direction"):
+        raise UsageError("--undo takes no pattern, window or --journal")
+    return _undo(run, Path(undo), max_lag)
+
+
+def _request(
+    run: "Invocation",
+    patterns: tuple[str, ...],
+    window: str | None,
+    max_rate: float | None,
+    direction: Any,
+    excepted: tuple[str, ...],
+    include_state: bool,
+    set_missing: float | None,
+    missing_only: bool,
+) -> "Request":
+    from cachectl.rejitter.request import Request
+    from cachectl.rejitter.spread import Spread
+
+    if not patterns:
+        raise UsageError("give a pattern, or --undo FILE", "As in: cachectl rejitter 'product:*'")
+    if len(patterns) > 1 or _is_file(patterns[0]):
+        raise UsageError(
+            f"the shell seems to have expanded the pattern to file names, such as '{patterns[0]}'",
+            "Give one pattern, in quotes: 'product:*'",
+        )
+    if window and max_rate:
+        raise UsageError("give --window or --max-rate, not both")
+    if missing_only and not set_missing:
+        raise UsageError("--missing-only needs --set-missing")
+    if set_missing is not None and set_missing < 10:
+        raise UsageError("--set-missing must be at least 10s")
+    spread = Spread(direction, max_rate=max_rate)
+    if window is not None and window.strip().endswith("%"):
+        spread = Spread(direction, share=units.parse_percent(window))
+        if not 0 < spread.share <= 1:
+            raise UsageError("--window must be more than zero, and at most 100%")
+    elif window is not None:
+        seconds = units.parse_duration(window)
+        if not 1 <= seconds <= 365 * 86_400:
+            raise UsageError("--window must be more than zero: from 1s to 365d")
+        spread = Spread(direction, seconds=seconds)
+    load, families = run.option("max_load"), run.config.families
+    return Request(
+        patterns[0], spread, excepted, include_state, set_missing, missing_only, families, load
+    )
+
+
+def _is_file(name: str) -> bool:
+    return not set(name) & set("*?[") and any(entry.name == name for entry in Path().iterdir())
+
+
+def _rejitter(run: "Invocation", request: "Request", named: str | None, max_lag_s: float) -> Exit:
+    from cachectl.keyspace.survey import SurveyOptions, survey
+    from cachectl.rejitter import document
+    from cachectl.rejitter.apply import apply
+    from cachectl.rejitter.journal import Journal, default_path
+    from cachectl.rejitter.plan import make_plan
+    from cachectl.report.progress import ProgressLine
+
+    with run.connect() as deployment:
+        with ProgressLine("Planning") as progress:
+            plan = make_plan(deployment, request, progress)
+        data = document.plan_data(plan)
+        if not plan.matched:
+            keyspace = survey(deployment, SurveyOptions(10_000, request.max_load, request.families))
+            near = document.near_patterns(request.pattern, keyspace)
+            run.emit(
+                data | {"near": near}, lambda: document.no_match_document(request.pattern, near)
+            )
+            return Exit.DONE
+        if plan.idle:
+            run.emit(data, lambda: document.plan_document(plan))
+            return Exit.DONE
+        if not run.consent("Change these keys?", data, document.plan_document(plan)):
+            return Exit.DONE
+        path = Path(named).absolute() if named else default_path()
+        with (
+            Journal.open(path, deployment, create=True) as journal,
+            ProgressLine("Changing") as bar,
+        ):
+            result = apply(plan, journal, max_lag_s, bar)
+    if not journal.keys and not named:  # or a cron job would leave one for each run
+        path.unlink()
+    return _finish(run, data, result, path if journal.keys else None)
+
+
+def _undo(run: "Invocation", path: Path, max_lag_s: float) -> Exit:
+    from cachectl.rejitter.apply import Result, undo
+    from cachectl.rejitter.deadlines import Deadlines
+    from cachectl.rejitter.document import result_data
+    from cachectl.rejitter.journal import Journal
+    from cachectl.report.model import Document, Paragraph
+    from cachectl.report.progress import ProgressLine
+
+    with run.connect() as deployment, Journal.open(path, deployment, create=False) as journal:
+        deployment.require_writable()
+        load, clustered = run.option("max_load"), deployment.mode == "cluster"
+        nodes = [Deadlines(node, load, clustered=clustered) for node in deployment.nodes]
+        for node in nodes:
+            node.require("PERSIST")
+        intent = Paragraph(
+            f"Up to {units.plural(journal.keys, 'key')} will get back the deadline in {path}: "
+            "those that still have the one that rejitter gave them, and would not expire at once."
+        )
+        plan = Document(f"Plan to undo on {deployment.address}", [intent])
+        if not run.consent("Restore them?", result_data(Result(journal.keys), path), plan):
+            return Exit.DONE
+        with ProgressLine("Restoring") as progress:
+            result = undo(deployment, nodes, journal, max_lag_s, progress)
+    return _finish(run, {}, result, path)
+
+
+def _finish(
+    run: "Invocation", data: dict[str, object], result: "Result", journal: Path | None
+) -> Exit:
+    from cachectl.rejitter.document import how_far, result_data, result_document
+
+    run.emit(
+        data | result_data(result, journal), lambda: result_document(result, journal, run.pasteable)
+    )
+    if result.failure:
+        raise CannotFinish(result.failure, f"{how_far(result)} Running it again is safe.")
+    return Exit.INTERRUPTED if result.interrupted else Exit.DONE

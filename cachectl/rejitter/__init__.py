@@ -1,0 +1,1 @@
+"""Spreads the deadlines of live keys: plan, apply with a journal, undo."""

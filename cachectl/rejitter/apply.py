@@ -1,0 +1,112 @@
+"""Carries out a plan, or reverses a journal."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from itertools import compress
+from typing import TypeVar
+
+import numpy as np
+
+from cachectl.errors import CannotFinish
+from cachectl.keyspace.forecast import ExpiryCounter, Forecast, Integers
+from cachectl.rejitter.deadlines import Deadlines, Outcome
+from cachectl.rejitter.journal import Changes, Journal
+from cachectl.rejitter.plan import Plan
+from cachectl.rejitter.request import decide
+from cachectl.report.progress import ProgressLine
+from cachectl.servers.interrupts import deferred_interrupt
+from cachectl.servers.replica_lag import LagWatch
+from cachectl.servers.topology import Deployment
+
+Chunk = TypeVar("Chunk")
+
+
+@dataclass
+class Result:
+    matched: int
+    outcomes: Counter[Outcome] = field(default_factory=Counter)
+    before: Forecast | None = None
+    after: Forecast | None = None
+    interrupted: bool = False
+    failure: str | None = None
+
+
+def apply(plan: Plan, journal: Journal, max_lag_s: float, progress: ProgressLine) -> Result:
+    request, start_ms = plan.request, plan.nodes[0].node.now_ms()
+    before, after = ExpiryCounter(start_ms), ExpiryCounter(start_ms)
+
+    def change(node: Deadlines, names: list[bytes]) -> Integers:
+        old_ms, hashes = node.read(names), request.spread.hashes(names)
+        outcomes, new_ms = decide(request, names, hashes, old_ms, node.node.now_ms())
+        if (moving := outcomes == Outcome.CHANGED).any():
+            changes = Changes(
+                list(compress(names, moving.tolist())), old_ms[moving], new_ms[moving]
+            )
+            journal.append(changes)
+            outcomes[moving] = node.swap(
+                changes.names,
+                changes.old_ms,
+                changes.new_ms,
+                spare_streams=not request.include_state,
+            )
+        final_ms = np.where(outcomes == Outcome.CHANGED, new_ms, old_ms)
+        before.add(old_ms[old_ms >= 0])
+        after.add(
+            final_ms[(final_ms >= 0) & ~np.isin(outcomes, (Outcome.VANISHED, Outcome.REWRITTEN))]
+        )
+        return outcomes
+
+    journal.reserve(plan.spool.keys, plan.spool.name_bytes)
+    result = Result(plan.matched, plan.skipped_by_name.copy())
+    chunks = ((plan.nodes[place], names) for place, names in plan.spool if names)
+    _work(chunks, change, result, max_lag_s, progress)
+    result.before, result.after = before.forecast(), after.forecast()
+    return result
+
+
+def undo(
+    deployment: Deployment,
+    nodes: list[Deadlines],
+    journal: Journal,
+    max_lag_s: float,
+    progress: ProgressLine,
+) -> Result:
+    def chunks() -> Iterator[tuple[Deadlines, Changes]]:
+        # Newest first, so that a key that several runs moved walks all the way back.
+        for changes in journal.newest_first():
+            owners = [deployment.node_for(name) for name in changes.names]
+            for node in nodes:
+                if any(own := [owner is node.node for owner in owners]):
+                    names = list(compress(changes.names, own))
+                    yield node, Changes(names, changes.old_ms[own], changes.new_ms[own])
+
+    def restore(node: Deadlines, changes: Changes) -> Integers:
+        return node.swap(changes.names, changes.new_ms, changes.old_ms, spare_streams=False)
+
+    result = Result(journal.keys)
+    _work(chunks(), restore, result, max_lag_s, progress)
+    return result
+
+
+def _work(
+    chunks: Iterator[tuple[Deadlines, Chunk]],
+    change: Callable[[Deadlines, Chunk], Integers],
+    result: Result,
+    max_lag_s: float,
+    progress: ProgressLine,
+) -> None:
+    watches: dict[Deadlines, LagWatch] = {}
+    with deferred_interrupt() as interrupt:
+        try:
+            for node, chunk in chunks:
+                watch = watches.setdefault(node, LagWatch(node.node, max_lag_s, progress.notice))
+                watch.wait(interrupt.is_set)
+                if interrupt.is_set():
+                    result.interrupted = True
+                    return
+                counts = np.bincount(change(node, chunk), minlength=len(Outcome)).tolist()
+                result.outcomes.update(dict(zip(Outcome, counts, strict=True)))
+                progress(result.outcomes.total(), result.matched)
+        except CannotFinish as error:
+            result.failure = str(error)

@@ -1,0 +1,126 @@
+"""Reads and swaps deadlines on one node, in short atomic calls."""
+
+import secrets
+from collections.abc import Callable
+from enum import IntEnum
+from importlib.resources import files
+from typing import Any
+
+import numpy as np
+
+from cachectl.errors import CannotFinish
+from cachectl.keyspace.forecast import Integers
+from cachectl.servers.link import Refusal, pack
+from cachectl.servers.throttle import Throttle
+from cachectl.servers.topology import Node
+
+NO_TTL, GONE, DENIED, MOVED = -1, -2, -3, -4
+LEAST_TTL_MS = 1000
+# A key that lives longer than any lease is not there for the lease's sake, so its first bytes
+# need not be read.
+_LONGEST_LEASE_MS = 60_000
+_KEYS_A_CALL = 250
+_KEYS_A_TURN = 1000
+_SCRIPT = files(__package__).joinpath("deadlines.lua").read_bytes()
+
+
+class Outcome(IntEnum):
+    """The first six are deadlines.lua's. All but the first are reasons for a skip."""
+
+    CHANGED = 0
+    VANISHED = 1
+    REWRITTEN = 2
+    EXPIRING = 3
+    LEASE = 4
+    STATE = 5
+    NO_TTL = 6
+    HAS_TTL = 7
+    ALREADY_SPREAD = 8
+    INDEX = 9
+    CACHECTL = 10
+    EXCEPTED = 11
+    DENIED = 12
+    MOVED = 13
+
+    @property
+    def reason(self) -> str:
+        return self.name.lower().replace("_", "-")
+
+
+class Deadlines:
+    """Checks at once that the server allows everything that a swap will need."""
+
+    def __init__(self, node: Node, max_load: float, *, clustered: bool) -> None:
+        self.node = node
+        self.throttle = Throttle(max_load, node.round_trips_s[0])
+        self._link = link = node.open_link()
+        self._keys_a_call = 1 if clustered else _KEYS_A_CALL
+        self.keeps_usage = not isinstance(link.attempt("CLIENT", "NO-TOUCH", "ON"), Refusal)
+        self._sha = link.call("SCRIPT", "LOAD", _SCRIPT)
+        link.call("TIME")
+        link.call("EVALSHA", self._sha, 0, "cachectl:read", "PTTL")
+        self._reader = "PTTL" if self._refusal("PEXPIRETIME") else "PEXPIRETIME"
+        self.require("PEXPIREAT", 1)
+
+    def _refusal(self, command: str, *arguments: int) -> Refusal | None:
+        """Tries it on a key that does not exist."""
+        reply = self._link.attempt(command, f"cachectl:{secrets.token_hex(16)}", *arguments)
+        return reply if isinstance(reply, Refusal) and _marker(reply) is None else None
+
+    def require(self, command: str, *arguments: int) -> None:
+        self._link.expect(command, self._refusal(command, *arguments))
+
+    def read(self, names: list[bytes]) -> Integers:
+        """Each key's deadline, or NO_TTL, GONE, DENIED or MOVED."""
+        return self._run(names, lambda *_: ("cachectl:read", self._reader))
+
+    def swap(
+        self, names: list[bytes], old_ms: Integers, new_ms: Integers, *, spare_streams: bool
+    ) -> Integers:
+        """The `Outcome` of giving each key its new deadline, if it still has the old one."""
+        pairs = np.column_stack([old_ms, new_ms]).astype("<f8")
+        rest = (_LONGEST_LEASE_MS, LEAST_TTL_MS, int(spare_streams))
+        outcomes = self._run(
+            names,
+            lambda start, stop: ("cachectl:swap", self._reader, pairs[start:stop].tobytes(), *rest),
+        )
+        outcomes[outcomes == DENIED] = Outcome.DENIED
+        outcomes[outcomes == MOVED] = Outcome.MOVED
+        return outcomes
+
+    def _run(
+        self, names: list[bytes], arguments: Callable[[int, int], tuple[Any, ...]]
+    ) -> Integers:
+        def call(start: int, stop: int, size: int) -> list[int]:
+            spans = [(at, min(at + size, stop)) for at in range(start, stop, size)]
+            payload = b"".join(
+                pack("EVALSHA", self._sha, end - at, *names[at:end], *arguments(at, end))
+                for at, end in spans
+            )
+            with self.throttle.turn():
+                self._link.send(payload)
+                replies = self._link.read(len(spans))
+            results: list[int] = []
+            for (at, end), reply in zip(spans, replies, strict=True):
+                if not isinstance(reply, Refusal):
+                    results += reply
+                elif end - at > 1 and (_marker(reply) or reply.code == "CROSSSLOT"):
+                    results += call(at, end, 1)  # refused before it ran, for one key's sake
+                elif marker := _marker(reply):
+                    results.append(marker)
+                else:
+                    raise CannotFinish(f"{self.node.endpoint} answered {reply}")
+            return results
+
+        turn = max(len(names), 1) if self.throttle.unlimited else _KEYS_A_TURN
+        results: list[int] = []
+        for start in range(0, len(names), turn):
+            results += call(start, min(start + turn, len(names)), self._keys_a_call)
+        return np.fromiter(results, np.int64, len(names))
+
+
+def _marker(refusal: Refusal) -> int | None:
+    """Whether the refusal is about the key, and not the command."""
+    if refusal.code == "NOPERM" and "to access" in str(refusal):
+        return DENIED
+    return MOVED if refusal.code in ("MOVED", "ASK") else None

@@ -1,0 +1,157 @@
+"""A plan or a result, as a document and as JSON data."""
+
+from collections import Counter
+from collections.abc import Iterator
+from difflib import get_close_matches
+from pathlib import Path
+
+from cachectl.keyspace.chart import compared
+from cachectl.keyspace.summary import Keyspace
+from cachectl.rejitter.apply import Result
+from cachectl.rejitter.deadlines import Outcome
+from cachectl.rejitter.plan import FamilyPlan, Plan
+from cachectl.report.model import Block, Code, Document, Facts, Paragraph, Table
+from cachectl.servers.pasteable import Pasteable
+from cachectl.units import format_duration, plural
+
+_MOST_FAMILIES = 12
+_WHY = {
+    Outcome.VANISHED: "deleted or expired meanwhile",
+    Outcome.REWRITTEN: "given another deadline meanwhile",
+    Outcome.EXPIRING: "too close to expiry",
+    Outcome.LEASE: "leased by cachectl.client",
+    Outcome.STATE: "locks, logins, jobs or other state (see --include-state)",
+    Outcome.NO_TTL: "no TTL (see --set-missing)",
+    Outcome.HAS_TTL: "the TTL can stay as it is",
+    Outcome.ALREADY_SPREAD: "already in place",
+    Outcome.INDEX: "indexes for invalidation",
+    Outcome.CACHECTL: "cachectl's own keys",
+    Outcome.EXCEPTED: "matched by --except",
+    Outcome.DENIED: "denied by the ACL (grant ~*)",
+    Outcome.MOVED: "moved to another shard; run it again",
+}
+
+
+def _skipped(outcomes: Counter[Outcome]) -> dict[str, int]:
+    return {outcome.reason: count for outcome, count in outcomes.most_common() if outcome and count}
+
+
+def _skip_facts(outcomes: Counter[Outcome]) -> Iterator[Facts]:
+    skips = [(outcome, count) for outcome, count in outcomes.most_common() if outcome and count]
+    if skips:
+        yield Facts([(f"{count:,} skipped", _WHY[outcome]) for outcome, count in skips])
+
+
+def plan_data(plan: Plan) -> dict[str, object]:
+    spread = plan.request.spread
+    return {
+        "command": "rejitter",
+        "pattern": plan.request.pattern,
+        "direction": spread.direction,
+        "window_seconds": spread.seconds,
+        "window_share": None if spread.seconds else spread.share,
+        "matched": plan.matched,
+        "changed": 0,
+        "planned": plan.expected[Outcome.CHANGED],
+        "skipped": _skipped(plan.expected),
+        "journal": None,
+        "sampled": plan.sampled,
+        "peak_per_second": {"before": plan.before.peak_per_s, "after": plan.after.peak_per_s},
+        "families": [
+            {
+                "pattern": each.family.pattern,
+                "kind": each.family.kind,
+                "keys": each.outcomes.total(),
+                "planned": each.outcomes[Outcome.CHANGED],
+            }
+            for each in plan.families
+        ],
+    }
+
+
+def plan_document(plan: Plan) -> Document:
+    request, planned = plan.request, plan.expected[Outcome.CHANGED]
+    actions = [] if request.missing_only else [f"Each deadline moves {request.spread}."]
+    if request.set_missing_s:
+        ttl = format_duration(request.set_missing_s)
+        actions.append(f"A key with no TTL gets {ttl}, jittered.")
+    summary = f"{'About ' * plan.sampled}{planned:,} of {plural(plan.matched, 'key')} will change."
+    blocks: list[Block] = [
+        Paragraph("Nothing to change." if plan.idle else " ".join([summary, *actions])),
+        Table(
+            ("Family", "Kind", "Keys", "To change"),
+            [_family_row(each) for each in plan.families[:_MOST_FAMILIES]],
+            text_columns=2,
+        ),
+    ]
+    if len(plan.families) > _MOST_FAMILIES:
+        more = len(plan.families) - _MOST_FAMILIES
+        blocks.append(Paragraph(f"And {more} smaller families; --format json lists them.", "quiet"))
+    blocks += _skip_facts(plan.expected)
+    if not plan.idle:
+        blocks += compared(plan.before, plan.after, "Expected after")
+        if plan.sampled:
+            note = "TTLs were sampled, so these are estimates, and a low peak is overstated."
+            blocks.append(Paragraph(note, "quiet"))
+        if not all(node.keeps_usage for node in plan.nodes):
+            note = "Without CLIENT NO-TOUCH (Redis 7.2), each changed key will count as just used."
+            blocks.append(Paragraph(note, "warning"))
+    return Document(f"Plan for {request.pattern} on {plan.nodes[0].node.address}", blocks)
+
+
+def _family_row(plan: FamilyPlan) -> tuple[str, ...]:
+    keys, planned = plan.outcomes.total(), plan.outcomes[Outcome.CHANGED]
+    return plan.family.pattern, plan.family.kind, f"{keys:,}", f"{planned:,}"
+
+
+def near_patterns(pattern: str, keyspace: Keyspace) -> list[str]:
+    patterns = [stats.pattern for stats in keyspace.families]
+    by_lower = {each.lower(): each for each in patterns}
+    near = get_close_matches(pattern.lower(), by_lower, n=5, cutoff=0.5)
+    return [by_lower[each] for each in near] or patterns[:5]
+
+
+def no_match_document(pattern: str, near: list[str]) -> Document:
+    blocks: list[Block] = [Paragraph(f"No key matches {pattern}.", "warning")]
+    if near:
+        blocks += [Paragraph("These families exist:"), Code(near)]
+    else:
+        blocks.append(Paragraph("This database is empty; -n chooses another."))
+    return Document("", blocks)
+
+
+def result_data(result: Result, journal: Path | None) -> dict[str, object]:
+    data: dict[str, object] = {
+        "command": "rejitter",
+        "matched": result.matched,
+        "changed": result.outcomes[Outcome.CHANGED],
+        "skipped": _skipped(result.outcomes),
+        "journal": journal and str(journal),
+        "complete": not (result.interrupted or result.failure),
+    }
+    if result.before and result.after:
+        peaks = {"before": result.before.peak_per_s, "after": result.after.peak_per_s}
+        data |= {"peak_per_second": peaks, "sampled": False}
+    return data
+
+
+def result_document(result: Result, journal: Path | None, paste: Pasteable) -> Document:
+    """Of an undo if the result has no forecast."""
+    verb = "Changed" if result.after else "Restored"
+    done = f"{verb} {result.outcomes[Outcome.CHANGED]:,} of {plural(result.matched, 'key')}."
+    stopped = result.interrupted or result.failure
+    blocks: list[Block] = [Paragraph(done, "warning" if stopped else "good")]
+    if stopped:
+        blocks.append(Paragraph(f"{how_far(result)} Running it again is safe."))
+    blocks += _skip_facts(result.outcomes)
+    if result.before and result.after and journal:
+        blocks += compared(result.before, result.after, "After, as measured")[1:]
+        blocks += [
+            Paragraph("To undo:"),
+            Code([paste.cachectl("rejitter", "--undo", str(journal))]),
+        ]
+    return Document("", blocks)
+
+
+def how_far(result: Result) -> str:
+    return f"It stopped after {result.outcomes.total():,} of {plural(result.matched, 'key')}."
