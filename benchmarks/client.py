@@ -72,6 +72,7 @@ class Driver:
             time.sleep(max(0, start_at - time.time()))
             self.get(key, load)
             latencies.append(time.time() - start_at)
+            time.sleep(0.05)  # or this thread's teardown would delay the callers still waking
 
         async def call_async():
             await asyncio.sleep(start_at - time.time())

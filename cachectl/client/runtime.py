@@ -135,16 +135,21 @@ async def _within(timeout_s: float, wait: Callable[[], Coroutine[Any, Any, objec
 
 
 class _TaskSignal:
-    __slots__ = ("_event",)
+    """Builds its event only if someone waits, which for most flights nobody does."""
 
-    def __init__(self) -> None:
-        self._event = asyncio.Event()
+    _is_set = False
+    _event: asyncio.Event | None = None
 
     def set(self) -> None:
-        self._event.set()
+        self._is_set = True
+        if self._event:
+            self._event.set()
 
     async def wait(self, timeout_s: float) -> bool:
-        return self._event.is_set() or await _within(timeout_s, self._event.wait)
+        if not self._is_set:
+            self._event = self._event or asyncio.Event()
+            await _within(timeout_s, self._event.wait)
+        return self._is_set
 
 
 class _TaskSlots:

@@ -2,7 +2,11 @@
 
 import pytest
 
-from cachectl.client import InvalidationFailed, bus
+from cachectl.client import InvalidationFailed, Settings, bus
+from cachectl.client.entry import FREE, VALUE, Entry
+from cachectl.client.local import LocalState
+from cachectl.client.runtime import Threads
+from cachectl.client.telemetry import Family
 from cachectl.sandbox.processes import wait_until
 from tests.client.support import Origin, calls, never
 
@@ -138,3 +142,19 @@ def test_no_failed_eviction_goes_unmentioned(open_sync, proxy, caplog):
         cache.invalidate("b")
     cache.close()
     assert "1 evictions that Redis never confirmed" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("meanwhile", "kept"),
+    [
+        (lambda local: local.evict(["other"]), ["k"]),
+        (lambda local: local.evict(["k"]), []),
+        (lambda local: local.reset(trusted=True), []),
+    ],
+)
+def test_a_reply_that_an_eviction_overtook_is_not_kept(meanwhile, kept):
+    local = LocalState(Settings(bus=False), Threads())
+    flight, _ = local.board("k", Family("*"), now=0, give_up_at=1)
+    meanwhile(local)
+    local.land(flight, Entry(VALUE, FREE, 0, b"", b"1", fresh_s=300), true_at=0, keep=True)
+    assert list(local.copies) == kept

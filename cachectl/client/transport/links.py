@@ -9,7 +9,7 @@ from redis.exceptions import ResponseError
 
 Command = tuple[bytes | str | int, ...]
 
-_TIMEOUT_STEPS = 5
+_TIMEOUT_STEPS = 10
 _PIECE_BYTES = 65_536
 
 
@@ -62,40 +62,50 @@ class BlockingLink:
 
 
 class AsyncLink:
-    """Keeps the time itself, since redis-py takes a blocked event loop for a silent server."""
+    """Keeps the time itself, since redis-py takes a blocked event loop for a silent server.
+
+    Time runs in steps, so a stall of the loop uses up only one. A busy link keeps one timer going
+    rather than setting one for each exchange.
+    """
 
     def __init__(self, connection: Any) -> None:
         self._connection = connection
         self._timeout_s = connection.socket_timeout
         connection.socket_timeout = connection.socket_connect_timeout = None
+        self._limit: asyncio.Timeout | None = None
+        self._timer: asyncio.TimerHandle | None = None
+        self._quiet_steps = 0
 
     async def exchange(self, commands: Sequence[Command]) -> list[Any]:
         replies: list[Any] = []
-        loop, step_s = asyncio.get_running_loop(), self._timeout_s / _TIMEOUT_STEPS
-        timer: asyncio.TimerHandle
-
-        def watch(steps_left: int, seen: int) -> None:
-            """Time runs in steps, so a stall of the loop uses up only one."""
-            nonlocal timer
-            if len(replies) > seen:  # a long batch that is moving has not timed out
-                steps_left = _TIMEOUT_STEPS
-            if steps_left > 1:
-                timer = loop.call_later(step_s, watch, steps_left - 1, len(replies))
-            else:
-                limit.reschedule(loop.time())
-
-        async with asyncio.timeout(None) as limit:
-            timer = loop.call_later(step_s, watch, _TIMEOUT_STEPS, 0)
-            try:
+        self._quiet_steps = 0
+        if self._timer is None:
+            self._set_timer()
+        try:
+            async with asyncio.timeout(None) as self._limit:
                 await self._connection.send_packed_command(_pack(commands), check_health=False)
                 for _ in commands:
                     try:
                         replies.append(await self._connection.read_response())
                     except ResponseError as error:
                         replies.append(error)
-            finally:
-                timer.cancel()
+                    self._quiet_steps = 0
+        finally:
+            self._limit = None
         return replies
+
+    def _set_timer(self) -> None:
+        step_s = self._timeout_s / _TIMEOUT_STEPS
+        self._timer = asyncio.get_running_loop().call_later(step_s, self._step)
+
+    def _step(self) -> None:
+        self._timer = None
+        if self._limit is not None:
+            self._quiet_steps += 1
+            if self._quiet_steps < _TIMEOUT_STEPS:
+                self._set_timer()
+            else:
+                self._limit.reschedule(0)
 
     async def send(self, commands: Sequence[Command]) -> None:
         async with asyncio.timeout(self._timeout_s):

@@ -53,10 +53,10 @@ class Node:
 
     async def execute(self, commands: Sequence[Command], lane: Lane = "normal") -> list[Any]:
         """A reply or an exception for each command."""
-        with STATE_LOCK:
-            trial = self.breaker_open and lane == "eviction" and not self._eviction_trying
-            if trial:
-                self._eviction_trying = True
+        trial = False
+        if self.breaker_open and lane == "eviction":
+            with STATE_LOCK:
+                trial, self._eviction_trying = not self._eviction_trying, True
         try:
             return await self._pooled(
                 commands, self._renewal_slot if lane == "renewal" else self._slots, trial

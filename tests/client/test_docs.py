@@ -1,0 +1,57 @@
+"""The library's pages say what the code does."""
+
+import re
+from dataclasses import asdict
+from pathlib import Path
+
+import psycopg
+
+from cachectl.client import Settings, bus
+from cachectl.client.entry import VALUE, pack
+from cachectl.client.telemetry import COUNTERS, LATENCIES
+from cachectl.sandbox.processes import wait_until
+from tests.client.support import never
+
+DOCS = Path(__file__).parents[2] / "docs"
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", (DOCS / page).read_text(), re.M | re.S)
+
+
+def test_the_guide_runs(url, admin, postgres):
+    with psycopg.connect(postgres.dsn, autocommit=True) as db:
+        db.execute("CREATE DATABASE library_guide")
+    scope = {"__name__": __name__, "redis_url": url, "dsn": postgres.dsn_for("library_guide")}
+    for example in blocks("library.md", "python"):
+        exec(example, scope)
+    assert admin.exists("member:8", "members:count") == 2
+
+
+def test_the_reference_lists_every_setting_and_counter():
+    page = (DOCS / "library-reference.md").read_text()
+    documented = dict(re.findall(r"^\| `(\w+)` \| `([^`]+)` \|", page, re.M))
+    assert documented == {name: repr(value) for name, value in asdict(Settings()).items()}
+    assert [name for name in COUNTERS + LATENCIES if f"`{name}`" not in page] == []
+
+
+def test_the_formats_examples_are_real(open_sync, admin):
+    (entry,), (message,) = blocks("entry-format.md", "hex"), blocks("entry-format.md", "json")
+    assert bytes.fromhex(entry) == pack(VALUE, 0.1, 0, b"12345678", b'{"id":7}')
+    admin.set("user:7", bytes.fromhex(entry))
+    assert open_sync().get_or_load("user:7", never, 300) == {"id": 7}
+    assert "".join(message.split()).encode() == bus.message("evict", ["user:7"])
+
+
+def test_the_listed_grants_are_enough(open_sync, server, caplog):
+    section = (DOCS / "library-reference.md").read_text().partition("## Access control")[2]
+    commands = [f"+{name}" for name in re.findall(r"`([A-Z]+)`", section)]
+    rules = ["on", ">pw", "resetchannels", "~k:*", *re.findall(r"`([~&].+?)`", section)]
+    with server.client() as client:
+        client.execute_command("ACL", "SETUSER", "app", *rules, *commands)
+        cache = open_sync(server.url.replace("//", "//app:pw@"))
+        cache.get_or_load("k:1", lambda: 1, 300)
+        wait_until(lambda: client.exists("cachectl:clients"), "a report")
+        assert cache.invalidate("k:1")
+        cache.close()
+        assert (client.acl_log(), client.keys(), caplog.text) == ([], [], "")
