@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator
+from contextlib import closing
 from dataclasses import dataclass, field
 from itertools import compress
 from typing import TypeVar
@@ -16,6 +17,7 @@ from cachectl.rejitter.plan import Plan
 from cachectl.rejitter.request import decide
 from cachectl.report.progress import ProgressLine
 from cachectl.servers.interrupts import deferred_interrupt
+from cachectl.servers.prefetch import ahead
 from cachectl.servers.replica_lag import LagWatch
 from cachectl.servers.topology import Deployment
 
@@ -32,35 +34,45 @@ class Result:
     failure: str | None = None
 
 
+@dataclass(frozen=True, eq=False)
+class _Prepared:
+    changes: Changes
+    outcomes: Integers  # these three are for the whole chunk
+    old_ms: Integers
+    new_ms: Integers
+
+
 def apply(plan: Plan, journal: Journal, max_lag_s: float, progress: ProgressLine) -> Result:
     request, start_ms = plan.request, plan.nodes[0].node.now_ms()
     before, after = ExpiryCounter(start_ms), ExpiryCounter(start_ms)
 
-    def change(node: Deadlines, names: list[bytes]) -> Integers:
+    def prepare(place: int, names: list[bytes]) -> tuple[Deadlines, _Prepared]:
+        node = plan.nodes[place]
         old_ms, hashes = node.read(names), request.spread.hashes(names)
         outcomes, new_ms = decide(request, names, hashes, old_ms, node.node.now_ms())
-        if (moving := outcomes == Outcome.CHANGED).any():
-            changes = Changes(
-                list(compress(names, moving.tolist())), old_ms[moving], new_ms[moving]
-            )
+        moving = outcomes == Outcome.CHANGED
+        changes = Changes(list(compress(names, moving.tolist())), old_ms[moving], new_ms[moving])
+        if changes.names:
             journal.append(changes)
-            outcomes[moving] = node.swap(
-                changes.names,
-                changes.old_ms,
-                changes.new_ms,
-                spare_streams=not request.include_state,
-            )
-        final_ms = np.where(outcomes == Outcome.CHANGED, new_ms, old_ms)
-        before.add(old_ms[old_ms >= 0])
-        after.add(
-            final_ms[(final_ms >= 0) & ~np.isin(outcomes, (Outcome.VANISHED, Outcome.REWRITTEN))]
+        return node, _Prepared(changes, outcomes, old_ms, new_ms)
+
+    def change(node: Deadlines, chunk: _Prepared) -> Integers:
+        changes, outcomes, old_ms = chunk.changes, chunk.outcomes, chunk.old_ms
+        outcomes[outcomes == Outcome.CHANGED] = node.swap(
+            changes.names, changes.old_ms, changes.new_ms, spare_streams=not request.include_state
         )
+        final_ms = np.where(outcomes == Outcome.CHANGED, chunk.new_ms, old_ms)
+        known = (final_ms >= 0) & ~np.isin(outcomes, (Outcome.VANISHED, Outcome.REWRITTEN))
+        before.add(old_ms[old_ms >= 0])
+        after.add(final_ms[known])
         return outcomes
 
     journal.reserve(plan.spool.keys, plan.spool.name_bytes)
     result = Result(plan.matched, plan.skipped_by_name.copy())
-    chunks = ((plan.nodes[place], names) for place, names in plan.spool if names)
-    _work(chunks, change, result, max_lag_s, progress)
+    chunks = (prepare(place, names) for place, names in plan.spool if names)
+    # With no load limit, the next chunk is read and journalled while the server swaps this one.
+    with closing(ahead(chunks) if request.max_load >= 1 else chunks) as ready:
+        _work(ready, change, result, max_lag_s, progress)
     result.before, result.after = before.forecast(), after.forecast()
     return result
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from cachectl.errors import CannotFinish
 from cachectl.keyspace.forecast import Integers
-from cachectl.servers.link import Refusal, pack
+from cachectl.servers.link import Link, Refusal, pack
 from cachectl.servers.throttle import Throttle
 from cachectl.servers.topology import Node
 
@@ -54,6 +54,7 @@ class Deadlines:
         self.node = node
         self.throttle = Throttle(max_load, node.round_trips_s[0])
         self._link = link = node.open_link()
+        self._reading_link = node.open_link()  # so that another thread can read ahead
         self._keys_a_call = 1 if clustered else _KEYS_A_CALL
         self.keeps_usage = not isinstance(link.attempt("CLIENT", "NO-TOUCH", "ON"), Refusal)
         self._sha = link.call("SCRIPT", "LOAD", _SCRIPT)
@@ -72,7 +73,7 @@ class Deadlines:
 
     def read(self, names: list[bytes]) -> Integers:
         """Each key's deadline, or NO_TTL, GONE, DENIED or MOVED."""
-        return self._run(names, lambda *_: ("cachectl:read", self._reader))
+        return self._run(self._reading_link, names, lambda *_: ("cachectl:read", self._reader))
 
     def swap(
         self, names: list[bytes], old_ms: Integers, new_ms: Integers, *, spare_streams: bool
@@ -81,6 +82,7 @@ class Deadlines:
         pairs = np.column_stack([old_ms, new_ms]).astype("<f8")
         rest = (_LONGEST_LEASE_MS, LEAST_TTL_MS, int(spare_streams))
         outcomes = self._run(
+            self._link,
             names,
             lambda start, stop: ("cachectl:swap", self._reader, pairs[start:stop].tobytes(), *rest),
         )
@@ -89,7 +91,7 @@ class Deadlines:
         return outcomes
 
     def _run(
-        self, names: list[bytes], arguments: Callable[[int, int], tuple[Any, ...]]
+        self, link: Link, names: list[bytes], arguments: Callable[[int, int], tuple[Any, ...]]
     ) -> Integers:
         def call(start: int, stop: int, size: int) -> list[int]:
             spans = [(at, min(at + size, stop)) for at in range(start, stop, size)]
@@ -98,8 +100,8 @@ class Deadlines:
                 for at, end in spans
             )
             with self.throttle.turn():
-                self._link.send(payload)
-                replies = self._link.read(len(spans))
+                link.send(payload)
+                replies = link.read(len(spans))
             results: list[int] = []
             for (at, end), reply in zip(spans, replies, strict=True):
                 if not isinstance(reply, Refusal):
