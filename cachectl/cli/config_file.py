@@ -60,7 +60,7 @@ def _read(path: Path) -> Table | None:
 
 def _config(table: Table) -> Config:
     table.allow("version", "url", "dsn", "families", "thresholds", "waivers")
-    if table.values.get("version", VERSION) != VERSION:
+    if str(table.values.get("version", VERSION)) != str(VERSION):
         table.fail(f"this cachectl reads version {VERSION} only", "Upgrade cachectl.")
     families = tuple(map(_family, table.tables("families")))
     patterns = [family.pattern for family in families]

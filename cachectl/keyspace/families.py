@@ -14,6 +14,7 @@ from cachectl.keyspace.words import ID, OPEN
 
 MAX_FAMILIES = 500
 _MAX_SLOTS = 2000
+_PLAIN_WORDS = b"(?![a-z -]*(?:lock|mutex|queue|sess|token))[a-z -]+"
 _BATCH = 1000
 _MAX_REMEMBERED = 50_000
 
@@ -44,7 +45,7 @@ class _Slots(dict[bytes, int]):
         shapes = [s for s in self.by_shape if s.count(OPEN) == 1 and ID not in s and s != OPEN]
         shapes = sorted(shapes, key=len, reverse=True)[:32]
         self._folded = [self.by_shape[shape] for shape in shapes]
-        regexes = (b"(%b)" % re.escape(shape).replace(OPEN, b"[a-z -]+") for shape in shapes)
+        regexes = (b"(%b)" % re.escape(shape).replace(OPEN, _PLAIN_WORDS) for shape in shapes)
         self._match_folded = re.compile(b"|".join([*regexes, b"(?!)"])).fullmatch
 
     def __missing__(self, squeezed: bytes) -> int:

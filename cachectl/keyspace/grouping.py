@@ -12,13 +12,15 @@ from statistics import median
 
 from cachectl.keyspace.affixes import resolve_stems, templates_for
 from cachectl.keyspace.kinds import Role, role_of
-from cachectl.keyspace.words import ID, OPEN
+from cachectl.keyspace.words import ID, OPEN, TEXT
 
 _LARGE_CROWD = 200
 _WILDCARD = re.compile(rb"[\xfd-\xff]")
 _HAS_WORD = re.compile(rb"(?<![A-Za-z])[A-Za-z]++(?!\xfd)|[\x80-\xf7]")
 _ODD_WORD = re.compile(rb"[a-z][A-Z]|[A-Za-z]{16}")
 _CODE = re.compile(rb"[a-z]{2}(?:[-_][A-Za-z]{2})?|[A-Z]{2,3}")  # locales, countries, currencies
+# Many different things continue with these, where one thing's many tenants continue with others.
+_COMMON_SEQUEL = re.compile(rb"(?:id|pk|list|all|count|detail|page|lock|meta|v\d+|by.*)\xff?")
 # How a branch continues, when not with a word.
 _ENDS, _ONLY_IDS = b"", ID
 
@@ -96,8 +98,8 @@ def _fold(branches: dict[bytes, _Branch], depth: int, final: bool) -> dict[bytes
     named = {name: branch for name, branch in branches.items() if _HAS_WORD.search(name)}
     known = [name for name in hosts if OPEN in name]
     crowd = _crowd(named, hosts, path, final) - set(known)
-    large = len(crowd) >= _LARGE_CROWD or (depth > 0 and OPEN in hosts)
-    if depth and final and (large or path[-1] == OPEN):
+    large = len(crowd) >= _LARGE_CROWD or (depth > 0 and (OPEN in hosts or TEXT in hosts))
+    if depth and final and (large or path[-1] in (OPEN, TEXT)):
         # Text with a colon in it leaves a few odd branches beside and below the crowd.
         crowd |= {
             name
@@ -106,16 +108,27 @@ def _fold(branches: dict[bytes, _Branch], depth: int, final: bool) -> dict[bytes
             and all(role_of(b":".join(e.segments[depth:])) is Role.CACHE for e in branch.entries)
         }
     known += [n.replace(ID, OPEN) for n, host in hosts.items() if host.keys >= 8 and n not in crowd]
-    names = templates_for(sorted(crowd), known, first=depth == 0)
-    if final:
-        names = _strays(hosts, named) | names
-    if large and (depth or len(crowd) > 2000):
-        return names  # among so many, "lock" is a word that somebody searched for
 
     def kind(segment: bytes) -> str:
         return role_of(b":".join([*path, segment])).kind
 
-    return {old: new for old, new in names.items() if kind(old) == kind(new)}
+    plain = kind(OPEN)
+    marked = sorted(name for name in crowd if kind(name) != plain)
+    names = templates_for(sorted(crowd.difference(marked)), known, first=depth == 0)
+    templates = templates_for(marked, [each for each in known if kind(each) != plain], first=True)
+    sizes = Counter(templates.values())
+    for name, template in templates.items():
+        # In a search or a slug, "lock" is a word like any other, unless many end in it.
+        prose = large and depth > 0 and (TEXT in hosts or b"-" in name)
+        usual = template in hosts or sizes[template] >= 0.01 * len(crowd)
+        if kind(template) == kind(name) and (usual or not prose):
+            names[name] = template
+        elif prose:
+            names[name] = OPEN
+    if final:
+        strays = _strays(hosts, named).items()
+        names = {old: new for old, new in strays if kind(old) == kind(new)} | names
+    return names
 
 
 def _crowd(
@@ -136,6 +149,8 @@ def _crowd(
             crowd.update(names if worded else _without_outliers(names, named))
         if not final:
             continue
+        if worded and len(names) >= 30 and not _COMMON_SEQUEL.fullmatch(sequel):
+            crowd.update(names)
         if worded and ((tenants and len(names) >= 8) or (path and sequel in folded)):
             crowd.update(names)
         rare = [name for name in names if named[name].rare]

@@ -1,6 +1,7 @@
 """Key names for reports: plain ids stay, so that a key can be found; secrets do not."""
 
 import re
+from collections.abc import Callable
 
 from cachectl.keyspace import words
 from cachectl.keyspace.kinds import has_secret_marker, role_of
@@ -8,11 +9,13 @@ from cachectl.keyspace.shapes import MAX_NAME_BYTES, canonical, shape_of, squeez
 from cachectl.keyspace.words import ID
 from cachectl.text import escape
 
+ShowKey = Callable[[bytes], str]  # `mask`, unless the user asks for whole names
+
 _HIDDEN = b"<hidden>"
 _TOKEN_TAIL = re.compile(rb"<hidden>[a-z0-9_+/=-]*[A-Z][\w+/=-]*")
 _RUN = re.compile(rb"(?<![a-z])[a-z]*+[A-Z0-9][\w+-]{11,}")
 _IPV4 = re.compile(rb"(?<![0-9])\d{1,3}(?:[._-]\d{1,3}){3}(?![0-9])")
-_PHONE = re.compile(rb"\+\d[\d ().-]{5,}\d|(?<![0-9])\d{3}[ .-]\d{3}[ .-]\d{4}(?![0-9])")
+_PHONE = re.compile(rb"\+\d[\d ().-]{5,}\d|(?<![0-9])\d{3}[ .-]\d{2,3}[ .-]\d{4}(?![0-9])")
 # Up to nine digits is a row's id. Ten can be a phone or card number.
 _HARMLESS = re.compile(rb"(?:[A-Za-z]{0,2}(?:\d{1,9}|\d{4}-\d\d-\d\d)(?:[:_./-]|\Z)){1,3}|\w{1,4}")
 
@@ -26,10 +29,6 @@ def mask(key: bytes) -> str:
     shown = literals[0]
     for value, literal in zip(ids, literals[1:], strict=True):
         shown += _label(value, secret) + literal
-    if secret:  # a short token of plain letters has no wildcard, but it comes last
-        head, colon, last = shown.rpartition(b":")
-        if colon and len(literals) == 1 and has_secret_marker(head) and last:
-            shown = head + colon + _HIDDEN
     shown = _RUN.sub(_doubtful_run, _TOKEN_TAIL.sub(_HIDDEN, shown))
     return escape(words.WORD.sub(_long_word, shown))
 

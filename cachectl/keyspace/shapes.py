@@ -8,7 +8,7 @@ from functools import lru_cache
 
 from cachectl.keyspace import globs, words
 from cachectl.keyspace.kinds import ends_in_secret_marker
-from cachectl.keyspace.words import ID, OPEN, STEM
+from cachectl.keyspace.words import ID, OPEN, STEM, TEXT
 
 MAX_NAME_BYTES = 512  # the rest of a longer name counts as one id
 
@@ -29,7 +29,14 @@ _STEM = re.compile(rb"[A-Za-z][a-z]{2,11}")
 _CLEAN = re.compile(
     rb"[a-z]{2,}|[A-Z][a-z]{2,}|(?:[a-z]{3,})?(?:[A-Z][a-z]{3,})+|[A-Z]{3,}|v\d+|[\x80-\xf7]+"
 )
-_PLAIN = re.compile(rb"[a-z_.-]{1,15}")
+_PLAIN = re.compile(rb"[a-z]{1,8}(?:[_.-][a-z]{1,8})?")
+# What may follow "session" or "token" without being the secret itself.
+_AUTH_WORDS = re.compile(
+    rb"(?:(?:sessions?|tokens?|expires|expirations|index|locks?|data|count|active|users?|store|keys?"
+    rb"|access|refresh|blacklist|denylist|revoked|email|phone|password|reset|verification)[_.-]?)*"
+)
+_SECRET_WORD = re.compile(rb"(?<![a-z])(sess|session|token|reset|otp)([_.-])([a-z]{10,})\Z")
+_LOCK_SUFFIX = re.compile(rb"[_.~-](?:lock|mutex)\Z")
 _STEMS = re.compile(rb"[A-Za-z]*\xfd")
 _ADJACENT = re.compile(rb"[\xfe\xff](?:[^0-9A-Za-z\x80-\xff{}\[\]()]*[\xfe\xff])+")
 _TOKEN_DELIMITERS = b"-_+/="
@@ -44,10 +51,19 @@ def squeeze(keys: list[bytes]) -> list[bytes]:
 
 
 def shape_of(squeezed: bytes) -> bytes:
+    # An address, a URL or free text would take a lock's suffix along.
+    if squeezed.endswith((b"lock", b"mutex")) and (lock := _LOCK_SUFFIX.search(squeezed[-6:])):
+        name = squeezed.removesuffix(lock[0])
+        if not (lock[0].startswith(b"-") and 32 in name):
+            return _shape(name) + lock[0]
+    return _shape(squeezed)
+
+
+def _shape(squeezed: bytes) -> bytes:
     prefix, colon, last = squeezed.rpartition(b":")
     if colon and _SIMPLE.fullmatch(squeezed):  # a fast way to the same answer, for most tokens
         head, secret = _simple_prefix(prefix)
-        return head + _later_segment(last, secret)
+        return head + _later_segment(last, secret, True)
     head, name = b"", squeezed
     if name[:1] == b"\xac" and (java := _JAVA_STRING.match(name)):
         head, name = name[:5] + ID, name[java.end() :]
@@ -64,24 +80,29 @@ def shape_of(squeezed: bytes) -> bytes:
     return head + _segments(name)
 
 
-def _segments(name: bytes) -> bytes:
+def _segments(name: bytes, *, whole: bool = True) -> bytes:
     first, *rest = name.split(b":")
     segments = [_segment(first, True)]
-    for segment in rest:
-        segments.append(_later_segment(segment, ends_in_secret_marker(segments[-1])))
+    for place, segment in enumerate(rest, 1):
+        secret = ends_in_secret_marker(segments[-1])
+        segments.append(_later_segment(segment, secret, whole and place == len(rest)))
     return b":".join(segments)
 
 
 @lru_cache(maxsize=1024)
 def _simple_prefix(prefix: bytes) -> tuple[bytes, bool]:
-    shape = _segments(prefix)
+    shape = _segments(prefix, whole=False)
     return shape + b":", ends_in_secret_marker(shape.rpartition(b":")[2])
 
 
-def _later_segment(segment: bytes, after_secret_marker: bool) -> bytes:
-    if 32 in segment:  # free text
-        return OPEN
-    return ID if after_secret_marker and not _is_plain(segment) else _segment(segment, False)
+def _later_segment(segment: bytes, after_secret_marker: bool, last: bool) -> bytes:
+    if 32 in segment:
+        return TEXT
+    if after_secret_marker and not (
+        _AUTH_WORDS.fullmatch(segment) or (not last and _is_plain(segment))
+    ):
+        return ID
+    return ID if 46 in segment and words.HOST.fullmatch(segment) else _segment(segment, False)
 
 
 def _is_text(name: bytes) -> bool:
@@ -103,13 +124,15 @@ def _cut_binary(name: bytes) -> bytes:
 
 
 def _is_plain(segment: bytes) -> bool:
-    return not segment or bool(_PLAIN.fullmatch(segment) and words.vowel_share(segment) >= 0.2)
+    return bool(_PLAIN.fullmatch(segment) and words.vowel_share(segment) >= 0.2)
 
 
 @lru_cache(maxsize=4096)
 def _segment(segment: bytes, first: bool) -> bytes:
     if segment.isalnum():
         return _word(segment)[0]
+    if secret := _SECRET_WORD.search(segment):
+        segment = segment if _AUTH_WORDS.fullmatch(secret[3]) else segment[: secret.start(3)] + ID
     if 64 in segment or b"%40" in segment:
         segment = words.EMAIL.sub(_prefixed_address if first else ID, segment)
     if segment.count(b"-") >= 4:
@@ -122,7 +145,8 @@ def _segment(segment: bytes, first: bool) -> bytes:
     parts[1::2] = [shape for shape, _ in judged]
     if any(random for _, random in judged):
         _swallow_token(parts, [2 * n + 1 for n, (_, random) in enumerate(judged) if random])
-    return _collapse(b"".join(parts))
+    shape = _collapse(b"".join(parts))
+    return shape[1:] if shape[:2] in (b"-" + ID, b"+" + ID) else shape  # a number's sign
 
 
 def _one_word_if_random(run: re.Match[bytes]) -> bytes:

@@ -177,8 +177,10 @@ class Tally:
             for name, column in sorted(self._type_ids.items(), key=lambda item: -counts[item[1]])
             if counts[column]
         }
-        if list(types) == ["stream"] and family.role is Role.CACHE and not family.declared:
-            family = replace(family, role=Role.QUEUE)  # a log, whatever its name
+        lone_list = list(types) == ["list"] and observed[_NO_TTL] == observed[_KEYS] == 1
+        queue = list(types) == ["stream"] or (lone_list and "*" not in family.pattern)
+        if queue and family.role is Role.CACHE and not family.declared:
+            family = replace(family, role=Role.QUEUE)  # whatever its name
         return FamilyStats(
             family,
             keys=sums[_KEYS],

@@ -6,10 +6,14 @@ import re
 ID = b"\xff"  # an id, known from its spelling
 OPEN = b"\xfe"  # words that grouping found to be values
 STEM = b"\xfd"  # an id; the letters before it are either a prefix or its own start
+TEXT = OPEN + b" " + OPEN  # words with spaces, such as a search
 
 WORD = re.compile(rb"([0-9A-Za-z\x80-\xff]+)")
 EMAIL = re.compile(
     rb"(?<![\w.+'\x80-\xff-])[\w.+'\x80-\xff-]++(?:@|%40)[\w\x80-\xff-]++(?:\.[\w\x80-\xff-]+)*"
+)
+HOST = re.compile(
+    rb"(?:[a-z0-9\xff-]+\.)+(?:com|net|org|io|co|dev|info|edu|gov|uk|de|fr|nl|jp|cn|ru|br|au|ca|eu)"
 )
 URL = re.compile(rb"(?<![a-z])[a-z]++://.*?(?=:[a-z]+\Z|\Z)", re.DOTALL)
 # The first group must hold a digit or be a local prefix, to leave `feed::42` alone.

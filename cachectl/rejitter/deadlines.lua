@@ -36,10 +36,10 @@ local pairs_of_doubles, longest_lease, least_ttl = ARGV[3], tonumber(ARGV[4]), t
 local spare_streams, unpack = ARGV[6] == '1', struct.unpack
 
 -- cachectl.client keeps its lease in the first six bytes of an entry.
-local function leased(key)
-  return call('TYPE', key).ok == 'string'
-    and string.find(call('GETRANGE', key, 0, 5), '^\255CC..[^%-]')
-    or false
+local function lease_check(key)
+  local head = redis.pcall('GETRANGE', key, 0, 5)
+  if type(head) == 'string' then return string.find(head, '^\255CC..[^%-]') and LEASE end
+  return not string.find(head.err, 'WRONGTYPE') and EXPIRING -- denied, so there is no telling
 end
 
 for i = 1, #KEYS do
@@ -54,10 +54,9 @@ for i = 1, #KEYS do
     result = EXPIRING
   elseif old == -1 and spare_streams and call('TYPE', key).ok == 'stream' then
     result = STATE
-  elseif old ~= -1 and old <= now + longest_lease and leased(key) then
-    result = LEASE
   else
-    call('PEXPIREAT', key, new)
+    result = old ~= -1 and old <= now + longest_lease and lease_check(key) or CHANGED
+    if result == CHANGED then call('PEXPIREAT', key, new) end
   end
   results[i] = result
 end

@@ -61,6 +61,7 @@ class Deadlines:
         link.call("TIME")
         link.call("EVALSHA", self._sha, 0, "cachectl:read", "PTTL")
         self._reader = "PTTL" if self._refusal("PEXPIRETIME") else "PEXPIRETIME"
+        self.require(self._reader)
         self.require("PEXPIREAT", 1)
 
     def _refusal(self, command: str, *arguments: int) -> Refusal | None:

@@ -14,7 +14,7 @@ from cachectl.keyspace import globs
 from cachectl.keyspace.families import Family, group_names
 from cachectl.keyspace.forecast import ExpiryCounter, Forecast, Integers
 from cachectl.keyspace.survey import Progress, count_keys
-from cachectl.rejitter.deadlines import Deadlines, Outcome
+from cachectl.rejitter.deadlines import DENIED, Deadlines, Outcome
 from cachectl.rejitter.rate import window_for
 from cachectl.rejitter.request import NameFilter, Request, decide
 from cachectl.servers.scan import BATCH, scan
@@ -103,6 +103,8 @@ def make_plan(deployment: Deployment, request: Request, progress: Progress) -> P
     deployment.require_writable()
     clustered = deployment.mode == "cluster"
     nodes = [Deadlines(node, request.max_load, clustered=clustered) for node in deployment.nodes]
+    for node in nodes if request.set_missing_s else ():
+        node.require("TYPE")
     spool, skipped = Spool(), Counter[Outcome]()
     sample, left_out = _Sample(_SAMPLE, len(nodes)), _Sample(_SKIPPED_SAMPLE, 1)
     name_filter = NameFilter(request)
@@ -117,6 +119,11 @@ def make_plan(deployment: Deployment, request: Request, progress: Progress) -> P
 
     names = sample.names
     old_ms = np.concatenate([n.read(kept) for n, kept in zip(nodes, sample.by_node, strict=True)])
+    if names and (old_ms == DENIED).all():
+        raise CannotFinish(
+            f"the ACL does not let this user change the keys that match {request.pattern}",
+            "Nothing was changed. Grant write access to them, as with ~*.",
+        )
     now_ms = deployment.nodes[0].now_ms()
     before = _forecast(old_ms, now_ms, sample.weight)
     if request.spread.max_rate:

@@ -94,6 +94,43 @@ def test_state_is_not_swallowed_by_a_crowd():
     assert patterns(keys) == {"cache:*", "cache:lock:*", "cache:product:*"}
 
 
+@pytest.mark.parametrize("count", [250, 9000])
+def test_locks_stand_out_of_names_but_not_of_slugs(count):
+    names = Names(8)
+    keys = [f":1:{names.word()}" for _ in range(count)] + [":1:import_lock"]
+    keys += [f"{names.word()}_{names.word()}" for _ in range(count)] + ["celery", "cron_lock"]
+    keys += [f"item:{names.words('-', 2)}" + "-lock" * (n % 10 == 0) for n in range(count)]
+    keys += [f"post:{names.words('-', 2)}" for _ in range(count)] + ["post:best-lock-of-the-year"]
+    names.shuffle(keys)
+    state = {family.pattern for family in classify(keys) if family.kind == "state"}
+    assert state == {":1:import_lock", "celery", "cron_lock", "item:*-lock"}
+
+
+def test_tenants_with_one_kind_of_key_fold_but_kinds_with_one_shape_do_not():
+    names = Names(9)
+    words = {names.word() for _ in range(60)}
+    assert patterns(f"{word}:invoice:{n}" for word in words for n in range(20)) == {"*:invoice:*"}
+    assert len(patterns(f"{word}:id:{n}" for word in words for n in range(20))) == len(words)
+
+
+@pytest.mark.parametrize(
+    ("key", "pattern"),
+    [
+        ("token:sezomcpkcc", "token:*"),
+        ("sess:abcdefghij:data", "sess:*:data"),
+        ("token_zxcvbnmasd", "token_*"),
+        ("spring:session:expirations:17", "spring:session:expirations:*"),
+        ("user:ann@example.com_lock", "user:*_lock"),
+        ("books::SimpleKey [42,en]~lock", "books::*~lock"),
+        ("geo:-33.9,18.4", "geo:*"),
+        ("dns:shop.example.com", "dns:*"),
+        ("OrderService-FindAllByCustomerId-42", "OrderService-FindAllByCustomerId-*"),
+    ],
+)
+def test_one_name_alone(key, pattern):
+    assert pattern_of(key.encode()) == pattern
+
+
 @pytest.mark.parametrize(
     ("kind", "keys"),
     [
@@ -103,6 +140,7 @@ def test_state_is_not_swallowed_by_a_crowd():
             "spring:session:sessions:expires:7 queue:default queues schedule retry celery\x06\x163 "
             "_kombu.binding.celery unacked bull:email:wait rq:job:7 rate:203.0.113.7 "
             ":1:throttle_user_42 sf_s1a2b3c4d5 "
+            "ORDERLOCK:7 usersession:7 refreshtoken:7 denylist:7 login_attempts:7 order:id:seq "
             "LIMITS:LIMITER/203.0.113.7/login/10/1/minute jwt:blacklist:7 idempotency:9 reset:x1 "
             "laravel_unique_job:mail:3 redisson__timeout__set:{n} chord-unlock-7 cachectl:x",
         ),
@@ -110,6 +148,7 @@ def test_state_is_not_swallowed_by_a_crowd():
         (
             "cache",
             "clock:1 blocklist:1 url:5 product:1:tags obsession:4 preset:2 zc:k:69d_BLOCK "
+            "unlock:1 sherlock:1 release:1 "
             "books::42 tax:rate:5 schedule:team:4 :1:product:42 job:42",
         ),
     ],
@@ -161,7 +200,8 @@ def test_a_huge_name_has_a_small_pattern():
         ("sess:Zm9vYmFy-_x8Qk3LmNpQrStUvWxYz012", "sess:<hidden>"),
         ("otp:5550142", "otp:<hidden>"),
         ("reset:abcdefab", "reset:<hidden>"),
-        ("sms:+15555550142", "sms:+<hidden>"),
+        ("sms:+15555550142", "sms:<hidden>"),
+        ("ssn:123-45-6789", "ssn:<hidden>"),
         ("card:4111111111111111", "card:<hidden>"),
         ("x:0b9f2c1e-7d3a-4f6b-9c8d-1a2b3c4d5e6f", "x:<hidden>"),
         ("page:https://example.com/?key=abc", "page:<hidden>"),

@@ -295,6 +295,7 @@ def test_consent(server, cachectl):
         (["a:*", "--max-rate", "5/day"], "not a rate"),
         (["a:*", "--window", "1m", "--max-rate", "5"], "not both"),
         (["a:*", "--undo", "j"], "takes no pattern"),
+        (["a:*", "--journal", "j", "-o", "./j"], "overwrite the journal"),
         ([], "give a pattern"),
     ],
 )
@@ -323,6 +324,7 @@ def test_grants(server, rejitter):
         )
         assert f"grant +{command}" in rejitter(url, "*", code=3)
     client.execute_command("ACL", "SETUSER", "u", "resetkeys", "~app:*", "+@all")
+    assert "Grant write access" in rejitter(url, "secret:*", code=3)
     result = rejitter(url, "*", "--window", "1h")
     assert (result["changed"], result["skipped"]) == (600, {"denied": 1})
 

@@ -73,6 +73,9 @@ def command(journal: str | None, undo: str | None, max_lag: float, **asked: Any)
     from cachectl.cli.invocation import Invocation
 
     run = Invocation()
+    output, kept = run.option("output"), journal or undo
+    if output and kept and Path(output).resolve() == Path(kept).resolve():
+        raise UsageError("--output would overwrite the journal")
     if undo is None:
         return _rejitter(run, _request(run, **asked), journal, max_lag)
     if journal or any(value for name, value in asked.items() if name != "direction"):
