@@ -13,6 +13,8 @@ from cachectl.servers.info import Info, pairs
 from cachectl.servers.link import CLIENT_NAME, Link, LinkError, Refusal
 from cachectl.servers.pasteable import Pasteable
 from cachectl.servers.topology import Deployment, Node
+from cachectl.traffic.counters import counted, read_reports
+from cachectl.traffic.result import Traffic
 
 # By name, because `CONFIG GET *` would fetch passwords.
 _SETTINGS = (
@@ -28,9 +30,11 @@ def collect(
     paste: Pasteable,
     options: SurveyOptions,
     progress: Progress = lambda *_: None,
+    observed: Traffic | None = None,
 ) -> Snapshot:
     started = time.monotonic()
     nodes = [_read_node(node, deployment.mode == "cluster") for node in deployment.nodes]
+    reports = read_reports(deployment)
     keyspace = survey(deployment, options, progress)
     if keyspace.failure and not keyspace.examined and deployment.mode != "cluster":
         raise CannotFinish(keyspace.failure)
@@ -46,6 +50,9 @@ def collect(
         tuple(deployment.unreachable),
         deployment.unassigned_slots,
         time.monotonic() - started,
+        observed,
+        tuple(reports),
+        counted(reports, (), options.families),
     )
 
 

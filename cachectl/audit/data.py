@@ -1,16 +1,16 @@
 """An audit as JSON data, in raw units."""
 
 import datetime
-from collections.abc import Callable
 from dataclasses import asdict
 
 from cachectl.audit.judge import Audit
 from cachectl.audit.rule import Finding
 from cachectl.audit.snapshot import NodeSnapshot, Snapshot
+from cachectl.keyspace.masking import ShowKey
 from cachectl.keyspace.summary import FamilyStats, Key, Keyspace
 from cachectl.report.model import CHART_COLUMNS
+from cachectl.traffic.document import traffic_data
 
-ShowKey = Callable[[bytes], str]
 _LISTED_KEYS = 20
 _INFO_NUMBERS = (
     "uptime_in_seconds used_memory used_memory_rss maxmemory total_system_memory "
@@ -21,6 +21,7 @@ _INFO_NUMBERS = (
 
 def audit_data(audit: Audit, show_key: ShowKey) -> dict[str, object]:
     snapshot = audit.snapshot
+    traffic = snapshot.shown_traffic
     taken = datetime.datetime.fromtimestamp(snapshot.keyspace.forecast.origin_s, datetime.UTC)
     return {
         "command": "audit",
@@ -35,6 +36,7 @@ def audit_data(audit: Audit, show_key: ShowKey) -> dict[str, object]:
             for use in audit.waivers
         ],
         "keyspace": _keyspace(snapshot, show_key),
+        "traffic": traffic and traffic_data(traffic, show_key),
         "server": {
             "url": str(snapshot.paste.address),
             "mode": snapshot.mode,

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 
-from cachectl.audit.data import ShowKey
 from cachectl.audit.judge import Audit
 from cachectl.audit.phrases import label
 from cachectl.audit.snapshot import Snapshot
 from cachectl.keyspace.chart import log_chart
+from cachectl.keyspace.masking import ShowKey
 from cachectl.keyspace.summary import FamilyStats, Keyspace, Percentiles
 from cachectl.report.model import CHART_COLUMNS, Block, Facts, Heading, Paragraph, Table
 from cachectl.units import format_duration, format_percent, format_size, plural

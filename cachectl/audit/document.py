@@ -1,29 +1,33 @@
 """An audit as a document: the verdict and the findings first, then what they rest on."""
 
+import re
 from collections import Counter
 from collections.abc import Iterator
 from itertools import groupby
 
-from cachectl.audit.data import ShowKey
 from cachectl.audit.details import keyspace_blocks, server_blocks
 from cachectl.audit.judge import Audit
 from cachectl.audit.rule import Finding
 from cachectl.audit.snapshot import Snapshot
+from cachectl.keyspace.masking import ShowKey
 from cachectl.report.model import Block, Callout, Document, Facts, Heading, Paragraph, Table
+from cachectl.traffic.document import traffic_blocks
 from cachectl.units import format_duration, format_percent, plural
 
+_SETTING = re.compile(r"[a-z-]+ [\w-]+")
 _MOST_OF_A_RULE = 5
 _LABELS = {"critical": "CRITICAL", "warning": "WARNING", "info": "NOTE"}
 
 
 def audit_document(audit: Audit, show_key: ShowKey, *, everything: bool = False) -> Document:
-    snapshot = audit.snapshot
+    snapshot, traffic = audit.snapshot, audit.snapshot.shown_traffic
     blocks = [
         _verdict(audit),
         *coverage(snapshot),
         *_findings(audit, everything),
         *_waivers(audit),
         *keyspace_blocks(audit, show_key, everything),
+        *([Heading("Hit rates"), *traffic_blocks(traffic)] if traffic else []),
         *server_blocks(snapshot),
         *_unchecked(audit),
     ]
@@ -85,7 +89,7 @@ def _findings(audit: Audit, everything: bool) -> Iterator[Block]:
         if len(findings) > len(shown):
             statements.append(f"And {len(findings) - len(shown)} more; --all lists them.")
         fix = list(dict.fromkeys(line for finding in shown for line in finding.fix))
-        if not any(line.startswith(("cachectl ", "redis-", "grep ")) for line in fix):
+        if all(_SETTING.fullmatch(line) for line in fix):
             advice += " (There is no CONFIG here: use the provider's settings or redis.conf.)"
         yield Callout(severity, _LABELS[severity], rule, statements, advice, fix)
     if audit.findings:

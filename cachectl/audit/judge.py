@@ -36,6 +36,7 @@ def judge(snapshot: Snapshot, config: Config, today: datetime.date) -> Audit:
     verdicts = [
         replace(verdict, rule=rule.id)
         for rule in all_rules().values()
+        if snapshot.observed or "signs" not in rule.parts  # these come with --observe
         for verdict in _run(rule, snapshot, rule.limits(config.thresholds.get(rule.id, {})))
     ]
     findings = [verdict for verdict in verdicts if isinstance(verdict, Finding)]
@@ -73,6 +74,10 @@ def _lack(rule: Rule, node: NodeSnapshot, snapshot: Snapshot) -> str | None:
     missing = node.missing | keyspace.missing
     if keyspace.gaps and not keyspace.examined:
         missing["keys"] = f"no key could be examined: {keyspace.gaps[0]}"
+    if snapshot.observed and snapshot.observed.method not in ("exact", "estimated"):
+        missing["signs"] = " ".join(snapshot.observed.notes[:1])
+    elif snapshot.observed and not any(snapshot.signs()):
+        missing["signs"] = "no cache key was read while traffic was observed"
     for part in (*(["info"] if rule.fields else []), *rule.parts):
         if part in missing:
             return missing[part]
@@ -111,4 +116,5 @@ def _use(
     if matched:
         return WaiverUse(waiver, "used", matched)
     unknown = any(each.rule == waiver.rule for each in unchecked)
+    unknown |= "signs" in all_rules()[waiver.rule].parts
     return WaiverUse(waiver, "unchecked" if unknown else "unused", ())

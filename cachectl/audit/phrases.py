@@ -83,6 +83,8 @@ def rejitter(snapshot: Snapshot, pattern: str, *options: str, state: bool = Fals
     return snapshot.paste.cachectl("rejitter", *options, *others, operand=pattern)
 
 
-def expire_state(snapshot: Snapshot, pattern: str, ttl: str) -> str:
-    options = ("--include-state", "--set-missing", ttl, "--missing-only")
-    return rejitter(snapshot, pattern, *options, state=True)
+def set_missing(snapshot: Snapshot, stats: FamilyStats, ttl: str) -> str:
+    """The command that gives a TTL to the family's keys that have none, and moves no other."""
+    state = stats.family.kind != "cache"
+    options = [*["--include-state"] * state, "--set-missing", ttl, "--missing-only"]
+    return rejitter(snapshot, stats.pattern, *options, state=state)

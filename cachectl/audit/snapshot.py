@@ -2,12 +2,17 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from cachectl.keyspace.kinds import Role
 from cachectl.keyspace.summary import FamilyStats, Keyspace
 from cachectl.servers.address import Endpoint
 from cachectl.servers.info import Info, to_number
 from cachectl.servers.pasteable import Pasteable
+from cachectl.traffic.result import FamilyTraffic, Signs, Traffic
+
+if TYPE_CHECKING:
+    from cachectl.client.published import ClientReport
 
 _HOUSEKEEPING = frozenset(
     {"auth", "dbsize", "hello", "info", "ping", "psync", "pttl", "randomkey", "replconf", "scan"}
@@ -109,6 +114,27 @@ class Snapshot:
     unreachable: tuple[Endpoint, ...] = ()
     unassigned_slots: int = 0
     took_s: float = 0.0
+    observed: Traffic | None = None
+    reports: tuple["ClientReport", ...] = ()  # of the running cachectl.client processes
+    published: tuple[FamilyTraffic, ...] = ()  # their counters, since each began
+
+    @property
+    def shown_traffic(self) -> Traffic | None:
+        if self.published and not (self.observed and self.observed.families):
+            note = "Each process counts from its start; other readers are not seen."
+            return Traffic("counters", 0, self.published, notes=(note,))
+        return self.observed
+
+    def family_traffic(self) -> list[FamilyTraffic]:
+        """Of cache families. The library's own count wins, since it includes in-process hits."""
+        observed = self.observed.families if self.observed else ()
+        by_pattern = {each.family.pattern: each for each in (*observed, *self.published)}
+        return [each for each in by_pattern.values() if each.family.kind == "cache"]
+
+    def signs(self) -> Iterator[tuple[FamilyTraffic, Signs]]:
+        for each in self.observed.families if self.observed else ():
+            if each.signs and each.reads and each.family.kind == "cache":
+                yield each, each.signs
 
     @property
     def db(self) -> int:

@@ -15,10 +15,12 @@ import click
 
 from cachectl.cli.config_file import load_config
 from cachectl.errors import CannotFinish, UsageError
+from cachectl.keyspace.masking import mask
 from cachectl.report.model import Document
 from cachectl.servers.address import DEFAULT_URL, Endpoint, RedisAddress, Tls, parse_url
 from cachectl.servers.pasteable import Pasteable
 from cachectl.servers.topology import Deployment, connect
+from cachectl.text import escape
 
 _RENDERERS = {"text": "terminal"}  # other formats have a module of their own name
 _ADDRESS_OPTIONS = ("url", "host", "port", "socket", "db", "user", "tls")
@@ -32,6 +34,7 @@ class Invocation:
         self._meta = click.get_current_context().meta
         self.config = load_config(self.option("config"))
         self.format: str = self.option("format")
+        self.reader_left = False
         output = self.option("output")
         self._output = Path(output) if output and output != "-" else None
         if self._output:
@@ -97,6 +100,18 @@ class Invocation:
             raise UsageError("nothing was changed")
         return True
 
+    def offer(self, question: str, plan: Document) -> bool:
+        """For a change that the command can do without. Where nobody can be asked, it is no."""
+        if not sys.stdin.isatty():
+            return False
+        from cachectl.report import terminal
+
+        terminal.render(plan, sys.stderr)
+        return click.confirm(question, err=True)
+
+    def show_key(self, name: bytes) -> str:
+        return escape(name) if self.option("reveal_keys") else mask(name)
+
     def emit(
         self,
         data: Mapping[str, object],
@@ -123,3 +138,4 @@ class Invocation:
                 os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             if not isinstance(error, BrokenPipeError):  # `| head` has what it wanted
                 raise CannotFinish(f"cannot write the result: {error.strerror}") from error
+            self.reader_left = True

@@ -33,6 +33,21 @@ class Quantity(click.ParamType):  # type: ignore[type-arg]
         return number
 
 
+class Listen(click.ParamType):  # type: ignore[type-arg]
+    """A host and port to listen on. The host is loopback unless it is given."""
+
+    name = "[host:]port"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        host, _, port = str(value).rpartition(":")
+        if not (port.isascii() and port.isdigit() and int(port) < 65_536):
+            self.fail(
+                f"'{value}' is not a port, or a host and port such as 0.0.0.0:9473", param, ctx
+            )
+        return host.strip("[]") or "127.0.0.1", int(port)
+
+
+LISTEN = Listen()
 DURATION = Quantity("duration", units.parse_duration)
 SIZE = Quantity("size", units.parse_size)
 COUNT = Quantity("count", units.parse_count)
@@ -101,6 +116,24 @@ def max_load_option(function: F) -> F:
         help="Share of the server's time to use; 100 never pauses.",
     )
     return decorate(function)
+
+
+def reveal_keys_option(function: F) -> F:
+    decorate: Callable[[F], F] = shared(
+        "--reveal-keys", is_flag=True, help="Do not mask tokens and addresses in key names."
+    )
+    return decorate(function)
+
+
+def observe_options(function: F) -> F:
+    return combined(
+        click.option(
+            "--observe",
+            type=DURATION.at_most("1d"),
+            help="Also watch real traffic for this long, as hitrate does.",
+        ),
+        shared("-y", "--yes", is_flag=True, help="Let --observe turn on keymiss notifications."),
+    )(function)
 
 
 def consent_options(function: F) -> F:

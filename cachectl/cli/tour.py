@@ -53,6 +53,8 @@ def run_tour(*, keep: bool) -> None:
             shop.fill(client)
         tour = _Tour(server.folder, server.url)
         tour.step("What will hurt?", "audit")
+        with server.client() as client, shop.shoppers(client):
+            tour.step("Which families miss?", "hitrate", "--duration", "2s", "--yes")
         tour.step("Flatten the cliff", "rejitter", "product:*", "--window", "10m", "--yes")
         if keep:
             _wait(server.url)

@@ -2,8 +2,11 @@
 
 import random
 import string
+import threading
 import time
 import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import redis
 
@@ -51,3 +54,25 @@ def fill(client: redis.Redis, seed: int = 7) -> None:
     for _ in range(5000):
         pipe.get(f"product:{rng.randint(1, PRODUCTS * 21 // 20)}")
     pipe.execute()
+
+
+@contextmanager
+def shoppers(client: redis.Redis, seed: int = 7) -> Iterator[None]:
+    """Cache-aside traffic in which preferences mostly miss, and unknown products always do."""
+    rng, stop = random.Random(seed), threading.Event()
+
+    def browse() -> None:
+        while not stop.wait(0.002):
+            client.mget([f"product:{rng.randint(1, PRODUCTS * 101 // 100)}" for _ in range(20)])
+            user = rng.randint(1, USERS)
+            for key in (f"user:{user}:profile", f"user:{user}:prefs"):
+                if client.get(key) is None:
+                    client.set(key, "p" * 60, ex=rng.randint(600, 21_600))
+
+    thread = threading.Thread(target=browse, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        stop.set()
+        thread.join()

@@ -104,12 +104,25 @@ class Link:
         self._answered = True
         return replies
 
+    def read_line(self) -> bytes:
+        """One line and not a byte more, for a caller that reads the socket itself from there."""
+        line = b""
+        try:
+            while not line.endswith(b"\r\n"):
+                line += self._receive(1)
+        except OSError as error:
+            raise self._explain(error) from error
+        return line[:-2]
+
+    def _receive(self, most_bytes: int) -> bytes:
+        data = self.socket.recv(most_bytes)
+        if not data:
+            raise ConnectionResetError(0, "the server closed it")
+        return data
+
     def _next_reply(self) -> Any:
         while (reply := self._reader.gets()) is _PENDING:
-            data = self.socket.recv(1 << 17)
-            if not data:
-                raise ConnectionResetError(0, "the server closed it")
-            self._reader.feed(data)
+            self._reader.feed(self._receive(1 << 17))
         return reply
 
     def _connect(self) -> socket.socket:

@@ -58,6 +58,10 @@ class Node:
         self._links.append(Link(self.endpoint, self.address, self.timeout_s))
         return self._links[-1]
 
+    def close_link(self, link: Link) -> None:
+        link.close()
+        self._links = [each for each in self._links if each is not link]
+
     def close(self) -> None:
         for link in self._links:
             link.close()

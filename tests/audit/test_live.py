@@ -130,10 +130,13 @@ def test_all_types_are_counted_and_other_databases_named(server, audit, cachectl
     client = server.client()
     client.hset("x:1", "f", 1), client.sadd("x:2", 1), client.zadd("x:3", {"m": 1})
     client.rpush("x:4", 1), client.xadd("events", {"f": 1})
+    client.rpush("high_priority", "job")
     server.client(db=3).set("elsewhere", 1)
     report = audit(server)
     assert families(report)["x:*"]["types"] == {"hash": 1, "set": 1, "zset": 1, "list": 1}
-    assert families(report)["events"]["kind"] == "state"
+    assert (
+        families(report)["events"]["kind"] == families(report)["high_priority"]["kind"] == "state"
+    )
     assert report["server"]["other_databases"] == {"3": 1}
     assert "3 (1 key)" in cachectl("audit", "-u", server.url).words
 
@@ -241,7 +244,7 @@ def test_a_huge_set_is_sized_without_walking_it(server, audit):
         client.sadd("followers:1", *numbered(f"{start}-%d", 50_000))
     with client.monitor() as monitor:
         report = audit(server)
-        sizing = next(c for c in monitor.listen() if c["command"].startswith("MEMORY"))
+        sizing = next(c for c in monitor.listen() if c["command"].startswith("MEMORY USAGE f"))
     assert sizing["command"] == "MEMORY USAGE followers:1"
     assert ("big-key", "followers:*") in found(report)
 

@@ -24,7 +24,7 @@ FAULTS = [
     ("missing-ttl", "warning", "rejitter 'a:*' --set-missing 1h", snapshot(NO_TTL)),
     ("missing-ttl", "warning", "--except 'a:*:b'", snapshot(NO_TTL, keys("a:%d:b", 50))),
     ("missing-ttl", "info", "rejitter settings", snapshot(keys("settings", 1, None))),
-    ("missing-ttl", "info", "1h -- -x", snapshot(keys("-x", 1, None))),
+    ("missing-ttl", "info", "only -- -x", snapshot(keys("-x", 1, None))),
     (
         "lock-without-ttl",
         "critical",
@@ -40,6 +40,7 @@ FAULTS = [
         snapshot(SESSIONS, QUEUE, maxmemory_policy="volatile-ttl"),
     ),
     ("evictable-state", "critical", "policy volatile-lru", snapshot(QUEUE)),
+    ("evictable-state", "critical", "--port 6380", snapshot(QUEUE, db1="keys=9,expires=0")),
     ("evictable-state", "warning", "volatile-lru", snapshot(keys("zc:tags", 1, None))),
     (
         "unevictable-memory",

@@ -48,12 +48,16 @@ def check(snapshot: Snapshot, limits: Limits) -> Verdicts:
 
 def _remedy(snapshot: Snapshot) -> tuple[str, list[str]]:
     cache = list(snapshot.families(Role.CACHE))
-    if all(stats.without_ttl == stats.keys for stats in snapshot.families(*_LOSSES)) and (
-        sum(stats.without_ttl for stats in cache) < 0.1 * sum(stats.keys for stats in cache)
+    # The policy covers the keys that were not examined too.
+    known = not snapshot.other_databases() and not snapshot.keyspace.gaps
+    if (
+        known
+        and all(stats.without_ttl == stats.keys for stats in snapshot.families(*_LOSSES))
+        and (sum(stats.without_ttl for stats in cache) < 0.1 * sum(stats.keys for stats in cache))
     ):
         advice = "None of this state has a TTL, so a volatile policy spares it:"
         return advice, phrases.configure_all(snapshot, maxmemory_policy="volatile-lru")
-    if not cache:
+    if known and not cache:
         advice = "There is no cache here, so nothing should be evicted:"
         return advice, phrases.configure_all(snapshot, maxmemory_policy="noeviction")
     advice = "No policy can tell these from cache. Move them to a Redis that never evicts:"

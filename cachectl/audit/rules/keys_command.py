@@ -11,14 +11,14 @@ def check_node(node: NodeSnapshot, snapshot: Snapshot, limits: Limits) -> Verdic
     calls = int(node.info.calls("keys"))
     if calls:
         each_s = to_number(node.info.record("cmdstat_keys").get("usec_per_call")) / 1e6
-        user = snapshot.paste.address.username or "default"
         yield Finding(
             "warning" if calls >= limits["calls"] or each_s >= limits["duration"] else "info",
             f"KEYS has run {plural(calls, 'time')}, and blocked the server for "
             f"{format_duration(each_s)} on average.",
             {"calls": calls, "seconds_per_call": each_s},
-            "Replace it with SCAN. Once nothing needs it, deny it to the application's user:",
-            [snapshot.paste.redis_cli(node.endpoint, "ACL", "SETUSER", user, "-keys")],
+            "Replace it with SCAN. Once nothing needs it, deny it to the application's user, "
+            "which is 'default' unless it logs in by name:",
+            [snapshot.paste.redis_cli(node.endpoint, "ACL", "SETUSER", "default", "-keys")],
         )
 
 

@@ -16,7 +16,7 @@ def check(snapshot: Snapshot, limits: Limits) -> Verdicts:
                 | {"examples": [mask(key.name) for key in examples]},
                 "If its holder dies, such a lock is never freed. Take locks with SET NX PX. Once "
                 "you know that nobody needs these for over five minutes:",
-                [phrases.expire_state(snapshot, stats.pattern, "5m")],
+                [phrases.set_missing(snapshot, stats, "5m")],
                 stats.pattern,
             )
     yield from phrases.unseen_without_ttl(snapshot)

@@ -20,7 +20,7 @@ def check(snapshot: Snapshot, limits: Limits) -> Verdicts:
             phrases.ttl_evidence(stats, keyspace),
             "A missed eviction leaves them stale for good. If they are not cache, say so in "
             "cachectl.toml; if they are, give them a TTL here and where they are written.",
-            [phrases.rejitter(snapshot, stats.pattern, "--set-missing", ttl)],
+            [phrases.set_missing(snapshot, stats, ttl)],
             stats.pattern,
         )
     exact, seen = snapshot.keys_without_ttl, any(s.without_ttl for s in keyspace.families)

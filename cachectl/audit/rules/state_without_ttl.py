@@ -20,7 +20,7 @@ def check(snapshot: Snapshot, limits: Limits) -> Verdicts:
                 f"{phrases.lacking_ttl(stats, snapshot.keyspace)}.",
                 phrases.ttl_evidence(stats, snapshot.keyspace),
                 f"{harm} Choose how long it should last, then:",
-                [phrases.expire_state(snapshot, stats.pattern, ttl)],
+                [phrases.set_missing(snapshot, stats, ttl)],
                 stats.pattern,
             )
     yield from phrases.unseen_without_ttl(snapshot)

@@ -25,7 +25,7 @@ def check(snapshot: Snapshot, limits: Limits) -> Verdicts:
         fix = phrases.configure_all(snapshot, maxmemory_policy="allkeys-lru")
     elif cache:
         advice = "Give the cache keys a TTL, so that they can be evicted:"
-        fix = [phrases.rejitter(snapshot, s.pattern, "--set-missing", "1h") for s in cache[:3]]
+        fix = [phrases.set_missing(snapshot, s, "1h") for s in cache[:3]]
     else:
         advice = "Trim the state, or if the machine has the memory, raise the limit:"
         doubled = phrases.megabytes(2 * limit / len(snapshot.nodes))

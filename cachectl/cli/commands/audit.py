@@ -29,12 +29,13 @@ if TYPE_CHECKING:
     help="Exit 1 on a finding this severe or worse.",
 )
 @click.option("--all", "everything", is_flag=True, help="List every finding and family.")
-@click.option("--reveal-keys", is_flag=True, help="Do not mask tokens and addresses in key names.")
+@options.observe_options
+@options.reveal_keys_option
 @options.max_load_option
 @options.output_options("markdown")
 @options.redis_options
 def command(
-    full: bool, sample: int, fail_on: "Severity | None", everything: bool, reveal_keys: bool
+    full: bool, sample: int, fail_on: "Severity | None", everything: bool, observe: float | None
 ) -> Exit:
     """Find what will hurt in a live Redis, and print how to fix it.
 
@@ -49,20 +50,23 @@ def command(
     from cachectl.audit.document import audit_document
     from cachectl.audit.judge import judge
     from cachectl.cli.invocation import Invocation
+    from cachectl.cli.observing import Observing
     from cachectl.errors import CannotFinish
-    from cachectl.keyspace.masking import mask
     from cachectl.keyspace.survey import SurveyOptions
     from cachectl.report.progress import ProgressLine
-    from cachectl.text import escape
 
     run = Invocation()
     survey = SurveyOptions(None if full else sample, run.option("max_load"), run.config.families)
-    with run.connect() as deployment, ProgressLine("Examining") as progress:
-        snapshot = collect(deployment, run.pasteable, survey, progress)
+    with run.connect() as deployment:
+        traffic = Observing(run, observe)(deployment) if observe else None
+        if traffic and traffic.interrupted:
+            return Exit.INTERRUPTED
+        with ProgressLine("Examining") as progress:
+            snapshot = collect(deployment, run.pasteable, survey, progress, traffic)
     audit = judge(snapshot, run.config, datetime.date.today())
-    show_key = escape if reveal_keys else mask
     run.emit(
-        audit_data(audit, show_key), lambda: audit_document(audit, show_key, everything=everything)
+        audit_data(audit, run.show_key),
+        lambda: audit_document(audit, run.show_key, everything=everything),
     )
     if snapshot.keyspace.interrupted:
         return Exit.INTERRUPTED

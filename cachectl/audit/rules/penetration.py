@@ -1,0 +1,38 @@
+from cachectl import units
+from cachectl.audit.rule import Finding, Limits, Rule, Threshold, Verdicts
+from cachectl.audit.snapshot import Snapshot
+from cachectl.units import plural
+
+
+def check(snapshot: Snapshot, limits: Limits) -> Verdicts:
+    for each, signs in snapshot.signs():
+        unfilled = signs.unfilled_misses
+        if unfilled >= max(limits["misses"], limits["share"] * each.misses, 1):
+            yield Finding(
+                "warning",
+                f"{each.family.pattern}: {unfilled:,} of {plural(each.misses, 'miss', 'misses')} "
+                "were never filled.",
+                {"unfilled_misses": unfilled, "misses": each.misses},
+                "Ids that do not exist reach the database every time. Cache 'not found' too, as "
+                "cachectl.client does when the loader returns None:",
+                ["cache.get_or_load(key, load, ttl=300)"],
+                each.family.pattern,
+            )
+
+
+RULE = Rule(
+    id="penetration",
+    severity="warning",
+    what="Keys miss and are never filled. Needs --observe.",
+    why="A row that does not exist is never cached, so a crawler, a bug or an attacker can send "
+    "every request to the database. Keys that are only tested for presence look the same; "
+    "declare those as state.",
+    fix="Store a short-lived 'not found' entry. If the ids never repeat, put a Bloom filter in "
+    "front with cachectl bloom build.",
+    check=check,
+    parts=("signs",),
+    thresholds={
+        "misses": Threshold("20", units.parse_count, "fewest unfilled misses"),
+        "share": Threshold("20%", units.parse_percent, "and their least share of all misses"),
+    },
+)

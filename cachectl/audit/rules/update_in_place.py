@@ -1,0 +1,36 @@
+from cachectl import units
+from cachectl.audit.rule import Finding, Limits, Rule, Threshold, Verdicts
+from cachectl.audit.snapshot import Snapshot
+from cachectl.units import plural
+
+
+def check(snapshot: Snapshot, limits: Limits) -> Verdicts:
+    for each, signs in snapshot.signs():
+        writes = signs.overwrites + signs.fills
+        if signs.overwrites >= max(limits["writes"], limits["share"] * writes, 1):
+            yield Finding(
+                "warning",
+                f"{each.family.pattern}: {signs.overwrites:,} of {plural(writes, 'write')} came "
+                "with no miss before them.",
+                {"overwrites": signs.overwrites, "fills": signs.fills},
+                "Two writers can leave the older value in place. Delete the key after the commit "
+                "instead. With cachectl.client:",
+                ["cache.invalidate(key)"],
+                each.family.pattern,
+            )
+
+
+RULE = Rule(
+    id="update-in-place",
+    severity="warning",
+    what="Cached values are overwritten where they should be evicted. Needs --observe.",
+    why="Two writers can commit in one order and write the cache in the other, and the older value "
+    "then stays until its TTL ends. A warm-up job looks the same; waive the rule for it.",
+    fix="Delete the key after the database commit, and let the next read fill it.",
+    check=check,
+    parts=("signs",),
+    thresholds={
+        "writes": Threshold("10", units.parse_count, "fewest such writes"),
+        "share": Threshold("10%", units.parse_percent, "and their least share of all writes"),
+    },
+)

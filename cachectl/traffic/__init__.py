@@ -1,0 +1,1 @@
+"""Observes reads and misses, and gives hit rates by key family."""

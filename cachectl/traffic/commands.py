@@ -1,0 +1,51 @@
+"""What each command in a MONITOR stream means for a cache."""
+
+from enum import Enum, auto
+
+
+class Effect(Enum):
+    READ = auto()  # of its first argument
+    READ_ALL = auto()
+    EXISTS = auto()
+    LOOKUP = auto()  # counted by the server, but no read of the cache: TTL, and scanners' probes
+    STORE = auto()
+    STORE_PAIRS = auto()
+    ADD = auto()  # a write that can take several commands, or that never overwrites
+    FORGET = auto()  # the keys may be gone after it
+    FLUSH = auto()
+    SCRIPT = auto()
+    ECHO = auto()
+    OTHER = auto()
+
+
+_NAMES = {
+    Effect.READ: "get getex getdel getrange getset getbit bitfield_ro hget hmget hgetall hkeys "
+    "hvals hexists hrandfield smembers sismember smismember srandmember lrange lindex zrange "
+    "zrevrange zrangebyscore zrevrangebyscore zrangebylex zscore zmscore zrank zrevrank json.get",
+    Effect.READ_ALL: "mget",
+    Effect.EXISTS: "exists",
+    Effect.LOOKUP: "type ttl pttl expiretime pexpiretime object strlen hlen llen scard zcard "
+    "zcount xlen xrange xrevrange dump bitcount hscan sscan zscan hstrlen lpos",
+    Effect.STORE: "set setex psetex json.set",
+    Effect.STORE_PAIRS: "mset",
+    Effect.ADD: "setnx msetnx hset hmset hsetnx hsetex sadd zadd rpush lpush incr incrby hincrby",
+    Effect.FORGET: "del unlink rename expire pexpire expireat pexpireat",
+    Effect.FLUSH: "flushdb flushall swapdb",
+    Effect.SCRIPT: "eval evalsha eval_ro evalsha_ro",
+    Effect.ECHO: "echo",
+}
+
+
+class _Effects(dict[bytes, Effect]):
+    """MONITOR shows a command in the letter case that its client used."""
+
+    def __missing__(self, command: bytes) -> Effect:
+        effect = self.get(command.lower(), Effect.OTHER)
+        if len(self) < 5000:
+            self[command] = effect
+        return effect
+
+
+EFFECTS = _Effects(
+    {name.encode(): effect for effect, names in _NAMES.items() for name in names.split()}
+)

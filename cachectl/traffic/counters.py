@@ -1,0 +1,67 @@
+"""Reads the reports that `cachectl.client` processes publish."""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from cachectl.config import DeclaredFamily
+from cachectl.errors import CannotFinish
+from cachectl.keyspace import globs
+from cachectl.keyspace.families import declared_family
+from cachectl.servers.topology import Deployment
+from cachectl.traffic.result import FamilyTraffic
+
+if TYPE_CHECKING:
+    from cachectl.client.published import ClientReport
+
+_INDEX = b"cachectl:clients"
+MOST_REPORTS = 2000
+
+
+def read_reports(deployment: Deployment) -> list["ClientReport"]:
+    """None are found where the keys cannot be read, or their shard is down."""
+    try:
+        link = deployment.node_for(_INDEX).link
+        # Asked first because it counts as no miss, on the many servers that have no reports.
+        if link.attempt("MEMORY", "USAGE", _INDEX) is None:
+            return []
+        names = link.attempt("ZREVRANGE", _INDEX, 0, MOST_REPORTS - 1)
+        if not isinstance(names, list) or not names:
+            return []
+        # Only now, because it loads redis-py.
+        from cachectl.client.published import parse_report
+
+        raws = (deployment.node_for(name).link.attempt("GET", name) for name in names)
+        return [report for raw in raws if isinstance(raw, bytes) and (report := parse_report(raw))]
+    except CannotFinish:
+        return []
+
+
+def counted(
+    now: Sequence["ClientReport"],
+    earlier: Sequence["ClientReport"],
+    declared: Sequence[DeclaredFamily],
+) -> tuple[FamilyTraffic, ...]:
+    """What each process has counted since its `earlier` report, or else since it began."""
+    by_id = {report.id: report for report in earlier}
+    totals: dict[str, Counter[str]] = defaultdict(Counter)
+    rates: dict[str, float] = defaultdict(float)
+    for report in now:
+        before = by_id.get(report.id)
+        seconds = report.uptime_s - (before.uptime_s if before else 0)
+        for pattern, stats in report.stats.families.items() if seconds > 0 else ():
+            old = before.stats.families.get(pattern) if before else None
+            change = {
+                name: getattr(stats, name) - (getattr(old, name) if old else 0)
+                for name in ("hits", "misses", "local_hits")
+            }
+            totals[pattern].update(change)
+            rates[pattern] += (change["hits"] + change["misses"]) / seconds
+    found = []
+    for pattern, counts in totals.items():
+        kinds = (each.kind for each in declared if globs.covers(each.pattern, pattern))
+        family = declared_family(DeclaredFamily(pattern, next(kinds, None)))
+        if reads := counts["hits"] + counts["misses"]:
+            misses, local = counts["misses"], counts["local_hits"]
+            found.append(FamilyTraffic(family, reads, misses, rates[pattern], local_hits=local))
+    return tuple(sorted(found, key=lambda each: -each.reads))

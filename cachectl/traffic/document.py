@@ -1,0 +1,145 @@
+"""Hit rates as a document and as JSON data."""
+
+from collections.abc import Iterator
+from dataclasses import asdict
+
+from cachectl.keyspace.masking import ShowKey
+from cachectl.report.model import Block, Code, Document, Heading, Paragraph, Table
+from cachectl.servers.address import Endpoint
+from cachectl.servers.pasteable import Pasteable
+from cachectl.traffic.flags import SETTING
+from cachectl.traffic.result import FamilyTraffic, Signs, Traffic
+from cachectl.units import format_duration, format_percent, plural
+
+_MOST_FAMILIES = 25
+_MOST_KEYS = 8
+_METHODS = {
+    "exact": "exact (MONITOR with keymiss notifications)",
+    "estimated": "estimated (MONITOR alone)",
+    "counters": "counters (published by cachectl.client)",
+    "info": "INFO alone",
+}
+
+
+def consent_plan(changes: dict[Endpoint, str], paste: Pasteable) -> Document:
+    if not changes:
+        return Document("Plan", [Paragraph("Watch commands with MONITOR. No setting changes.")])
+    repairs = [paste.redis_cli(n, "CONFIG", "SET", SETTING, flags) for n, flags in changes.items()]
+    intent = (
+        f"For exact rates, add the flags E and m to {SETTING} on {plural(len(changes), 'node')} "
+        "while MONITOR runs. They are removed afterwards, even if cachectl is killed. Only if this "
+        "whole machine is lost meanwhile, put them back with:"
+    )
+    return Document("Plan", [Paragraph(intent), Code(repairs)])
+
+
+def traffic_data(traffic: Traffic, show_key: ShowKey) -> dict[str, object]:
+    def keys(counts: tuple[tuple[bytes, int], ...]) -> list[dict[str, object]]:
+        return [{"key": show_key(name), "count": count} for name, count in counts]
+
+    lookups = traffic.server_hits + traffic.server_misses
+    return {
+        "method": traffic.method,
+        "seconds": round(traffic.seconds, 3),
+        "families": [
+            {
+                "pattern": each.family.pattern,
+                "kind": each.family.kind,
+                "reads": each.reads,
+                "hits": each.hits,
+                "misses": each.misses,
+                "hit_rate": each.hit_rate,
+                "interval": each.interval,
+                "reads_per_second": round(each.reads_per_s, 2),
+                "local_hits": each.local_hits,
+                "signs": each.signs and asdict(each.signs),
+                "hottest": keys(each.hottest),
+                "most_missed": keys(each.most_missed),
+            }
+            for each in traffic.families
+            if each.reads
+        ],
+        "server": {
+            "hits": traffic.server_hits,
+            "misses": traffic.server_misses,
+            "hit_rate": traffic.server_hits / lookups if lookups else None,
+        },
+        "check": traffic.check and asdict(traffic.check),
+        "notes": traffic.notes,
+        "gaps": traffic.gaps,
+    }
+
+
+def traffic_document(traffic: Traffic, where: str, show_key: ShowKey) -> Document:
+    blocks = [*traffic_blocks(traffic), *_top_keys(traffic, show_key)]
+    return Document(f"Hit rates on {where}", blocks)
+
+
+def traffic_blocks(traffic: Traffic) -> Iterator[Block]:
+    read = [each for each in traffic.families if each.reads]
+    reads, hits = sum(each.reads for each in read), sum(each.hits for each in read)
+    if traffic.method == "info":
+        reads, hits = traffic.server_hits + traffic.server_misses, traffic.server_hits
+    span = f" in {format_duration(round(traffic.seconds, 1) or 0.1)}" if traffic.seconds else ""
+    if reads:
+        yield Paragraph(
+            f"{format_percent(hits / reads)} of {plural(reads, 'read')}{span} were hits."
+        )
+    else:
+        yield Paragraph(f"No traffic: nothing was read{span}.", "warning")
+    yield Paragraph(f"Method: {_METHODS[traffic.method]}. {_checked(traffic)}".strip(), "quiet")
+    yield from (Paragraph(note, "quiet") for note in traffic.notes)
+    yield from (Paragraph(f"Partial: {gap}.", "warning") for gap in traffic.gaps)
+    if read:
+        columns = ("Family", "Reads/s", "Hits", "Misses", "Hit rate", "95% range")
+        yield Table(columns, [_row(each) for each in read[:_MOST_FAMILIES]])
+    if len(read) > _MOST_FAMILIES:
+        yield Paragraph(f"--format json lists {len(read) - _MOST_FAMILIES} more.", "quiet")
+    signs = [
+        (each.family.pattern, *(f"{count:,}" for count in asdict(each.signs).values()))
+        for each in read[:_MOST_FAMILIES]
+        if each.signs and each.signs != Signs(each.signs.fills)
+    ]
+    if signs:
+        yield Table(("Family", "Fills", "Repeated fills", "Unfilled misses", "Overwrites"), signs)
+
+
+def _checked(traffic: Traffic) -> str:
+    check = traffic.check
+    if traffic.method not in ("exact", "estimated"):
+        return ""
+    if check is None:
+        return "It could not be checked against INFO."
+    gaps = [f"{check.server_lookups:,} lookups where {check.seen_lookups:,} were seen"]
+    gaps *= check.server_lookups != check.seen_lookups
+    if traffic.method == "exact" and check.server_misses != check.seen_misses:
+        gaps.append(f"{check.server_misses:,} misses where {check.seen_misses:,} were seen")
+    if not gaps:
+        return "The totals match INFO."
+    return f"INFO, which covers all commands and databases, counts {' and '.join(gaps)}."
+
+
+def _row(each: FamilyTraffic) -> tuple[str, ...]:
+    low, high = each.interval or (0, 1)
+    return (
+        each.family.pattern,
+        f"{each.reads_per_s:,.{0 if each.reads_per_s >= 10 else 1}f}",
+        f"{each.hits:,}",
+        f"{each.misses:,}",
+        f"{each.hit_rate or 0:.1%}",
+        f"{low * 100:.1f}–{high * 100:.1f}",
+    )
+
+
+def _top_keys(traffic: Traffic, show_key: ShowKey) -> Iterator[Block]:
+    lists = {
+        ("Hottest keys", "Reads"): [key for each in traffic.families for key in each.hottest[:2]],
+        ("Most missed", "Misses"): [
+            key for each in traffic.families for key in each.most_missed[:2]
+        ],
+    }
+    for (title, unit), keys in lists.items():
+        top = sorted((key for key in keys if key[1] > 1), key=lambda key: -key[1])[:_MOST_KEYS]
+        if top:
+            yield Heading(title)
+            yield Table(("Key", unit), [(show_key(name), f"{count:,}") for name, count in top])

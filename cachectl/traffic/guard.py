@@ -1,0 +1,68 @@
+"""The observer's end of the channel to its guardian process."""
+
+import contextlib
+import pickle
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+from typing import Self
+
+from cachectl.errors import CannotFinish
+from cachectl.servers.link import Link
+from cachectl.traffic.guardian import MESSAGE_BYTES, Order
+
+_HEARTBEAT_S = 0.1
+# It must find this very package, and nothing in the user's working folder.
+_START = (
+    f"import sys; sys.path.insert(0, {str(Path(__file__).parents[2])!r}); "
+    "from cachectl.traffic.guardian import main; main()"
+)
+
+
+class Guard:
+    def __init__(self) -> None:
+        self._channel, theirs = socket.socketpair(type=socket.SOCK_DGRAM)
+        with theirs:
+            # A session of its own keeps Ctrl-Z and signals to our group from reaching it.
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-c", _START, str(theirs.fileno())],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,
+            )
+        self._beat_at = 0.0
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        """Returns once the flags are back."""
+        self._process.communicate()
+        self._channel.close()
+
+    def watch(self, link: Link, order: Order) -> str:
+        """An empty answer, or why the notifications could not be turned on."""
+        self._channel.settimeout(4 * order.timeout_s + 10)
+        try:
+            socket.send_fds(self._channel, [pickle.dumps(order)], [link.socket.fileno()])
+            return self._channel.recv(MESSAGE_BYTES)[1:].decode(errors="replace")
+        except OSError as error:
+            raise CannotFinish("the process that guards the server has stopped") from error
+
+    def beat(self) -> None:
+        if time.monotonic() - self._beat_at >= _HEARTBEAT_S:
+            if self._process.poll() is not None:
+                raise CannotFinish("the process that guards the server has stopped")
+            self._beat_at = time.monotonic()
+            self._send(b"beat")
+
+    def cut(self) -> None:
+        self._send(b"cut")
+
+    def _send(self, message: bytes) -> None:
+        self._channel.setblocking(False)
+        with contextlib.suppress(OSError):  # it is busy, and has earlier messages waiting
+            self._channel.send(message)

@@ -1,0 +1,74 @@
+"""Hit rates as Prometheus metrics, added up over samples."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from prometheus_client import CollectorRegistry, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from cachectl.keyspace import globs
+from cachectl.traffic.result import Traffic
+
+_MOST_FAMILIES = 200
+_NAME = "cachectl_hitrate"
+
+
+class Metrics(Collector):
+    def __init__(self) -> None:
+        self.registry = CollectorRegistry()
+        # Replaced whole, never changed, since another thread serves it.
+        self._state: tuple[dict[str, Counter[str]], Counter[str], Traffic | None] = (
+            {},
+            Counter(),
+            None,
+        )
+        self.registry.register(self)
+
+    def add(self, traffic: Traffic | None) -> None:
+        """None is a sample that failed."""
+        families = {pattern: counts.copy() for pattern, counts in self._state[0].items()}
+        server = self._state[1].copy()
+        for each in traffic.families if traffic else ():
+            if each.reads:
+                label = _label(each.family.pattern, families)
+                families.setdefault(label, Counter()).update(hits=each.hits, misses=each.misses)
+        if traffic:
+            server.update(hits=traffic.server_hits, misses=traffic.server_misses)
+            server.update(milliseconds=round(traffic.seconds * 1000))
+        self._state = families, server, traffic
+
+    def collect(self) -> Iterator[Metric]:
+        families, server, last = self._state
+        yield GaugeMetricFamily(f"{_NAME}_up", "Whether the last sample worked", int(bool(last)))
+        seconds = server["milliseconds"] / 1000
+        yield CounterMetricFamily(f"{_NAME}_observed_seconds", "Time sampled", seconds)
+        for event in ("hits", "misses"):
+            counter = CounterMetricFamily(f"{_NAME}_{event}", f"Sampled {event}", labels=["family"])
+            for pattern, counts in families.items():
+                counter.add_metric([pattern], counts[event])
+            yield counter
+            about = f"The server's own count of {event} during the samples"
+            yield CounterMetricFamily(f"{_NAME}_server_{event}", about, server[event])
+        if last:
+            method = GaugeMetricFamily(f"{_NAME}_method", "Of the last sample", labels=["method"])
+            method.add_metric([last.method], 1)
+            yield method
+            ratio = GaugeMetricFamily(f"{_NAME}_ratio", "Last sample's hit rate", labels=["family"])
+            for each in last.families:
+                if each.hit_rate is not None and each.family.pattern in families:
+                    ratio.add_metric([each.family.pattern], each.hit_rate)
+            yield ratio
+
+    def text(self) -> str:
+        return generate_latest(self.registry).decode()
+
+
+def _label(pattern: str, known: dict[str, Counter[str]]) -> str:
+    """A short sample can take a word for a family of its own, where a longer one did not."""
+    if pattern in known:
+        return pattern
+    wider = (each for each in known if each != "*" and globs.covers(each, pattern))
+    if "*" not in pattern and (found := max(wider, key=len, default=None)):
+        return found
+    return pattern if len(known) < _MOST_FAMILIES else "*"

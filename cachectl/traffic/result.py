@@ -1,0 +1,72 @@
+"""What an observation found."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Literal
+
+from cachectl.keyspace.families import Family
+
+Method = Literal["exact", "estimated", "counters", "info"]
+
+
+@dataclass(frozen=True)
+class Signs:
+    """What MONITOR shows of how an application fills its cache."""
+
+    fills: int = 0  # writes that a miss explains
+    repeated_fills: int = 0  # those after the first, for one absence of one key
+    unfilled_misses: int = 0
+    overwrites: int = 0  # writes that no miss explains
+
+
+@dataclass(frozen=True)
+class FamilyTraffic:
+    family: Family
+    reads: int
+    misses: int
+    reads_per_s: float
+    signs: Signs | None = None
+    local_hits: int | None = None  # served inside the application's process
+    hottest: tuple[tuple[bytes, int], ...] = field(default=(), repr=False)
+    most_missed: tuple[tuple[bytes, int], ...] = field(default=(), repr=False)
+
+    @property
+    def hits(self) -> int:
+        return self.reads - self.misses
+
+    @property
+    def hit_rate(self) -> float | None:
+        return self.hits / self.reads if self.reads else None
+
+    @property
+    def interval(self) -> tuple[float, float] | None:
+        """Wilson's 95% interval. It covers chance, not the errors of the estimated method."""
+        if not self.reads:
+            return None
+        n, z, rate = self.reads, 1.96, self.hits / self.reads
+        centre = (rate + z * z / (2 * n)) / (1 + z * z / n)
+        half = z * math.sqrt(rate * (1 - rate) / n + z * z / (4 * n * n)) / (1 + z * z / n)
+        return max(centre - half, 0), min(centre + half, 1)
+
+
+@dataclass(frozen=True)
+class Check:
+    """The server's own counters beside what was seen, over the windows that ended cleanly."""
+
+    server_lookups: int = 0
+    seen_lookups: int = 0
+    server_misses: int = 0
+    seen_misses: int = 0
+
+
+@dataclass(frozen=True)
+class Traffic:
+    method: Method
+    seconds: float  # observed, which can be less than the duration
+    families: tuple[FamilyTraffic, ...]  # busiest first
+    server_hits: int = 0  # by INFO, for all databases
+    server_misses: int = 0
+    check: Check | None = None
+    notes: tuple[str, ...] = ()
+    gaps: tuple[str, ...] = ()  # traffic that was not seen
+    interrupted: bool = False

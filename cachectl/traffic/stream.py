@@ -1,0 +1,197 @@
+"""Reads one window of one node's MONITOR stream. Values pass through and are never kept.
+
+The same connection carries `keymiss` events, each just before the line of its command.
+"""
+
+import codecs
+import re
+from collections.abc import Callable
+
+import hiredis
+
+from cachectl.traffic.commands import EFFECTS, Effect
+from cachectl.traffic.episodes import Episodes
+from cachectl.traffic.guesser import Guesser, ttl_of
+from cachectl.traffic.tally import TrafficTally
+
+_ARGUMENT = re.compile(rb'"((?:[^"\\]++|\\.)*+)"')
+# cachectl's scripts name their step in the first argument after the keys.
+_OWN_STEP = re.compile(rb'"cachectl:([a-z-]+)"')
+_CLOCK_BYTES = len(b"1798712241.606027 ")
+_READ, _OTHER = Effect.READ, Effect.OTHER
+
+
+def _unescaped(argument: bytes) -> bytes:
+    return codecs.escape_decode(argument)[0] if 92 in argument else argument
+
+
+def _arguments(line: bytes) -> list[bytes]:
+    return [_unescaped(argument) for argument in _ARGUMENT.findall(line)[1:]]
+
+
+class Stream:
+    """Counts what lies between the `start` and `end` markers, which are ECHO commands."""
+
+    def __init__(
+        self, tally: TrafficTally, db: int, start: bytes, end: bytes, *, exact: bool, replica: bool
+    ) -> None:
+        self._tally = tally
+        self._db = b"[%d " % db
+        self._reader = hiredis.Reader()
+        self._episodes = Episodes(tally, replica=replica)
+        self.guesser = None if exact else Guesser(self._episodes)
+        self.markers: dict[bytes, Callable[[], None]] = {start: self._begin, end: self._end}
+        self.counting = self.ended = False
+        self.lookups = self.miss_events = self.commands = 0
+        self._missed: list[bytes] = []
+        self._reads: list[bytes] = []
+        self._own_script = False
+        self._step: tuple[bytes, bytes] | None = None  # and its key, until the script proves to run
+        self._just_checked: dict[bytes, bytes] = {}  # by client, the key of its last EXISTS
+
+    @property
+    def seconds(self) -> float:
+        return self._episodes.now_s - self._episodes.began_s if self._episodes.began_s else 0
+
+    def _begin(self) -> None:
+        self.counting = True
+        self._episodes.began_s = self._episodes.now_s
+
+    def _end(self) -> None:
+        self.counting, self.ended = False, True
+
+    def feed(self, data: bytes) -> None:
+        self._reader.feed(data)
+        items = list(iter(self._reader.gets, False))
+        missed, db, effects, guesser = self._missed, self._db, EFFECTS, self.guesser
+        note_read, checked = self._reads.append, self._just_checked
+        for place, line in enumerate(items):
+            if type(line) is not bytes:
+                if type(line) is list and line[0] == b"message" and self.counting:
+                    self.miss_events += 1
+                    missed.append(line[2])
+                continue
+            parts = line.split(b'"', 4)
+            if len(parts) < 5:
+                parts += [b""] * 4
+            effect = effects[parts[1]]
+            if missed or not place & 63:
+                self._set_clock(line)
+            # Most lines are plain reads, which must not cost a call.
+            if (
+                effect is _READ
+                and self.counting
+                and not (self._own_script or checked or 92 in parts[3])
+                and line.startswith(db, _CLOCK_BYTES)
+            ):
+                note_read(parts[3])
+                if guesser:
+                    guesser.read(parts[3])
+                elif missed:
+                    self._episodes.miss(parts[3])
+            elif effect is not _OTHER or self._own_script:
+                self._command(line, parts, effect)
+            if missed:
+                missed.clear()
+        self.commands += len(items)
+        self.lookups += len(self._reads)
+        self._tally.reads.update(self._reads)
+        self._reads.clear()
+        self._episodes.sweep()
+        self._tally.settle()
+
+    def finish(self) -> None:
+        self._episodes.sweep(final=True)
+
+    def _set_clock(self, line: bytes) -> None:
+        if line[:1].isdigit() and not self.ended:
+            self._episodes.now_s = float(line[:_CLOCK_BYTES])
+
+    def _command(self, line: bytes, parts: list[bytes], effect: Effect) -> None:
+        client, key = parts[0][_CLOCK_BYTES:], parts[3]
+        if effect is Effect.ECHO and (action := self.markers.pop(key, None)):
+            self._set_clock(line)
+            action()
+        if not self.counting:
+            return
+        in_script = client.endswith(b" lua] ")
+        if self._own_script and not in_script:
+            self._own_script, self._step = False, None
+        elif self._step:
+            self._library_step(*self._step)
+        if self._own_script or not client.startswith(self._db):
+            self._leave_out(line, effect)
+            return
+        if 92 in key:
+            key = _arguments(line)[0]
+        match effect:
+            case Effect.READ | Effect.READ_ALL:
+                self._read([key] if effect is _READ else _arguments(line), client, parts[1])
+            case Effect.EXISTS:
+                self._read(_arguments(line), b"", parts[1])
+                if len(self._just_checked) > 10_000:
+                    self._just_checked.clear()
+                if not self._missed:
+                    self._just_checked[client] = key
+            case Effect.LOOKUP:
+                self.lookups += 1
+            case Effect.STORE:
+                conditional = b'"nx"' in parts[4][-40:].lower()
+                self._write(key, not conditional, ttl_of(parts[1], parts[4]) if self.guesser else 0)
+            case Effect.STORE_PAIRS:
+                for each in _arguments(line)[::2]:
+                    self._write(each, True, 0)
+            case Effect.ADD:
+                self._write(key, False, 0)
+            case Effect.FORGET if self.guesser:
+                deleted = parts[1].lower() in (b"del", b"unlink")
+                for each in _arguments(line) if deleted else [key]:
+                    self.guesser.forget(each, deleted=deleted)
+            case Effect.FLUSH if self.guesser:
+                self.guesser.forget(None, deleted=True)
+            case Effect.SCRIPT:
+                self._script(line)
+
+    def _leave_out(self, line: bytes, effect: Effect) -> None:
+        if effect in (Effect.READ, Effect.LOOKUP):
+            self.lookups += 1
+        elif effect in (Effect.READ_ALL, Effect.EXISTS):
+            self.lookups += len(_arguments(line))
+
+    def _read(self, keys: list[bytes], client: bytes, command: bytes) -> None:
+        if self._just_checked.pop(client, None) == keys[0] and not self._missed:
+            self.lookups += 1  # EXISTS and then GET are one read
+            keys = keys[1:]
+        self._reads += keys
+        if self.guesser and command.lower() != b"getdel":
+            for key in keys:
+                self.guesser.read(key)
+        elif not self.guesser:
+            for key in self._missed:
+                self._episodes.miss(key)
+
+    def _write(self, key: bytes, whole: bool, ttl_s: float) -> None:
+        explained = self.guesser.write(key, ttl_s) if self.guesser else False
+        self._episodes.write(key, whole=whole, explained=explained)
+
+    def _script(self, line: bytes) -> None:
+        if not _OWN_STEP.search(line):
+            return
+        _, count, *rest = _arguments(line)
+        step = rest[int(count) :][:1] if count.isdigit() else []
+        if step and step[0].startswith(b"cachectl:"):
+            # A NOSCRIPT call is shown too, and is then repeated.
+            self._own_script, self._step = True, (step[0].removeprefix(b"cachectl:"), rest[0])
+
+    def _library_step(self, step: bytes, key: bytes) -> None:
+        self._step = None
+        if step == b"acquire":
+            if self.guesser and self.guesser.take_read(key):
+                self._episodes.miss(key)
+            self._episodes.claim(key)
+        elif step == b"refresh":
+            self._episodes.close(key)
+        elif step in (b"commit", b"overwrite"):
+            if self.guesser and step == b"overwrite":
+                self.guesser.write(key, 0)
+            self._episodes.write(key, whole=True, explained=True)

@@ -1,0 +1,111 @@
+"""Adds up events by key, and then by family, in bounded memory."""
+
+import copy
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from cachectl.config import DeclaredFamily
+from cachectl.keyspace.families import Family, FamilyIndex
+from cachectl.keyspace.kinds import Role
+from cachectl.keyspace.shapes import MAX_NAME_BYTES
+from cachectl.traffic.result import FamilyTraffic, Signs
+
+_FLUSH_KEYS = 30_000
+_BATCH = 1000
+_TOP_KEPT, _TOP_SHOWN = 50, 5
+_SIGNS = ("fills", "repeated_fills", "unfilled_misses", "overwrites")
+_EVENTS = ("reads", "misses", "sampled_misses", *_SIGNS)
+
+
+@dataclass
+class _Row:
+    keys: int = 0
+    totals: Counter[str] = field(default_factory=Counter)
+    top: dict[str, Counter[bytes]] = field(default_factory=lambda: defaultdict(Counter))
+
+    def note_top(self, event: str, counts: dict[bytes, int]) -> None:
+        top = self.top[event]
+        top.update(counts)
+        if len(top) > 2 * _TOP_KEPT:
+            self.top[event] = Counter(dict(top.most_common(_TOP_KEPT)))
+
+    def absorb(self, other: "_Row") -> None:
+        self.keys += other.keys
+        self.totals.update(other.totals)
+        for event, counts in other.top.items():
+            self.note_top(event, counts)
+
+
+class TrafficTally:
+    """Add to the counters of `_EVENTS` by key, and call `settle` now and then."""
+
+    def __init__(self, declared: Sequence[DeclaredFamily] = ()) -> None:
+        self.reads: Counter[bytes] = Counter()
+        self.misses: Counter[bytes] = Counter()
+        self.sampled_misses: Counter[bytes] = Counter()
+        self.fills: Counter[bytes] = Counter()
+        self.repeated_fills: Counter[bytes] = Counter()
+        self.unfilled_misses: Counter[bytes] = Counter()
+        self.overwrites: Counter[bytes] = Counter()
+        self._index = FamilyIndex(declared)
+        self._rows: dict[int, _Row] = defaultdict(_Row)
+
+    def settle(self) -> None:
+        if len(self.reads) + len(self.overwrites) + len(self.unfilled_misses) >= _FLUSH_KEYS:
+            self._flush()
+
+    def _flush(self) -> None:
+        events: dict[str, Counter[bytes]] = {event: getattr(self, event) for event in _EVENTS}
+        names = list(set().union(*events.values()))
+        for start in range(0, len(names), _BATCH):
+            batch = names[start : start + _BATCH]
+            by_slot: dict[int, list[bytes]] = defaultdict(list)
+            for name, slot in zip(batch, self._index.assign(batch), strict=True):
+                by_slot[slot].append(name)
+            for slot, members in by_slot.items():
+                self._count(self._rows[slot], members, events)
+            if self._index.crowded:
+                self._rows = self._regrouped(self._index, final=False)
+        for counts in events.values():
+            counts.clear()
+
+    def _count(self, row: _Row, names: list[bytes], events: dict[str, Counter[bytes]]) -> None:
+        row.keys += len(names)
+        for event, counter in events.items():
+            counts = list(map(counter.get, names)) if counter else []
+            row.totals[event] += sum(filter(None, counts))
+            if counts and event in ("reads", "misses"):
+                # Once the list is full, a key that was seen once cannot lead it.
+                least = 2 if len(row.top[event]) >= _TOP_SHOWN else 1
+                pairs = zip(names, counts, strict=True)
+                row.note_top(event, {k[:MAX_NAME_BYTES]: n for k, n in pairs if n and n >= least})
+
+    def _regrouped(self, index: FamilyIndex, *, final: bool) -> dict[int, _Row]:
+        moves = index.regroup([self._rows[slot].keys for slot in range(len(index))], final=final)
+        rows: dict[int, _Row] = defaultdict(_Row)
+        for slot, target in enumerate(moves):
+            rows[target].absorb(self._rows[slot])
+        return rows
+
+    def families(self, seconds: float) -> tuple[FamilyTraffic, ...]:
+        """So far, without cachectl's own keys."""
+        self._flush()
+        index = copy.copy(self._index)  # the final grouping is no basis for further keys
+        rows, families = self._regrouped(index, final=True), index.families()
+        found = (_traffic(families[slot], row, seconds) for slot, row in rows.items() if row.keys)
+        theirs = (each for each in found if each.family.role is not Role.OWN)
+        return tuple(sorted(theirs, key=lambda each: (-each.reads, each.family.pattern)))
+
+
+def _traffic(family: Family, row: _Row, seconds: float) -> FamilyTraffic:
+    reads, misses, sampled, *signs = (max(row.totals[event], 0) for event in _EVENTS)
+    return FamilyTraffic(
+        family,
+        reads,
+        min(misses + sampled, reads),
+        reads / seconds if seconds else 0,
+        Signs(*signs),
+        hottest=tuple(row.top["reads"].most_common(_TOP_SHOWN)),
+        most_missed=tuple(row.top["misses"].most_common(_TOP_SHOWN)),
+    )
