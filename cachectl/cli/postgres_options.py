@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from cachectl.cli.options import F, shared
+from cachectl.cli.options import F, combined, output_options, redis_options, shared
 from cachectl.errors import UsageError
 
 if TYPE_CHECKING:
@@ -20,6 +20,10 @@ def postgres_options(function: F) -> F:
         "file, then libpq's PG* variables and defaults.",
     )
     return decorate(function)
+
+
+def both_servers(function: F) -> F:
+    return combined(output_options(), postgres_options, redis_options)(function)
 
 
 def dsn_of(run: "Invocation") -> str:

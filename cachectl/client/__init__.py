@@ -12,17 +12,20 @@ from cachectl.client.errors import (
     LoadTimeout,
     RecursiveLoad,
 )
+from cachectl.client.guard import BloomGuard, GuardedId
 from cachectl.client.settings import Settings
 from cachectl.client.telemetry import FamilyStats, Stats
 
 __all__ = [
     "AsyncCache",
+    "BloomGuard",
     "Cache",
     "CacheError",
     "CacheUsageError",
     "Codec",
     "EncodeError",
     "FamilyStats",
+    "GuardedId",
     "InvalidationFailed",
     "JsonCodec",
     "LoadFailed",

@@ -14,10 +14,11 @@ from collections.abc import (
 )
 from typing import Any, ParamSpec, Self, TypeVar
 
-from cachectl.client.base import NO_COPY, BaseCache, checked_keys
+from cachectl.client.base import NO_COPY, BaseCache, checked_keys, one_id
 from cachectl.client.codec import Decoder
 from cachectl.client.decorator import CachedFunction, Recipe
 from cachectl.client.errors import CacheUsageError, InvalidationFailed
+from cachectl.client.guard import BloomGuard, GuardedId, NewIds, checked_ids
 from cachectl.client.settings import Duration, seconds
 from cachectl.client.telemetry import Telemetry
 from cachectl.client.transport.target import AsyncServer
@@ -54,10 +55,11 @@ class AsyncCache(BaseCache[AsyncServer]):
         type: Any = None,
         timeout: Duration | None = None,
         family: str | None = None,
+        guard: GuardedId | None = None,
     ) -> T:
         values = self._values
         decode = values.decoder_for(loader) if type is None else values.decoder(type)
-        value: T = await self._get(key, loader, ttl, decode, timeout, family)
+        value: T = await self._get(key, loader, ttl, decode, timeout, family, False, one_id(guard))
         return value
 
     async def get_or_load_many(
@@ -69,30 +71,36 @@ class AsyncCache(BaseCache[AsyncServer]):
         type: Any = None,
         timeout: Duration | None = None,
         family: str | None = None,
+        guard: Callable[[str], GuardedId] | None = None,
     ) -> dict[str, T | None]:
         self._enter_loop()
         decode = self._values.decoder_for_batch(loader, type)
-        request = self._request(loader, True, ttl, decode, timeout, family)
+        request = self._request(loader, True, ttl, decode, timeout, family, id_of=guard)
         return await self._read_many(keys, request)
 
-    async def invalidate(self, *keys: str, again_after: Duration | None = None) -> bool:
+    async def invalidate(
+        self, *keys: str, again_after: Duration | None = None, guard: NewIds = None
+    ) -> bool:
         self._enter_loop()
-        return await self._invalidate(checked_keys(keys), self._again_s(again_after))
+        return await self._invalidate(
+            checked_keys(keys), self._again_s(again_after), ids=checked_ids(guard)
+        )
 
     @contextlib.asynccontextmanager
     async def invalidating(
-        self, *keys: str, again_after: Duration | None = None
+        self, *keys: str, again_after: Duration | None = None, guard: NewIds = None
     ) -> AsyncIterator[list[str]]:
         evicted, again_s = checked_keys(keys), self._again_s(again_after)
+        checked_ids(guard)
         try:
             yield evicted
         except BaseException as error:
             try:
-                await self.invalidate(*evicted, again_after=again_s)
+                await self.invalidate(*evicted, again_after=again_s, guard=guard)
             except InvalidationFailed as failure:
                 error.add_note(f"Also, {failure}")
             raise
-        await self.invalidate(*evicted, again_after=again_s)
+        await self.invalidate(*evicted, again_after=again_s, guard=guard)
 
     def cached(
         self,
@@ -102,6 +110,7 @@ class AsyncCache(BaseCache[AsyncServer]):
         type: Any = None,
         timeout: Duration | None = None,
         ignore: Collection[str] = (),
+        guard: BloomGuard | None = None,
     ) -> Callable[
         [Callable[P, Awaitable[T]]], CachedFunction[P, Coroutine[Any, Any, T], Awaitable[bool]]
     ]:
@@ -109,20 +118,23 @@ class AsyncCache(BaseCache[AsyncServer]):
         timeout_s = None if timeout is None else seconds("timeout", timeout)
 
         def decorate(function: Callable[P, Awaitable[T]]) -> Any:
-            recipe = Recipe(function, template, ignore, type, self._values, asynchronous=True)
+            recipe = Recipe(
+                function, template, ignore, type, self._values, guard, asynchronous=True
+            )
             key_of, family = recipe.template.key, recipe.template.family
 
             @functools.wraps(function)
             async def read(*args: P.args, **kwargs: P.kwargs) -> Any:
                 key, loader = key_of(args, kwargs), functools.partial(function, *args, **kwargs)
+                id_of = recipe.id_of(args, kwargs)
                 return await self._get(
-                    key, loader, ttl_s, recipe.decode, timeout_s, family, bool(ignore)
+                    key, loader, ttl_s, recipe.decode, timeout_s, family, bool(ignore), id_of
                 )
 
             async def invalidate(*args: Any, **kwargs: Any) -> bool:
                 self._enter_loop()
-                keys = checked_keys([key_of(args, kwargs)])
-                return await self._invalidate(keys, self._again_s(None), family)
+                keys, ids = checked_keys([key_of(args, kwargs)]), recipe.new_ids(args, kwargs)
+                return await self._invalidate(keys, self._again_s(None), family, ids)
 
             return recipe.finish(read, invalidate)
 
@@ -136,12 +148,13 @@ class AsyncCache(BaseCache[AsyncServer]):
         decode: Decoder,
         timeout: Duration | None,
         family: str | None,
-        borrows: bool = False,
+        borrows: bool,
+        id_of: Callable[[str], GuardedId] | None,
     ) -> Any:
         self._enter_loop()
         value = self._copy_of(key, decode, ttl)
         if value is NO_COPY:
-            request = self._request(loader, False, ttl, decode, timeout, family, borrows)
+            request = self._request(loader, False, ttl, decode, timeout, family, borrows, id_of)
             value = (await self._read(checked_keys([key]), request))[key]
         return value
 

@@ -12,6 +12,7 @@ from cachectl.client.codec import Codec, Decoder, JsonCodec, Values
 from cachectl.client.core import Core
 from cachectl.client.entry import NOT_FOUND
 from cachectl.client.errors import CacheUsageError
+from cachectl.client.guard import GuardedId, checked_ids
 from cachectl.client.loading import Request
 from cachectl.client.runtime import Runtime, Tasks, Threads
 from cachectl.client.settings import LONGEST_S, Duration, Settings, seconds
@@ -45,6 +46,13 @@ def checked_keys(keys: Iterable[str]) -> list[str]:
             except UnicodeEncodeError:
                 raise CacheUsageError("a key must be valid Unicode, with no surrogate") from None
     return listed if len(listed) == 1 else list(dict.fromkeys(listed))
+
+
+def one_id(guard: GuardedId | None) -> Callable[[str], GuardedId] | None:
+    if guard is None:
+        return None
+    (checked,) = checked_ids([guard])
+    return lambda _: checked
 
 
 class BaseCache(Generic[ServerT]):
@@ -101,6 +109,7 @@ class BaseCache(Generic[ServerT]):
         old.router.disown()
         new.closed = old.closed
         new.invalidator.pending.update(old.invalidator.pending)
+        new.guards.known = old.guards.known
         self._core = new
 
     def _copy_of(self, key: str, decode: Decoder, ttl: Any) -> Any:
@@ -127,6 +136,7 @@ class BaseCache(Generic[ServerT]):
         timeout: Duration | None,
         family: str | None,
         borrows: bool = False,
+        id_of: Callable[[str], GuardedId] | None = None,
     ) -> Request:
         """A loader that `borrows` its caller's database session must not run after the call."""
         if not callable(loader):
@@ -138,7 +148,13 @@ class BaseCache(Generic[ServerT]):
             raise CacheUsageError(f"family must be a str, not {type(family).__name__}")
         timeout_s = self._settings.load_timeout if timeout is None else seconds("timeout", timeout)
         background = self._settings.background_refresh and not borrows
-        return Request(loader, batch, seconds("ttl", ttl), decode, timeout_s, family, background)
+        if id_of is not None and not callable(id_of):
+            raise CacheUsageError(
+                "guard= must be a function from a key to its id",
+                "As in lambda key: users.id(key.removeprefix('user:')).",
+            )
+        ttl_s = seconds("ttl", ttl)
+        return Request(loader, batch, ttl_s, decode, timeout_s, family, background, id_of)
 
     def _again_s(self, again_after: Duration | None) -> float:
         if again_after is None:
@@ -156,10 +172,16 @@ class BaseCache(Generic[ServerT]):
         values = await self._read(wanted, request)
         return {key: values[key] for key in wanted}
 
-    async def _invalidate(self, keys: list[str], again_s: float, family: str | None = None) -> bool:
+    async def _invalidate(
+        self,
+        keys: list[str],
+        again_s: float,
+        family: str | None = None,
+        ids: Sequence[GuardedId] = (),
+    ) -> bool:
         core = self._core
         core.launch()
-        return await core.invalidator.invalidate(keys, again_s, family)
+        return await core.invalidator.invalidate(keys, again_s, family, ids)
 
 
 def _after_fork() -> None:

@@ -6,9 +6,10 @@ import functools
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any, ParamSpec, Self, TypeVar
 
-from cachectl.client.base import LIVE_CACHES, NO_COPY, BaseCache, checked_keys
+from cachectl.client.base import LIVE_CACHES, NO_COPY, BaseCache, checked_keys, one_id
 from cachectl.client.decorator import CachedFunction, Recipe
 from cachectl.client.errors import InvalidationFailed
+from cachectl.client.guard import BloomGuard, GuardedId, NewIds, checked_ids
 from cachectl.client.runtime import run_blocking
 from cachectl.client.settings import Duration, seconds
 from cachectl.client.transport.target import Server
@@ -45,17 +46,21 @@ class Cache(BaseCache[Server]):
         type: Any = None,
         timeout: Duration | None = None,
         family: str | None = None,
+        guard: GuardedId | None = None,
     ) -> T:
         """The cached value, or else the loader's, which is stored. None means "not found".
 
         Values are decoded as `type`, by default the loader's return annotation. `timeout` bounds
         the wait for another caller's load. `family` names the key's group in the statistics.
+        With `guard=users.id(7)`, a miss returns None without a load if that filter lacks the id.
         """
         values = self._values
         decode = values.decoder_for(loader) if type is None else values.decoder(type)
         value: T = self._copy_of(key, decode, ttl)
         if value is NO_COPY:
-            request = self._request(loader, False, ttl, decode, timeout, family)
+            request = self._request(
+                loader, False, ttl, decode, timeout, family, id_of=one_id(guard)
+            )
             value = run_blocking(self._read(checked_keys([key]), request))[key]
         return value
 
@@ -68,33 +73,42 @@ class Cache(BaseCache[Server]):
         type: Any = None,
         timeout: Duration | None = None,
         family: str | None = None,
+        guard: Callable[[str], GuardedId] | None = None,
     ) -> dict[str, T | None]:
         """A value for each key. The loader gets the missing keys and leaves out those not found."""
         decode = self._values.decoder_for_batch(loader, type)
-        request = self._request(loader, True, ttl, decode, timeout, family)
+        request = self._request(loader, True, ttl, decode, timeout, family, id_of=guard)
         return run_blocking(self._read_many(keys, request))
 
-    def invalidate(self, *keys: str, again_after: Duration | None = None) -> bool:
+    def invalidate(
+        self, *keys: str, again_after: Duration | None = None, guard: NewIds = None
+    ) -> bool:
         """Evict the keys and refuse loads under way. Call it after the database commit.
 
         `again_after` evicts once more later, for loaders that read a lagging replica. An eviction
         that Redis does not confirm is queued, and raises `InvalidationFailed` or returns False.
+        `guard=users.id(7)`, or a list of such, first adds the ids of new rows to their filters.
         """
-        return run_blocking(self._invalidate(checked_keys(keys), self._again_s(again_after)))
+        return run_blocking(
+            self._invalidate(checked_keys(keys), self._again_s(again_after), ids=checked_ids(guard))
+        )
 
     @contextlib.contextmanager
-    def invalidating(self, *keys: str, again_after: Duration | None = None) -> Iterator[list[str]]:
+    def invalidating(
+        self, *keys: str, again_after: Duration | None = None, guard: NewIds = None
+    ) -> Iterator[list[str]]:
         """Evict once the block has ended, however it ended. Append further keys to the list."""
         evicted, again_s = checked_keys(keys), self._again_s(again_after)
+        checked_ids(guard)
         try:
             yield evicted
         except BaseException as error:  # the write may have committed all the same
             try:
-                self.invalidate(*evicted, again_after=again_s)
+                self.invalidate(*evicted, again_after=again_s, guard=guard)
             except InvalidationFailed as failure:
                 error.add_note(f"Also, {failure}")
             raise
-        self.invalidate(*evicted, again_after=again_s)
+        self.invalidate(*evicted, again_after=again_s, guard=guard)
 
     def cached(
         self,
@@ -104,13 +118,16 @@ class Cache(BaseCache[Server]):
         type: Any = None,
         timeout: Duration | None = None,
         ignore: Collection[str] = (),
+        guard: BloomGuard | None = None,
     ) -> Callable[[Callable[P, T]], CachedFunction[P, T, bool]]:
         """Cache a function under keys such as `user:{id}`, decoded as its return annotation."""
         ttl_s = seconds("ttl", ttl)
         timeout_s = None if timeout is None else seconds("timeout", timeout)
 
         def decorate(function: Callable[P, T]) -> Any:
-            recipe = Recipe(function, template, ignore, type, self._values, asynchronous=False)
+            recipe = Recipe(
+                function, template, ignore, type, self._values, guard, asynchronous=False
+            )
             key_of, family = recipe.template.key, recipe.template.family
 
             @functools.wraps(function)
@@ -119,15 +136,16 @@ class Cache(BaseCache[Server]):
                 value = self._copy_of(key, recipe.decode, ttl_s)
                 if value is NO_COPY:
                     loader = functools.partial(function, *args, **kwargs)
+                    id_of = recipe.id_of(args, kwargs)
                     request = self._request(
-                        loader, False, ttl_s, recipe.decode, timeout_s, family, bool(ignore)
+                        loader, False, ttl_s, recipe.decode, timeout_s, family, bool(ignore), id_of
                     )
                     value = run_blocking(self._read(checked_keys([key]), request))[key]
                 return value
 
             def invalidate(*args: Any, **kwargs: Any) -> bool:
-                keys = checked_keys([key_of(args, kwargs)])
-                return run_blocking(self._invalidate(keys, self._again_s(None), family))
+                keys, ids = checked_keys([key_of(args, kwargs)]), recipe.new_ids(args, kwargs)
+                return run_blocking(self._invalidate(keys, self._again_s(None), family, ids))
 
             return recipe.finish(read, invalidate)
 

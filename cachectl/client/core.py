@@ -8,6 +8,7 @@ from collections.abc import Awaitable, Callable
 from cachectl.client.bus import Bus
 from cachectl.client.codec import Values
 from cachectl.client.errors import CacheUsageError
+from cachectl.client.guarding import Guards
 from cachectl.client.invalidation import Invalidator
 from cachectl.client.loading import Loader
 from cachectl.client.local import LocalState
@@ -46,11 +47,14 @@ class Core:
         self.local = local = LocalState(settings, runtime)
         self._bus = bus = Bus(target.db, settings, runtime, local, telemetry)
         self._store = store = Store(router, target.db, settings, local, telemetry)
-        self.invalidator = Invalidator(settings, runtime, router, local, bus, telemetry)
+        self.guards = guards = Guards(router, settings)
+        self.invalidator = Invalidator(settings, runtime, router, local, bus, guards, telemetry)
         loader = Loader(settings, runtime, store, local, values, rng)
         refresher = Refresher(settings, runtime, store, local, loader, telemetry, rng)
         pending = self.invalidator.pending
-        self.reader = Reader(settings, runtime, store, local, loader, refresher, pending, telemetry)
+        self.reader = Reader(
+            settings, runtime, store, local, loader, refresher, guards, pending, telemetry
+        )
         self._publisher = Publisher(bus.origin, settings, router, self.stats, telemetry)
         self.stop = runtime.signal()
         self._finished: Signal | None = None
@@ -115,6 +119,7 @@ class Core:
         finally:
             # Also reached when an event loop ends and cancels its tasks.
             try:
+                await self.guards.finish()
                 await self.invalidator.finish()
                 await self._publisher.withdraw()
             finally:
@@ -145,5 +150,6 @@ class Core:
 
     async def _upkeep(self) -> None:
         await self.router.check_health()
+        await self.guards.catch_up()
         await self.invalidator.catch_up()
         self.local.drop_expired()

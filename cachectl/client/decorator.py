@@ -2,13 +2,15 @@
 
 import contextlib
 import inspect
-from collections.abc import Awaitable, Callable, Collection
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from functools import cached_property
 from typing import Any, ParamSpec, Protocol, Self, TypeVar, overload
 
 from cachectl.client.codec import Decoder, Values, return_type
 from cachectl.client.errors import CacheUsageError
+from cachectl.client.guard import BloomGuard, GuardedId
 from cachectl.client.templates import KeyTemplate
+from cachectl.errors import did_you_mean
 
 P = ParamSpec("P")
 R_co = TypeVar("R_co", covariant=True)
@@ -38,6 +40,7 @@ class Recipe:
         ignore: Collection[str],
         type: Any,
         values: Values,
+        guard: BloomGuard | None,
         asynchronous: bool,
     ) -> None:
         if inspect.iscoroutinefunction(function) != asynchronous:
@@ -45,6 +48,9 @@ class Recipe:
                 "Cache.cached takes a plain function, and AsyncCache.cached an async one"
             )
         self.template = KeyTemplate(template, function, ignore)
+        self._guard = guard
+        if guard is not None:
+            _check_guard(guard, self.template.paths)
         self._function = function
         self._type = type
         self._values = values
@@ -58,7 +64,28 @@ class Recipe:
             return self._values.decoder_for(self._function)
         return self._values.decoder(self._type)
 
+    def new_ids(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[GuardedId]:
+        guard = self._guard
+        return [guard.id_among(self.template.fields(args, kwargs))] if guard else []
+
+    def id_of(
+        self, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> Callable[[str], GuardedId] | None:
+        return (lambda _: self.new_ids(args, kwargs)[0]) if self._guard else None
+
     def finish(self, wrapper: Any, invalidate: Callable[..., Any]) -> Any:
         wrapper.key = lambda *args, **kwargs: self.template.key(args, kwargs)
         wrapper.invalidate = invalidate
         return wrapper
+
+
+def _check_guard(guard: BloomGuard, fields: list[str]) -> None:
+    if not isinstance(guard, BloomGuard):
+        raise CacheUsageError("guard= takes a BloomGuard, as in guard=BloomGuard('users')")
+    if not fields:
+        raise CacheUsageError("a guarded function's key template needs a field, as in user:{id}")
+    for name in guard.by:
+        if name not in fields:
+            raise CacheUsageError(
+                f"'{name}' in by= is not a field of the key template", did_you_mean(name, fields)
+            )

@@ -10,6 +10,8 @@ from redis.exceptions import NoPermissionError
 
 from cachectl.client import bus
 from cachectl.client.errors import InvalidationFailed
+from cachectl.client.guard import GuardedId
+from cachectl.client.guarding import Guards
 from cachectl.client.local import LocalState
 from cachectl.client.runtime import STATE_LOCK, Runtime
 from cachectl.client.settings import Settings
@@ -31,6 +33,7 @@ class Invalidator:
         router: Router,
         local: LocalState,
         channel: bus.Bus,
+        guards: Guards,
         telemetry: Telemetry,
     ) -> None:
         self._settings = settings
@@ -38,13 +41,16 @@ class Invalidator:
         self._router = router
         self._local = local
         self._bus = channel
+        self._guards = guards
         self._telemetry = telemetry
         # Unconfirmed keys. Each failure leaves a new mark, so that a replay which began earlier
         # does not clear it.
         self.pending: dict[str, object] = {}
         self.delayed: list[tuple[float, str]] = []  # a heap
 
-    async def invalidate(self, keys: Sequence[str], again_s: float, family: str | None) -> bool:
+    async def invalidate(
+        self, keys: Sequence[str], again_s: float, family: str | None, ids: Sequence[GuardedId]
+    ) -> bool:
         families = {key: self._telemetry.family_for(key, family) for key in keys}
         for each in families.values():
             each.invalidations += 1
@@ -54,6 +60,8 @@ class Invalidator:
                     heapq.heappush(self.delayed, (perf_counter() + again_s, key))
         faults: dict[str, Exception | None] = dict.fromkeys(keys)
         try:
+            # First, or a read between the two steps would be turned away.
+            problem = await self._guards.add(ids) if ids else None
             for start in range(0, len(keys), _BATCH):
                 batch = keys[start : start + _BATCH]
                 failed = await self._evict(batch, "eviction")
@@ -65,13 +73,14 @@ class Invalidator:
             # the value a read can bring it back.
             lost = self._queue([*faults])
             self._local.evict(keys)
-        if not faults:
-            return True
         for key in faults:
             families[key].failed_invalidations += 1
-        key, fault = next(iter(faults.items()))
-        assert fault is not None
-        problem = f"could not evict {families[key].pattern}: {describe(fault)}"
+        if faults:
+            key, fault = next(iter(faults.items()))
+            assert fault is not None
+            problem = f"could not evict {families[key].pattern}: {describe(fault)}"
+        if problem is None:
+            return True
         if lost:
             raise InvalidationFailed(problem, "Too many are pending, so it will NOT be retried.")
         if self._settings.raise_on_failed_invalidation:

@@ -12,6 +12,7 @@ from typing import Any
 from cachectl.client.codec import Decoder, Values
 from cachectl.client.entry import FREE, NOT_FOUND, VALUE, Entry
 from cachectl.client.errors import CacheUsageError, LoadFailed, RecursiveLoad
+from cachectl.client.guard import GuardedId
 from cachectl.client.local import Flight, LocalState
 from cachectl.client.runtime import Runtime
 from cachectl.client.settings import Settings
@@ -31,6 +32,7 @@ class Request:
     timeout_s: float
     family: str | None
     background: bool  # whether the loader may run again after the call has returned
+    id_of: Callable[[str], GuardedId] | None = None  # by key, for a Bloom filter to judge
     # Tokens of stored values that this caller cannot decode, or wants to refresh.
     replacing: dict[str, bytes] = field(default_factory=dict)
 

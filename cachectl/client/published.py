@@ -17,7 +17,7 @@ from cachectl.client.transport.router import Router
 from cachectl.client.transport.script import Script
 
 INDEX_KEY = b"cachectl:clients"  # a sorted set of the reports' keys, so that nobody need SCAN
-_ANNOUNCE = Script("published.lua")
+_ANNOUNCE = Script.named("published.lua")
 _INTERVALS_TO_EXPIRY = 5
 
 

@@ -5,8 +5,10 @@ from dataclasses import dataclass
 from time import perf_counter
 from typing import Any
 
-from cachectl.client.entry import NOT_FOUND, Entry
+from cachectl.client.entry import FREE, NOT_FOUND, Entry
 from cachectl.client.errors import LoadTimeout
+from cachectl.client.guard import GuardedId, checked_ids
+from cachectl.client.guarding import Guards
 from cachectl.client.loading import Loader, Request
 from cachectl.client.local import Flight, LocalState
 from cachectl.client.refresh import Due, Refresher
@@ -14,6 +16,8 @@ from cachectl.client.runtime import Runtime
 from cachectl.client.settings import Settings
 from cachectl.client.store import Store
 from cachectl.client.telemetry import Family, Telemetry
+
+_NO_ROW = Entry(NOT_FOUND, FREE, 0, b"", b"", 0)
 
 
 @dataclass(eq=False, repr=False)
@@ -24,6 +28,7 @@ class Reader:
     _local: LocalState
     _loader: Loader
     _refresher: Refresher
+    _guards: Guards
     _distrusted: Container[str]  # the keys whose eviction Redis has yet to confirm
     _telemetry: Telemetry
 
@@ -46,6 +51,9 @@ class Reader:
                     if leads:
                         led.append(flight)
                 leasable, uncached = await self._look_up(led, request, due) if led else ([], [])
+                if leasable and request.id_of:
+                    ids = checked_ids([request.id_of(flight.key) for flight in leasable])
+                    leasable = await self._turn_away(leasable, ids)
             except BaseException:
                 for flight in led:
                     self._local.land(flight, None, 0, keep=False)
@@ -134,6 +142,17 @@ class Reader:
             else:
                 leasable.append(flight)
         return leasable, uncached
+
+    async def _turn_away(self, flights: list[Flight], ids: list[GuardedId]) -> list[Flight]:
+        """Returns those that may have a row. Nothing is stored, as such ids seldom come twice."""
+        asked_at, rest = perf_counter(), []
+        for flight, absent in zip(flights, await self._guards.absent(ids), strict=True):
+            if absent:
+                flight.family.turned_away += 1
+                self._local.land(flight, _NO_ROW, asked_at, keep=False)
+            else:
+                rest.append(flight)
+        return rest
 
     def _decode(
         self, key: str, entry: Entry, family: Family, request: Request, values: dict[str, Any]

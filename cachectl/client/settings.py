@@ -13,8 +13,9 @@ Duration = float | timedelta
 _DAY_S = 86_400
 LONGEST_S = 3650 * _DAY_S
 _NEVER_ZERO = ("lease", "load_timeout", "redis_timeout", "max_connections", "breaker_cooldown")
-# Both end up in the entry header's 32 bits of milliseconds.
-_CEILINGS = {"stale_if_error": 30 * _DAY_S, "lease": _DAY_S, "jitter": 1}
+# The grace ends up in the entry header's 32 bits of milliseconds. Rejitter looks for leases only
+# on keys with under a minute left.
+_CEILINGS = {"stale_if_error": 30 * _DAY_S, "lease": 60, "jitter": 1}
 
 
 def seconds(name: str, value: object, *, zero: bool = False, most: float = LONGEST_S) -> float:

@@ -17,7 +17,7 @@ from cachectl.client.transport.links import Command
 from cachectl.client.transport.router import Router
 from cachectl.client.transport.script import Script
 
-SCRIPT = Script("leases.lua")
+SCRIPT = Script.named("leases.lua")
 Status = Literal["granted", "fresh", "busy", "failed", "foreign", "unavailable"]
 Step = Literal["acquire", "wait", "refresh"]
 

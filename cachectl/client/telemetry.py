@@ -41,6 +41,7 @@ class FamilyStats:
     local_hits: int
     redis_hits: int
     misses: int
+    turned_away: int
     loads: int
     refreshes: int
     load_errors: int
@@ -99,7 +100,7 @@ class Family:
         self.pattern = pattern
         self.local_hits = self.redis_hits = self.misses = self.loads = self.refreshes = 0
         self.load_errors = self.redis_errors = self.timeouts = self.unreadable = 0
-        self.stale_sets_refused = self.stale_served = 0
+        self.stale_sets_refused = self.stale_served = self.turned_away = 0
         self.invalidations = self.failed_invalidations = 0
         self.redis_latency = Histogram()
         self.decode_latency = Histogram()

@@ -3,6 +3,7 @@
 import datetime
 import decimal
 import enum
+import functools
 import inspect
 import re
 import string
@@ -68,7 +69,8 @@ class KeyTemplate:
     def __init__(self, template: str, function: Callable[..., Any], ignore: Collection[str]):
         self._signature = inspect.signature(function)
         parameters = self._signature.parameters
-        literals, paths = _split(template)
+        literals, paths = split(template)
+        self.paths = paths
         self._tail = literals[-1]
         self._fields = []
         for index, path in enumerate(paths):
@@ -78,13 +80,13 @@ class KeyTemplate:
                     f"{{{path}}} in the key template '{template}' names no parameter",
                     did_you_mean(name, parameters),
                 )
-            separator = _SEPARATOR.search(literals[index + 1] if index + 1 < len(paths) else ":")
+            separator = separator_after(literals, index)
             if not separator:
                 raise CacheUsageError(
                     f"the key template '{template}' needs a separator such as ':' after {{{path}}}"
                 )
             mixed = not attributes and parameters[name].annotation not in _ONE_TYPE
-            field = _Field(literals[index], name, tuple(attributes), separator[0], mixed)
+            field = _Field(literals[index], name, tuple(attributes), separator, mixed)
             self._fields.append(field)
         ignored = {ignore} if isinstance(ignore, str) else set(ignore)
         for name in ignored - parameters.keys():
@@ -100,15 +102,24 @@ class KeyTemplate:
         plain = all(each.kind <= each.POSITIONAL_OR_KEYWORD for each in parameters.values())
         self._positional = tuple(parameters) if plain else None
 
+    def _bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Mapping[str, Any]:
+        if not kwargs and self._positional is not None and len(args) == len(self._positional):
+            return dict(zip(self._positional, args, strict=True))
+        bound = self._signature.bind_partial(*args, **kwargs)
+        bound.apply_defaults()
+        return bound.arguments
+
+    def fields(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+        """The value of each of `paths`, for arguments that `key` has accepted."""
+        values = self._bind(args, kwargs)
+        return {
+            path: functools.reduce(getattr, field.attributes, values[field.parameter])
+            for path, field in zip(self.paths, self._fields, strict=True)
+        }
+
     def key(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str:
         """Ignored parameters may be missing from the arguments."""
-        if not kwargs and self._positional is not None and len(args) == len(self._positional):
-            values = dict(zip(self._positional, args, strict=True))
-        else:
-            bound = self._signature.bind_partial(*args, **kwargs)
-            bound.apply_defaults()
-            values = bound.arguments
-        key = ""
+        values, key = self._bind(args, kwargs), ""
         for field in self._fields:
             if field.parameter not in values:
                 raise TypeError(f"missing the argument '{field.parameter}', which the key needs")
@@ -123,7 +134,13 @@ class KeyTemplate:
         return key + self._tail
 
 
-def _split(template: str) -> tuple[list[str], list[str]]:
+def separator_after(literals: Sequence[str], index: int) -> str | None:
+    """The character that a field's value must not hold, or two calls could share a key."""
+    found = _SEPARATOR.search(literals[index + 1] if index + 2 < len(literals) else ":")
+    return found[0] if found else None
+
+
+def split(template: str) -> tuple[list[str], list[str]]:
     """The literal texts, and the one fewer fields between them."""
     if not isinstance(template, str) or not template:
         raise CacheUsageError("cached() needs a key template, as in cached('user:{id}', ttl=300)")

@@ -60,8 +60,8 @@ class OnALoop:
         return self._run(self.inner.invalidate(*keys, **options))
 
     @contextlib.contextmanager
-    def invalidating(self, *keys):
-        manager = self.inner.invalidating(*keys)
+    def invalidating(self, *keys, **options):
+        manager = self.inner.invalidating(*keys, **options)
         evicted = self._run(manager.__aenter__())
         try:
             yield evicted

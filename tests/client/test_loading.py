@@ -228,12 +228,13 @@ def test_a_refresh_that_an_eviction_overtakes_is_refused(open_cache, admin):
 
 
 def test_a_value_expires_on_time_under_a_refresh_and_readers_wait_for_it(open_sync, admin):
-    cache, origin = open_sync(beta=EAGER, lease=600), Origin("new", held=True)
+    cache, origin = open_sync(beta=EAGER, lease=60), Origin("new", held=True)
     plant(admin, "k")
+    admin.expire("k", 30)
     cache.get_or_load("k", origin, 300)
     origin.await_load()
-    assert stored(admin, "k").fresh_s <= 300 < admin.ttl("k")
-    admin.pexpire("k", 200_000)
+    assert stored(admin, "k").fresh_s <= 30 < admin.ttl("k")
+    admin.pexpire("k", 29_000)
     reader = start(open_sync().get_or_load, "k", never, 300)
     wait_until(lambda: lease_of(admin, "k") == AWAITED, "a waiter")
     origin.release()

@@ -49,7 +49,8 @@ class Router:
     async def execute(self, commands: Sequence[Command], lane: Lane = "normal") -> list[Any]:
         """A reply or an exception for each command, whose first argument is bytes: its key.
 
-        The commands for one server take one round trip.
+        The commands for one server take one round trip. A command with no argument, such as
+        TIME, goes where the one before it went.
         """
         if self._owners:
             replies = await self._scatter(commands, lane)
@@ -124,7 +125,9 @@ class Router:
     async def _scatter(self, commands: Sequence[Command], lane: Lane) -> list[Any]:
         shares: dict[Node, list[int]] = {}
         for index, command in enumerate(commands):
-            shares.setdefault(self._owners[key_slot(_key_of(command))], []).append(index)
+            if len(command) > 1:
+                share = shares.setdefault(self._owners[key_slot(_key_of(command))], [])
+            share.append(index)
         replies: list[Any] = [None] * len(commands)
         for node, indexes in shares.items():
             answers = await node.execute([commands[index] for index in indexes], lane)
@@ -139,6 +142,10 @@ class Router:
         for _ in range(_MAX_REDIRECTS):
             moved = [i for i, reply in enumerate(replies) if isinstance(reply, MovedError)]
             if moved:
+                keyless = [
+                    i + 1 for i in moved if i + 1 < len(commands) and not commands[i + 1][1:]
+                ]
+                moved = sorted(moved + keyless)
                 first = replies[moved[0]]
                 owner = self._announced(first.host, first.port, self._primary)
                 # With that shard down, the map must come from the node that sent us there.

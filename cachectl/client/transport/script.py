@@ -13,17 +13,22 @@ from cachectl.client.transport.router import Router
 
 
 class Script:
-    """A single-key script in `cachectl.client`."""
+    """A script whose `keys` share a slot."""
 
-    def __init__(self, file_name: str) -> None:
-        self._source = files("cachectl.client").joinpath(file_name).read_bytes()
+    def __init__(self, source: bytes, keys: int = 1) -> None:
+        self._source = source
+        self._keys = keys
         self._sha = hashlib.sha1(self._source, usedforsecurity=False).hexdigest()
+
+    @classmethod
+    def named(cls, file_name: str) -> "Script":
+        return cls(files("cachectl.client").joinpath(file_name).read_bytes())
 
     async def run(
         self, router: Router, calls: Sequence[Command], lane: Lane = "normal"
     ) -> list[Any]:
-        """Each call is the key, then the arguments."""
-        commands: list[Command] = [(b"EVALSHA", self._sha, 1, *call) for call in calls]
+        """Each call is the keys, then the arguments."""
+        commands: list[Command] = [(b"EVALSHA", self._sha, self._keys, *call) for call in calls]
         replies: list[Any] = [None] * len(calls)
         todo = list(range(len(calls)))
         while todo:
@@ -32,5 +37,5 @@ class Script:
                 replies[index] = answer
             todo = [index for index in todo if isinstance(replies[index], NoScriptError)]
             if todo:  # one copy of the text teaches that server the hash for the rest
-                commands[todo[0]] = (b"EVAL", self._source, 1, *calls[todo[0]])
+                commands[todo[0]] = (b"EVAL", self._source, self._keys, *calls[todo[0]])
         return replies

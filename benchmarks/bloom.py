@@ -1,0 +1,80 @@
+"""cachectl bloom build beside its peers. Run: python -m benchmarks.bloom [--quick]"""
+
+import json
+import sys
+
+import psycopg
+
+from benchmarks.harness import CACHECTL, Run, median, run, show
+from cachectl.sandbox import Sandbox
+from cachectl.sandbox.binaries import postgres_program
+
+_PEER = """
+import sys, psycopg
+{imports}
+with psycopg.connect(sys.argv[1]) as db, db.cursor("keys") as cursor:
+    bloom = Filter(int(sys.argv[2]), 0.01)
+    cursor.execute("SELECT id FROM users")
+    while rows := cursor.fetchmany(20_000):
+        {add}
+"""
+_PYBLOOM = _PEER.format(
+    imports="from pybloom_live import BloomFilter as Filter",
+    add="for (key,) in rows: bloom.add(key, skip_check=True)",
+)
+_RBLOOM = _PEER.format(
+    imports="from rbloom import Bloom as Filter", add="bloom.update(key for (key,) in rows)"
+)
+_KEYS = {"bigint": "n", "uuid": "gen_random_uuid()", "text": "'user' || n || '@example.com'"}
+
+
+def make_table(dsn: str, key_type: str, rows: int) -> None:
+    with psycopg.connect(dsn, autocommit=True) as db:
+        db.execute("DROP TABLE IF EXISTS users")
+        db.execute(
+            f"CREATE UNLOGGED TABLE users AS SELECT ({_KEYS[key_type]})::{key_type} AS id "
+            f"FROM (SELECT generate_series(1, {rows}) AS n) AS numbers"
+        )
+        db.execute("VACUUM (FREEZE, ANALYZE) users")
+
+
+def build(dsn: str, url: str, rows: int, *options: str) -> Run:
+    servers = ("--dsn", dsn, "-u", url, "--format", "json", "--yes")
+    result = run(
+        CACHECTL, "bloom", "build", "--table", "users", "--column", "id", *servers, *options
+    )
+    assert json.loads(result.output)["rows"] == rows
+    return result
+
+
+def compare(dsn: str, url: str, key_type: str, rows: int, rounds: int) -> Run:
+    make_table(dsn, key_type, rows)
+    copy = (postgres_program("psql"), dsn, "-Xq", "-c", r"\copy users (id) TO '/dev/null'")
+    pairs = [(run(*copy), build(dsn, url, rows)) for _ in range(rounds)]
+    psql, ours = (median(list(runs)) for runs in zip(*pairs, strict=True))
+    label, filter_mb = f"{rows // 10**6}M {key_type}", json.loads(ours.output)["bytes"] / 1e6
+    show(f"psql COPY to nowhere, {label}", psql)
+    note = f"{ours.seconds / psql.seconds:.2f}× psql's time, filter {filter_mb:.0f} MB"
+    show(f"bloom build, {label}", ours, note)
+    return ours
+
+
+def main() -> None:
+    with Sandbox() as sandbox:
+        dsn, url, rows = sandbox.postgres().dsn, sandbox.redis().url, 10_000_000
+        ours = compare(dsn, url, "bigint", rows, 5)
+        show("bloom build through a cursor (--where)", build(dsn, url, rows, "--where", "true"))
+        if "--quick" in sys.argv:
+            return
+        capacity = json.loads(ours.output)["capacity"]
+        for name, peer in (("pybloom-live", _PYBLOOM), ("rbloom", _RBLOOM)):
+            theirs = run(sys.executable, "-c", peer, dsn, capacity)
+            show(f"cursor and {name}", theirs, f"{theirs.seconds / ours.seconds:.1f}× our time")
+        show("bloom build --pybloom", build(dsn, url, rows, "--pybloom", "users.bloom"))
+        for key_type in ("uuid", "text"):
+            compare(dsn, url, key_type, rows, 3)
+        compare(dsn, url, "bigint", 10 * rows, 1)
+
+
+if __name__ == "__main__":
+    main()

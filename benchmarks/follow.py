@@ -1,0 +1,156 @@
+"""The follower's latency, drain rate and cost to writers. Run: python -m benchmarks.follow"""
+
+import contextlib
+import json
+import re
+import statistics
+import subprocess
+import threading
+import time
+from collections.abc import Iterator
+
+import psycopg
+
+from benchmarks.harness import CACHECTL, run
+from cachectl.sandbox import Sandbox
+from cachectl.sandbox.binaries import postgres_program
+from cachectl.sandbox.processes import wait_until
+
+_DUTIES = ("--bloom", "users", "--evict", "user:{id}", "--evict", "user:email:{email}")
+_INSERT = "INSERT INTO users SELECT n, 'user' || n || '@example.com' FROM generate_series(%s, %s) n"
+
+
+class Bench:
+    def __init__(self, sandbox: Sandbox) -> None:
+        self.dsn, self.redis = sandbox.postgres("fsync = on").dsn, sandbox.redis()
+        self.servers = ("--dsn", self.dsn, "-u", self.redis.url)
+        self.db = psycopg.connect(self.dsn, autocommit=True)
+
+    def cachectl(self, *words: object) -> None:
+        run(CACHECTL, *words, *self.servers, "--yes")
+
+    def follow_users(self, capacity: int) -> None:
+        self.db.execute("DROP TABLE IF EXISTS users")
+        self.db.execute("CREATE TABLE users (id bigint PRIMARY KEY, email text)")
+        self.cachectl("follow", "install", "--table", "users", *_DUTIES)
+        self.cachectl("bloom", "build", "--table", "users", "--capacity", capacity)
+
+    @contextlib.contextmanager
+    def follower(self) -> Iterator[int]:
+        process = subprocess.Popen(
+            [CACHECTL, "follow", "run", *self.servers], stderr=subprocess.PIPE
+        )
+        try:
+            wait_until(lambda: self.ask("SELECT leader FROM cachectl.state"), "the follower")
+            yield process.pid
+        finally:
+            process.terminate()
+            process.communicate()
+
+    def ask(self, query: str) -> object:
+        return self.db.execute(query).fetchone()[0]
+
+
+def latency(bench: Bench, rate: int = 1000, seconds: int = 20) -> None:
+    """From just before each commit is sent until the bus announces that its key is gone."""
+    count, sent, heard = rate * seconds, {}, {}
+    bench.follow_users(10 * count)
+    listener = bench.redis.client().pubsub(ignore_subscribe_messages=True)
+    listener.subscribe("cachectl:bus:0")
+
+    def listen() -> None:
+        for message in listener.listen():
+            now = time.perf_counter()
+            heard.update((key, now) for key in json.loads(message["data"])["keys"] if key in sent)
+            if len(heard) == count:
+                return
+
+    def write(first: int, step: int) -> None:
+        with psycopg.connect(bench.dsn, autocommit=True) as db:
+            for number in range(first, count, step):
+                time.sleep(max(began + number / rate - time.perf_counter(), 0))
+                sent[f"user:{number}"] = time.perf_counter()
+                db.execute(_INSERT.replace("%s", "%s::bigint"), [number, number])
+
+    with bench.follower():
+        threads = [threading.Thread(target=write, args=(first, 8)) for first in range(8)]
+        threads.append(threading.Thread(target=listen))
+        began = time.perf_counter()
+        for thread in threads:
+            thread.start()
+        for thread in threads:
+            thread.join()
+    cuts = statistics.quantiles(((heard[key] - sent[key]) * 1000 for key in sent), n=100)
+    achieved = count / (max(sent.values()) - began)
+    print(
+        f"{achieved:,.0f} writes/s: commit to eviction p50 {cuts[49]:.0f} ms, p99 {cuts[98]:.0f} ms"
+    )
+
+
+def drain(bench: Bench, rows: int) -> None:
+    bench.follow_users(2 * rows)
+    bench.db.execute(_INSERT % (1, rows))
+    began, peak_kb = time.perf_counter(), 0
+    with bench.follower() as pid:
+        while bench.ask("SELECT max(id) FROM cachectl.outbox"):
+            peak_kb = max(
+                peak_kb, int(subprocess.check_output(["ps", "-o", "rss=", "-p", str(pid)]))
+            )
+            time.sleep(0.1)
+        took_s = time.perf_counter() - began
+    run(CACHECTL, "bloom", "verify", "users", *bench.servers)
+    print(f"backlog of {rows:,}: {rows / took_s:,.0f} rows/s, {peak_kb / 1000:.0f} MB", flush=True)
+
+
+def overhead(bench: Bench) -> None:
+    def pgbench(*options: object, script: str = "") -> float:
+        result = run(postgres_program("pgbench"), "-n", *options, bench.dsn, stdin=script)
+        return float(re.search(r"tps = ([\d.]+)", result.output)[1])
+
+    subprocess.run(
+        [postgres_program("pgbench"), "-iqs10", bench.dsn], capture_output=True, check=True
+    )
+    bench.db.execute("CREATE TABLE events (id bigserial PRIMARY KEY, note text)")
+    loads = {
+        "pgbench TPC-B": ("pgbench_accounts", "account:{aid}", (), ""),
+        "one-row inserts": (
+            "events",
+            "event:{id}",
+            ("-f", "-"),
+            "INSERT INTO events DEFAULT VALUES",
+        ),
+    }
+    for label, (table, template, options, script) in loads.items():
+        options, rounds = ("-c", 8, "-T", 4, *options), []
+        for _ in range(3):
+            bare = pgbench(*options, script=script)
+            bench.cachectl(
+                "follow", "install", "--table", table, "--bloom", table, "--evict", template
+            )
+            triggers = pgbench(*options, script=script)
+            with bench.follower():
+                wait_until(
+                    lambda: not bench.ask("SELECT max(id) FROM cachectl.outbox"), "the drain"
+                )
+                rounds.append((bare, triggers, pgbench(*options, script=script)))
+            bench.cachectl("follow", "uninstall", "--table", table)
+        bare, triggers, both = map(statistics.median, zip(*rounds, strict=True))
+        print(
+            f"{label}: {bare:,.0f} tps bare, {triggers / bare:.2f}× with triggers, "
+            f"{both / bare:.2f}× with the follower on the same cores",
+            flush=True,
+        )
+
+
+def main() -> None:
+    with Sandbox() as sandbox:
+        bench = Bench(sandbox)
+        latency(bench)
+        for rows in (200_000, 2_000_000):
+            drain(bench, rows)
+        bench.cachectl("follow", "uninstall", "--table", "users")
+        overhead(bench)
+
+
+if __name__ == "__main__":
+    main()

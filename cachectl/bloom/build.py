@@ -1,0 +1,69 @@
+"""Builds a filter from Postgres and puts it in place."""
+
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import dataclass, replace
+
+from cachectl.bloom import scan
+from cachectl.bloom.bitmap import Bitmap
+from cachectl.bloom.draft import Draft, Publishing
+from cachectl.bloom.layout import Filter
+from cachectl.bloom.sizing import Shape, capacity_for, shape_for
+from cachectl.bloom.source import Source
+from cachectl.bloom.store import FilterStore
+from cachectl.errors import UsageError
+from cachectl.servers.postgres import Connection
+
+Progress = Callable[[int, int], None]
+
+
+@dataclass(frozen=True)
+class Built:
+    filter: Filter
+    measured_error_rate: float
+
+
+def plan(
+    db: Connection,
+    source: Source,
+    error_rate: float,
+    capacity: int | None = None,
+    shape_of: Callable[[int, float], Shape] = shape_for,
+) -> Filter:
+    """Counts the rows. The planner's estimate can be missing or far too low."""
+    rows = scan.count(db, source)
+    if capacity is not None and capacity < rows:
+        raise UsageError(
+            f"--capacity {capacity:,} is less than the {rows:,} rows that there are",
+            "Raise it, or leave it out.",
+        )
+    capacity = capacity or capacity_for(rows)
+    shape = shape_of(capacity, error_rate)
+    return Filter(shape, source.kinds, capacity, error_rate, source.origin, 0, rows=rows)
+
+
+def fill(db: Connection, source: Source, planned: Filter, progress: Progress) -> tuple[Bitmap, int]:
+    """The bits of every row, and how many rows there were."""
+    bitmap, rows = Bitmap(planned.shape), 0
+    with closing(scan.batches(db, source)) as batches:
+        for batch in batches:
+            bitmap.add(batch)
+            rows += len(batch)
+            progress(rows, planned.rows)
+    return bitmap, rows
+
+
+def build(
+    store: FilterStore,
+    db: Connection,
+    source: Source,
+    planned: Filter,
+    how: Publishing,
+    progress: Progress,
+) -> Built:
+    draft = Draft(store, planned, how)
+    # Only now the snapshot: a row is in it, or else its add comes later and reaches the draft.
+    with draft.registered():
+        bitmap, rows = fill(db, source, planned, progress)
+        draft.publish(bitmap, rows)
+    return Built(replace(draft.filter, rows=rows), bitmap.measure_error_rate())

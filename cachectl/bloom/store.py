@@ -1,0 +1,121 @@
+"""One named filter on a deployment: read it, look values up, add to it, drop it."""
+
+import hashlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from cachectl.bloom import protocol
+from cachectl.bloom.layout import HEADER_BYTES, PREFIX, Filter, FilterKeys
+from cachectl.bloom.protocol import Argument, Generations
+from cachectl.errors import CannotFinish, UsageError, did_you_mean
+from cachectl.servers.link import Link, Refusal
+from cachectl.servers.throttle import Throttle
+from cachectl.servers.topology import Deployment
+
+INDEX_KEY = b"cachectl:blooms"  # a set of the filters' names, so that nobody need SCAN
+PIECE_BYTES = 256 * 1024
+_SHA = hashlib.sha1(protocol.SCRIPT, usedforsecurity=False).hexdigest()
+_ATTEMPTS = 10
+
+
+class OutOfMemory(CannotFinish):
+    """Redis is at its limit and refuses writes."""
+
+
+class FilterStore:
+    def __init__(self, deployment: Deployment, keys: FilterKeys) -> None:
+        self.deployment = deployment
+        self.keys = keys
+        self.node = deployment.node_for(keys.live)
+        self._seen: Generations | None = None
+
+    def step(self, name: str, *arguments: Argument, link: Link | None = None) -> Any:
+        """Run a step of filter.lua."""
+        link, live = link or self.node.link, self.keys.live
+        keys = [live, self.keys.draft, *([live + b":a", live + b":b"] if name == "upload" else [])]
+        call = (len(keys), *keys, f"cachectl:{name}", *arguments)
+        command, reply = "EVALSHA", link.attempt("EVALSHA", _SHA, *call)
+        if isinstance(reply, Refusal) and reply.code == "NOSCRIPT":
+            command, reply = "EVAL", link.attempt("EVAL", protocol.SCRIPT, *call)
+        if isinstance(reply, Refusal) and "OOM " in str(reply):
+            raise OutOfMemory(f"{link.endpoint} is out of memory", "Raise its maxmemory.")
+        return link.expect(command, reply)
+
+    def read(self) -> Generations:
+        self._seen = Generations.parse(self.step("read"))
+        return self._seen
+
+    def require(self) -> Filter:
+        live = self.read().live
+        if isinstance(live, Filter):
+            return live
+        name = self.keys.name
+        if live == "unknown-version":
+            raise CannotFinish(f"the filter '{name}' is in a newer format", "Upgrade cachectl.")
+        if live == "damaged":
+            raise CannotFinish(f"the filter '{name}' is damaged", "Build it again.")
+        known = indexed_names(self.deployment)
+        hint = "It was evicted or deleted. Build it again." if name in known else ""
+        raise UsageError(
+            f"there is no filter '{name}' on {self.deployment.address}",
+            hint or did_you_mean(name, known),
+        )
+
+    def look_up(self, live: Filter, spelled: Sequence[bytes]) -> list[bool] | None:
+        """Whether each value's bits are set; None if `live` was replaced or spoiled meanwhile."""
+        found: list[bool] = []
+        for share in protocol.chunks(len(spelled), [live]):
+            command = protocol.lookup_command(self.keys.live, live, spelled[share])
+            reply = self.node.link.expect("BITFIELD_RO", self.node.link.attempt(*command))
+            lookup = protocol.parse_lookup(live, reply)
+            if lookup is None or lookup.spoiled != live.spoiled:
+                return None
+            found += lookup.found
+        return found
+
+    def add(self, spell_for: Callable[[Filter], Sequence[bytes]]) -> Generations:
+        """Add to the filter and to any draft, as each spells the values. Creates no key."""
+        seen = self._seen or self.read()
+        for _ in range(_ATTEMPTS):
+            spelled = {each.generation: spell_for(each) for each in seen.usable}
+            # Even with nothing to add: what was last seen may be out of date.
+            most = max([1, *map(len, spelled.values())])
+            shares = (
+                {generation: values[share] for generation, values in spelled.items()}
+                for share in protocol.chunks(most, seen.usable)
+            )
+            if all(self.step("add", *protocol.add_arguments(seen, share)) for share in shares):
+                return seen
+            seen = self.read()
+        raise CannotFinish(f"the filter '{self.keys.name}' keeps being replaced")
+
+    def pieces(self, command: str, live: Filter, throttle: Throttle) -> Iterator[tuple[int, Any]]:
+        """GETRANGE or BITCOUNT of each piece of the bits, with the piece's place among them."""
+        for start in range(HEADER_BYTES, live.end_offset, PIECE_BYTES):
+            last = min(start + PIECE_BYTES, live.end_offset) - 1
+            with throttle.turn():
+                reply = self.node.link.call(command, self.keys.live, start, last)
+            yield start - HEADER_BYTES, reply
+
+    def require_still(self, live: Filter) -> Filter:
+        now = self.require()
+        if now.generation != live.generation:
+            raise CannotFinish(f"the filter '{self.keys.name}' was rebuilt meanwhile", "Try again.")
+        return now
+
+    def enlist(self) -> None:
+        if self.keys.prefix == PREFIX:
+            self.deployment.node_for(INDEX_KEY).link.call("SADD", INDEX_KEY, self.keys.name)
+
+    def drop(self) -> bool:
+        """Whether there was anything to drop. A build under way fails."""
+        deleted = self.node.link.call("DEL", self.keys.live, self.keys.draft)
+        if self.keys.prefix == PREFIX:
+            index = self.deployment.node_for(INDEX_KEY).link
+            deleted += index.call("SREM", INDEX_KEY, self.keys.name)
+        return bool(deleted)
+
+
+def indexed_names(deployment: Deployment) -> list[str]:
+    names = deployment.node_for(INDEX_KEY).link.call("SMEMBERS", INDEX_KEY)
+    return sorted(name.decode(errors="replace") for name in names)

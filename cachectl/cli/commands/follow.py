@@ -1,0 +1,257 @@
+from collections.abc import Sequence
+from functools import partial
+from typing import TYPE_CHECKING
+
+import click
+
+from cachectl.cli import options
+from cachectl.cli.command import Exit, Group
+from cachectl.cli.options import F
+from cachectl.cli.postgres_options import both_servers, dsn_of, pasteable
+from cachectl.errors import CachectlError, UsageError
+
+if TYPE_CHECKING:
+    from cachectl.bloom.layout import Filter
+    from cachectl.cli.invocation import Invocation
+    from cachectl.follow.setup import KeptFilter, Setup
+
+_INSTALL = "cachectl follow install --table users --bloom users --evict 'user:{id}'"
+
+
+def _script_options(function: F) -> F:
+    return options.combined(
+        click.option(
+            "--sql", "only_sql", is_flag=True, help="Only print the SQL, for a migration."
+        ),
+        click.option(
+            "--lock-timeout",
+            type=options.DURATION.at_most("10m"),
+            # Under deadlock_timeout, so that a deadlock's victim is never the application.
+            default="750ms",
+            show_default=True,
+            help="Longest wait for the table's lock, during which its writers queue.",
+        ),
+        options.consent_options,
+    )(function)
+
+
+@click.group(
+    "follow",
+    cls=Group,
+    short_help="Evict keys and keep filters current as Postgres rows change.",
+    examples=[("Put triggers on a table", _INSTALL), ("Run the service", "cachectl follow run")],
+)
+def command() -> None:
+    """Evict keys and keep Bloom filters current as rows change, whoever writes them.
+
+    Triggers record each change in an outbox table, in the writer's own transaction. The follower
+    applies the outbox to Redis.
+    """
+
+
+@command.command(
+    short_help="Put triggers on a table.",
+    examples=[
+        ("See the SQL, then decide", _INSTALL),
+        (
+            "Keep a filter of another column",
+            "cachectl follow install --table users --bloom e=email",
+        ),
+        ("Write a migration", "cachectl follow install --table users --evict 'user:{id}' --sql"),
+    ],
+)
+@click.option("--table", required=True, help="The table, as SQL names it.")
+@click.option(
+    "--bloom",
+    "blooms",
+    metavar="NAME[=COLUMN,...]",
+    multiple=True,
+    help="Keep this filter current. Default columns: those it was built from, or the primary key.",
+)
+@click.option(
+    "--evict",
+    metavar="TEMPLATE",
+    multiple=True,
+    help="Evict this key, such as 'user:{id}', for a row's old and new values. It may end in *.",
+)
+@click.option("--replace", is_flag=True, help="Forget the table's earlier --bloom and --evict.")
+@_script_options
+@both_servers
+def install(
+    table: str,
+    blooms: tuple[str, ...],
+    evict: tuple[str, ...],
+    replace: bool,
+    only_sql: bool,
+    lock_timeout: float,
+) -> Exit:
+    """Put triggers on a table, and record what to do when its rows change.
+
+    It shows its SQL and asks. Running it again adds to what is followed, and repairs the triggers.
+    """
+    from cachectl.cli.invocation import Invocation
+    from cachectl.follow import document, setup
+    from cachectl.follow.install import Request, install_script, make_plan
+    from cachectl.servers import postgres
+
+    run = Invocation()
+    with postgres.connect(dsn_of(run)) as db:
+        plan = make_plan(db, Request(table, blooms, evict, replace), lambda name: _built(run, name))
+        script = install_script(plan, lock_timeout)
+        data = document.followed_data(plan.after) | {"sql": script}
+        shown = document.install_plan(plan, script, lock_timeout)
+        if only_sql:
+            run.emit(data, lambda: shown, text=lambda: script + "\n")
+        elif run.consent("Run this SQL?", data, shown):
+            db.execute(script)
+            found, names = setup.read(db), {each.name for each in plan.after.filters}
+            ended = [f for f in plan.before.filters if f.name not in names] if plan.before else []
+            if ended and (why := _release(run, found, ended, last=False)):
+                click.echo(f"A lease was left to end by itself: {why}", err=True)
+            paste = partial(pasteable, run)
+            run.emit(data, lambda: document.installed(plan.after, found.led, paste))
+    return Exit.DONE
+
+
+def _built(run: "Invocation", name: str) -> "Filter | None":
+    """A migration may be written where there is no Redis."""
+    from cachectl.bloom.layout import Filter, FilterKeys
+    from cachectl.bloom.store import FilterStore
+    from cachectl.servers.link import LinkError
+    from cachectl.text import printable
+
+    try:
+        with run.connect() as deployment:
+            live = FilterStore(deployment, FilterKeys(name)).read().live
+    except LinkError as error:
+        click.echo(printable(f"The filter '{name}' gets the primary key: {error}."), err=True)
+        return None
+    return live if isinstance(live, Filter) else None
+
+
+def _release(
+    run: "Invocation", found: "Setup", filters: Sequence["KeptFilter"], last: bool
+) -> str | None:
+    """Why Redis could not be told. That must not stop anyone from removing triggers."""
+    from cachectl.follow.install import release
+
+    try:
+        with run.connect() as deployment:
+            release(deployment, found, filters, last)
+    except CachectlError as error:
+        return str(error)
+    return None
+
+
+@command.command(
+    "run",
+    short_help="Apply changes to Redis, until stopped.",
+    examples=[
+        ("With DATABASE_URL and REDIS_URL set", "cachectl follow run"),
+        ("Serve Prometheus metrics", "cachectl follow run --metrics 0.0.0.0:9188"),
+    ],
+)
+@click.option(
+    "--poll",
+    type=options.DURATION.at_most("500ms"),
+    default="20ms",
+    show_default=True,
+    help="How often to look at an empty outbox.",
+)
+@click.option(
+    "--lease",
+    type=options.DURATION.at_most("10m"),
+    default="5s",
+    show_default=True,
+    help="The promised lag: how long filters are trusted after the outbox was found empty.",
+)
+@click.option("--metrics", metavar="[HOST:]PORT", help="Serve metrics here; the host is 127.0.0.1.")
+@click.option("--allow-eviction", is_flag=True, help="Build filters even if Redis must evict keys.")
+@options.max_load_option
+@options.shared("-y", "--yes", is_flag=True, hidden=True)
+@both_servers
+def run_service(poll: float, lease: float, metrics: str | None, allow_eviction: bool) -> Exit:
+    """Apply the outbox to Redis until SIGTERM, reconnecting to either server as needed.
+
+    It builds filters that are missing, overfull or invalid. A second follower stands by.
+    """
+    import signal
+
+    from cachectl.cli.invocation import Invocation
+    from cachectl.follow.follower import Options
+    from cachectl.follow.service import Service, run_in_foreground
+
+    run = Invocation()
+    if lease < 2 * poll:
+        raise UsageError("--lease must be at least twice --poll")
+    chosen = Options(poll, lease, run.option("max_load"), allow_eviction)
+    service = Service(dsn_of(run), run.connect, chosen)
+    if metrics is not None:
+        host, _, port = metrics.rpartition(":")
+        if not (port.isdecimal() and 0 < int(port) < 65536):
+            raise UsageError("--metrics takes a port, or a host and a port, as in 0.0.0.0:9188")
+        service.metrics.serve(host.strip("[]") or "127.0.0.1", int(port))
+    return Exit.INTERRUPTED if run_in_foreground(service) == signal.SIGINT else Exit.DONE
+
+
+@command.command(
+    short_help="Show backlog, lag, leases and trigger health.",
+    examples=[
+        ("As a health check", "cachectl follow status"),
+        ("For one table, as JSON", "cachectl follow status --table users --format json"),
+    ],
+)
+@click.option("--table", "tables", multiple=True, help="Only this table, which must be followed.")
+@both_servers
+def status(tables: tuple[str, ...]) -> Exit:
+    """Show the backlog, the lag, each filter's lease and the triggers. Exits 1 if unhealthy."""
+    from cachectl.cli.invocation import Invocation
+    from cachectl.follow import document
+    from cachectl.follow.status import read_status
+    from cachectl.servers import postgres
+
+    run = Invocation()
+    with postgres.connect(dsn_of(run)) as db, run.connect() as deployment:
+        found = read_status(db, deployment, tables)
+    run.emit(document.status_data(found), lambda: document.status_document(found))
+    return Exit.DONE if found.healthy else Exit.GATE_FAILED
+
+
+@command.command(
+    short_help="Remove a table's triggers, and end its filters' leases.",
+    examples=[("See the SQL, then decide", "cachectl follow uninstall --table users")],
+)
+@click.option("--table", required=True, help="The table, even if it has been dropped.")
+@_script_options
+@both_servers
+def uninstall(table: str, only_sql: bool, lock_timeout: float) -> Exit:
+    """Remove a table's triggers and end its filters' leases. The last table takes the schema."""
+    from cachectl.cli.invocation import Invocation
+    from cachectl.follow import document, setup
+    from cachectl.follow.install import find_followed, require_table, uninstall_script
+    from cachectl.report.model import Document, Paragraph
+    from cachectl.servers import postgres
+
+    run = Invocation()
+    with postgres.connect(dsn_of(run)) as db:
+        found = setup.find(db)
+        followed = find_followed(db, found, table)
+        if not (found and followed):
+            require_table(db, found, table)
+            if only_sql:
+                raise UsageError(f"{table} is not followed, so there is no SQL to print")
+            nothing = Document("", [Paragraph(f"{table} is not followed. Nothing was changed.")])
+            run.emit({"table": table, "removed": False}, lambda: nothing)
+            return Exit.DONE
+        script, last = uninstall_script(followed, lock_timeout), len(found.tables) == 1
+        data = document.followed_data(followed) | {"sql": script, "removed": False}
+        shown = document.uninstall_plan(followed, script, last, lock_timeout)
+        if only_sql:
+            run.emit(data, lambda: shown, text=lambda: script + "\n")
+        elif run.consent("Run this SQL?", data, shown):
+            db.execute(script)
+            why = _release(run, found, followed.filters, last)
+            drops = [run.pasteable.cachectl("bloom", "drop", f.name) for f in followed.filters]
+            data |= {"removed": True, "redis_problem": why}
+            run.emit(data, lambda: document.uninstalled(followed, why, drops))
+    return Exit.DONE

@@ -1,0 +1,1 @@
+"""A transactional outbox: triggers record changes, and a follower applies them to Redis."""

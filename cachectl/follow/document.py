@@ -1,0 +1,127 @@
+"""What the follow commands report, as JSON fields and as documents."""
+
+from collections.abc import Sequence
+
+from cachectl.bloom.document import Data, Paste, health_data
+from cachectl.follow import keys
+from cachectl.follow.install import Plan
+from cachectl.follow.setup import Followed
+from cachectl.follow.status import MOST_COUNTED, Status
+from cachectl.report.model import Block, Code, Document, Facts, Heading, Paragraph
+from cachectl.units import format_duration, format_percent, plural
+
+
+def followed_data(followed: Followed) -> Data:
+    filters = [{"name": each.name, "columns": each.columns} for each in followed.filters]
+    what = {"evict": followed.evict, "filters": filters, "columns": followed.columns}
+    return {"table": followed.label, **what}
+
+
+def _duties(followed: Followed) -> list[tuple[str, str]]:
+    filters = [("Filter", f"{each.name} ({', '.join(each.columns)})") for each in followed.filters]
+    return [*(("Evict", template) for template in followed.evict), *filters]
+
+
+def install_plan(plan: Plan, script: str, lock_timeout_s: float) -> Document:
+    duties = _duties(plan.after)
+    ended = [duty for duty in _duties(plan.before) if duty not in duties] if plan.before else []
+    facts = [
+        *duties,
+        *(("No longer", f"{verb.lower()} {what}") for verb, what in ended),
+        ("Recorded", ", ".join(plan.after.columns) or "that a row changed"),
+    ]
+    blocks: list[Block] = [
+        Code(script.splitlines()),
+        Facts(facts),
+        Paragraph(
+            "Each change to the table will also write a row to cachectl.outbox, which grows "
+            "while no follower runs. Installing may hold up the table's writers for "
+            f"{format_duration(lock_timeout_s)}."
+        ),
+    ]
+    if any(keys.parse(template).glob for template in plan.after.evict):
+        text = "Keys under a * are found by a walk of the whole keyspace, so they go later."
+        blocks.append(Paragraph(text, "warning"))
+    return Document(f"Plan to follow {plan.after.label}", blocks)
+
+
+def installed(followed: Followed, running: bool, paste: Paste) -> Document:
+    blocks: list[Block] = [Paragraph(f"{followed.label} is followed.", "good")]
+    if running:
+        blocks.append(Paragraph("The follower that is running takes it from here."))
+    else:
+        builds = ", which also builds the filter" if followed.filters else ""
+        blocks += [Paragraph(f"Now start the follower{builds}:"), Code([paste("follow", "run")])]
+    return Document("", blocks)
+
+
+def uninstall_plan(followed: Followed, script: str, last: bool, lock_timeout_s: float) -> Document:
+    rest = "the schema cachectl" if last else "its rows in the outbox"
+    facts = [("No longer", f"{verb.lower()} {what}") for verb, what in _duties(followed)]
+    effect = Paragraph(
+        f"This removes the table's triggers and {rest}. Changes that are still waiting are not "
+        f"applied. It may hold up the table's users for {format_duration(lock_timeout_s)}."
+    )
+    blocks: list[Block] = [Code(script.splitlines()), Facts(facts), effect]
+    return Document(f"Plan to stop following {followed.label}", blocks)
+
+
+def uninstalled(followed: Followed, unreleased: str | None, drops: Sequence[str]) -> Document:
+    blocks: list[Block] = [Paragraph(f"{followed.label} is no longer followed.", "good")]
+    if unreleased:
+        text = f"Redis was not told ({unreleased}). Any lease ends by itself, within its length."
+        blocks.append(Paragraph(text, "warning"))
+    if drops:
+        blocks += [Paragraph("Its filters stay, with no lease. To remove them:"), Code(drops)]
+    return Document("", blocks)
+
+
+def status_data(status: Status) -> Data:
+    tables = [
+        {
+            "table": each.table,
+            "followed": each.followed,
+            "triggers_healthy": each.followed and not each.trigger_problems,
+            "evict": each.evict,
+            "filters": [health_data(health) for health in each.filters],
+        }
+        for each in status.tables
+    ]
+    return {
+        "healthy": status.healthy,
+        "problems": status.problems,
+        "running": status.running,
+        "silent_s": status.silent_s,
+        "backlog": status.backlog,
+        "lag_s": status.lag_s,
+        "sweeps": status.sweeps,
+        "tables": tables,
+    }
+
+
+def status_document(status: Status) -> Document:
+    follower = "running" if status.running else "not running"
+    if status.silent_s is not None:
+        follower += f", last heard from {format_duration(round(max(status.silent_s, 0), 1))} ago"
+    more = " or more" if status.backlog >= MOST_COUNTED else ""
+    facts = [
+        ("Follower", follower),
+        ("Backlog", plural(status.backlog, "change") + more),
+        ("Lag", format_duration(round(status.lag_s, 3))),
+        *([("Sweeps", f"{status.sweeps:,} waiting")] if status.sweeps else []),
+    ]
+    blocks: list[Block] = []
+    for each in status.tables:
+        if not each.followed:
+            continue
+        rows = [("Triggers", "broken" if each.trigger_problems else "healthy")]
+        rows += [("Evict", template) for template in each.evict]
+        for health in each.filters:
+            left = format_duration(round(health.lease_left_s, 1))
+            lease = f"lease for {left}" if health.lease_left_s else "no lease"
+            fill = f", {format_percent(health.fill)} full" if health.filter else ""
+            rows.append(("Filter", f"{health.name}: {health.state}, {lease}{fill}"))
+        blocks += [Heading(each.table), Facts(rows)]
+    verdicts = [Paragraph(f"Unhealthy: {problem}.", "critical") for problem in status.problems]
+    summary = [Facts(facts)] if blocks else []
+    return Document("", [*summary, *blocks, *(verdicts or [Paragraph("Healthy.", "good")])])

@@ -1,0 +1,102 @@
+"""Evicts keys as the client library does, and notices a Redis that has forgotten evictions."""
+
+import itertools
+import logging
+from collections.abc import Collection
+from functools import cached_property
+
+from cachectl.client import bus
+from cachectl.follow.setup import Setup
+from cachectl.keyspace.kinds import OWN_PREFIX
+from cachectl.servers.link import Argument, Refusal
+from cachectl.servers.topology import Deployment, Node
+
+log = logging.getLogger("cachectl.follow")
+
+_KEYS_PER_CALL = 500
+
+
+class Evictor:
+    def __init__(self, deployment: Deployment) -> None:
+        self._deployment = deployment
+        self._warned = False
+
+    def evict(self, keys: Collection[bytes]) -> int:
+        """How many existed. Announces only after deleting, or a listener could read them back."""
+        names = [key for key in keys if not key.startswith(OWN_PREFIX)]
+        deleted = 0
+        for start in range(0, len(names), _KEYS_PER_CALL):
+            batch = names[start : start + _KEYS_PER_CALL]
+            for node, commands in self._deletions(batch).items():
+                replies = node.link.pipeline(commands)
+                deleted += sum(node.link.expect("UNLINK", reply) for reply in replies)
+            self._announce(batch)
+        return deleted
+
+    def _deletions(self, keys: list[bytes]) -> dict[Node, list[tuple[Argument, ...]]]:
+        if self._deployment.mode != "cluster":
+            return {self._deployment.nodes[0]: [("UNLINK", *keys)]}
+        shares: dict[Node, list[tuple[Argument, ...]]] = {}
+        for key in keys:
+            shares.setdefault(self._deployment.node_for(key), []).append(("UNLINK", key))
+        return shares
+
+    def _announce(self, keys: list[bytes]) -> None:
+        link = self._deployment.nodes[0].link
+        message = bus.message("evict", [key.decode(errors="replace") for key in keys])
+        reply = link.attempt("PUBLISH", bus.channel(self._deployment.address.db), message)
+        if not (isinstance(reply, Refusal) and reply.code == "NOPERM"):
+            link.expect("PUBLISH", reply)
+        elif not self._warned:
+            self._warned = True
+            log.warning("Evictions are not announced: grant +publish &cachectl:bus:*")
+
+    def ping(self) -> None:
+        """A restart must be noticed even while no row changes."""
+        for node in self._deployment.nodes:
+            node.link.call("PING")
+
+    @cached_property
+    def servers(self) -> list[str]:
+        """These differ after a restart or a failover."""
+        return [_identity(node) for node in self._deployment.nodes]
+
+    def mark(self, installation: str, batches: int) -> None:
+        """Number the evictions so far. A full server may refuse, which at worst costs a sweep."""
+        for node, key in self._marks(installation):
+            node.link.attempt("SET", key, batches)
+
+    def review(self, found: Setup) -> tuple[bool, int]:
+        """Whether a server lacks evictions that it confirmed, and the highest number in use."""
+        forgot, highest = False, found.batches
+        for node, key in self._marks(found.installation):
+            stored = node.link.call("GET", key) or b""
+            mark = int(stored) if stored.isdigit() else 0
+            # In the same process, a mark can only have been evicted.
+            same = bool(node.info.text("run_id")) and _identity(node) in found.servers
+            forgot |= mark < found.batches and not same
+            highest = max(highest, mark)
+        return forgot, highest
+
+    def remove_marks(self, installation: str) -> None:
+        for node, key in self._marks(installation):
+            node.link.call("UNLINK", key)
+
+    def _marks(self, installation: str) -> list[tuple[Node, bytes]]:
+        prefix = f"cachectl:follow:{installation}:".encode()
+        return [(node, prefix + tag) for node, tag in self._tags.items()]
+
+    @cached_property
+    def _tags(self) -> dict[Node, bytes]:
+        """A hash tag that leads to each shard."""
+        tags: dict[Node, bytes] = {}
+        for number in itertools.count():
+            tag = b"{%d}" % number
+            tags.setdefault(self._deployment.node_for(tag), tag)
+            if len(tags) == len(self._deployment.nodes):
+                break
+        return tags
+
+
+def _identity(node: Node) -> str:
+    return f"{node.info.text('run_id')}/{node.info.text('master_replid')}"

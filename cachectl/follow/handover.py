@@ -1,0 +1,56 @@
+"""Lets a build replace a followed filter without losing a row.
+
+Under the followers' lock no batch is half done. So a change is either in the snapshot that comes
+after, or in a later batch, which finds the draft.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from cachectl.bloom.draft import Capture
+from cachectl.bloom.source import Source
+from cachectl.errors import UsageError
+from cachectl.follow import coverage, setup
+from cachectl.follow.setup import Followed, KeptFilter, Setup
+from cachectl.servers.postgres import Connection, transaction
+from cachectl.servers.postgres_catalog import describe
+
+
+def keeper_of(
+    found: Setup | None, name: str, source: Source | None
+) -> tuple[Followed, KeptFilter] | None:
+    """Who follows the filter `name`. Refuses rows other than those that are followed."""
+    keeper = found.keeper_of(name) if found else None
+    if keeper is None:
+        return None
+    followed, kept = keeper
+    table = source.table if source and not source.origin.where else None
+    if not (
+        source and table and (table.key, source.origin.columns) == (followed.key, kept.columns)
+    ):
+        raise UsageError(
+            f"the filter '{name}' follows all rows of {followed.label} ({', '.join(kept.columns)})",
+            "Build it from those, or choose another --name.",
+        )
+    return keeper
+
+
+def visible_setup(db: Connection) -> Setup | None:
+    """A role that may not read it builds a filter with no lease, which the follower replaces."""
+    return setup.find(db) if setup.is_readable(db) else None
+
+
+@contextmanager
+def handover(db: Connection, name: str, source: Source) -> Iterator[Capture]:
+    if not keeper_of(visible_setup(db), name, source):
+        yield Capture()
+        return
+    with transaction(db, lock_timeout="30s", idle_in_transaction_session_timeout="10s"):
+        db.execute("SELECT pg_advisory_xact_lock(%s)", [setup.LOCK])
+        found = visible_setup(db)
+        if found and (keeper := keeper_of(found, name, source)):
+            followed, kept = keeper
+            table = describe(db, [followed.key]).get(followed.key)
+            yield Capture(coverage.capture(followed, kept, table, found), kept.batches)
+        else:
+            yield Capture()

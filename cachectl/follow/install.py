@@ -1,0 +1,196 @@
+"""Plans what a table's triggers record, and writes the SQL that puts them there or removes them.
+
+Each script is one statement, so it is all or nothing whether or not a tool wraps it in a
+transaction.
+"""
+
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+from psycopg import sql
+
+from cachectl.bloom import source
+from cachectl.bloom.layout import Filter, FilterKeys, Origin
+from cachectl.bloom.store import FilterStore
+from cachectl.errors import UsageError, did_you_mean
+from cachectl.follow import coverage, keys, setup
+from cachectl.follow.evictor import Evictor
+from cachectl.follow.setup import Followed, KeptFilter, Setup
+from cachectl.servers.postgres import Connection, statements
+from cachectl.servers.postgres_catalog import Table, find_table, resolve
+from cachectl.servers.topology import Deployment
+
+_SQL = {name: sql.SQL(text) for name, text in statements("cachectl.follow", "install.sql").items()}
+_MOST_COLUMNS = 50  # a function takes 100 arguments
+
+
+@dataclass(frozen=True)
+class Request:
+    table: str
+    blooms: Sequence[str]  # NAME, or NAME=COLUMN,COLUMN
+    evict: Sequence[str]
+    replace: bool
+
+
+@dataclass(frozen=True)
+class Plan:
+    table: Table
+    before: Followed | None
+    after: Followed
+
+
+def make_plan(db: Connection, request: Request, built: Callable[[str], Filter | None]) -> Plan:
+    """`built` finds a filter in Redis, whose columns are the default for its name."""
+    found = setup.find(db)
+    table = find_table(db, request.table)
+    if table.schema == "cachectl":
+        raise UsageError("cachectl's own tables cannot be followed")
+    if why := coverage.unfollowable(table):
+        raise UsageError(
+            f"{table.label} cannot be followed: {why}", "Follow the tables that hold its rows."
+        )
+    before = found.table(table.key) if found else None
+    kept = before if before and not request.replace else Followed.anew(table.key)
+    if gone := coverage.missing_columns(kept.columns, table):
+        raise UsageError(
+            f"the followed column '{gone[0]}' is gone from {table.label}",
+            "Give every --bloom and --evict that you want now, with --replace.",
+        )
+    filters = {each.name: each for each in kept.filters}
+    for typed in request.blooms:
+        wanted = _filter(typed, table, found, built)
+        filters[wanted.name] = wanted
+    templates = [keys.checked(text, table) for text in (*kept.evict, *request.evict)]
+    if not filters and not templates:
+        raise UsageError(
+            "say what to do when a row changes", "Give --bloom NAME, --evict 'user:{id}', or both."
+        )
+    if request.blooms:
+        with source.reading(db):  # row security would fail every rebuild
+            db.execute(sql.SQL("SELECT FROM {} LIMIT 0").format(table.identifier))
+    needed = {name for template in templates for name in template.columns}
+    needed.update(name for each in filters.values() for name in each.columns)
+    if len(needed) > _MOST_COLUMNS:
+        raise UsageError(f"at most {_MOST_COLUMNS} columns of a table can be followed")
+    after = replace(
+        kept,
+        evict=tuple(dict.fromkeys(template.text for template in templates)),
+        columns=tuple(column.name for column in table.columns if column.name in needed),
+        filters=tuple(filters.values()),
+    )
+    return Plan(table, before, after)
+
+
+def _filter(
+    typed: str, table: Table, found: Setup | None, built: Callable[[str], Filter | None]
+) -> KeptFilter:
+    name, _, listed = typed.partition("=")
+    name = FilterKeys(name.strip()).name
+    names: Sequence[str] = [listed] if listed else ()
+    if keeper := found.keeper_of(name) if found else None:
+        if keeper[0].key != table.key:
+            raise UsageError(
+                f"the filter '{name}' already follows {keeper[0].label}", "Choose another name."
+            )
+        if not coverage.missing_columns(keeper[1].columns, table):
+            names = names or keeper[1].columns
+    elif not names and (live := built(name)):
+        names = live.origin.columns
+        if not live.origin.same_columns(Origin(table.database, table.label, names)):
+            raise UsageError(
+                f"the filter '{name}' was built from {live.origin}, not from {table.label} "
+                f"in the database {table.database}",
+                "Choose another name, or drop that filter first.",
+            )
+    columns = source.key_columns(table, names, f"--bloom {name}=COLUMN")
+    source.kinds_of(columns)
+    return KeptFilter(name, tuple(column.name for column in columns))
+
+
+def _array(texts: Sequence[str]) -> sql.Composed:
+    return sql.SQL("ARRAY[{}]::text[]").format(sql.SQL(", ").join(map(sql.Literal, texts)))
+
+
+def _common(followed: Followed, lock_timeout_s: float) -> dict[str, object]:
+    return {
+        "id": followed.id,
+        "function": sql.SQL(f"cachectl.capture_{followed.id}"),
+        "lock": setup.LOCK,
+        "lock_timeout": f"{max(round(lock_timeout_s * 1000), 1)}ms",
+    }
+
+
+def install_script(plan: Plan, lock_timeout_s: float) -> str:
+    followed = plan.after
+
+    def fields(record: str) -> sql.Composed:
+        return sql.SQL(",").join(
+            sql.SQL("\n            ")
+            + _SQL["field"].format(name=name, value=sql.SQL(record) + sql.Identifier(name))
+            for name in followed.columns
+        )
+
+    filters = [
+        sql.SQL("  {}\n").format(
+            _SQL["filter"].format(name=each.name, id=followed.id, columns=_array(each.columns))
+        )
+        for each in followed.filters
+    ]
+    # A name or a template could hold the tag, and so end the quote.
+    taken = repr(followed)
+    tags = (f"cachectl{number or ''}" for number in itertools.count())
+    tag = next(tag for tag in tags if f"${tag}$" not in taken and f"${tag}_body$" not in taken)
+    script = _SQL["install"].format(
+        **_common(followed, lock_timeout_s),
+        quote=sql.SQL(f"${tag}$"),
+        inner_quote=sql.SQL(f"${tag}_body$"),
+        version=setup.VERSION,
+        table=plan.table.identifier,
+        label=plan.table.label,
+        schema=followed.schema,
+        name=followed.name,
+        row_trigger=sql.SQL(followed.row_trigger),
+        truncate_trigger=sql.SQL(followed.truncate_trigger),
+        old_fields=fields("OLD."),
+        new_fields=fields("NEW."),
+        wanted=sql.SQL("") if followed.evict else _SQL["only_new_keys"] + sql.SQL(" "),
+        columns=_array(followed.columns),
+        evict=_array(followed.evict),
+        filter_names=_array([each.name for each in followed.filters]),
+        filters=sql.Composed(filters),
+    )
+    return script.as_string()
+
+
+def uninstall_script(followed: Followed, lock_timeout_s: float) -> str:
+    return _SQL["uninstall"].format(**_common(followed, lock_timeout_s)).as_string()
+
+
+def find_followed(db: Connection, found: Setup | None, typed: str) -> Followed | None:
+    """Also by the name of a table that is gone."""
+    if found is None:
+        return None
+    if key := resolve(db, typed):
+        return found.table(key)
+    bare = typed.replace('"', "")
+    named = [t for t in found.tables if {bare, bare.lower()} & {t.name, t.label}]
+    return named[0] if len(named) == 1 else None
+
+
+def require_table(db: Connection, found: Setup | None, typed: str) -> None:
+    """Tells a typo from a table that is simply not followed."""
+    if not resolve(db, typed):
+        tables = found.tables if found else ()
+        labels = [table.label if "." in typed else table.name for table in tables]
+        raise UsageError(f"there is no table '{typed}'", did_you_mean(typed, labels))
+
+
+def release(
+    deployment: Deployment, found: Setup, filters: Sequence[KeptFilter], last: bool
+) -> None:
+    """End the leases of filters that are no longer followed. `last` also removes the marks."""
+    for kept in filters:
+        FilterStore(deployment, FilterKeys(kept.name)).step("disown", bytes.fromhex(kept.owner))
+    if last:
+        Evictor(deployment).remove_marks(found.installation)

@@ -1,0 +1,154 @@
+-- name: install
+DO {quote}
+DECLARE
+  lagging record;
+BEGIN
+  -- Waits for the follower's batch, and for any other install.
+  SET LOCAL lock_timeout = '15s';
+  PERFORM pg_advisory_xact_lock({lock});
+  -- The table's writers queue behind this lock, so it is not waited for long.
+  SET LOCAL lock_timeout = {lock_timeout};
+  LOCK {table} IN SHARE ROW EXCLUSIVE MODE;
+
+  IF to_regclass('cachectl.state') IS NULL THEN
+    CREATE SCHEMA IF NOT EXISTS cachectl;
+    CREATE TABLE cachectl.state (
+      version int PRIMARY KEY,
+      installation text NOT NULL DEFAULT left(gen_random_uuid()::text, 8),
+      leader text, seen_at timestamptz, caught_up_at timestamptz,
+      lease_s float8, batches bigint NOT NULL DEFAULT 0,
+      servers text[] NOT NULL DEFAULT ARRAY[]::text[]);
+    INSERT INTO cachectl.state VALUES ({version});
+    CREATE TABLE cachectl.followed (
+      id text PRIMARY KEY, schema text NOT NULL, name text NOT NULL,
+      evict text[] NOT NULL, columns text[] NOT NULL, seen jsonb);
+    CREATE TABLE cachectl.filters (
+      name text PRIMARY KEY,
+      table_id text NOT NULL REFERENCES cachectl.followed ON DELETE CASCADE,
+      columns text[] NOT NULL, error_rate float8, capacity bigint,
+      owner text NOT NULL DEFAULT left(gen_random_uuid()::text, 8),
+      epoch int NOT NULL DEFAULT 0, batches bigint NOT NULL DEFAULT 0);
+    CREATE TABLE cachectl.sweeps (
+      id bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
+      table_id text NOT NULL REFERENCES cachectl.followed ON DELETE CASCADE,
+      template text NOT NULL, prefix text);
+  ELSIF NOT EXISTS (SELECT FROM cachectl.state WHERE version = {version}) THEN
+    RAISE 'the schema cachectl is of another version';
+  END IF;
+  IF to_regclass('cachectl.outbox') IS NULL THEN
+    -- A vacuum that truncates would make the application's writes wait.
+    CREATE TABLE cachectl.outbox (
+      id bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
+      at timestamptz NOT NULL DEFAULT clock_timestamp(),
+      table_id text NOT NULL, before jsonb, after jsonb
+    ) WITH (vacuum_truncate = false, autovacuum_vacuum_cost_delay = 0,
+      autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 1000);
+  END IF;
+
+  CREATE OR REPLACE FUNCTION {function}() RETURNS trigger
+  LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp
+  SET DateStyle = 'ISO' SET bytea_output = 'hex' AS {inner_quote}
+  DECLARE
+    was jsonb; becomes jsonb; field text; old_text text; new_text text;
+  BEGIN
+    IF TG_LEVEL = 'ROW' THEN
+      BEGIN
+        -- concat, since a cast could run someone else's code as this role.
+        IF TG_OP <> 'INSERT' THEN
+          was := jsonb_build_object({old_fields});
+        END IF;
+        IF TG_OP <> 'DELETE' THEN
+          becomes := jsonb_build_object({new_fields});
+        END IF;
+      EXCEPTION WHEN OTHERS THEN
+        -- A column was renamed, dropped or retyped. Record what is left.
+        IF TG_OP <> 'INSERT' THEN was := jsonb_build_object(); END IF;
+        IF TG_OP <> 'DELETE' THEN becomes := jsonb_build_object(); END IF;
+        FOREACH field IN ARRAY {columns} LOOP
+          BEGIN
+            EXECUTE format('SELECT
+              CASE WHEN ($1).%1$I IS NOT NULL THEN concat(($1).%1$I) END,
+              CASE WHEN ($2).%1$I IS NOT NULL THEN concat(($2).%1$I) END', field)
+            INTO old_text, new_text USING OLD, NEW;
+            was := was || jsonb_build_object(field, old_text);
+            becomes := becomes || jsonb_build_object(field, new_text);
+          EXCEPTION WHEN OTHERS THEN NULL;
+          END;
+        END LOOP;
+      END;
+    END IF;
+    IF {wanted}to_regclass('cachectl.outbox') IS NOT NULL THEN
+      INSERT INTO cachectl.outbox (table_id, before, after)
+      VALUES ({id}, nullif(was, becomes), becomes);
+    END IF;
+    RETURN NULL;
+  END {inner_quote};
+  -- The table's owner needs the function in order to add partitions.
+  REVOKE ALL ON FUNCTION {function}() FROM PUBLIC;
+  EXECUTE format('GRANT EXECUTE ON FUNCTION {function}() TO %s', (
+    SELECT relowner::regrole FROM pg_class WHERE oid = {label}::regclass));
+
+  BEGIN
+    CREATE TRIGGER {row_trigger}
+    AFTER INSERT OR UPDATE OR DELETE ON {table}
+    FOR EACH ROW EXECUTE FUNCTION {function}();
+  EXCEPTION WHEN duplicate_object THEN NULL;
+  END;
+  BEGIN
+    CREATE TRIGGER {truncate_trigger}
+    AFTER TRUNCATE ON {table}
+    EXECUTE FUNCTION {function}();
+  EXCEPTION WHEN duplicate_object THEN NULL;
+  END;
+  -- ALWAYS also covers logical replication and session_replication_role.
+  FOR lagging IN SELECT tgrelid::regclass, tgname FROM pg_trigger
+    WHERE tgfoid = '{function}'::regproc AND tgenabled <> 'A'
+  LOOP
+    EXECUTE format('ALTER TABLE %s ENABLE ALWAYS TRIGGER %I',
+      lagging.tgrelid, lagging.tgname);
+  END LOOP;
+
+  INSERT INTO cachectl.followed VALUES ({id}, {schema}, {name},
+    {evict},
+    {columns})
+  ON CONFLICT (id) DO UPDATE
+    SET evict = excluded.evict, columns = excluded.columns;
+  DELETE FROM cachectl.filters
+    WHERE table_id = {id} AND name <> ALL ({filter_names});
+{filters}END {quote};
+
+-- name: filter
+INSERT INTO cachectl.filters VALUES ({name}, {id}, {columns})
+  ON CONFLICT (name) DO UPDATE
+    SET table_id = excluded.table_id, columns = excluded.columns;
+
+-- name: field
+{name}, CASE WHEN {value} IS NOT NULL THEN concat({value}) END
+
+-- name: only_new_keys
+becomes IS NOT NULL AND becomes IS DISTINCT FROM was
+      AND
+
+-- name: uninstall
+DO $cachectl$
+BEGIN
+  SET LOCAL lock_timeout = '15s';
+  PERFORM pg_advisory_xact_lock({lock});
+  IF to_regclass('cachectl.followed') IS NULL THEN RETURN; END IF;
+  IF to_regclass('cachectl.outbox') IS NOT NULL THEN
+    DELETE FROM cachectl.outbox WHERE table_id = {id}
+      AND EXISTS (SELECT FROM cachectl.followed WHERE id <> {id});
+  END IF;
+  -- The table's readers and writers queue behind this, so it is not waited for long.
+  SET LOCAL lock_timeout = {lock_timeout};
+  DROP FUNCTION IF EXISTS {function}() CASCADE;  -- and with it the triggers
+  DELETE FROM cachectl.followed WHERE id = {id};
+  IF NOT EXISTS (SELECT FROM cachectl.followed) THEN
+    DROP TABLE IF EXISTS cachectl.outbox, cachectl.sweeps, cachectl.filters,
+      cachectl.followed, cachectl.state;
+    BEGIN
+      DROP SCHEMA cachectl;
+    EXCEPTION WHEN dependent_objects_still_exist OR insufficient_privilege THEN NULL;
+    END;
+  END IF;
+END $cachectl$;

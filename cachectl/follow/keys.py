@@ -1,0 +1,129 @@
+"""Turns an --evict template and a row into the keys that may hold that row."""
+
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import lru_cache
+
+from cachectl.bloom.values import KIND_OF_TYPE
+from cachectl.client.templates import key_part, separator_after, split
+from cachectl.errors import UsageError
+from cachectl.keyspace import globs
+from cachectl.keyspace.kinds import OWN_PREFIX
+from cachectl.servers.postgres_catalog import Column, Table
+
+Row = Mapping[str, str | None]  # as the trigger prints it; a column that is gone is left out
+Kinds = Mapping[str, str]  # by column name
+
+_KIND_OF_TYPE = KIND_OF_TYPE | {"boolean": "?", "date": "t", "enum": "t"}
+_NULL = key_part(None)
+# What a column's value can look like in a key. Text stops at a colon, or the sweep of
+# `user:{name}` would take `user:7:cart` too.
+_ANY_VALUE = {
+    "i": rb"(?:%s)?(?:-|%2D)?[0-9]+",
+    "u": rb"(?:%s)?[0-9a-f]{8}(?:(?:-|%2D)?[0-9a-f]{4}){3}(?:-|%2D)?[0-9a-f]{12}",
+    "b": rb"(?:%x)?[0-9a-f]*",
+    "?": rb"%?(?i:true|false)",
+}
+
+
+def kinds_of(table: Table) -> dict[str, str]:
+    return {column.name: _KIND_OF_TYPE.get(column.type, "t") for column in table.columns}
+
+
+def _spellings(text: str | None, kind: str, separator: str) -> tuple[str, ...]:
+    """As a program that just formats the value writes it, and as `cachectl.client` does."""
+    if text is None:
+        return (_NULL,)
+    if kind == "i" and text.isdigit():
+        return text, f"%s{text}"  # the second from a caller that passed "7"
+    if kind == "?":
+        truth = text == "t"
+        return str(truth).lower(), str(truth), key_part(truth)
+    if kind == "b":
+        return text[2:], f"%x{text[2:]}"
+    forms = [text]
+    if kind == "c":
+        forms.append(text.rstrip(" "))
+    elif kind == "u":
+        forms.append(text.replace("-", ""))
+    for form in forms[:]:
+        forms += key_part(form, separator), key_part(form, separator, mixed_types=True)
+    return tuple(dict.fromkeys(forms))
+
+
+@dataclass(frozen=True)
+class Template:
+    """`user:{id}:*` is the head `user:{id}:`, whose values stay text, and the glob `*`."""
+
+    text: str
+    literals: tuple[str, ...]  # around the columns of the head
+    columns: tuple[str, ...]
+    separators: tuple[str, ...]
+    glob: str  # empty, or from the first star on; only stars are special in it
+
+    def heads(self, row: Row, kinds: Kinds) -> list[str]:
+        """The keys, or with a glob their beginnings. Empty if the row lacks a column."""
+        heads = [self.literals[0]]
+        for index, column in enumerate(self.columns):
+            if column not in row:
+                return []
+            forms = _spellings(row[column], kinds.get(column, "t"), self.separators[index])
+            after = self.literals[index + 1]
+            heads = [f"{head}{form}{after}" for head in heads for form in forms]
+        return heads
+
+    def _glob_regex(self) -> bytes:
+        pieces = (globs.to_text(globs.quote(piece.encode())) for piece in self.glob.split("*"))
+        return globs.to_regex("*".join(pieces))
+
+    def rest_matcher(self) -> Callable[[bytes, int], object]:
+        """Whether a key, from the given place on, fits the glob."""
+        return re.compile(self._glob_regex()).fullmatch
+
+    def any_row_matcher(self, kinds: Kinds) -> Callable[[bytes], object]:
+        pattern = re.escape(self.literals[0].encode())
+        for column, after in zip(self.columns, self.literals[1:], strict=True):
+            value = _ANY_VALUE.get(kinds.get(column, "t"), rb"[^:]*")
+            pattern += b"(?:%b|%b)%b" % (value, _NULL.encode(), re.escape(after.encode()))
+        return re.compile(pattern + self._glob_regex()).fullmatch
+
+
+@lru_cache(maxsize=1024)
+def parse(text: str) -> Template:
+    if not text.strip() or not text.isprintable():
+        raise UsageError("--evict needs a key template, as in 'user:{id}'")
+    literals, columns = split(text)
+    separators = [separator_after(literals, index) or ":" for index in range(len(columns))]
+    if any("*" in literal for literal in literals[:-1]):
+        raise UsageError(f"in '{text}', * must come after the last column, as in 'user:{{id}}:*'")
+    if not any(character.isalnum() for character in "".join(literals)):
+        raise UsageError(
+            f"the template '{text}' has no word of its own, so it could name any key",
+            "Give the whole key, as in 'user:{id}'.",
+        )
+    if text.encode().startswith(OWN_PREFIX):
+        raise UsageError("keys that start with cachectl: are cachectl's own")
+    last, star, rest = literals[-1].partition("*")
+    return Template(text, (*literals[:-1], last), tuple(columns), tuple(separators), star + rest)
+
+
+def checked(typed: str, table: Table) -> Template:
+    """The template with each column's real name."""
+    template = parse(typed.strip())
+    names = [_evictable(table.column(name)).name for name in template.columns]
+    literals, _ = split(template.text)
+    quoted = [literal.replace("{", "{{").replace("}", "}}") for literal in literals]
+    fields = [*(f"{{{name}}}" for name in names), ""]
+    return parse("".join(map(str.__add__, quoted, fields)))
+
+
+def _evictable(column: Column) -> Column:
+    if column.type not in _KIND_OF_TYPE or not column.deterministic:
+        what = f"of type {column.type}" if column.deterministic else "blind to case or accents"
+        raise UsageError(
+            f"the column '{column.name}' is {what}, so its spelling in a key cannot be known",
+            "Add a generated text column that spells it as your keys do, and name that one. "
+            "Integer, text, varchar, char, uuid, bytea, boolean, date and enum columns work.",
+        )
+    return column

@@ -1,0 +1,76 @@
+-- name: access
+SELECT has_schema_privilege(n.oid, 'USAGE') AND bool_and(has_table_privilege(c.oid, 'SELECT'))
+FROM pg_namespace n JOIN pg_class c ON c.relnamespace = n.oid
+WHERE n.nspname = 'cachectl' AND c.relname IN ('state', 'followed', 'filters')
+GROUP BY n.oid
+
+-- name: version
+SELECT version FROM cachectl.state
+
+-- name: setup
+SELECT json_build_object(
+  'version', version, 'installation', installation, 'leader', leader, 'lease_s', lease_s,
+  'batches', batches, 'servers', servers,
+  'silent_s', extract(epoch FROM clock_timestamp() - seen_at),
+  'behind_s', extract(epoch FROM clock_timestamp() - caught_up_at),
+  'outbox_file', pg_relation_filenode(to_regclass('cachectl.outbox'))::bigint,
+  'timeline', left(pg_walfile_name(pg_current_wal_lsn()), 8),
+  'tables', ARRAY(
+    SELECT json_build_object(
+      'id', id, 'schema', schema, 'name', name, 'evict', evict, 'columns', columns,
+      'filters', ARRAY(
+        SELECT to_json(f) FROM cachectl.filters f WHERE table_id = t.id ORDER BY name))
+    FROM cachectl.followed t ORDER BY schema, name)
+)::text
+FROM cachectl.state
+
+-- name: oldest
+SELECT min(id) FROM cachectl.outbox
+
+-- name: take
+-- No SKIP LOCKED: a short batch must mean that nothing committed is left.
+WITH taken AS (
+  DELETE FROM cachectl.outbox
+  WHERE id = ANY (ARRAY(SELECT id FROM cachectl.outbox WHERE id > %s ORDER BY id LIMIT %s))
+  RETURNING id, table_id, before, after)
+SELECT max(id), json_agg(json_build_array(table_id, before, after))::text FROM taken
+
+-- name: span
+SELECT coalesce(max(id) - min(id) + 1, 0) FROM cachectl.outbox
+
+-- name: backlog
+SELECT count(*), extract(epoch FROM clock_timestamp() - min(at))::float8
+FROM (SELECT at FROM cachectl.outbox ORDER BY id LIMIT %s) AS oldest
+
+-- name: heartbeat
+UPDATE cachectl.state SET
+  leader = %(leader)s, seen_at = clock_timestamp(), lease_s = %(lease_s)s,
+  batches = %(batches)s, servers = %(servers)s,
+  caught_up_at = CASE WHEN %(caught_up)s THEN now() ELSE caught_up_at END
+
+-- name: resign
+UPDATE cachectl.state SET leader = NULL WHERE leader = %s
+
+-- name: save_filter
+UPDATE cachectl.filters
+SET epoch = %(epoch)s, batches = %(batches)s, error_rate = %(error_rate)s, capacity = %(capacity)s
+WHERE name = %(name)s
+
+-- name: seen
+SELECT id, seen::text FROM cachectl.followed WHERE seen IS NOT NULL
+
+-- name: save_seen
+UPDATE cachectl.followed SET seen = %s::jsonb WHERE id = %s
+
+-- name: add_sweeps
+INSERT INTO cachectl.sweeps (table_id, template, prefix)
+SELECT * FROM unnest(%s::text[], %s::text[], %s::text[])
+
+-- name: sweeps
+SELECT id, table_id, template, prefix FROM cachectl.sweeps ORDER BY id LIMIT %s
+
+-- name: count_sweeps
+SELECT count(*) FROM cachectl.sweeps
+
+-- name: end_sweeps
+DELETE FROM cachectl.sweeps WHERE id = ANY (%s::bigint[])

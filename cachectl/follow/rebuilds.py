@@ -1,0 +1,92 @@
+"""Rebuilds filters in a thread, one at a time, while the follower goes on."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import replace
+
+from cachectl.bloom import build, source
+from cachectl.bloom.draft import Publishing
+from cachectl.bloom.layout import FilterKeys
+from cachectl.bloom.sizing import DEFAULT_ERROR_RATE, shape_for
+from cachectl.bloom.store import FilterStore
+from cachectl.errors import CachectlError
+from cachectl.follow.handover import handover
+from cachectl.follow.metrics import Metrics
+from cachectl.follow.setup import KeptFilter
+from cachectl.servers import postgres
+from cachectl.servers.postgres_catalog import Table
+from cachectl.servers.topology import Deployment
+from cachectl.units import plural
+
+log = logging.getLogger("cachectl.follow")
+
+# Each rebuild reads a whole table, so one that soon follows another waits longer and longer.
+_FIRST_REST_S, _LONGEST_REST_S, _FORGIVEN_AFTER_S = 0.25, 300, 600
+_REST_PER_SECOND_OF_WORK = 3
+
+
+class _Stopped(Exception):
+    pass
+
+
+class Rebuilder:
+    def __init__(
+        self, dsn: str, connect: Callable[[], Deployment], how: Publishing, metrics: Metrics
+    ) -> None:
+        self._dsn, self._connect, self._how, self._metrics = dsn, connect, how, metrics
+        self._thread: threading.Thread | None = None
+        self._rests: dict[str, tuple[float, float]] = {}  # by filter: how long, and until when
+        self._stopping = False
+
+    def request(self, table: Table, kept: KeptFilter, because: str) -> None:
+        """Does nothing while busy or resting: the follower asks again at its next check."""
+        _, until = self._rests.get(kept.name, (0, 0))
+        if time.monotonic() < until or (self._thread and self._thread.is_alive()):
+            return
+        log.info("Building the filter '%s': %s", kept.name, because)
+        self._thread = threading.Thread(target=self._run, args=(table, kept), daemon=True)
+        self._thread.start()
+
+    def stop(self, patience_s: float) -> None:
+        self._stopping = True
+        if self._thread:
+            self._thread.join(patience_s)
+
+    def _run(self, table: Table, kept: KeptFilter) -> None:
+        began = time.monotonic()
+        try:
+            rows = self._build(table, kept)
+            self._metrics.rebuilds.inc()
+            took_s = time.monotonic() - began
+            log.info("Built the filter '%s': %s in %.1f s", kept.name, plural(rows, "row"), took_s)
+        except CachectlError as error:
+            self._metrics.errors.inc()
+            log.error("Cannot build the filter '%s': %s. %s", kept.name, error, error.hint)
+        except _Stopped:
+            pass
+        finally:
+            now = time.monotonic()
+            rest_s, until = self._rests.get(kept.name, (0, 0))
+            rest_s = 0 if began - until > _FORGIVEN_AFTER_S else rest_s * 2
+            rest_s = max(rest_s, _FIRST_REST_S)
+            owed_s = min(max(rest_s, (now - began) * _REST_PER_SECOND_OF_WORK), _LONGEST_REST_S)
+            self._rests[kept.name] = min(rest_s, _LONGEST_REST_S), now + owed_s
+
+    def _build(self, table: Table, kept: KeptFilter) -> int:
+        with postgres.connect(self._dsn) as db, self._connect() as deployment:
+            rows = source.from_table(db, table.label, kept.columns)
+            planned = build.plan(db, rows, kept.error_rate or DEFAULT_ERROR_RATE)
+            if kept.capacity and kept.capacity > planned.capacity:
+                shape = shape_for(kept.capacity, planned.error_rate)
+                planned = replace(planned, capacity=kept.capacity, shape=shape)
+            how = replace(
+                self._how, handover=lambda: handover(db, kept.name, rows), waiting=self._go_on
+            )
+            store = FilterStore(deployment, FilterKeys(kept.name))
+            return build.build(store, db, rows, planned, how, self._go_on).filter.rows
+
+    def _go_on(self, *_: int) -> None:
+        if self._stopping:
+            raise _Stopped

@@ -1,0 +1,127 @@
+"""Runs a follower until it is told to stop, through outages of either server."""
+
+import logging
+import os
+import secrets
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable
+
+from cachectl.bloom.draft import Publishing
+from cachectl.errors import CachectlError, UsageError
+from cachectl.follow import setup
+from cachectl.follow.follower import Follower, Options
+from cachectl.follow.metrics import Metrics
+from cachectl.follow.rebuilds import Rebuilder
+from cachectl.servers import postgres
+from cachectl.servers.topology import Deployment
+from cachectl.text import printable
+
+log = logging.getLogger("cachectl.follow")
+
+_FIRST_RETRY_S, _LAST_RETRY_S = 0.05, 1.0
+_REPEAT_ERROR_S = 60
+_STOPPING_S = 3
+_SYSLOG_PRIORITIES = {logging.INFO: 6, logging.WARNING: 4, logging.ERROR: 3}
+
+
+class Service:
+    def __init__(self, dsn: str, connect: Callable[[], Deployment], options: Options) -> None:
+        self._dsn, self._connect, self._options = dsn, connect, options
+        self._name = secrets.token_hex(8)
+        self.metrics = Metrics()
+        how = Publishing(options.max_load, options.allow_eviction)
+        self._rebuilder = Rebuilder(dsn, connect, how, self.metrics)
+        self.stop = threading.Event()
+        self._polls = 0
+
+    def run(self) -> None:
+        """Raises only before the first poll, when the cause is likely a wrong address."""
+        retry_s, said, said_at = _FIRST_RETRY_S, "", 0.0
+        try:
+            while not self.stop.is_set():
+                polls = self._polls
+                try:
+                    self._follow()
+                except CachectlError as error:
+                    if not self._polls:
+                        raise
+                    self.metrics.errors.inc()
+                    self.metrics.leader.set(0)
+                    if self._polls > polls:
+                        retry_s, said = _FIRST_RETRY_S, ""
+                    if str(error) != said or time.monotonic() - said_at > _REPEAT_ERROR_S:
+                        said, said_at = str(error), time.monotonic()
+                        log.error("Trying again: %s", error)
+                    self.stop.wait(retry_s)
+                    retry_s = min(retry_s * 2, _LAST_RETRY_S)
+        finally:
+            self._rebuilder.stop(_STOPPING_S)
+
+    def _follow(self) -> None:
+        with postgres.connect(self._dsn) as db:
+            if setup.find(db) is None:
+                raise UsageError(
+                    f"no table is followed in the database {db.info.dbname}",
+                    "Run 'cachectl follow install' first.",
+                )
+            with self._connect() as deployment:
+                follower = Follower(
+                    self._name, db, deployment, self._options, self._rebuilder, self.metrics
+                )
+                while not self.stop.is_set():
+                    next_at = time.monotonic() + self._options.poll_s
+                    more = follower.poll()
+                    self._polls += 1
+                    while follower.sweep() and time.monotonic() < next_at:
+                        pass
+                    if not more:
+                        self.stop.wait(next_at - time.monotonic())
+                follower.resign()
+
+
+class _Lines(logging.Formatter):
+    """One line a record. journald adds the time, and reads the level from the prefix."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        line = printable(record.getMessage().strip())
+        if "JOURNAL_STREAM" in os.environ:
+            return f"<{_SYSLOG_PRIORITIES[record.levelno]}>{line}"
+        return f"{self.formatTime(record, '%Y-%m-%dT%H:%M:%S%z')} {record.levelname:<7} {line}"
+
+
+def run_in_foreground(service: Service) -> signal.Signals:
+    """Log to stderr, and run until SIGTERM or Ctrl-C. Returns which it was."""
+    handler = logging.StreamHandler(sys.stderr)
+    handler.setFormatter(_Lines())
+    log.addHandler(handler)
+    log.setLevel(logging.INFO)
+    outcome: list[BaseException] = []
+    received: list[int] = []
+
+    def work() -> None:
+        try:
+            service.run()
+        except BaseException as error:
+            outcome.append(error)
+
+    # In a thread, so that a frozen server cannot hold up the exit. A batch cut short is repeated.
+    worker = threading.Thread(target=work, daemon=True)
+    stoppers = (signal.SIGTERM, signal.SIGINT)
+    previous = {each: signal.signal(each, lambda got, _: received.append(got)) for each in stoppers}
+    try:
+        worker.start()
+        while worker.is_alive() and not received:
+            worker.join(0.05)
+        service.stop.set()
+        worker.join(_STOPPING_S + 1)
+        if outcome:
+            raise outcome[0]
+        log.info("Stopped")
+        return signal.Signals(received[0])
+    finally:
+        log.removeHandler(handler)
+        for each, handling in previous.items():
+            signal.signal(each, handling)

@@ -1,0 +1,80 @@
+"""A follower that takes a step only when a test says so, and one in a process of its own."""
+
+from cachectl.bloom.draft import Publishing
+from cachectl.follow.follower import Follower, Options
+from cachectl.follow.metrics import Metrics
+from cachectl.follow.rebuilds import Rebuilder
+from cachectl.sandbox.processes import wait_until
+from cachectl.servers.postgres import open_connection
+from tests.support import spawn
+
+DUTIES = ("--bloom", "users", "--evict", "user:{id}", "--evict", "user:email:{email}")
+PATIENT = ("--yes", "--lock-timeout", "1m")
+
+
+def install(shop, *duties, table="users", dsn=None):
+    return shop.json("follow", "install", "--table", table, *(duties or DUTIES), *PATIENT, dsn=dsn)
+
+
+def backlog(shop):
+    return shop.sql("SELECT count(*) FROM cachectl.outbox")[0]
+
+
+def cache(shop, *keys):
+    for key in keys:
+        shop.redis.set(key, "cached")
+
+
+def cached(shop):
+    return {key.decode() for key in shop.redis.scan_iter() if not key.startswith(b"cachectl:")}
+
+
+class _Requests(list):
+    def request(self, table, kept, because):
+        self.append((table, kept, because))
+
+
+class Stepped:
+    """Its lease outlasts the test, and it rebuilds only in `settle`."""
+
+    def __init__(self, shop, name="stepped"):
+        self.shop, self.name, self.requests, self.inner = shop, name, _Requests(), None
+
+    def reconnect(self):
+        shop = self.shop
+        db, deployment = open_connection(shop.dsn), shop.enter_context(shop.connect())
+        shop.callback(db.close)
+        options = Options(poll_s=0.01, lease_s=600, max_load=1)
+        self.inner = Follower(self.name, db, deployment, options, self.requests, Metrics())
+
+    def check(self):
+        """Read the catalog, and finish the outbox and sweeps. Returns its reasons to rebuild."""
+        if self.inner is None:
+            self.reconnect()
+        self.requests.clear()
+        self.inner._check_at = 0
+        while self.inner.poll():
+            pass
+        while self.inner.sweep():
+            pass
+        return [because for _, _, because in self.requests]
+
+    def settle(self):
+        reasons = self.check()
+        for table, kept, _ in list(self.requests):
+            Rebuilder(self.shop.dsn, self.shop.connect, Publishing(1), Metrics())._build(
+                table, kept
+            )
+        assert self.check() == []
+        return reasons
+
+
+def launch(shop, *options, dsn=None, **streams):
+    process = spawn(*shop.arguments("follow", "run", *options, dsn=dsn), **streams)
+    shop.callback(process.communicate)
+    shop.callback(process.kill)
+    return process
+
+
+def await_health(shop):
+    wait_until(lambda: shop.run("follow", "status").code == 0, "a healthy follower", 90)
