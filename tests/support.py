@@ -1,5 +1,6 @@
 """Helpers for tests that run commands against real servers."""
 
+import contextlib
 import json
 import subprocess
 import sys
@@ -66,6 +67,22 @@ def by_pattern(families):
     return {family["pattern"]: family for family in families}
 
 
+def _processes():
+    """The state and the parent of each, by id. From /proc, since `ps` may not be installed."""
+    found = {}
+    for stat in Path("/proc").glob("[0-9]*/stat"):
+        with contextlib.suppress(OSError, ValueError):
+            state, parent, *_ = stat.read_text().rpartition(")")[2].split()
+            found[int(stat.parent.name)] = state, int(parent)
+    if not Path("/proc/self").exists():  # macOS
+        rows = subprocess.check_output(["ps", "-axo", "pid=,stat=,ppid="], text=True).splitlines()
+        found = {int(pid): (state[0], int(parent)) for pid, state, parent in map(str.split, rows)}
+    return found
+
+
 def is_running(pid):
-    status = subprocess.run(["ps", "-o", "stat=", "-p", str(pid)], capture_output=True, text=True)
-    return bool(status.stdout.strip()) and not status.stdout.strip().startswith("Z")
+    return _processes().get(int(pid), "Z")[0] != "Z"
+
+
+def children(process):
+    return [pid for pid, (_, parent) in _processes().items() if parent == process.pid]

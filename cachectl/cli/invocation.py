@@ -27,6 +27,11 @@ _ADDRESS_OPTIONS = ("url", "host", "port", "socket", "db", "user", "tls")
 _TLS_OPTIONS = ("cacert", "cert", "key", "sni", "insecure")
 
 
+def require_writable(option: str, path: Path) -> None:
+    if not os.access(path if path.exists() else path.parent, os.W_OK):
+        raise UsageError(f"{option}: cannot write to {path}")
+
+
 class Invocation:
     """Made first thing, so that a bad config or output path stops the run before any work."""
 
@@ -38,9 +43,7 @@ class Invocation:
         output = self.option("output")
         self._output = Path(output) if output and output != "-" else None
         if self._output:
-            checked = self._output if self._output.exists() else self._output.parent
-            if not os.access(checked, os.W_OK):
-                raise UsageError(f"--output: cannot write to {self._output}")
+            require_writable("--output", self._output)
 
     def option(self, name: str) -> Any:
         return self._meta.get(f"cachectl.{name}")

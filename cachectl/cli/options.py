@@ -13,10 +13,12 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 class Quantity(click.ParamType):  # type: ignore[type-arg]
-    """A number with a unit, above zero and at most `most`."""
+    """A number with a unit, at most `most`, and above zero unless `zero` is allowed."""
 
-    def __init__(self, name: str, parse: Callable[[str], float], most: str = "") -> None:
-        self.name, self._parse, self._most = name, parse, most
+    def __init__(
+        self, name: str, parse: Callable[[str], float], most: str = "", *, zero: bool = False
+    ) -> None:
+        self.name, self._parse, self._most, self._zero = name, parse, most, zero
 
     def at_most(self, most: str) -> "Quantity":
         return Quantity(self.name, self._parse, most)
@@ -26,7 +28,7 @@ class Quantity(click.ParamType):  # type: ignore[type-arg]
             number = self._parse(value) if isinstance(value, str) else value
         except UsageError as error:
             self.fail(str(error), param, ctx)
-        if number <= 0:
+        if number <= 0 and not self._zero:
             self.fail("it must be more than zero", param, ctx)
         if self._most and number > self._parse(self._most):
             self.fail(f"it can be at most {self._most}", param, ctx)
@@ -51,6 +53,8 @@ LISTEN = Listen()
 DURATION = Quantity("duration", units.parse_duration)
 SIZE = Quantity("size", units.parse_size)
 COUNT = Quantity("count", units.parse_count)
+NUMBER = Quantity("number", units.parse_number)
+RATE = Quantity("rate", units.parse_rate)
 PERCENT = Quantity("percent", units.parse_percent)
 FILE = click.Path(dir_okay=False)
 
@@ -143,14 +147,14 @@ def consent_options(function: F) -> F:
     )(function)
 
 
+def format_option(*more_formats: str) -> Callable[[F], F]:
+    formats = choice("text", "json", *more_formats)
+    return shared("--format", type=formats, default="text", help="Form of the result.")
+
+
 def output_options(*more_formats: str) -> Callable[[F], F]:
     return combined(
-        shared(
-            "--format",
-            type=choice("text", "json", *more_formats),
-            default="text",
-            help="Form of the result.",
-        ),
+        format_option(*more_formats),
         shared("-o", "--output", type=FILE, help="Write the result to a file."),
         shared(
             "--config",

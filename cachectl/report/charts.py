@@ -2,7 +2,7 @@
 
 import math
 
-from cachectl.report.model import Chart
+from cachectl.report.model import Chart, Sparklines
 
 _BLOCKS = " ▁▂▃▄▅▆▇█"
 
@@ -23,3 +23,16 @@ def draw(chart: Chart) -> tuple[list[tuple[str, str]], list[str]]:
             baseline[place] = "┬"
             labels = labels.ljust(place) + label
     return rows, [f"{0:>{margin}} └{''.join(baseline)}", " " * (margin + 2) + labels]
+
+
+def draw_sparklines(block: Sparklines) -> list[tuple[str, str, str]]:
+    """Each row's label, line and peak."""
+    top = max((max(values, default=0) for _, values in block.rows), default=0) or 1
+    return [
+        (
+            f"  {label:<13}",
+            "".join(_BLOCKS[math.ceil(value / top * 8)] if value else "·" for value in values),
+            f" {max(values, default=0):,.0f}",
+        )
+        for label, values in block.rows
+    ]

@@ -14,6 +14,7 @@ from cachectl.report.model import (
     Facts,
     Heading,
     Paragraph,
+    Sparklines,
     Table,
 )
 from cachectl.text import printable
@@ -64,3 +65,6 @@ def render_block(block: Block) -> str:
         case Chart(title):
             drawn, below = charts.draw(block)
             return f"{_escape(title)}\n\n{_fenced([*map(''.join, drawn), *below])}"
+        case Sparklines(title):
+            lines = list(map("".join, charts.draw_sparklines(block)))
+            return f"{_escape(title)}\n\n{_fenced(lines)}"

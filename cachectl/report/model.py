@@ -49,6 +49,7 @@ class Table:
     columns: Sequence[str]
     rows: Sequence[Sequence[str]]
     text_columns: int = 1
+    whole_columns: int = 0  # these many are never folded to fit
 
 
 @dataclass(frozen=True)
@@ -63,8 +64,16 @@ class Chart:
     height: int = 6
 
 
+@dataclass(frozen=True)
+class Sparklines:
+    """Several series over one span of time, on one scale."""
+
+    title: str
+    rows: Sequence[tuple[str, Sequence[float]]]
+
+
 CHART_COLUMNS = 64  # fits 80 columns beside the axis
-Block = Heading | Paragraph | Facts | Code | Callout | Table | Chart
+Block = Heading | Paragraph | Facts | Code | Callout | Table | Chart | Sparklines
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,7 @@ from cachectl.report.model import (
     Facts,
     Heading,
     Paragraph,
+    Sparklines,
     Table,
     Tone,
 )
@@ -80,6 +81,10 @@ def _print(console: Console, block: Block) -> None:
             console.print(_table(block))
         case Chart():
             _print_chart(console, block)
+        case Sparklines(title):
+            console.print(_text(title))
+            for label, line, peak in charts.draw_sparklines(block):
+                console.print(_text(label) + _text(line, "cyan") + _text(peak), soft_wrap=True)
 
 
 def _table(block: Table) -> RichTable:
@@ -91,7 +96,7 @@ def _table(block: Table) -> RichTable:
         table.add_column(
             _text(title),
             justify="left" if words else "right",
-            no_wrap=short or not words,
+            no_wrap=short or not words or place < block.whole_columns,
             overflow="fold",
         )
     for row in block.rows:

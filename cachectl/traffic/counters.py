@@ -21,11 +21,9 @@ MOST_REPORTS = 2000
 def read_reports(deployment: Deployment) -> list["ClientReport"]:
     """None are found where the keys cannot be read, or their shard is down."""
     try:
-        link = deployment.node_for(_INDEX).link
-        # Asked first because it counts as no miss, on the many servers that have no reports.
-        if link.attempt("MEMORY", "USAGE", _INDEX) is None:
+        if not deployment.may_hold(_INDEX):
             return []
-        names = link.attempt("ZREVRANGE", _INDEX, 0, MOST_REPORTS - 1)
+        names = deployment.node_for(_INDEX).link.attempt("ZREVRANGE", _INDEX, 0, MOST_REPORTS - 1)
         if not isinstance(names, list) or not names:
             return []
         # Only now, because it loads redis-py.

@@ -3,36 +3,22 @@
 import contextlib
 import pickle
 import socket
-import subprocess
-import sys
 import time
-from pathlib import Path
 from typing import Self
 
 from cachectl.errors import CannotFinish
+from cachectl.servers.children import spawn_child
 from cachectl.servers.link import Link
 from cachectl.traffic.guardian import MESSAGE_BYTES, Order
 
 _HEARTBEAT_S = 0.1
-# It must find this very package, and nothing in the user's working folder.
-_START = (
-    f"import sys; sys.path.insert(0, {str(Path(__file__).parents[2])!r}); "
-    "from cachectl.traffic.guardian import main; main()"
-)
 
 
 class Guard:
     def __init__(self) -> None:
         self._channel, theirs = socket.socketpair(type=socket.SOCK_DGRAM)
         with theirs:
-            # A session of its own keeps Ctrl-Z and signals to our group from reaching it.
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-c", _START, str(theirs.fileno())],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
-                start_new_session=True,
-            )
+            self._process = spawn_child("cachectl.traffic.guardian", theirs)
         self._beat_at = 0.0
 
     def __enter__(self) -> Self:

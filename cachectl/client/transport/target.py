@@ -9,6 +9,7 @@ import redis.asyncio
 
 from cachectl.client.errors import CacheUsageError
 from cachectl.client.transport.links import AsyncLink, BlockingLink, Link
+from cachectl.client.transport.named_tls import AsyncNamedConnection, NamedConnection
 from cachectl.errors import UsageError
 from cachectl.servers.address import Endpoint, RedisAddress, parse_url
 
@@ -92,6 +93,9 @@ def _from_address(address: RedisAddress, api: Any) -> Target:
             "ssl_cert_reqs": "none" if address.tls.insecure else "required",
             "ssl_check_hostname": not address.tls.insecure,
         }
+        if address.tls.sni:
+            kind = NamedConnection if api is redis else AsyncNamedConnection
+            tls["server_name"] = address.tls.sni
     login = {"username": address.username, "password": address.password, "db": address.db}
     dialer = Dialer(kind, tls | login)
     if address.service is None:

@@ -1,0 +1,174 @@
+"""Runs each scenario with each strategy, one after another, and cleans up after each."""
+
+import asyncio
+import contextlib
+import secrets
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from cachectl.bloom.draft import put_values
+from cachectl.bloom.layout import FilterKeys
+from cachectl.bloom.store import FilterStore
+from cachectl.client import Settings
+from cachectl.errors import CachectlError, CannotFinish
+from cachectl.sandbox.processes import HOST
+from cachectl.sandbox.proxy import FaultProxy
+from cachectl.servers.address import Endpoint, RedisAddress
+from cachectl.servers.scan import BATCH
+from cachectl.servers.topology import Deployment
+from cachectl.stampede.crew import Crew, hired
+from cachectl.stampede.messages import WARM_CONNECTIONS, Channel, Go, Job, OriginCall, Report, Warm
+from cachectl.stampede.origin import Origin, Query, simulated
+from cachectl.stampede.result import Run, conclude
+from cachectl.stampede.scenarios import Scenario, Strategy
+from cachectl.stampede.schedule import Schedule, present_ids, schedules, warm_ids
+
+_LEAD_S = 0.03
+_GRACE_S = 5  # beyond the origin's timeout; what has not finished by then is counted as such
+
+
+@dataclass(frozen=True)
+class Rig:
+    processes: int = 4
+    callers: int = 50
+    seed: int = 1
+    pool: int = 20
+    timeout_s: float = 2.0
+    app: str = ""
+    query: Query | None = None  # None simulates the origin
+
+
+@dataclass(frozen=True)
+class Outcome:
+    runs: list[Run]
+    app_settings: Settings | None = None
+
+
+def run_all(
+    deployment: Deployment,
+    rig: Rig,
+    pairs: Sequence[tuple[Scenario, Strategy]],
+    progress: Callable[[int, int], None] = lambda *_: None,
+) -> Outcome:
+    async def run() -> Outcome:
+        async with hired(rig.processes, rig.app) as crew:
+            outcome = Outcome([], (await crew.answers(rig.processes))[0])
+            for scenario, strategy in pairs:
+                outcome.runs.append(await _Trial(deployment, rig, crew, scenario, strategy).run())
+                progress(len(outcome.runs), len(pairs))
+            return outcome
+
+    deployment.require_writable()
+    return asyncio.run(run())
+
+
+class _Trial:
+    def __init__(
+        self, deployment: Deployment, rig: Rig, crew: Crew, scenario: Scenario, strategy: Strategy
+    ) -> None:
+        self._deployment, self._rig, self._crew = deployment, rig, crew
+        self._scenario, self._strategy = scenario, strategy
+        self._token = secrets.token_hex(8)
+        # One hash tag puts every key on one shard, which one proxy can then stand in for.
+        self._prefix = f"cachectl:test:{{{self._token}}}:"
+        self._node = deployment.node_for(self._prefix.encode())
+        self._filter = FilterKeys(self._token, f"cachectl:test:{self._token}:")
+        self._schedules = schedules(scenario, rig.processes, rig.callers, rig.seed)
+
+    async def run(self) -> Run:
+        scenario, rig, crew = self._scenario, self._rig, self._crew
+        query = rig.query or simulated(scenario.latency_s)
+        origin = Origin(query, rig.pool, rig.timeout_s, racing=scenario.name == "race")
+        serving: set[asyncio.Task[None]] = set()
+
+        async def serve(call: OriginCall, channel: Channel) -> None:
+            try:
+                channel.send(await origin.serve(call))
+            except CachectlError as error:
+                crew.fail(error)
+
+        def on_call(call: OriginCall, channel: Channel) -> None:
+            serving.add(task := asyncio.create_task(serve(call, channel)))
+            task.add_done_callback(serving.discard)
+
+        crew.on_call = on_call
+        with self._keys(), self._route() as (address, proxy):
+            await crew.order([self._job(address, *each) for each in enumerate(self._schedules)])
+            if ids := warm_ids(scenario):
+                await crew.order([Warm(ids, scenario.latency_s)], scenario.latency_s)
+            start_at = time.monotonic() + _LEAD_S
+            if proxy:
+                _break_on_schedule(proxy, scenario.duration_s)
+            length_s = scenario.duration_s + rig.timeout_s + scenario.latency_s + _GRACE_S
+            go = Go(start_at, start_at + length_s)
+            reports: list[Report] = await crew.order([go] * rig.processes, length_s)
+            while serving:  # refreshes in the background
+                await asyncio.wait(serving)
+            await crew.order([None] * rig.processes)
+        requests = sum(len(each.ids) for each in self._schedules)
+        failed = sum(report.redis_errors for report in reports)
+        if not proxy and failed > 0.2 * requests:
+            raise CannotFinish(
+                f"{failed:,} of the library's commands failed in the {scenario.name} scenario, so "
+                "its figures would not be those of a working cache",
+                "Is Redis or this machine overloaded? The user needs the library's grants.",
+            )
+        return conclude(scenario, self._strategy.name, requests, start_at, reports, origin.visits)
+
+    def _job(self, address: RedisAddress, place: int, schedule: Schedule) -> Job:
+        return Job(
+            address,
+            self._prefix,
+            self._strategy,
+            self._scenario.ttl_s,
+            self._rig.seed * 1000 + place,
+            schedule,
+            self._rig.callers,
+            racing=self._scenario.name == "race",
+            bloom=(self._filter.name, self._filter.prefix) if self._strategy.guarded else None,
+        )
+
+    @contextlib.contextmanager
+    def _keys(self) -> Iterator[None]:
+        link, probe = self._node.open_link(), f"{self._prefix}0"
+        link.call("SET", probe, "", "PX", 1000)
+        link.call("EVAL", "return 1", 1, probe)
+        ids = {0, *present_ids(self._scenario)}.union(*(each.ids for each in self._schedules))
+        names: list[str | bytes] = [f"{self._prefix}{id_}" for id_ in ids]
+        names += [f"{self._prefix}ready{n}" for n in range(WARM_CONNECTIONS)]
+        try:
+            if self._strategy.guarded:
+                names.append(self._filter.live)
+                store, ttl_s = (
+                    FilterStore(self._deployment, self._filter),
+                    self._scenario.duration_s + 60,
+                )
+                put_values(store, present_ids(self._scenario), ttl_s=ttl_s)
+            yield
+        except BaseException:
+            self._crew.dismiss()  # or they would go on writing
+            raise
+        finally:
+            with contextlib.suppress(CannotFinish):  # they all expire anyway
+                for start in range(0, len(names), BATCH):
+                    link.attempt("DEL", *names[start : start + BATCH])
+            self._node.close_link(link)
+
+    @contextlib.contextmanager
+    def _route(self) -> Iterator[tuple[RedisAddress, FaultProxy | None]]:
+        endpoint = self._node.endpoint
+        address = replace(self._node.address, endpoints=(endpoint,), service=None)
+        if self._scenario.name != "outage":
+            yield address, None
+            return
+        with FaultProxy(
+            (endpoint.host, endpoint.port) if endpoint.port else endpoint.host
+        ) as proxy:
+            tls = address.tls and replace(address.tls, sni=address.tls.sni or endpoint.host)
+            yield replace(address, endpoints=(Endpoint(HOST, proxy.port),), tls=tls), proxy
+
+
+def _break_on_schedule(proxy: FaultProxy, duration_s: float) -> None:
+    for share, change in ((0.1, proxy.kill), (0.3, proxy.freeze), (0.7, proxy.restore)):
+        asyncio.get_running_loop().call_later(_LEAD_S + share * duration_s, change)
