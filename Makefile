@@ -8,7 +8,7 @@ demo: $(VENV)/.demo
 	@$(BIN)/cachectl demo
 
 test: $(VENV)/.dev
-	$(BIN)/pytest -q -n 3 $(ARGS)
+	$(BIN)/pytest -q -n 3 --dist loadgroup $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

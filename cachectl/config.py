@@ -14,10 +14,20 @@ class DeclaredFamily:
 
 @dataclass(frozen=True)
 class Waiver:
-    rule: str
+    """Of an audit rule, or else of a whole checklist gate."""
+
+    rule: str | None
     reason: str
     until: datetime.date
     family: str | None = None
+    gate: str | None = None
+
+
+@dataclass(frozen=True)
+class Attestation:
+    gate: str
+    reason: str
+    until: datetime.date
 
 
 @dataclass(frozen=True)
@@ -27,3 +37,7 @@ class Config:
     families: tuple[DeclaredFamily, ...] = ()
     thresholds: dict[str, dict[str, float]] = field(default_factory=dict)
     waivers: tuple[Waiver, ...] = ()
+    attestations: tuple[Attestation, ...] = ()
+    critical_tables: tuple[str, ...] | None = None  # None if the config does not say
+    metrics_url: str | None = field(default=None, repr=False)
+    machine_memory: float | None = None

@@ -54,6 +54,14 @@ def parse_number(text: str) -> float:
     return float(_plain(text))
 
 
+def parse_growth(text: str) -> float:
+    """A factor, from `2x`, `1.5` or `+50%`."""
+    match = re.fullmatch(rf"\+{_NUMBER}\s*%|{_NUMBER}\s*[x×]?", text.strip().lower(), re.ASCII)
+    if not match:
+        raise UsageError(f"'{text}' is not a factor such as 2x, 1.5 or +50%")
+    return 1 + float(match[1]) / 100 if match[1] else float(match[2])
+
+
 def parse_rate(text: str) -> float:
     """A number a second, from `500`, `500/s` or `2k/m`."""
     count, slash, unit = text.partition("/")

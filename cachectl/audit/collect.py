@@ -7,6 +7,8 @@ from dataclasses import replace
 from typing import Any
 
 from cachectl.audit.snapshot import Client, NodeSnapshot, SlowCall, Snapshot
+from cachectl.bloom.health import FilterHealth, list_filters
+from cachectl.bloom.store import INDEX_KEY
 from cachectl.errors import CachectlError, CannotFinish
 from cachectl.keyspace.survey import Progress, SurveyOptions, survey
 from cachectl.servers.info import Info, pairs
@@ -34,7 +36,7 @@ def collect(
 ) -> Snapshot:
     started = time.monotonic()
     nodes = [_read_node(node, deployment.mode == "cluster") for node in deployment.nodes]
-    reports = read_reports(deployment)
+    reports, filters = read_reports(deployment), _read_filters(deployment)
     keyspace = survey(deployment, options, progress)
     if keyspace.failure and not keyspace.examined and deployment.mode != "cluster":
         raise CannotFinish(keyspace.failure)
@@ -53,7 +55,15 @@ def collect(
         observed,
         tuple(reports),
         counted(reports, (), options.families),
+        *filters,
     )
+
+
+def _read_filters(deployment: Deployment) -> tuple[tuple[FilterHealth, ...], str | None]:
+    try:
+        return tuple(list_filters(deployment)) if deployment.may_hold(INDEX_KEY) else (), None
+    except CannotFinish as error:
+        return (), str(error)
 
 
 def _read_node(node: Node, clustered: bool) -> NodeSnapshot:

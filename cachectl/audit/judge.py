@@ -41,7 +41,9 @@ def judge(snapshot: Snapshot, config: Config, today: datetime.date) -> Audit:
     ]
     findings = [verdict for verdict in verdicts if isinstance(verdict, Finding)]
     unchecked = tuple(dict.fromkeys(v for v in verdicts if isinstance(v, Unchecked)))
-    uses = tuple(_use(waiver, findings, unchecked, today) for waiver in config.waivers)
+    uses = tuple(
+        _use(waiver, findings, unchecked, today) for waiver in config.waivers if waiver.rule
+    )
     waived = {id(finding) for use in uses if use.status == "used" for finding in use.findings}
     standing = sorted((f for f in findings if id(f) not in waived), key=_rank)
     return Audit(snapshot, tuple(standing), unchecked, uses)
@@ -78,6 +80,8 @@ def _lack(rule: Rule, node: NodeSnapshot, snapshot: Snapshot) -> str | None:
         missing["signs"] = " ".join(snapshot.observed.notes[:1])
     elif snapshot.observed and not any(snapshot.signs()):
         missing["signs"] = "no cache key was read while traffic was observed"
+    if snapshot.filters_problem:
+        missing["filters"] = snapshot.filters_problem
     for part in (*(["info"] if rule.fields else []), *rule.parts):
         if part in missing:
             return missing[part]
@@ -116,5 +120,5 @@ def _use(
     if matched:
         return WaiverUse(waiver, "used", matched)
     unknown = any(each.rule == waiver.rule for each in unchecked)
-    unknown |= "signs" in all_rules()[waiver.rule].parts
+    unknown |= "signs" in all_rules()[waiver.rule or ""].parts
     return WaiverUse(waiver, "unchecked" if unknown else "unused", ())

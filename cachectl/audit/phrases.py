@@ -5,6 +5,8 @@ from collections.abc import Iterator
 
 from cachectl.audit.rule import Unchecked
 from cachectl.audit.snapshot import NodeSnapshot, Snapshot
+from cachectl.bloom.health import FilterHealth
+from cachectl.bloom.layout import Origin
 from cachectl.keyspace import globs
 from cachectl.keyspace.kinds import Role
 from cachectl.keyspace.summary import FamilyStats, Keyspace
@@ -88,3 +90,13 @@ def set_missing(snapshot: Snapshot, stats: FamilyStats, ttl: str) -> str:
     state = stats.family.kind != "cache"
     options = [*["--include-state"] * state, "--set-missing", ttl, "--missing-only"]
     return rejitter(snapshot, stats.pattern, *options, state=state)
+
+
+def rebuild(snapshot: Snapshot, health: FilterHealth) -> str:
+    """The command that built a filter, as far as the filter remembers it."""
+    origin = health.filter.origin if health.filter else Origin(table=health.name)
+    source = ["--query", origin.query] if origin.query else ["--table", origin.table or health.name]
+    if not origin.query:
+        source += [word for column in origin.columns for word in ("--column", column)]
+        source += ["--where", origin.where] if origin.where else []
+    return snapshot.paste.cachectl("bloom", "build", *source, "--name", health.name)

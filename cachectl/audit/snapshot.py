@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
+from cachectl.bloom.health import FilterHealth
 from cachectl.keyspace.kinds import Role
 from cachectl.keyspace.summary import FamilyStats, Keyspace
 from cachectl.servers.address import Endpoint
@@ -73,6 +74,11 @@ class NodeSnapshot:
         return self.info.number("used_memory")
 
     @property
+    def max_clients(self) -> int:
+        """0 if it is not shown."""
+        return int(self.info.number("maxclients") or to_number(self.config.get("maxclients")))
+
+    @property
     def hits(self) -> float:
         """Less the probes of earlier scans, which Redis counts as hits. TYPE gives them away."""
         types = self.info.calls("type")
@@ -117,6 +123,8 @@ class Snapshot:
     observed: Traffic | None = None
     reports: tuple["ClientReport", ...] = ()  # of the running cachectl.client processes
     published: tuple[FamilyTraffic, ...] = ()  # their counters, since each began
+    filters: tuple[FilterHealth, ...] = ()
+    filters_problem: str | None = None
 
     @property
     def shown_traffic(self) -> Traffic | None:

@@ -5,9 +5,11 @@ import tomllib
 from pathlib import Path
 from typing import Any
 
+from cachectl.checklist.names import GATE_IDS
 from cachectl.cli.config_table import Table
-from cachectl.config import Config, DeclaredFamily, Waiver
+from cachectl.config import Attestation, Config, DeclaredFamily, Waiver
 from cachectl.errors import UsageError
+from cachectl.units import parse_size
 
 FILE_NAME = "cachectl.toml"
 VERSION = 1
@@ -15,21 +17,27 @@ _MAX_BYTES = 1 << 20
 
 
 def load_config(named: str | None) -> Config:
-    if named is not None:
-        table = _read(Path(named))
-        if table is None:
-            raise UsageError(f"{named} has no [tool.cachectl] table")
-        return _config(table)
+    path = find_config() if named is None else Path(named)
+    if path is None:
+        return Config()
+    table = _read(path)
+    if table is None:
+        raise UsageError(f"{path} has no [tool.cachectl] table")
+    return _config(table)
+
+
+def find_config() -> Path | None:
     for folder in (Path.cwd(), *Path.cwd().parents):
         # Anyone can write to /tmp, and a config file chooses where passwords are sent.
         if folder != Path.cwd() and folder.stat().st_mode & stat.S_ISVTX:
             break
-        for path in (folder / FILE_NAME, folder / "pyproject.toml"):
-            if path.is_file() and (table := _read(path)) is not None:
-                return _config(table)
+        if (folder / FILE_NAME).is_file():
+            return folder / FILE_NAME
+        if (shared := folder / "pyproject.toml").is_file() and _read(shared) is not None:
+            return shared
         if (folder / ".git").exists():
             break
-    return Config()
+    return None
 
 
 def _read(path: Path) -> Table | None:
@@ -59,19 +67,26 @@ def _read(path: Path) -> Table | None:
 
 
 def _config(table: Table) -> Config:
-    table.allow("version", "url", "dsn", "families", "thresholds", "waivers")
+    table.allow("version", *Config.__dataclass_fields__)
     if str(table.values.get("version", VERSION)) != str(VERSION):
         table.fail(f"this cachectl reads version {VERSION} only", "Upgrade cachectl.")
     families = tuple(map(_family, table.tables("families")))
     patterns = [family.pattern for family in families]
     if len(set(patterns)) < len(patterns):
         table.fail(f"the family '{max(patterns, key=patterns.count)}' is declared twice")
+    metrics_url = table.text("metrics_url")
+    if metrics_url and not metrics_url.lower().startswith(("http://", "https://")):
+        table.fail("'metrics_url' must start with http:// or https://")
     return Config(
         url=table.text("url"),
         dsn=table.text("dsn"),
         families=families,
         thresholds=_thresholds(table.table("thresholds")),
         waivers=tuple(map(_waiver, table.tables("waivers"))),
+        attestations=tuple(map(_attestation, table.tables("attestations"))),
+        critical_tables=table.texts("critical_tables"),
+        metrics_url=metrics_url,
+        machine_memory=table.quantity("machine_memory", parse_size),
     )
 
 
@@ -100,6 +115,16 @@ def _thresholds(table: Table) -> dict[str, dict[str, float]]:
 def _waiver(table: Table) -> Waiver:
     from cachectl.audit.rule import all_rules
 
-    table.allow("rule", "family", "reason", "until")
-    rule = table.choice("rule", list(all_rules())) or table.required("rule")
-    return Waiver(rule, table.required("reason"), table.date("until"), table.text("family"))
+    table.allow("rule", "gate", "family", "reason", "until")
+    if ("rule" in table.values) == ("gate" in table.values):
+        table.fail("a waiver names either a 'rule' or a 'gate'")
+    if "gate" in table.values and "family" in table.values:
+        table.fail("'family' goes with 'rule', since a gate is waived whole")
+    rule, gate = table.choice("rule", list(all_rules())), table.choice("gate", GATE_IDS)
+    return Waiver(rule, table.required("reason"), table.date("until"), table.text("family"), gate)
+
+
+def _attestation(table: Table) -> Attestation:
+    table.allow("gate", "reason", "until")
+    gate = table.choice("gate", GATE_IDS) or table.required("gate")
+    return Attestation(gate, table.required("reason"), table.date("until"))

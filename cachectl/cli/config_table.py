@@ -46,6 +46,15 @@ class Table:
             self.fail(f"'{key}' must be text in quotes, and not empty")
         return value
 
+    def texts(self, key: str) -> tuple[str, ...] | None:
+        value = self.values.get(key)
+        if value is None:
+            return None
+        items = value if isinstance(value, list) else [value]
+        if not all(isinstance(item, str) and item.strip() for item in items):
+            self.fail(f"'{key}' must be a list of names in quotes")
+        return tuple(str(item).strip() for item in items)
+
     def required(self, key: str) -> str:
         return self.text(key) or self.fail(f"'{key}' is missing")
 

@@ -37,11 +37,14 @@ class NameFilter(dict[bytes, int]):
 
     def __init__(self, request: Request) -> None:
         self._request = request
-        declared = [declared_family(family) for family in request.families]
         own = globs.to_text(OWN_PREFIX) + "*"
-        self._listed = [Outcome.CACHECTL] + [Outcome.EXCEPTED] * len(request.excepted)
-        self._listed += [self._for_role(family.role) for family in declared]
-        patterns = [own, *request.excepted, *(family.pattern for family in declared)]
+        # A family that is declared without a kind leaves that to each key's name.
+        self._listed: list[Outcome | None] = [
+            Outcome.CACHECTL,
+            *[Outcome.EXCEPTED] * len(request.excepted),
+            *(f.kind and self._for_role(declared_family(f).role) for f in request.families),
+        ]
+        patterns = [own, *request.excepted, *(family.pattern for family in request.families)]
         self._match_listed = globs.first_match(patterns)
 
     def _for_role(self, role: Role) -> Outcome:
@@ -63,9 +66,12 @@ class NameFilter(dict[bytes, int]):
             self.clear()
         if len(self._listed) == 1:
             return list(map(self.__getitem__, squeeze(names)))
+        listed = (
+            m and self._listed[(m.lastindex or 1) - 1] for m in map(self._match_listed, names)
+        )
         return [
-            self._listed[(match.lastindex or 1) - 1] if match else self[squeezed]
-            for match, squeezed in zip(map(self._match_listed, names), squeeze(names), strict=True)
+            self[squeezed] if outcome is None else outcome
+            for outcome, squeezed in zip(listed, squeeze(names), strict=True)
         ]
 
 

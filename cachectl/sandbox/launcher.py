@@ -1,5 +1,7 @@
 """Starts servers, alone or as a replicated, Sentinel or Cluster topology."""
 
+import subprocess
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Self
@@ -128,6 +130,10 @@ class Sandbox:
         _wait_for_all(nodes, "INFO", "cluster_state:ok", 1)
         _wait_for_all(nodes, "SLOTS", HOST, len(nodes))
         return Cluster(nodes[:shards], nodes[shards:])
+
+    def spawn(self, command: Sequence[str], env: Mapping[str, str]) -> subprocess.Popen[bytes]:
+        """Any other program that must end with the sandbox."""
+        return self._workspace.spawn(command, self._workspace.folder("program"), env=env)
 
     def postgres(self, *settings: str, primary: PostgresServer | None = None) -> PostgresServer:
         """`settings` are lines of postgresql.conf. With `primary`, a streaming standby of it."""

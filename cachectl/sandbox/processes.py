@@ -8,7 +8,7 @@ import socket
 import subprocess
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from cachectl.errors import CannotFinish
@@ -47,13 +47,14 @@ class Workspace:
         *,
         stop_signal: signal.Signals = signal.SIGKILL,
         owner: tuple[int, int] | None = None,
+        env: Mapping[str, str] | None = None,
     ) -> subprocess.Popen[bytes]:
         """Start `command` in `folder`, as `owner` (uid, gid), with its output in `folder`/log."""
         with (folder / "log").open("ab") as log:
             child = subprocess.Popen(
                 command,
                 cwd=folder,
-                env={"PATH": os.defpath, "LC_ALL": "C"},
+                env=env or {"PATH": os.defpath, "LC_ALL": "C"},
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,

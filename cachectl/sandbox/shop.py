@@ -11,6 +11,7 @@ from contextlib import contextmanager
 import redis
 
 SETTINGS = ("maxmemory 256mb", "maxmemory-policy allkeys-lru")
+STATE = ("sess:*", "celery*", "lock:*")
 PRODUCTS = 60_000
 USERS = 12_000
 _WORDS = (

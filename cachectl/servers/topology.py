@@ -95,6 +95,12 @@ class Deployment:
                 return node
         raise LinkError(f"no shard that can be reached serves slot {slot}")
 
+    def may_hold(self, key: bytes) -> bool:
+        """A check that the server counts as neither a hit nor a miss, where it allows that."""
+        link = self.node_for(key).link
+        size = link.attempt("MEMORY", "USAGE", key)
+        return link.attempt("TYPE", key) != b"none" if isinstance(size, Refusal) else bool(size)
+
     def __enter__(self) -> Self:
         return self
 

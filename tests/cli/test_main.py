@@ -63,12 +63,13 @@ def test_a_closed_pipe_is_no_error():
     assert (result.code, result.err) == (0, "")
 
 
-def test_the_demo_keeps_its_server_until_ctrl_c():
+def test_the_demo_tells_its_story_and_keeps_its_server_until_ctrl_c():
     process = spawn("demo", "--keep", env=os.environ | {"REDIS_URL": "not a url"})
     shown = ""
     while not (export := re.search(r"export REDIS_URL=(\S+)\n", shown)):
         shown += process.stdout.readline() or pytest.fail(process.stderr.read())
-    assert "CRITICAL expiry-cliff" in shown
+    story = ["CRITICAL expiry-cliff", "Failed: ", "Changed ", "Passed under --strict: 12 pass."]
+    assert [shown.index(part) for part in story] == sorted(shown.index(part) for part in story)
     pid = redis.Redis.from_url(export[1]).info()["process_id"]
     process.send_signal(signal.SIGINT)
     assert finish(process).code in (0, 130)

@@ -144,7 +144,7 @@ def test_earlier_never_leaves_only_moments(server, rejitter):
 def test_set_missing(server, rejitter, tmp_path):
     client = server.client()
     names = numbered("a:%d", 500)
-    fill(client, [*names, "a:1:lock", "a:keep:1", "a:skip:1", "a:tag:x:entries"])
+    fill(client, [*names, "a:keep:1:lock", "a:keep:1", "a:skip:1", "a:tag:x:entries"])
     client.xadd("a:log", {"f": 1})
     (tmp_path / "cachectl.toml").write_text(
         '[[families]]\npattern = "a:keep:*"\nno_ttl_reason = "r"'

@@ -2,11 +2,10 @@ from cachectl import units
 from cachectl.audit import phrases
 from cachectl.audit.rule import Finding, Limits, Rule, Threshold, Unchecked, Verdicts
 from cachectl.audit.snapshot import NodeSnapshot, Snapshot
-from cachectl.servers.info import to_number
 
 
 def check_node(node: NodeSnapshot, snapshot: Snapshot, limits: Limits) -> Verdicts:
-    most = int(node.info.number("maxclients") or to_number(node.config.get("maxclients")))
+    most = node.max_clients
     if not most:
         yield Unchecked("neither INFO nor CONFIG shows maxclients")
         return

@@ -5,7 +5,16 @@ from cachectl.units import plural
 
 
 def check(snapshot: Snapshot, limits: Limits) -> Verdicts:
+    # A miss that a Bloom guard turned away is never filled, and reaches no database.
+    guarded = [
+        pattern
+        for report in snapshot.reports
+        for pattern, stats in report.stats.families.items()
+        if stats.turned_away
+    ]
     for each, signs in snapshot.signs():
+        if each.family.pattern in guarded:
+            continue
         unfilled = signs.unfilled_misses
         if unfilled >= max(limits["misses"], limits["share"] * each.misses, 1):
             yield Finding(

@@ -45,24 +45,16 @@ def command(
     """
     import datetime
 
-    from cachectl.audit.collect import collect
     from cachectl.audit.data import audit_data
     from cachectl.audit.document import audit_document
     from cachectl.audit.judge import judge
     from cachectl.cli.invocation import Invocation
-    from cachectl.cli.observing import Observing
+    from cachectl.cli.surveying import take_snapshot
     from cachectl.errors import CannotFinish
-    from cachectl.keyspace.survey import SurveyOptions
-    from cachectl.report.progress import ProgressLine
 
     run = Invocation()
-    survey = SurveyOptions(None if full else sample, run.option("max_load"), run.config.families)
     with run.connect() as deployment:
-        traffic = Observing(run, observe)(deployment) if observe else None
-        if traffic and traffic.interrupted:
-            return Exit.INTERRUPTED
-        with ProgressLine("Examining") as progress:
-            snapshot = collect(deployment, run.pasteable, survey, progress, traffic)
+        snapshot = take_snapshot(run, deployment, None if full else sample, observe)
     audit = judge(snapshot, run.config, datetime.date.today())
     run.emit(
         audit_data(audit, run.show_key),

@@ -13,8 +13,6 @@ if TYPE_CHECKING:
     from cachectl.rejitter.apply import Result
     from cachectl.rejitter.request import Request
 
-_RATE = options.Quantity("rate", units.parse_rate)
-
 
 @click.command(
     "rejitter",
@@ -36,7 +34,9 @@ _RATE = options.Quantity("rate", units.parse_rate)
     metavar="DURATION|N%",
     help="How far to spread, as a time or a share of each remaining TTL.  [default: 15%]",
 )
-@click.option("--max-rate", type=_RATE, help="Pick the window that stays under this, as in 500/s.")
+@click.option(
+    "--max-rate", type=options.RATE, help="Pick the window that stays under this, as in 500/s."
+)
 @click.option(
     "--direction",
     type=options.choice("later", "earlier", "both"),
@@ -131,7 +131,6 @@ def _is_file(name: str) -> bool:
 
 
 def _rejitter(run: "Invocation", request: "Request", named: str | None, max_lag_s: float) -> Exit:
-    from cachectl.keyspace.survey import SurveyOptions, survey
     from cachectl.rejitter import document
     from cachectl.rejitter.apply import apply
     from cachectl.rejitter.journal import Journal, default_path
@@ -143,8 +142,9 @@ def _rejitter(run: "Invocation", request: "Request", named: str | None, max_lag_
             plan = make_plan(deployment, request, progress)
         data = document.plan_data(plan)
         if not plan.matched:
-            keyspace = survey(deployment, SurveyOptions(10_000, request.max_load, request.families))
-            near = document.near_patterns(request.pattern, keyspace)
+            from cachectl.cli.surveying import examine
+
+            near = document.near_patterns(request.pattern, examine(run, deployment, 10_000))
             run.emit(
                 data | {"near": near}, lambda: document.no_match_document(request.pattern, near)
             )

@@ -1,0 +1,43 @@
+from cachectl.audit import phrases
+from cachectl.audit.rule import Finding, Limits, Rule, Verdicts
+from cachectl.audit.snapshot import Snapshot
+
+
+def check(snapshot: Snapshot, limits: Limits) -> Verdicts:
+    for health in snapshot.filters:
+        if health.keeper != "nobody":
+            continue
+        table = health.filter.origin.table if health.filter else None
+        if health.followed:
+            problem, advice = "has lost its follower", "Keep this running, as a service:"
+            fix = snapshot.paste.cachectl("follow", "run")
+        elif health.state == "ready" and table:
+            problem, advice = "is not kept current", "Follow its table, then run the follower:"
+            fix = snapshot.paste.cachectl(
+                "follow", "install", "--table", table, "--bloom", health.name
+            )
+        elif health.state == "ready":
+            problem, advice = "is not kept current", "Add each new id, and say so to its guard:"
+            fix = f"BloomGuard({health.name!r}, adds_every_id=True)"
+        else:
+            problem, advice = f"is {health.state}", "Build it again:"
+            fix = phrases.rebuild(snapshot, health)
+        yield Finding(
+            "warning",
+            f"The filter '{health.name}' {problem}, so guards let every id through.",
+            {"filter": health.name, "state": health.state, "followed": health.followed},
+            advice,
+            [fix],
+        )
+
+
+RULE = Rule(
+    id="bloom-not-current",
+    severity="warning",
+    what="A Bloom filter is missing, or nothing adds new rows to it.",
+    why="A guard believes 'absent' only while a follower's lease is live, or the application has "
+    "declared that it adds every id. Otherwise the filter takes memory and protects nothing.",
+    fix="Run cachectl follow on its table, or drop the filter.",
+    check=check,
+    parts=("filters",),
+)

@@ -1,0 +1,31 @@
+from cachectl import units
+from cachectl.audit import phrases
+from cachectl.audit.rule import Finding, Limits, Rule, Threshold, Verdicts
+from cachectl.audit.snapshot import Snapshot
+from cachectl.units import format_percent
+
+
+def check(snapshot: Snapshot, limits: Limits) -> Verdicts:
+    for health in snapshot.filters:
+        if health.filter and health.state == "ready" and health.fill > limits["fill"]:
+            rate = health.present_error_rate
+            yield Finding(
+                "warning",
+                f"The filter '{health.name}' is {format_percent(health.fill)} full, and lets "
+                f"{format_percent(rate)} of absent ids through.",
+                {"filter": health.name, "fill": health.fill, "error_rate": rate},
+                "Build it again, which sizes it for today's rows:",
+                [phrases.rebuild(snapshot, health)],
+            )
+
+
+RULE = Rule(
+    id="bloom-overfull",
+    severity="warning",
+    what="A Bloom filter holds more ids than it was sized for.",
+    why="Its answers stay safe, but it turns away fewer and fewer of the ids that do not exist.",
+    fix="Build it again. A follower does that by itself.",
+    check=check,
+    parts=("filters",),
+    thresholds={"fill": Threshold("100%", units.parse_percent, "of its capacity")},
+)

@@ -1,0 +1,1 @@
+"""The twelve gates of the production checklist, each judged on evidence."""

@@ -1,0 +1,129 @@
+"""The checklist as a document, as JSON data and as the cases of a CI report."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from cachectl.audit.document import coverage, title
+from cachectl.checklist.evidence import Evidence, Status, Verdict
+from cachectl.checklist.gate import Checklist, GateResult
+from cachectl.config import Attestation, Waiver
+from cachectl.report.ci import Case
+from cachectl.report.model import Block, Callout, Document, Paragraph, Table, Tone
+from cachectl.units import format_duration, plural
+
+_MOST_SHOWN = 5
+_TONES: dict[Status, Tone] = {"fail": "critical", "warn": "warning", "unknown": "info"}
+
+
+def _sources(result: GateResult) -> list[str]:
+    excused = ["config"] if result.status in ("attested", "waived") else []
+    return list(dict.fromkeys([*(verdict.source for verdict in result.deciding), *excused]))
+
+
+def _expiry(excuse: Waiver | Attestation) -> str:
+    kind, subject = "attestation", excuse.gate
+    if isinstance(excuse, Waiver):
+        kind, subject = "waiver", excuse.gate or excuse.rule
+    return f"The {kind} of {subject} expired after {excuse.until}."
+
+
+def checklist_data(checklist: Checklist) -> dict[str, object]:
+    keyspace = checklist.evidence.snapshot.keyspace
+    return {
+        "command": "checklist",
+        "passed": checklist.passed,
+        "strict": checklist.strict,
+        "gates": [
+            {
+                "id": result.gate.id,
+                "status": result.status,
+                "reason": result.reason,
+                "blocks": result.blocks,
+                "sources": _sources(result),
+                "advice": result.advice,
+                "fix": "\n".join(result.fix),
+                "evidence": [
+                    {"source": each.source, "status": each.status, "reason": each.reason}
+                    for each in result.verdicts
+                ],
+            }
+            for result in checklist.gates
+        ],
+        "expired": [_expiry(each) for each in checklist.expired],
+        "unused_waivers": [each.gate for each in checklist.unused],
+        "keyspace": {n: getattr(keyspace, n) for n in ("keys", "examined", "complete")},
+    }
+
+
+def checklist_cases(checklist: Checklist) -> list[Case]:
+    cases = [
+        Case(
+            result.gate.id,
+            "failed" if result.blocks else "passed" if result.status == "pass" else "skipped",
+            f"{result.status}: {result.reason}",
+            [*filter(None, [result.advice]), *result.fix],
+            doubtful=result.status in ("warn", "unknown"),
+        )
+        for result in checklist.gates
+    ]
+    advice = ["Remove it, or give it a new date."]
+    expired = checklist.blocking_waivers
+    return cases + [Case("expired-waiver", "failed", _expiry(each), advice) for each in expired]
+
+
+def checklist_document(checklist: Checklist) -> Document:
+    gates, evidence = checklist.gates, checklist.evidence
+    counts = Counter(result.status for result in gates)
+    tally = ", ".join(f"{count} {status}" for status, count in counts.most_common())
+    verdict = f"{'Passed' if checklist.passed else 'Failed'}{' under --strict' * checklist.strict}"
+    rows = [(result.gate.id, result.status, _summary(result)) for result in gates]
+    blocks: list[Block] = [
+        Paragraph(f"{verdict}: {tally}.", "good" if checklist.passed else "critical"),
+        *coverage(evidence.snapshot),
+        *(Paragraph(text, "quiet") for text in _other_evidence(evidence)),
+        *(Paragraph(_expiry(each), "warning") for each in checklist.expired),
+        *(Paragraph(f"The waiver of {each.gate} is not needed.") for each in checklist.unused),
+        Table(("Gate", "Status", "Evidence"), rows, text_columns=3, whole_columns=2),
+        *(
+            callout
+            for status in _TONES
+            for r in gates
+            if r.status == status
+            for callout in _callouts(r)
+        ),
+    ]
+    return Document(f"Checklist for {title(evidence.snapshot)}", blocks)
+
+
+def _summary(result: GateResult) -> str:
+    if result.status in _TONES and result.deciding:
+        return f"[{', '.join(_sources(result))}] See below."
+    if result.status in _TONES:
+        return f"None. {result.advice}"
+    reason = result.deciding[0].reason if result.status == "pass" else result.reason
+    return f"[{', '.join(_sources(result))}] {reason}"
+
+
+def _callouts(result: GateResult) -> Iterator[Callout]:
+    by_advice: dict[str, list[Verdict]] = {}
+    for verdict in result.deciding:
+        by_advice.setdefault(verdict.advice or result.advice, []).append(verdict)
+    for advice, verdicts in by_advice.items():
+        shown = verdicts[:_MOST_SHOWN]
+        reasons = list(dict.fromkeys(verdict.reason for verdict in shown))
+        reasons += [f"And {len(verdicts) - len(shown)} more."] * (len(verdicts) > len(shown))
+        fix = list(dict.fromkeys(line for verdict in shown for line in verdict.fix))
+        tone, label = _TONES[result.status], result.status.upper()
+        yield Callout(tone, label, result.gate.id, reasons, advice, fix)
+
+
+def _other_evidence(evidence: Evidence) -> Iterator[str]:
+    snapshot = evidence.snapshot
+    used = [plural(len(snapshot.reports), "running client")] * bool(snapshot.reports)
+    used += ["probes of the app's cache"] * bool(evidence.probes)
+    if traffic := snapshot.observed:
+        used.append(f"{format_duration(round(traffic.seconds, 1))} of traffic ({traffic.method})")
+    used += ["Postgres"] * bool(evidence.follower)
+    if used:
+        yield f"Other evidence: {'; '.join(used)}."
+    yield from traffic.notes + traffic.gaps if traffic else ()

@@ -1,0 +1,91 @@
+"""Everything that the gates may look at, and what they say about it."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Literal
+
+from cachectl.audit.judge import Audit
+from cachectl.audit.snapshot import Snapshot
+from cachectl.config import Config
+from cachectl.units import plural
+
+if TYPE_CHECKING:
+    from cachectl.client import Settings
+    from cachectl.follow.status import Status as FollowerStatus
+    from cachectl.stampede.result import Run
+
+Status = Literal["pass", "warn", "fail", "unknown", "attested", "waived", "not-applicable"]
+Source = Literal[
+    "keyspace", "server", "clients", "app", "traffic", "postgres", "exporter", "config"
+]
+
+_ENOUGH_FILLS = 20
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """What one piece of evidence says of a gate."""
+
+    status: Status
+    source: Source
+    reason: str
+    advice: str = ""
+    fix: Sequence[str] = ()
+    only_absence: bool = False  # a failure that another system, attested to, could explain
+
+
+@dataclass(frozen=True)
+class Evidence:
+    audit: Audit
+    config: Config
+    app: "Settings | None" = None
+    probes: Mapping[str, "Run"] = field(default_factory=dict)  # of the app, by scenario
+    follower: "FollowerStatus | None" = None
+    exporter_problem: str | None = None  # with the config's metrics_url
+
+    @property
+    def snapshot(self) -> Snapshot:
+        return self.audit.snapshot
+
+    def findings(self, source: Source, *rules: str, status: Status = "fail") -> Iterator[Verdict]:
+        """The audit's findings and doubts. It yields nothing if those rules are content."""
+        for finding in self.audit.findings:
+            if finding.rule in rules:
+                yield Verdict(status, source, finding.message, finding.advice, finding.fix)
+        for use in self.audit.waivers:
+            if use.status == "used" and use.waiver.rule in rules:
+                reason = f"{use.findings[0].message} Waived until {use.waiver.until}"
+                yield Verdict("waived", "config", f"{reason}: {use.waiver.reason}")
+        for doubt in self.audit.unchecked:
+            if doubt.rule in rules and status == "fail" and source != "traffic":
+                yield Verdict("unknown", source, f"Not checked: {doubt.reason}.")
+
+    def settings(
+        self,
+        holds: Callable[["Settings"], object],
+        good: str,
+        bad: str,
+        fix: str,
+        status: Status = "fail",
+    ) -> Iterator[Verdict]:
+        """Judges the library's settings in the app and in the running processes.
+
+        `good` and `bad` follow a subject such as "In the app's cache". An empty `good` is silent.
+        """
+        running = [report.settings for report in self.snapshot.reports]
+        groups: list[tuple[Source, list[Settings]]] = [("clients", running)]
+        for source, group in [("app", [self.app]), *groups] if self.app else groups:
+            failing = sum(not holds(each) for each in group)
+            count = plural(failing or len(group), "running client")
+            where = "In the app's cache" if source == "app" else f"In {count}"
+            if failing:
+                advice = "Change the cache's settings:"
+                yield Verdict(status, source, f"{where}, {bad}.", advice, [f"Cache(url, {fix})"])
+            elif group and good:
+                yield Verdict("pass", source, f"{where}, {good}.")
+
+    def quiet_traffic(self, good: str) -> Iterator[Verdict]:
+        """A pass, if there was enough traffic for the absence of a finding to mean something."""
+        fills = sum(signs.fills for _, signs in self.snapshot.signs())
+        if fills >= _ENOUGH_FILLS:
+            yield Verdict("pass", "traffic", f"Among {fills:,} observed fills, {good}.")

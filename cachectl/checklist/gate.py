@@ -1,0 +1,107 @@
+"""What a gate is, and how its verdicts, attestations and waivers make one status."""
+
+import datetime
+import importlib
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+
+from cachectl.checklist.evidence import Evidence, Status, Verdict
+from cachectl.checklist.names import GATE_IDS
+from cachectl.config import Attestation, Config, Waiver
+
+# The first that any evidence gives is the gate's.
+_PRECEDENCE: tuple[Status, ...] = ("fail", "warn", "unknown", "waived", "pass", "not-applicable")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Gate:
+    id: str
+    holds_when: str
+    settled_by: str  # the evidence to ask for, when there is none
+    judge: Callable[[Evidence], Iterable[Verdict]]
+    probe: str | None = None  # the stampede-test scenario that it wants --app put through
+
+
+@dataclass(frozen=True)
+class GateResult:
+    gate: Gate
+    status: Status
+    reason: str
+    deciding: Sequence[Verdict]
+    verdicts: Sequence[Verdict]
+    blocks: bool
+
+    @property
+    def advice(self) -> str:
+        if self.status not in ("fail", "warn", "unknown"):
+            return ""
+        given = dict.fromkeys(verdict.advice for verdict in self.deciding if verdict.advice)
+        return next(iter(given), f"To settle it: {self.gate.settled_by}")
+
+    @property
+    def fix(self) -> list[str]:
+        return list(dict.fromkeys(line for verdict in self.deciding for line in verdict.fix))
+
+
+@dataclass(frozen=True)
+class Checklist:
+    evidence: Evidence
+    strict: bool
+    gates: Sequence[GateResult]
+    expired: Sequence[Waiver | Attestation]
+    unused: Sequence[Waiver]
+
+    @property
+    def blocking_waivers(self) -> list[Waiver]:
+        return [each for each in self.expired if self.strict and isinstance(each, Waiver)]
+
+    @property
+    def passed(self) -> bool:
+        return not self.blocking_waivers and not any(result.blocks for result in self.gates)
+
+
+def all_gates(only: Sequence[str] = ()) -> list[Gate]:
+    ids = [id_ for id_ in GATE_IDS if not only or id_ in only]
+    names = (f"cachectl.checklist.gates.{id_.replace('-', '_')}" for id_ in ids)
+    return [importlib.import_module(name).GATE for name in names]
+
+
+def check(
+    evidence: Evidence, today: datetime.date, *, strict: bool, only: Sequence[str] = ()
+) -> Checklist:
+    config = evidence.config
+    gates = all_gates(only)
+    results = [_result(gate, list(gate.judge(evidence)), config, today, strict) for gate in gates]
+    excuses: list[Waiver | Attestation] = [*config.waivers, *config.attestations]
+    needless = {r.gate.id for r in results if r.status in ("pass", "attested", "not-applicable")}
+    return Checklist(
+        evidence,
+        strict,
+        results,
+        expired=[each for each in excuses if each.until < today],
+        unused=[each for each in config.waivers if each.gate in needless and each.until >= today],
+    )
+
+
+def _result(
+    gate: Gate, verdicts: list[Verdict], config: Config, today: datetime.date, strict: bool
+) -> GateResult:
+    given = {verdict.status for verdict in verdicts}
+    status: Status = next((each for each in _PRECEDENCE if each in given), "unknown")
+    deciding = [verdict for verdict in verdicts if verdict.status == status]
+    reasons = list(dict.fromkeys(verdict.reason for verdict in deciding))
+    more = [f"And {len(reasons) - 3} more."] * (len(reasons) > 3)
+    reason = " ".join(reasons[:3] + more) or "There is no evidence either way."
+    attestation = next(
+        (a for a in config.attestations if a.gate == gate.id and a.until >= today), None
+    )
+    waiver = next((w for w in config.waivers if w.gate == gate.id and w.until >= today), None)
+    against = any(v.status in ("fail", "warn") and not v.only_absence for v in verdicts)
+    if attestation and status in ("fail", "unknown") and not against:
+        status, reason = "attested", f"Attested until {attestation.until}: {attestation.reason}"
+    elif waiver and status in ("fail", "warn", "unknown"):
+        status, reason = "waived", f"{reason} Waived until {waiver.until}: {waiver.reason}"
+    elif attestation and against:
+        reason += " The attestation cannot outweigh this."
+    blocks = status == "fail" or (strict and status in ("warn", "unknown"))
+    return GateResult(gate, status, reason, deciding, verdicts, blocks)

@@ -1,0 +1,1 @@
+"""One file a gate. Each defines `GATE`."""

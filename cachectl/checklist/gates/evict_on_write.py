@@ -1,0 +1,28 @@
+from collections.abc import Iterator
+
+from cachectl.checklist.evidence import Evidence, Verdict
+from cachectl.checklist.gate import Gate
+from cachectl.units import plural
+
+
+def judge(evidence: Evidence) -> Iterator[Verdict]:
+    if race := evidence.probes.get("race"):
+        reason = f"Writes during loads left {plural(race.stale_reads, 'stale read')}."
+        yield Verdict("fail" if race.stale_reads else "pass", "app", reason)
+    yield from evidence.settings(
+        lambda s: s.refuse_stale_sets,
+        "a load that a write overtook is not stored",
+        "a slow load can store an evicted value",
+        "refuse_stale_sets=True",
+    )
+    yield from evidence.findings("traffic", "update-in-place")
+    yield from evidence.quiet_traffic("hardly a key was overwritten")
+
+
+GATE = Gate(
+    id="evict-on-write",
+    holds_when="Writes delete the key and never update it in place, and stale sets are refused.",
+    settled_by="add --app MODULE:ATTR, or --observe 10s while there is traffic.",
+    judge=judge,
+    probe="race",
+)

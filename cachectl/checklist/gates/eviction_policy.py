@@ -1,0 +1,24 @@
+from collections.abc import Iterator
+
+from cachectl.checklist.evidence import Evidence, Verdict
+from cachectl.checklist.gate import Gate
+
+
+def judge(evidence: Evidence) -> Iterator[Verdict]:
+    snapshot = evidence.snapshot
+    rules = ("eviction-policy", "evictable-state", "unevictable-memory", "no-maxmemory")
+    yield from evidence.findings("server", *rules)
+    yield from evidence.findings("server", "bloom-evictable", status="warn")
+    if not any(snapshot.families()):
+        yield Verdict("unknown", "keyspace", "There are no keys to judge the policy by.")
+    policies = " and ".join(dict.fromkeys(node.policy for node in snapshot.nodes))
+    held = "cache and state" if snapshot.holds_state else "a pure cache"
+    yield Verdict("pass", "server", f"{policies} suits {held}.")
+
+
+GATE = Gate(
+    id="eviction-policy",
+    holds_when="The eviction policy is deliberate, and fits the keys.",
+    settled_by="run it with --full, as a user with INFO, on a server that holds keys.",
+    judge=judge,
+)

@@ -1,0 +1,38 @@
+from collections.abc import Iterator
+
+from cachectl.audit import phrases
+from cachectl.checklist.evidence import Evidence, Verdict
+from cachectl.checklist.gate import Gate
+from cachectl.checklist.sizing import HEADROOM
+from cachectl.units import format_size
+
+
+def judge(evidence: Evidence) -> Iterator[Verdict]:
+    snapshot = evidence.snapshot
+    rules = ("no-maxmemory", "memory-full", "eviction-velocity", "swapping")
+    yield from evidence.findings("server", *rules)
+    yield from evidence.findings("server", "fragmentation", status="warn")
+    if not any(snapshot.families()):
+        yield Verdict("unknown", "keyspace", "The database holds no keys.")
+    for node in snapshot.nodes:
+        ram = evidence.config.machine_memory or node.info.number("total_system_memory")
+        if not ram:
+            yield Verdict("unknown", "server", "The server does not say how much RAM it has.")
+        elif node.limit_bytes:
+            needed = node.limit_bytes * HEADROOM + node.info.number("repl_backlog_size")
+            reason = (
+                f"A limit of {format_size(node.limit_bytes)} needs {format_size(needed)} of RAM, "
+                f"and there is {format_size(ram)}."
+            )
+            limit = phrases.megabytes(0.98 * node.limit_bytes * ram / needed)
+            fix = phrases.configure(node, snapshot, maxmemory=limit)
+            advice = "Add RAM (cachectl size says how much), or lower the limit:"
+            yield Verdict("pass" if needed <= ram else "fail", "server", reason, advice, fix)
+
+
+GATE = Gate(
+    id="memory-sizing",
+    holds_when="The limit leaves room for fragmentation, forks and replication buffers.",
+    settled_by="run it on a filled server; if INFO hides the RAM, set machine_memory.",
+    judge=judge,
+)

@@ -1,0 +1,40 @@
+from collections.abc import Iterator
+
+from cachectl.checklist.evidence import Evidence, Verdict
+from cachectl.checklist.gate import Gate
+
+
+def judge(evidence: Evidence) -> Iterator[Verdict]:
+    if evidence.config.critical_tables == ():
+        yield Verdict("not-applicable", "config", "The config says that no table is critical.")
+    status, paste = evidence.follower, evidence.snapshot.paste
+    if status is None or not status.tables:
+        return
+    for table in status.tables:
+        if not table.evict:
+            what = "evicts no key" if table.followed else "is not followed"
+            install = ("install", "--table", table.table, "--evict", f"{table.table}:{{id}}")
+            yield Verdict(
+                "fail",
+                "postgres",
+                f"{table.table} {what}.",
+                "Follow it, with the template of its keys:",
+                [paste.cachectl("follow", *install)],
+                only_absence=True,
+            )
+        for problem in table.trigger_problems:
+            fix = [paste.cachectl("follow", "install", "--table", table.table)]
+            yield Verdict("fail", "postgres", f"{table.table}: {problem}.", "To repair it:", fix)
+    for problem in status.follower_problems if any(t.evict for t in status.tables) else ():
+        reason, fix = f"{problem[0].upper()}{problem[1:]}.", [paste.cachectl("follow", "run")]
+        yield Verdict("fail", "postgres", reason, "Keep this running, as a service:", fix)
+    names = ", ".join(table.table for table in status.tables)
+    yield Verdict("pass", "postgres", f"Triggers are on {names}, and the follower is caught up.")
+
+
+GATE = Gate(
+    id="outbox-invalidation",
+    holds_when="Critical tables are evicted from an outbox, or from the WAL.",
+    settled_by="list critical_tables in cachectl.toml and give --dsn, or attest to another system.",
+    judge=judge,
+)

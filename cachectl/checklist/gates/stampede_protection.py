@@ -1,0 +1,37 @@
+from collections.abc import Iterator
+
+from cachectl.checklist.evidence import Evidence, Verdict
+from cachectl.checklist.gate import Gate
+from cachectl.checklist.gather import PROBE_PROCESSES
+from cachectl.units import plural
+
+
+def judge(evidence: Evidence) -> Iterator[Verdict]:
+    cold = evidence.probes.get("cold")
+    if cold and cold.origin_calls:
+        loads = plural(cold.origin_calls, "load")
+        reason = f"{cold.requests} callers of a missing key caused {loads}."
+        if cold.origin_calls == 1:
+            yield Verdict("pass", "app", reason)
+        else:
+            yield Verdict("warn" if cold.origin_calls <= PROBE_PROCESSES else "fail", "app", reason)
+    yield from evidence.settings(
+        lambda s: s.singleflight and (s.lock or s.beta),
+        "callers share a load",
+        "a hot key loads more than once",
+        "singleflight=True, lock=True",
+    )
+    yield from evidence.settings(
+        lambda s: s.lock, "", "each process loads a cold key for itself", "lock=True", "warn"
+    )
+    yield from evidence.findings("traffic", "stampede")
+    yield from evidence.quiet_traffic("hardly any was repeated")
+
+
+GATE = Gate(
+    id="stampede-protection",
+    holds_when="Hot keys load once: singleflight, plus a lease or XFetch.",
+    settled_by="add --app MODULE:ATTR, or --observe 10s while there is traffic.",
+    judge=judge,
+    probe="cold",
+)

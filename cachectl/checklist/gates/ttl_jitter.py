@@ -1,0 +1,26 @@
+from collections.abc import Iterator
+
+from cachectl.checklist.evidence import Evidence, Verdict
+from cachectl.checklist.gate import Gate
+from cachectl.keyspace.kinds import Role
+from cachectl.units import plural
+
+
+def judge(evidence: Evidence) -> Iterator[Verdict]:
+    yield from evidence.findings("keyspace", "expiry-cliff")
+    yield from evidence.settings(lambda s: s.jitter, "", "TTLs have no jitter", "jitter=0.15")
+    if any(stats.ttl_s for stats in evidence.snapshot.families(Role.CACHE)):
+        keyspace = evidence.snapshot.keyspace
+        peak = plural(keyspace.forecast.peak_per_s, "expiry", "expiries")
+        sample = ", by a sample" * (keyspace.weight > 1)
+        yield Verdict("pass", "keyspace", f"No cliff: at most {peak} a second{sample}.")
+    else:
+        yield Verdict("unknown", "keyspace", "No cache key has a TTL to forecast.")
+
+
+GATE = Gate(
+    id="ttl-jitter",
+    holds_when="No expiry cliff lies ahead, and the library's jitter is on.",
+    settled_by="run it on a server that the application has filled.",
+    judge=judge,
+)

@@ -1,0 +1,60 @@
+"""Gathers the evidence that the audit does not: probes of the app, the follower, an exporter."""
+
+import re
+import urllib.request
+from collections.abc import Sequence
+from dataclasses import replace
+from http.client import HTTPException
+
+from cachectl.checklist.evidence import Evidence
+from cachectl.checklist.gate import Gate
+from cachectl.keyspace.survey import Progress
+from cachectl.servers.topology import Deployment
+
+PROBE_PROCESSES, PROBE_CALLERS = 2, 25
+_BY_FAMILY = re.compile(rb"^\w*hits\w*\{[^\n]*\b(?:family|prefix)=", re.MULTILINE)
+_MOST_METRICS_BYTES = 20 << 20
+
+
+def with_probes(
+    evidence: Evidence, deployment: Deployment, app: str, gates: Sequence[Gate], progress: Progress
+) -> Evidence:
+    from cachectl.stampede.runner import Rig, run_all
+    from cachectl.stampede.scenarios import APP, SCENARIOS
+
+    # Gentle loads and a wide pool, so that the outcome is the cache's and not the machine's.
+    scenarios = [
+        replace(SCENARIOS["cold"], latency_s=0.4),
+        replace(SCENARIOS["penetration"], latency_s=0.005, rate=300, duration_s=1.5),
+        replace(SCENARIOS["race"], rate=300, duration_s=1),
+        replace(SCENARIOS["outage"], rate=100),
+    ]
+    rig = Rig(PROBE_PROCESSES, PROBE_CALLERS, pool=200, app=app)
+    wanted = {gate.probe for gate in gates}
+    pairs = [(scenario, APP) for scenario in scenarios if scenario.name in wanted]
+    outcome = run_all(deployment, rig, pairs, progress)
+    probes = {run.scenario.name: run for run in outcome.runs}
+    return replace(evidence, app=outcome.app_settings, probes=probes)
+
+
+def with_follower(evidence: Evidence, deployment: Deployment, dsn: str) -> Evidence:
+    from cachectl.follow.status import read_status
+    from cachectl.servers.postgres import connect
+
+    with connect(dsn) as db:
+        status = read_status(db, deployment, evidence.config.critical_tables or ())
+    return replace(evidence, follower=status)
+
+
+def with_exporter(evidence: Evidence, url: str, timeout_s: float) -> Evidence:
+    try:
+        with urllib.request.urlopen(url, timeout=timeout_s) as response:
+            metrics = response.read(_MOST_METRICS_BYTES)
+    except (OSError, ValueError, HTTPException) as error:
+        # Not its text, which can quote the URL and a password in it.
+        why = getattr(error, "reason", None) or type(error).__name__
+        return replace(evidence, exporter_problem=f"cannot be read ({why})")
+    if b"\ncachectl_hitrate_up 0" in metrics:
+        return replace(evidence, exporter_problem="says that its last sample failed")
+    found = _BY_FAMILY.search(metrics)
+    return replace(evidence, exporter_problem=None if found else "has no hits by family")

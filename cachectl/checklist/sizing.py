@@ -1,0 +1,132 @@
+"""How much memory a cache needs."""
+
+import math
+from dataclasses import dataclass, field
+
+from cachectl.errors import CannotFinish
+from cachectl.keyspace.summary import Keyspace
+from cachectl.report.model import Block, Code, Document, Paragraph, Table
+from cachectl.servers.topology import Deployment
+from cachectl.units import plural
+
+KEY_OVERHEAD_BYTES = 48
+ALLOCATOR = 1.25
+HEADROOM = 1.35  # for fragmentation, forks and replication buffers
+_MOST_FAMILIES = 12
+_BUFFERS = ("mem_clients_normal", "mem_clients_slaves", "mem_replication_backlog", "mem_aof_buffer")
+
+
+@dataclass(frozen=True)
+class Demand:
+    """What the keys need, before any headroom."""
+
+    keys: int
+    raw_bytes: float
+    stored_bytes: float
+    steps: list[tuple[str, str, float]]  # what, the arithmetic, and the bytes
+    notes: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Sizing:
+    demand: Demand
+    growth: float
+    headroom: float
+    shard_bytes: float
+
+    @property
+    def maxmemory_bytes(self) -> float:
+        return self.demand.stored_bytes * self.growth
+
+    @property
+    def ram_bytes(self) -> float:
+        return self.maxmemory_bytes * self.headroom
+
+    @property
+    def shards(self) -> int:
+        return max(math.ceil(self.maxmemory_bytes / self.shard_bytes), 1)
+
+
+def decimal(size_bytes: float) -> str:
+    """Machines are sold in gigabytes."""
+    unit, size = next((u for u in (("TB", 1e12), ("GB", 1e9)) if size_bytes >= u[1]), ("MB", 1e6))
+    return f"{size_bytes / size:,.2f} {unit}"
+
+
+def from_numbers(keys: int, key_bytes: int, value_bytes: int) -> Demand:
+    raw = keys * (key_bytes + value_bytes + KEY_OVERHEAD_BYTES)
+    each = f"{key_bytes:,} + {value_bytes:,} + {KEY_OVERHEAD_BYTES} B of overhead"
+    steps = [
+        ("Raw data", f"{keys:,} × ({each})", float(raw)),
+        ("As stored", f"× {ALLOCATOR} for the allocator", raw * ALLOCATOR),
+    ]
+    note = "Real keys can take more than this formula says; measure a server if you have one."
+    return Demand(keys, raw, raw * ALLOCATOR, steps, [note])
+
+
+def from_server(deployment: Deployment, keyspace: Keyspace) -> Demand:
+    """Measured sizes already hold the allocator's rounding."""
+    if problem := keyspace.failure or deployment.nodes[0].info_problem:
+        raise CannotFinish(f"cannot measure the server: {problem}")
+    if not keyspace.keys:
+        raise CannotFinish(
+            "this database holds no keys to measure", "Give --keys, --key-bytes and --value-bytes."
+        )
+    infos = [node.info for node in deployment.nodes]
+    used = sum(i.number("used_memory") - sum(map(i.number, _BUFFERS)) for i in infos)
+    steps = [
+        (stats.pattern, f"{stats.keys:,} × {stats.bytes / stats.keys:,.0f} B", float(stats.bytes))
+        for stats in keyspace.families[:_MOST_FAMILIES]
+        if stats.bytes
+    ]
+    listed = sum(size for _, _, size in steps)
+    total = max(used, listed)
+    steps += [("The rest", "other keys and databases, and Redis itself", total - listed)]
+    notes = ["The families' sizes are from a sample."] * (keyspace.weight > 1)
+    if any(info.number("evicted_keys") for info in infos):
+        notes.append(
+            "This server has evicted keys, so the application may want more than it holds."
+        )
+    return Demand(keyspace.keys, total, total, [*steps, ("As stored", "measured", total)], notes)
+
+
+def sizing_data(sizing: Sizing) -> dict[str, object]:
+    return {
+        "command": "size",
+        "keys": round(sizing.demand.keys * sizing.growth),
+        "growth": sizing.growth,
+        "raw_bytes": round(sizing.demand.raw_bytes * sizing.growth),
+        "maxmemory_bytes": round(sizing.maxmemory_bytes),
+        "ram_bytes": round(sizing.ram_bytes),
+        "shards": sizing.shards,
+        "steps": [{"step": s, "how": how, "bytes": round(n)} for s, how, n in _steps(sizing)],
+        "notes": sizing.demand.notes,
+    }
+
+
+def _steps(sizing: Sizing) -> list[tuple[str, str, float]]:
+    room = f"× {sizing.headroom:g} for fragmentation, forks and buffers"
+    return [
+        *sizing.demand.steps,
+        ("maxmemory", f"× {sizing.growth:g} for growth", sizing.maxmemory_bytes),
+        ("RAM", room, sizing.ram_bytes),
+    ]
+
+
+def sizing_document(sizing: Sizing) -> Document:
+    shards, each = sizing.shards, sizing.maxmemory_bytes / sizing.shards
+    machines = "One machine" if shards == 1 else f"{plural(shards, 'shard')}, each"
+    blocks: list[Block] = [
+        Paragraph(f"{machines} with {decimal(sizing.ram_bytes / shards)} of RAM, and:"),
+        Code([f"maxmemory {math.ceil(each / (1 << 20))}mb"]),
+        Table(
+            ("Step", "Arithmetic", "Size"), [(a, b, decimal(n)) for a, b, n in _steps(sizing)], 2
+        ),
+        Paragraph(
+            f"A shard holds at most {decimal(sizing.shard_bytes)} (--shard-size), to keep forks "
+            "and resyncs short. Each replica needs the same RAM again.",
+            "quiet",
+        ),
+        *(Paragraph(note, "quiet") for note in sizing.demand.notes),
+    ]
+    return Document(f"Memory for {plural(sizing.demand.keys * sizing.growth, 'key')}", blocks)

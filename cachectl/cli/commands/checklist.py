@@ -1,0 +1,83 @@
+import click
+
+from cachectl.checklist.names import GATE_IDS
+from cachectl.cli import options
+from cachectl.cli.command import Command, Exit
+from cachectl.cli.postgres_options import dsn_of, postgres_options
+
+
+@click.command(
+    "checklist",
+    cls=Command,
+    short_help="Check the twelve production gates against evidence.",
+    examples=[
+        ("See where you stand", "cachectl checklist"),
+        ("Fail the build unless all twelve hold", "cachectl checklist --strict --app shop:cache"),
+        ("For an application in another language", "cachectl checklist --observe 30s --yes"),
+    ],
+)
+@click.option("--strict", is_flag=True, help="Also fail on warn, unknown and expired waivers.")
+@click.option("--full", is_flag=True, help="Examine every key, as --strict does.")
+@click.option("--app", metavar="MODULE:ATTR", help="Probe your own Cache or AsyncCache.")
+@click.option(
+    "--gate",
+    "only",
+    type=options.choice(*GATE_IDS),
+    metavar="GATE",
+    multiple=True,
+    help="Check only this gate; repeatable.",
+)
+@options.observe_options
+@options.max_load_option
+@options.output_options("markdown", "junit", "github")
+@postgres_options
+@options.redis_options
+def command(
+    strict: bool, full: bool, app: str | None, only: tuple[str, ...], observe: float | None
+) -> Exit:
+    """Check each gate of the production checklist against evidence, and exit 1 if one fails.
+
+    The evidence is an audit of the server, the settings that cachectl.client processes publish,
+    probes of --app, traffic with --observe, the follower in Postgres, and attestations in the
+    config file. A gate with no evidence is unknown, never passed.
+    """
+    import datetime
+
+    from cachectl.audit.judge import judge
+    from cachectl.checklist import document, gather
+    from cachectl.checklist.evidence import Evidence
+    from cachectl.checklist.gate import all_gates, check
+    from cachectl.cli.invocation import Invocation
+    from cachectl.cli.surveying import take_snapshot
+    from cachectl.errors import CannotFinish
+    from cachectl.keyspace.survey import DEFAULT_SAMPLE
+    from cachectl.report import ci
+    from cachectl.report.progress import ProgressLine
+
+    run, today = Invocation(), datetime.date.today()
+    config, dsn = run.config, dsn_of(run)
+    with run.connect() as deployment:
+        snapshot = take_snapshot(
+            run, deployment, None if strict or full else DEFAULT_SAMPLE, observe
+        )
+        if snapshot.keyspace.interrupted:
+            return Exit.INTERRUPTED
+        if snapshot.keyspace.failure:
+            raise CannotFinish(snapshot.keyspace.failure)
+        evidence = Evidence(judge(snapshot, config, today), config)
+        wants_postgres = config.critical_tables or (dsn and config.critical_tables is None)
+        if wants_postgres and "outbox-invalidation" in (only or GATE_IDS):
+            evidence = gather.with_follower(evidence, deployment, dsn)
+        if config.metrics_url:
+            evidence = gather.with_exporter(evidence, config.metrics_url, run.option("timeout"))
+        if app:
+            with ProgressLine("Probing", "probes") as progress:
+                evidence = gather.with_probes(evidence, deployment, app, all_gates(only), progress)
+    checklist = check(evidence, today, strict=strict, only=only)
+    run.emit(
+        document.checklist_data(checklist),
+        lambda: document.checklist_document(checklist),
+        junit=lambda: ci.junit("cachectl.checklist", document.checklist_cases(checklist)),
+        github=lambda: ci.annotations(document.checklist_cases(checklist)),
+    )
+    return Exit.DONE if checklist.passed else Exit.GATE_FAILED

@@ -1,0 +1,1 @@
+"""A small shop that passes the whole checklist. The demo runs it."""
