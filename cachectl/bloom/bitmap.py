@@ -5,12 +5,14 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
-from xxhash import xxh3_64_intdigest
+from xxhash import xxh3_64_digest
 
-from cachectl.bloom.hashing import MULTIPLIER, WEAK_BITS, slicing
+from cachectl.bloom.hashing import MASK, MIXING, MULTIPLIER, WEAK_BITS, slicing
 from cachectl.bloom.sizing import Scheme, Shape
 
 Bytes = NDArray[np.uint8]
+Positions = NDArray[np.int64]
+Batch = Sequence[bytes] | NDArray[np.int64]  # values as `values.spell` gives them, or integers
 
 _CHUNK = 16_384  # values at a time, so that the working arrays stay in the CPU's cache
 PROBES = 100_000
@@ -21,10 +23,10 @@ class Bitmap:
         self.shape = shape
         self.data: Bytes = np.zeros(shape.size_bytes, np.uint8) if data is None else data
 
-    def add(self, spelled: Sequence[bytes]) -> None:
+    def add(self, batch: Batch) -> None:
         data = self.data
-        for start in range(0, len(spelled), _CHUNK):
-            for places, masks in self._bits(spelled[start : start + _CHUNK]):
+        for start in range(0, len(batch), _CHUNK):
+            for places, masks in self._bits(batch[start : start + _CHUNK]):
                 # Of several writes to one byte only the last lands, so the others are repeated.
                 # That is far quicker than np.bitwise_or.at.
                 while len(places):
@@ -32,39 +34,63 @@ class Bitmap:
                     lost = np.flatnonzero(data.take(places) & masks == 0)
                     places, masks = places[lost], masks[lost]
 
-    def contains(self, spelled: Sequence[bytes]) -> NDArray[np.bool_]:
-        found = np.ones(len(spelled), np.bool_)
-        for start in range(0, len(spelled), _CHUNK):
-            for places, masks in self._bits(spelled[start : start + _CHUNK]):
+    def contains(self, batch: Batch) -> NDArray[np.bool_]:
+        found = np.ones(len(batch), np.bool_)
+        for start in range(0, len(batch), _CHUNK):
+            for places, masks in self._bits(batch[start : start + _CHUNK]):
                 found[start : start + _CHUNK] &= self.data.take(places) & masks != 0
         return found
 
     def measure_error_rate(self) -> float:
-        """The share of strangers that it lets through. No key holds 0xFF, which UTF-8 lacks."""
-        salt = b"\xff" + os.urandom(4)
-        return float(self.contains([b"%b%d" % (salt, n) for n in range(PROBES)]).mean())
+        """The share that it lets through of random 64-bit numbers, next to none of them a key."""
+        return float(self.contains(np.frombuffer(os.urandom(8 * PROBES), np.int64)).mean())
 
-    def _bits(self, spelled: Sequence[bytes]) -> Iterator[tuple[NDArray[np.int64], Bytes]]:
+    def _bits(self, batch: Batch) -> Iterator[tuple[Positions, Bytes]]:
         """For each hash: the byte and the mask of every value."""
-        native = self.shape.scheme == Scheme.NATIVE
-        for positions in self._native(spelled) if native else self._sliced(spelled):
-            masks = np.right_shift(np.uint8(0x80), positions.astype(np.uint8) & 7)
-            yield (positions >> 3).view(np.int64), masks
+        for positions in _positions(self.shape, batch):
+            yield positions >> 3, np.right_shift(np.uint8(0x80), positions.astype(np.uint8) & 7)
 
-    def _native(self, spelled: Sequence[bytes]) -> Iterator[NDArray[np.uint64]]:
-        state = np.fromiter(map(xxh3_64_intdigest, spelled), np.uint64, len(spelled))
-        bits = np.uint64(self.shape.bits)
-        for _ in range(self.shape.hashes):
-            state *= np.uint64(MULTIPLIER)
-            state += np.uint64(1)
-            numbers = state >> np.uint64(WEAK_BITS)
-            numbers -= numbers // bits * bits  # numpy vectorises this division, but not %
-            yield numbers
 
-    def _sliced(self, spelled: Sequence[bytes]) -> Iterator[NDArray[np.uint64]]:
-        cut = slicing(self.shape)
-        digests = [cut.digest(salt + value).digest() for value in spelled for salt in cut.salts]
-        numbers = np.frombuffer(b"".join(digests), f"<{cut.number_code}").reshape(len(spelled), -1)
-        for index in range(self.shape.hashes):
-            column = numbers[:, index].astype(np.uint64)
-            yield column % np.uint64(cut.slice_bits) + np.uint64(index * cut.slice_bits)
+def _positions(shape: Shape, batch: Batch) -> Iterator[Positions]:
+    """`hashing.positions`, a hash at a time."""
+    if shape.scheme == Scheme.PYBLOOM:
+        return _sliced(shape, as_text(batch))
+    if shape.scheme == Scheme.INTEGER:
+        return _generated(shape, _mixed(batch))
+    # Digests as bytes reach numpy twice as fast as Python's integers do.
+    digests = np.fromiter(map(xxh3_64_digest, as_text(batch)), "S8", len(batch))
+    return _generated(shape, digests.view(">u8").astype(np.uint64))
+
+
+def as_text(batch: Batch) -> Sequence[bytes]:
+    return [b"%d" % number for number in batch.tolist()] if isinstance(batch, np.ndarray) else batch
+
+
+def _mixed(batch: Batch) -> NDArray[np.uint64]:
+    if isinstance(batch, np.ndarray):
+        state = batch.astype(np.uint64)
+    else:
+        state = np.array([int(text) & MASK for text in batch], np.uint64)
+    for shift, factor in MIXING:
+        state ^= state >> np.uint64(shift)
+        state *= np.uint64(factor)
+    return state
+
+
+def _generated(shape: Shape, state: NDArray[np.uint64]) -> Iterator[Positions]:
+    bits = np.uint64(shape.bits)
+    for _ in range(shape.hashes):
+        state *= np.uint64(MULTIPLIER)
+        state += np.uint64(1)
+        numbers = state >> np.uint64(WEAK_BITS)
+        numbers -= numbers // bits * bits  # numpy vectorises this division, but not %
+        yield numbers.view(np.int64)
+
+
+def _sliced(shape: Shape, spelled: Sequence[bytes]) -> Iterator[Positions]:
+    cut = slicing(shape)
+    digests = [cut.digest(salt + value).digest() for value in spelled for salt in cut.salts]
+    numbers = np.frombuffer(b"".join(digests), f"<{cut.number_code}").reshape(len(spelled), -1)
+    for index in range(shape.hashes):
+        within = numbers[:, index].astype(np.uint64) % np.uint64(cut.slice_bits)
+        yield within.view(np.int64) + index * cut.slice_bits

@@ -16,6 +16,8 @@ from cachectl.servers.postgres import Connection
 
 Progress = Callable[[int, int], None]
 
+_SAMPLING_MARGIN = 1.25
+
 
 @dataclass(frozen=True)
 class Built:
@@ -28,17 +30,19 @@ def plan(
     source: Source,
     error_rate: float,
     capacity: int | None = None,
-    shape_of: Callable[[int, float], Shape] = shape_for,
+    shape_of: Callable[[int, float, str], Shape] = shape_for,
 ) -> Filter:
-    """Counts the rows. The planner's estimate can be missing or far too low."""
-    rows = scan.count(db, source)
+    """Its `rows` may be an estimate, but never the planner's, which can be far too low."""
+    rows = scan.sampled_count(db, source)
+    if rows is None or (capacity is not None and capacity < rows * _SAMPLING_MARGIN):
+        rows = scan.count(db, source)
     if capacity is not None and capacity < rows:
         raise UsageError(
             f"--capacity {capacity:,} is less than the {rows:,} rows that there are",
             "Raise it, or leave it out.",
         )
     capacity = capacity or capacity_for(rows)
-    shape = shape_of(capacity, error_rate)
+    shape = shape_of(capacity, error_rate, source.kinds)
     return Filter(shape, source.kinds, capacity, error_rate, source.origin, 0, rows=rows)
 
 
@@ -62,8 +66,10 @@ def build(
     progress: Progress,
 ) -> Built:
     draft = Draft(store, planned, how)
+    store.reconnect()
     # Only now the snapshot: a row is in it, or else its add comes later and reaches the draft.
     with draft.registered():
         bitmap, rows = fill(db, source, planned, progress)
+        store.reconnect()
         draft.publish(bitmap, rows)
     return Built(replace(draft.filter, rows=rows), bitmap.measure_error_rate())

@@ -88,11 +88,13 @@ def keeper_blocks(health: FilterHealth, paste: Paste) -> list[Block]:
         text = f"The application keeps it current: it declared {ago} ago that it adds every new id."
         return [Paragraph(text, "good")]
     if health.followed:
-        state = (
-            "has lapsed, so every answer is 'maybe'" if health.lease_lapsed else "is yet to come"
+        text = (
+            "Nothing keeps it current: its follower's lease has lapsed, so every answer is 'maybe'."
+            if health.lease_lapsed
+            else "Nothing keeps it current yet, but its table is followed: a follower that is "
+            "running and caught up takes it on within a second."
         )
-        text = f"Nothing keeps it current now. Its table is followed, but the lease {state}."
-        return [Paragraph(f"{text} See why:", "warning"), Code([paste("follow", "status")])]
+        return [Paragraph(text, "warning"), Code([paste("follow", "status")])]
     origin = live.origin
     warning = Paragraph(
         "Nothing keeps it current: rows added since the build look absent, so BloomGuard lets "
@@ -108,13 +110,14 @@ def keeper_blocks(health: FilterHealth, paste: Paste) -> list[Block]:
 
 
 def _size_facts(built: Filter) -> list[tuple[str, str]]:
-    counts = [("Rows", f"{built.rows:,}"), ("Capacity", f"{built.capacity:,}")]
-    return counts + _shape_facts(built.shape)
+    return [("Capacity", f"{built.capacity:,}"), *_shape_facts(built.shape)]
 
 
 def planned_document(title: str, planned: Filter, losses: Sequence[str]) -> Document:
     warnings = [Paragraph(loss, "warning") for loss in losses]
-    return Document(title, [Facts(_size_facts(planned)), *warnings])
+    return Document(
+        title, [Facts([("Rows", f"about {planned.rows:,}"), *_size_facts(planned)]), *warnings]
+    )
 
 
 def built_document(
@@ -124,7 +127,7 @@ def built_document(
         f"{format_rate(measured)} measured on {probes:,} absent keys; "
         f"{format_rate(built.error_rate)} at capacity"
     )
-    facts = [*_size_facts(built), ("False positives", rates)]
+    facts = [("Rows", f"{built.rows:,}"), *_size_facts(built), ("False positives", rates)]
     return Document(title, [Facts(facts), *notes])
 
 

@@ -162,7 +162,7 @@ def put_values(
     """A filter of integers or texts that are at hand, with no database behind it."""
     kinds = "i" if all(isinstance(value, int) for value in values) else "t"
     capacity = capacity or capacity_for(len(values))
-    bitmap = Bitmap(shape_for(capacity, error_rate))
+    bitmap = Bitmap(shape_for(capacity, error_rate, kinds))
     bitmap.add([str(value).encode() for value in values])
     planned = Filter(bitmap.shape, kinds, capacity, error_rate, Origin(), 0, rows=len(values))
     put_bitmap(store, planned, bitmap, Publishing(ttl_s=ttl_s))

@@ -13,7 +13,9 @@ from cachectl.bloom.sizing import Scheme, Shape
 
 MULTIPLIER = 6364136223846793005  # Knuth's, for a generator modulo 2**64
 WEAK_BITS = 16  # such a generator's low bits repeat soon
-_MASK = 2**64 - 1
+MASK = 2**64 - 1
+# SplitMix64's finaliser: for each round, a shift to XOR in and a factor.
+MIXING = ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1))
 
 
 @dataclass(frozen=True)
@@ -44,8 +46,14 @@ def positions(shape: Shape, spelled: bytes) -> list[int]:
         digests = b"".join(cut.digest(salt + spelled).digest() for salt in cut.salts)
         numbers = struct.unpack_from(f"<{shape.hashes}{cut.number_code}", digests)
         return [i * cut.slice_bits + number % cut.slice_bits for i, number in enumerate(numbers)]
-    state, bits, found = xxh3_64_intdigest(spelled), shape.bits, []
+    if shape.scheme == Scheme.INTEGER:
+        state = int(spelled) & MASK
+        for shift, factor in MIXING:
+            state = ((state ^ state >> shift) * factor) & MASK
+    else:
+        state = xxh3_64_intdigest(spelled)
+    bits, found = shape.bits, []
     for _ in range(shape.hashes):
-        state = (state * MULTIPLIER + 1) & _MASK
+        state = (state * MULTIPLIER + 1) & MASK
         found.append((state >> WEAK_BITS) % bits)
     return found

@@ -157,4 +157,6 @@ def parse(header: bytes, tail: bytes) -> Filter | Unusable:
         return "damaged"
     if not (0 < hashes <= bits and capacity and kinds and set(kinds) <= KIND_NAMES.keys()):
         return "damaged"
+    if shape.scheme == Scheme.INTEGER and kinds != "i":
+        return "damaged"
     return Filter(shape, kinds, capacity, rate, origin, generation, spoiled, lease, *rest)

@@ -20,7 +20,7 @@ _MIRRORED = np.array([int(f"{byte:08b}"[::-1], 2) for byte in range(256)], np.ui
 _PIECE_BYTES = 1 << 20
 
 
-def shape_for(capacity: int, error_rate: float) -> Shape:
+def shape_for(capacity: int, error_rate: float, _kinds: str = "t") -> Shape:
     """As that library sizes a filter, or it could not unite this one with its own."""
     slices = math.ceil(math.log(1 / error_rate, 2))
     slice_bits = math.ceil(capacity * -math.log(error_rate) / (slices * math.log(2) ** 2))

@@ -1,19 +1,21 @@
-"""Reads every key of a source from one snapshot, already spelled as `values.spell` would."""
+"""Reads every key of a source from one snapshot, in the form that is hashed."""
 
+import itertools
 from collections.abc import Generator, Iterator
 from contextlib import closing
 
+import numpy as np
 from psycopg import sql
 
+from cachectl.bloom.bitmap import Batch
 from cachectl.bloom.source import SQL, Source, kinds_of, reading
 from cachectl.errors import CannotFinish
 from cachectl.servers.postgres import Connection, scalar
 from cachectl.servers.postgres_catalog import Table, describe
-from cachectl.servers.prefetch import ahead
 
 _PAGES_PER_CALL = 512
 _ROWS_PER_FETCH = 20_000
-_FIRST_WITH_RANGES = 140_000
+_SAMPLED_PAGES, _LEAST_SAMPLED_ROWS = 2000, 20_000
 _TEXT = {"b": "encode({}, 'hex')"}  # a cast spells the other kinds, and strips char's padding
 
 
@@ -23,24 +25,31 @@ def count(db: Connection, source: Source) -> int:
         return int(db.execute(query, binary=True).fetchall()[0][0])
 
 
-def batches(db: Connection, source: Source) -> Generator[list[bytes], None, None]:
+def sampled_count(db: Connection, source: Source) -> int | None:
+    """Spares a large table a second scan. None where a sample would not do."""
+    table = source.table
+    if not table or source.origin.where or not _is_plain(table):
+        return None
+    with reading(db):
+        share = _SAMPLED_PAGES / max(_pages(db, table), 1)
+        if share > 0.25:
+            return None
+        found: int = scalar(db, SQL["sample"].format(table=table.identifier, percent=share * 100))
+    # Few rows may all lie in a few pages.
+    return round(found / share) if found >= _LEAST_SAMPLED_ROWS else None
+
+
+def batches(db: Connection, source: Source) -> Generator[Batch, None, None]:
     """Rows with a NULL in the key are left out: no lookup can match them."""
     table = source.table
-    if (
-        table
-        and not source.origin.where
-        and _is_plain(table)
-        and db.info.server_version >= _FIRST_WITH_RANGES
-    ):
+    if table and not source.origin.where and _is_plain(table):
         # One snapshot for all ranges, or an updated row could move to a page already read.
         with reading(db, "REPEATABLE READ"):
             # Before the snapshot, to which a table that was rewritten since would look empty.
             db.execute(sql.SQL("LOCK {} IN ACCESS SHARE MODE").format(table.identifier))
             if not _is_plain(_unchanged(db, source, table)):
                 raise _altered(table)
-            with closing(ahead(_by_pages(db, source, table))) as joined:
-                for batch, separator in joined:
-                    yield batch.split(separator)
+            yield from _by_pages(db, source, table)
     else:
         with reading(db):
             yield from _by_cursor(db, source)
@@ -48,6 +57,10 @@ def batches(db: Connection, source: Source) -> Generator[list[bytes], None, None
 
 def _is_plain(table: Table) -> bool:
     return table.kind == "r" and table.heap and table.readable and len(table.members) == 1
+
+
+def _pages(db: Connection, table: Table) -> int:
+    return int(scalar(db, SQL["pages"].format(table=table.label)))
 
 
 def _altered(table: Table) -> CannotFinish:
@@ -70,32 +83,60 @@ def _texts(source: Source) -> list[sql.Composed]:
 
 
 def _spelled(source: Source) -> sql.Composed:
-    parts = (sql.SQL("convert_to({}, 'UTF8')").format(text) for text in _texts(source))
+    """A bytea. A lone integer stays a number, of 8 bytes."""
+    if source.kinds == "i":
+        return sql.SQL("int8send({})").format(sql.Identifier(*source.origin.columns))
+    # textsend gives the bytes in the client's encoding, which is UTF-8.
+    parts = (sql.SQL("textsend({})").format(text) for text in _texts(source))
     return sql.SQL(" || decode('00', 'hex') || ").join(parts)
 
 
-def _by_pages(db: Connection, source: Source, table: Table) -> Iterator[tuple[bytes, bytes]]:
+def _one_ahead(
+    db: Connection, queries: Iterator[sql.Composed | sql.SQL]
+) -> Generator[list[tuple[bytes | None]], None, None]:
+    """Each query's rows, up to the first that has none. The server is kept one query ahead."""
+    with db.pipeline():
+        cursor = db.cursor(binary=True).execute(next(queries))
+        while rows := cursor.fetchall():
+            cursor.execute(next(queries, sql.SQL("SELECT WHERE false")))
+            yield rows
+
+
+def _by_pages(db: Connection, source: Source, table: Table) -> Iterator[Batch]:
     """The server joins each range's keys into one value, which spares Python a step a row."""
-    if source.kinds in ("i", "u", "b"):
-        separator, joined = b",", sql.SQL("string_agg({}, ',')").format(*_texts(source))
+    if source.kinds == "i":
+        separator, joined = b"", sql.SQL("string_agg({}, '')").format(_spelled(source))
+    elif source.kinds in ("u", "b"):
+        separator, joined = b",", sql.SQL("textsend(string_agg({}, ','))").format(*_texts(source))
     else:
         separator = b"\xff"  # never part of UTF-8
         joined = sql.SQL("string_agg({}, decode('ff', 'hex'))").format(_spelled(source))
-    relation = scalar(db, "SELECT %s::regclass::oid::bigint", table.label)
-    cursor = db.cursor(binary=True)
-    for first in range(0, scalar(db, SQL["pages"].as_string(), relation), _PAGES_PER_CALL):
-        bounds = {"first": f"({first},0)", "end": f"({first + _PAGES_PER_CALL},0)"}
-        cursor.execute(SQL["page_range"].format(joined=joined, table=table.identifier, **bounds))
-        assert cursor.pgresult is not None
-        if (batch := cursor.pgresult.get_value(0, 0)) is not None:
-            yield batch, separator
+    queries = (
+        SQL["page_range"].format(
+            joined=joined,
+            table=table.identifier,
+            first=f"({first},0)",
+            end=f"({first + _PAGES_PER_CALL},0)",
+        )
+        for first in range(0, _pages(db, table) + 1, _PAGES_PER_CALL)
+    )
+    with closing(_one_ahead(db, queries)) as results:
+        for ((batch,),) in results:
+            if batch is not None:
+                yield batch.split(separator) if separator else _numbers(batch)
 
 
-def _by_cursor(db: Connection, source: Source) -> Iterator[list[bytes]]:
+def _by_cursor(db: Connection, source: Source) -> Iterator[Batch]:
     declare = sql.SQL("DECLARE keys NO SCROLL CURSOR FOR SELECT {} FROM {}")
-    cursor = db.cursor(binary=True)
-    cursor.execute(declare.format(_spelled(source), source.rows))
+    db.execute(declare.format(_spelled(source), source.rows), binary=True)
     if source.table:
         _unchanged(db, source, source.table)
-    while rows := cursor.execute(f"FETCH {_ROWS_PER_FETCH} FROM keys").fetchall():
-        yield [value for (value,) in rows if value is not None]
+    fetch = sql.SQL("FETCH {} FROM keys").format(_ROWS_PER_FETCH)
+    with closing(_one_ahead(db, itertools.repeat(fetch))) as results:
+        for rows in results:
+            values = [value for (value,) in rows if value is not None]
+            yield _numbers(b"".join(values)) if source.kinds == "i" else values
+
+
+def _numbers(joined: bytes) -> Batch:
+    return np.frombuffer(joined, ">i8").astype(np.int64)

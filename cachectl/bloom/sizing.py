@@ -16,8 +16,9 @@ _LEAST_CAPACITY = 10_000
 
 
 class Scheme(IntEnum):
-    NATIVE = 1
-    PYBLOOM = 2
+    TEXT = 1
+    INTEGER = 2  # for one integer column, whose keys then never become Python objects
+    PYBLOOM = 3
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,7 @@ class Shape:
 
     bits: int
     hashes: int
-    scheme: Scheme = Scheme.NATIVE
+    scheme: Scheme = Scheme.TEXT
 
     @property
     def size_bytes(self) -> int:
@@ -57,14 +58,14 @@ def capacity_for(rows: int) -> int:
     return max(math.ceil(rows * _ROOM_TO_GROW), _LEAST_CAPACITY)
 
 
-def shape_for(capacity: int, error_rate: float) -> Shape:
+def shape_for(capacity: int, error_rate: float, kinds: str = "t") -> Shape:
     bits = -capacity * math.log(error_rate) / math.log(2) ** 2
     hashes = max(round(bits / capacity * math.log(2)), 1)
     # The formula assumes a fractional k. Where rounding it costs over 0.5% of the rate, add bits.
     allowed = min(error_rate * 1.005, (1 + error_rate) / 2)
     bits = max(bits, -hashes * capacity / math.log1p(-(allowed ** (1 / hashes))))
     # Odd, so that every bit of the hash has a say in the remainder.
-    return Shape(math.ceil(bits) | 1, hashes)
+    return Shape(math.ceil(bits) | 1, hashes, Scheme.INTEGER if kinds == "i" else Scheme.TEXT)
 
 
 def require_one_string(shape: Shape) -> None:

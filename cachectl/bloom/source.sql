@@ -1,5 +1,8 @@
 -- name: pages
-SELECT pg_relation_size(%s::oid) / current_setting('block_size')::bigint
+SELECT pg_relation_size({table}::regclass) / current_setting('block_size')::bigint
+
+-- name: sample
+SELECT count(*) FROM ONLY {table} TABLESAMPLE SYSTEM ({percent}) REPEATABLE (0)
 
 -- name: page_range
 SELECT {joined} FROM ONLY {table} WHERE ctid >= {first}::tid AND ctid < {end}::tid

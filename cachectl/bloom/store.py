@@ -41,6 +41,12 @@ class FilterStore:
             raise OutOfMemory(f"{link.endpoint} is out of memory", "Raise its maxmemory.")
         return link.expect(command, reply)
 
+    def reconnect(self) -> None:
+        """After a long wait for Postgres, in which a server may have closed an idle connection."""
+        for node in self.deployment.nodes:
+            node.link.close()
+            node.link = node.open_link()
+
     def read(self) -> Generations:
         self._seen = Generations.parse(self.step("read"))
         return self._seen

@@ -3,7 +3,6 @@
 Whatever Postgres would match must be spelled alike. Where that is in doubt there is no spelling.
 """
 
-import contextlib
 import re
 from collections.abc import Callable, Sequence
 from decimal import Decimal
@@ -81,15 +80,16 @@ _SPELLERS: dict[str, Callable[[object], str | None]] = {
 
 def spell(kinds: str, parts: Sequence[object]) -> bytes | None:
     """UTF-8, with a NUL between the parts of a composite key. No part can hold one."""
-    with contextlib.suppress(ValueError, ArithmeticError):
-        texts = []
+    texts = []
+    try:
         for kind, part in zip(kinds, parts, strict=True):
             text = _SPELLERS[kind](part.value if isinstance(part, Enum) else part)
             if text is None:
                 return None
             texts.append(text)
         return "\0".join(texts).encode()
-    return None
+    except (ValueError, ArithmeticError):
+        return None
 
 
 def describe_kinds(kinds: str) -> str:

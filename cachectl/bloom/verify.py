@@ -10,10 +10,11 @@ from itertools import compress
 import numpy as np
 
 from cachectl.bloom import scan, source
-from cachectl.bloom.bitmap import Bitmap
+from cachectl.bloom.bitmap import Bitmap, as_text
 from cachectl.bloom.build import Progress
 from cachectl.bloom.health import health_of
 from cachectl.bloom.layout import Filter
+from cachectl.bloom.sizing import Scheme
 from cachectl.bloom.source import Source
 from cachectl.bloom.store import FilterStore
 from cachectl.bloom.values import describe_kinds
@@ -59,7 +60,8 @@ def verify(
     max_load: float,
     progress: Progress,
 ) -> Verdict:
-    if rows_of.kinds != live.kinds and not (live.origin.file and len(rows_of.kinds) == 1):
+    from_a_text_file = live.shape.scheme == Scheme.PYBLOOM and live.kinds == "t"
+    if rows_of.kinds != live.kinds and not (from_a_text_file and rows_of.kinds in ("i", "u")):
         raise UsageError(
             f"the filter holds ({describe_kinds(live.kinds)}) keys, "
             f"but these rows have ({describe_kinds(rows_of.kinds)})",
@@ -75,11 +77,13 @@ def verify(
     suspects: list[bytes] = []
     with closing(scan.batches(db, rows_of)) as batches:
         for batch in batches:
-            suspects += compress(batch, (~bitmap.contains(batch)).tolist())
+            if not (found := bitmap.contains(batch)).all():
+                suspects += compress(as_text(batch), (~found).tolist())
             beyond += len(suspects[_MOST_SUSPECTS:])
             del suspects[_MOST_SUSPECTS:]
             rows += len(batch)
             progress(rows, live.entries)
+    store.reconnect()
     missing = _still_missing(store, live, suspects) if suspects else []
     examples = [value.decode() for value in missing[:5]] if rows_of.kinds == "i" else []
     return Verdict(rows, len(missing) + beyond, examples)

@@ -79,6 +79,7 @@ def build(
             store = FilterStore(deployment, keys)
             deployment.require_writable()
             planned = building.plan(db, rows, error_rate, capacity)
+            store.reconnect()
             if not _agreed(run, store, planned, allow_eviction):
                 return None
             with ProgressLine("Reading", "rows") as progress:

@@ -93,7 +93,7 @@ def capture(followed: Followed, kept: KeptFilter, table: Table | None, setup: Se
         return NO_CAPTURE
     now = storage(followed, table, setup)
     columns = [table.column(name) for name in kept.columns]
-    facts = (kept.epoch, setup.timeline, now.outbox_file, now.files, now.triggers, columns)
+    facts = (kept.epoch, setup.started, now.outbox_file, now.files, now.triggers, columns)
     digest = hashlib.sha256(msgspec.json.encode(facts)).digest()
     return bytes.fromhex(kept.owner) + digest[: len(NO_CAPTURE) - OWNER_BYTES]
 

@@ -17,8 +17,10 @@ _KEYS_PER_CALL = 500
 
 
 class Evictor:
-    def __init__(self, deployment: Deployment) -> None:
+    def __init__(self, deployment: Deployment, installation: str) -> None:
         self._deployment = deployment
+        self._prefix = f"cachectl:follow:{installation}:".encode()
+        self.batches = 0
         self._warned = False
 
     def evict(self, keys: Collection[bytes]) -> int:
@@ -61,41 +63,39 @@ class Evictor:
         """These differ after a restart or a failover."""
         return [_identity(node) for node in self._deployment.nodes]
 
-    def mark(self, installation: str, batches: int) -> None:
-        """Number the evictions so far. A full server may refuse, which at worst costs a sweep."""
-        for node, key in self._marks(installation):
-            node.link.attempt("SET", key, batches)
+    def count_batch(self) -> int:
+        """Mark the evictions so far on each server. A full one may refuse, which costs a sweep."""
+        self.batches += 1
+        for node, key in self._marks.items():
+            node.link.attempt("SET", key, self.batches)
+        return self.batches
 
-    def review(self, found: Setup) -> tuple[bool, int]:
-        """Whether a server lacks evictions that it confirmed, and the highest number in use."""
-        forgot, highest = False, found.batches
-        for node, key in self._marks(found.installation):
+    def has_forgotten(self, found: Setup) -> bool:
+        """Whether a server lacks evictions that it confirmed. Counts on from the highest mark."""
+        forgot, self.batches = False, found.batches
+        for node, key in self._marks.items():
             stored = node.link.call("GET", key) or b""
             mark = int(stored) if stored.isdigit() else 0
             # In the same process, a mark can only have been evicted.
             same = bool(node.info.text("run_id")) and _identity(node) in found.servers
             forgot |= mark < found.batches and not same
-            highest = max(highest, mark)
-        return forgot, highest
+            self.batches = max(self.batches, mark)
+        return forgot
 
-    def remove_marks(self, installation: str) -> None:
-        for node, key in self._marks(installation):
+    def remove_marks(self) -> None:
+        for node, key in self._marks.items():
             node.link.call("UNLINK", key)
 
-    def _marks(self, installation: str) -> list[tuple[Node, bytes]]:
-        prefix = f"cachectl:follow:{installation}:".encode()
-        return [(node, prefix + tag) for node, tag in self._tags.items()]
-
     @cached_property
-    def _tags(self) -> dict[Node, bytes]:
-        """A hash tag that leads to each shard."""
-        tags: dict[Node, bytes] = {}
+    def _marks(self) -> dict[Node, bytes]:
+        """A key on each shard."""
+        marks: dict[Node, bytes] = {}
         for number in itertools.count():
-            tag = b"{%d}" % number
-            tags.setdefault(self._deployment.node_for(tag), tag)
-            if len(tags) == len(self._deployment.nodes):
+            key = b"%b{%d}" % (self._prefix, number)
+            marks.setdefault(self._deployment.node_for(key), key)
+            if len(marks) == len(self._deployment.nodes):
                 break
-        return tags
+        return marks
 
 
 def _identity(node: Node) -> str:

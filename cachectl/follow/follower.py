@@ -4,12 +4,14 @@ A batch leaves the outbox only when its transaction commits, after Redis has con
 crash repeats work, all of which is safe to repeat.
 """
 
+import contextlib
 import logging
 import time
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 
 import msgspec
+import psycopg
 
 from cachectl.bloom.layout import FilterKeys
 from cachectl.bloom.store import FilterStore
@@ -74,12 +76,13 @@ class Follower:
         deployment.require_writable()
         self._name, self._db, self._deployment = name, db, deployment
         self._options, self._rebuilder, self._metrics = options, rebuilder, metrics
-        self._evictor = Evictor(deployment)
+        self._evictor = Evictor(deployment, setup.read(db).installation)
         self._stores: dict[str, FilterStore] = {}
         self._leading: bool | None = None
         self._check_at = 0.0
         self._resume_after = 0  # spares a long drain the dead index entries behind it
-        self._batches = 0
+        self._has_outbox = False
+        self._announced: list[str] = []
         self._kinds: dict[str, keys.Kinds] = {}
         self._problems: set[str] = set()
         self._walk: Iterator[int] | None = None
@@ -88,7 +91,7 @@ class Follower:
     def poll(self) -> bool:
         """Apply a batch, if there is one. Whether more is waiting."""
         db, checking = self._db, time.monotonic() >= self._check_at
-        if not checking and not (self._leading and scalar(db, SQL["oldest"])):
+        if not checking and not (self._leading and self._has_outbox and scalar(db, SQL["oldest"])):
             return False
         with transaction(db, "READ COMMITTED", **_BATCH_SETTINGS):
             if not scalar(db, "SELECT pg_try_advisory_xact_lock(%s)", setup.LOCK):
@@ -105,9 +108,6 @@ class Follower:
                 self._stand_by(found)
                 return False
             self._take_over(found)
-        # Only now, since the marks are the evidence for any sweeps that were just committed.
-        if self._batches:
-            self._evictor.mark(found.installation, self._batches)
         self._leading, self._check_at = True, 0
         return True
 
@@ -125,20 +125,22 @@ class Follower:
 
     def resign(self) -> None:
         """Lets a standby take over at once."""
-        self._db.execute(SQL["resign"], [self._name])
+        with contextlib.suppress(psycopg.Error):  # then it does so after a silence
+            self._db.execute(SQL["resign"], [self._name])
 
     def _stand_by(self, found: Setup) -> None:
         if self._leading is not False:
             log.info("Standing by: another follower is at work")
-        self._leading, self._walk = False, None
+        self._leading, self._walk, self._announced = False, None, []
         self._metrics.leader.set(0)
         self._metrics.keep_up_with(found.behind_s)
 
     def _take_over(self, found: Setup) -> None:
-        log.info("Following %s", ", ".join(followed.label for followed in found.tables))
-        forgot, self._batches = self._evictor.review(found)
+        self._evictor = Evictor(self._deployment, found.installation)
+        forgot = self._evictor.has_forgotten(found)
         if forgot and (due := {s for table in found.tables for s in sweeps.of_every_row(table)}):
             log.warning("Redis has lost writes, so all keys of the followed tables are evicted")
+            # Later marks wipe out the evidence, so this commit must not be lost.
             self._db.execute("SET LOCAL synchronous_commit = local")
             sweeps.enqueue(self._db, due)
         self._heartbeat(caught_up=False)
@@ -155,7 +157,8 @@ class Follower:
             self._resume_after, self._sweeps_wait = 0, True
             self._evictor.ping()
         from_start = not self._resume_after
-        changes, full = self._take() if found.outbox_file else ({}, False)
+        self._has_outbox = found.outbox_file is not None
+        changes, full = self._take() if self._has_outbox else ({}, False)
         caught_up = from_start and not full
         if checking:
             # After the batch, so that no change to a table or the outbox can slip in between.
@@ -179,13 +182,12 @@ class Follower:
                 problems.update(f"{followed.label}: {problem}" for problem in broken)
         if stale or due:
             self._metrics.evicted.inc(self._evictor.evict([key.encode() for key in stale]))
-            self._batches += 1
-            self._evictor.mark(found.installation, self._batches)
+            self._evictor.count_batch()
         if due:
             sweeps.enqueue(self._db, due)
             self._sweeps_wait = True
         if checking:
-            self._report(problems, full)
+            self._report(found, problems, full)
         self._heartbeat(caught_up)
         return not caught_up
 
@@ -268,7 +270,10 @@ class Follower:
                 due |= sweep
         return due
 
-    def _report(self, problems: set[str], full: bool) -> None:
+    def _report(self, found: Setup, problems: set[str], full: bool) -> None:
+        if (labels := [followed.label for followed in found.tables]) != self._announced:
+            log.info("Following %s", ", ".join(labels))
+            self._announced = labels
         for problem in sorted(problems - self._problems):
             log.error("%s", problem)
         if self._problems and not problems:
@@ -279,7 +284,7 @@ class Follower:
 
     def _heartbeat(self, caught_up: bool) -> None:
         state = {"leader": self._name, "lease_s": self._options.lease_s, "caught_up": caught_up}
-        marks = {"batches": self._batches, "servers": self._evictor.servers}
+        marks = {"batches": self._evictor.batches, "servers": self._evictor.servers}
         self._db.execute(SQL["heartbeat"], state | marks)
         if caught_up:
             self._metrics.keep_up_with(0)

@@ -193,4 +193,4 @@ def release(
     for kept in filters:
         FilterStore(deployment, FilterKeys(kept.name)).step("disown", bytes.fromhex(kept.owner))
     if last:
-        Evictor(deployment).remove_marks(found.installation)
+        Evictor(deployment, found.installation).remove_marks()

@@ -17,6 +17,8 @@ Kinds = Mapping[str, str]  # by column name
 
 _KIND_OF_TYPE = KIND_OF_TYPE | {"boolean": "?", "date": "t", "enum": "t"}
 _NULL = key_part(None)
+# A shortcut for most text: no % or colon, and a character that no numeral has.
+_NEEDS_NO_ESCAPE = re.compile(r"(?=.*?[^-+.\deinfa])[^%:]+", re.IGNORECASE).fullmatch
 # What a column's value can look like in a key. Text stops at a colon, or the sweep of
 # `user:{name}` would take `user:7:cart` too.
 _ANY_VALUE = {
@@ -42,6 +44,8 @@ def _spellings(text: str | None, kind: str, separator: str) -> tuple[str, ...]:
         return str(truth).lower(), str(truth), key_part(truth)
     if kind == "b":
         return text[2:], f"%x{text[2:]}"
+    if kind == "t" and separator == ":" and _NEEDS_NO_ESCAPE(text):
+        return (text,)
     forms = [text]
     if kind == "c":
         forms.append(text.rstrip(" "))

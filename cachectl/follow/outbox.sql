@@ -14,7 +14,7 @@ SELECT json_build_object(
   'silent_s', extract(epoch FROM clock_timestamp() - seen_at),
   'behind_s', extract(epoch FROM clock_timestamp() - caught_up_at),
   'outbox_file', pg_relation_filenode(to_regclass('cachectl.outbox'))::bigint,
-  'timeline', left(pg_walfile_name(pg_current_wal_lsn()), 8),
+  'started', extract(epoch FROM pg_postmaster_start_time())::text,
   'tables', ARRAY(
     SELECT json_build_object(
       'id', id, 'schema', schema, 'name', name, 'evict', evict, 'columns', columns,
@@ -73,4 +73,5 @@ SELECT id, table_id, template, prefix FROM cachectl.sweeps ORDER BY id LIMIT %s
 SELECT count(*) FROM cachectl.sweeps
 
 -- name: end_sweeps
-DELETE FROM cachectl.sweeps WHERE id = ANY (%s::bigint[])
+WITH ended AS (DELETE FROM cachectl.sweeps WHERE id = ANY (%s::bigint[]))
+UPDATE cachectl.state SET batches = greatest(batches, %s)

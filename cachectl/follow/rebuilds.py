@@ -79,7 +79,7 @@ class Rebuilder:
             rows = source.from_table(db, table.label, kept.columns)
             planned = build.plan(db, rows, kept.error_rate or DEFAULT_ERROR_RATE)
             if kept.capacity and kept.capacity > planned.capacity:
-                shape = shape_for(kept.capacity, planned.error_rate)
+                shape = shape_for(kept.capacity, planned.error_rate, rows.kinds)
                 planned = replace(planned, capacity=kept.capacity, shape=shape)
             how = replace(
                 self._how, handover=lambda: handover(db, kept.name, rows), waiting=self._go_on

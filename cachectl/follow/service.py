@@ -23,6 +23,7 @@ log = logging.getLogger("cachectl.follow")
 
 _FIRST_RETRY_S, _LAST_RETRY_S = 0.05, 1.0
 _REPEAT_ERROR_S = 60
+_POLLS_OF_A_RECOVERY = 10  # a refusal that persists still lets the first few through
 _STOPPING_S = 3
 _SYSLOG_PRIORITIES = {logging.INFO: 6, logging.WARNING: 4, logging.ERROR: 3}
 
@@ -50,7 +51,7 @@ class Service:
                         raise
                     self.metrics.errors.inc()
                     self.metrics.leader.set(0)
-                    if self._polls > polls:
+                    if self._polls > polls + _POLLS_OF_A_RECOVERY:
                         retry_s, said = _FIRST_RETRY_S, ""
                     if str(error) != said or time.monotonic() - said_at > _REPEAT_ERROR_S:
                         said, said_at = str(error), time.monotonic()
@@ -71,15 +72,20 @@ class Service:
                 follower = Follower(
                     self._name, db, deployment, self._options, self._rebuilder, self.metrics
                 )
-                while not self.stop.is_set():
-                    next_at = time.monotonic() + self._options.poll_s
-                    more = follower.poll()
-                    self._polls += 1
-                    while follower.sweep() and time.monotonic() < next_at:
-                        pass
-                    if not more:
-                        self.stop.wait(next_at - time.monotonic())
-                follower.resign()
+                try:
+                    while not self.stop.is_set():
+                        self._step(follower)
+                finally:
+                    follower.resign()
+
+    def _step(self, follower: Follower) -> None:
+        next_at = time.monotonic() + self._options.poll_s
+        more = follower.poll()
+        self._polls += 1
+        while follower.sweep() and time.monotonic() < next_at:
+            pass
+        if not more:
+            self.stop.wait(next_at - time.monotonic())
 
 
 class _Lines(logging.Formatter):

@@ -67,7 +67,7 @@ class Setup:
     installation: str
     tables: tuple[Followed, ...]
     outbox_file: int | None  # changes if the outbox is truncated; None if it was dropped
-    timeline: str  # changes when Postgres fails over or is restored
+    started: str  # when Postgres did; a failover or a restore can bring deleted rows back
     leader: str | None
     silent_s: float | None
     behind_s: float | None  # since a follower last found the outbox empty

@@ -79,7 +79,7 @@ def read_status(db: Connection, deployment: Deployment, names: Sequence[str] = (
         problems.append("no follower is running")
     elif lag_s > promised_s:
         problems.append(f"the follower is {format_duration(lag_s)} behind")
-    if running and Evictor(deployment).review(found)[0]:
+    if running and Evictor(deployment, found.installation).has_forgotten(found):
         problems.append(f"the follower's evictions have not reached {deployment.address}")
     sweeps = scalar(db, SQL["count_sweeps"])
     return Status(tables, running, found.silent_s, backlog, lag_s, sweeps, tuple(problems))

@@ -12,6 +12,7 @@ from cachectl.follow import keys
 from cachectl.follow.evictor import Evictor
 from cachectl.follow.setup import SQL, Followed
 from cachectl.keyspace import globs
+from cachectl.servers.link import Link
 from cachectl.servers.postgres import Connection
 from cachectl.servers.scan import scan
 from cachectl.servers.throttle import Throttle
@@ -51,10 +52,10 @@ def walk(
     match = globs.quote(bytes(byte for byte, _ in pairs)) + b"*"  # what they all start with
     is_stale = _matcher(sweeps, kinds)
     for node in deployment.nodes:
-        with closing(node.open_link()) as link:
+        with closing(Link(node.endpoint, node.address, node.timeout_s)) as link:
             for names in scan(link, Throttle(max_load, node.round_trips_s[0]), match):
                 yield evictor.evict([name for name in names if is_stale(name)])
-    db.execute(SQL["end_sweeps"], [[row[0] for row in rows]])
+    db.execute(SQL["end_sweeps"], [[row[0] for row in rows], evictor.count_batch()])
 
 
 def _matcher(sweeps: set[Sweep], kinds: Mapping[str, keys.Kinds]) -> Callable[[bytes], bool]:

@@ -1,5 +1,6 @@
 """Postgres connections that work through PgBouncer, and say plainly why they failed."""
 
+import logging
 import os
 import re
 from collections.abc import Iterator
@@ -15,6 +16,9 @@ from psycopg.conninfo import conninfo_to_dict, make_conninfo
 from cachectl.errors import CachectlError, CannotFinish, UsageError
 
 Connection = psycopg.Connection[tuple[Any, ...]]
+
+# psycopg also logs what it cannot clean up after an error, which is reported anyway.
+logging.getLogger("psycopg").addHandler(logging.NullHandler())
 
 _DRIVER = re.compile(r"^(postgres(?:ql)?)\+\w+(?=://)")  # as SQLAlchemy's URLs have
 # Without these, a server that vanishes is waited for over many minutes.

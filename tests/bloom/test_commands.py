@@ -134,13 +134,24 @@ def test_an_evicted_draft_fails_the_build(shop, monkeypatch):
     assert (shop.redis.get(KEY), shop.redis.exists(DRAFT)) == (before, 0)
 
 
+def test_a_scan_may_outlast_an_idle_connection(shop, monkeypatch):
+    def close_idle_connections():
+        for client in shop.redis.client_list():
+            if client["name"] == "cachectl":
+                shop.redis.client_kill_filter(_id=client["id"])
+
+    after_the_scan(monkeypatch, close_idle_connections)
+    assert shop.build()["state"] == "ready"
+
+
 def test_redis_lost_during_the_upload(shop, monkeypatch):
     shop.build()
     before = shop.redis.get(KEY)
     with FaultProxy(("127.0.0.1", shop.server.port)) as proxy:
         shop.url = f"redis://127.0.0.1:{proxy.port}"
         after_the_scan(monkeypatch, proxy.kill)
-        assert "lost the connection" in shop.run("bloom", "build", "--table", "users").err
+        result = shop.run("bloom", "build", "--table", "users")
+    assert (result.code, "the connection" in result.err) == (3, True)
     assert shop.redis.get(KEY) == before
     assert 0 < shop.redis.pttl(DRAFT) <= 30_000
 

@@ -5,6 +5,7 @@ import math
 import uuid
 from decimal import Decimal
 
+import numpy as np
 import psycopg
 import pytest
 from hypothesis import given
@@ -45,19 +46,19 @@ def test_a_full_filter_keeps_its_rate(capacity, rate):
 
 
 @given(
-    st.lists(st.binary(max_size=40), min_size=1, max_size=200),
+    st.lists(st.integers(-(2**63), 2**63 - 1), min_size=1, max_size=200),
     st.integers(1, 100_000),
     st.integers(1, 30),
     st.sampled_from(Scheme),
 )
-def test_builder_and_reader_set_the_same_bits(values, slice_bits, hashes, scheme):
-    shape = Shape(slice_bits * hashes, hashes, scheme)
+def test_builder_and_reader_set_the_same_bits(numbers, slice_bits, hashes, scheme):
+    shape, values = Shape(slice_bits * hashes, hashes, scheme), [b"%d" % n for n in numbers]
     bitmap, expected = Bitmap(shape), bytearray(shape.size_bytes)
     bitmap.add(values)
     for position in (each for value in values for each in positions(shape, value)):
         expected[position // 8] |= 0x80 >> position % 8
     assert bitmap.data.tobytes() == expected
-    assert bitmap.contains(values).all()
+    assert bitmap.contains(np.array(numbers)).all()
 
 
 @given(st.integers(0, 127), st.integers(0, 255), st.text())
@@ -128,13 +129,14 @@ def test_the_documented_vectors():
     assert len(vectors) > 4
     for kinds, parts, spelled, bits in vectors:
         assert spell(kinds, parts) == spelled.encode()
-        assert positions(Shape(95_851, 7), spelled.encode()) == bits
+        assert positions(shape_for(10_000, 0.01, kinds), spelled.encode()) == bits
 
 
-def test_the_documented_reader(shop):
+@pytest.mark.parametrize("column", ["id", "email"])
+def test_the_documented_reader(shop, column):
     scope = {}
     exec(blocks("bloom-format.md", "python")[0], scope)
-    shop.build()
+    shop.build("--column", column)
     header = shop.redis.getrange(KEY, 0, 127)
 
     def absent(value):
@@ -142,6 +144,8 @@ def test_the_documented_reader(shop):
 
     assert not absent(STRANGER)  # no lease
     shop.redis.setrange(KEY, 24, (2**50).to_bytes(8))
-    assert [value for value in [*range(1, 101), STRANGER] if absent(value)] == [STRANGER]
+    assert [
+        value for value in [*shop.sql(f"SELECT {column} FROM users"), STRANGER] if absent(value)
+    ] == [STRANGER]
     shop.redis.delete(KEY)
     assert not absent(STRANGER)

@@ -6,8 +6,8 @@ import uuid
 import pytest
 
 from cachectl.bloom import scan, source
-from cachectl.bloom.bitmap import Bitmap
 from cachectl.bloom.values import spell
+from cachectl.report.progress import ProgressLine
 from cachectl.sandbox.processes import wait_until
 from cachectl.servers import postgres as connections
 from tests.bloom.support import KEY, STRANGER, Shop
@@ -177,9 +177,18 @@ def test_grants_on_one_column_and_a_statement_timeout(shop):
     assert shop.build(*unlimited, dsn=dsn)["rows"] == 100
 
 
-def test_a_stale_estimate_does_not_size_the_filter(shop):
-    shop.sql("ANALYZE users; INSERT INTO users SELECT generate_series(101, 20000)")
-    assert shop.build()["capacity"] == 30_000
+def test_the_size_comes_from_a_count_or_a_sample_and_not_from_statistics(shop, monkeypatch):
+    shop.sql("ANALYZE users; INSERT INTO users SELECT generate_series(101, 100000)")
+    assert shop.build()["capacity"] == 150_000
+    monkeypatch.setattr(scan, "_SAMPLED_PAGES", 100)
+    monkeypatch.setattr(scan, "_LEAST_SAMPLED_ROWS", 5000)
+    sampled = shop.build()
+    assert (sampled["rows"], shop.json("bloom", "verify", "users")["missing"]) == (100_000, 0)
+    assert 110_000 < sampled["capacity"] < 190_000
+    assert sampled["capacity"] != 150_000
+    assert shop.build("--capacity", 100_000)["capacity"] == 100_000
+    shop.sql("DELETE FROM users WHERE id > 8000")
+    assert shop.build()["capacity"] == 12_000
 
 
 def test_rows_that_move_during_the_scan(shop, monkeypatch):
@@ -190,7 +199,7 @@ def test_rows_that_move_during_the_scan(shop, monkeypatch):
     shop.sql("VACUUM users")
     with connections.connect(shop.dsn) as db:
         batches = scan.batches(db, source.from_table(db, "users"))
-        seen = next(batches)
+        seen = list(next(batches))
         shop.sql("UPDATE users SET plan = 'pro' WHERE id > 4500")  # into the pages just read
         seen += [value for batch in batches for value in batch]
     assert sorted(map(int, seen)) == list(range(900, 5001))
@@ -210,20 +219,18 @@ def test_a_rewrite_just_before_the_scan(shop, where):
 @pytest.mark.parametrize("ending", ["pg_cancel_backend", "pg_terminate_backend"])
 def test_a_scan_cut_halfway_leaves_the_old_filter(shop, monkeypatch, ending):
     shop.build()
-    before, add = shop.redis.get(KEY), Bitmap.add
+    before = shop.redis.get(KEY)
     monkeypatch.setattr(scan, "_ROWS_PER_FETCH", 10)
-    monkeypatch.setattr(
-        Bitmap, "add", lambda *a: (add(*a), shop.sql("INSERT INTO begun VALUES (1)"))
-    )
-    shop.sql("CREATE TABLE begun (n int)")
+    read = []
+    monkeypatch.setattr(ProgressLine, "__call__", lambda _, rows, total: read.append(rows))
     shop.sql(
-        "CREATE FUNCTION cut() RETURNS bool LANGUAGE sql AS "
-        f"'SELECT {ending}(pg_backend_pid()), pg_sleep(30) FROM begun; SELECT true'"
+        "CREATE FUNCTION cut(id bigint) RETURNS bool LANGUAGE sql AS $$"
+        f"SELECT {ending}(pg_backend_pid()), pg_sleep(30) FROM pg_cursors "
+        "WHERE name = 'keys' AND id = 55; SELECT true$$"
     )
-    result = shop.run("bloom", "build", "--table", "users", "--where", "cut()", "--yes")
-    assert result.code == 3
+    result = shop.run("bloom", "build", "--table", "users", "--where", "cut(id)", "--yes")
+    assert (result.code, read[-1]) == (3, 50)
     assert "Postgres" in result.err
-    assert shop.sql("SELECT count(*) FROM begun") == [1]
     assert shop.redis.get(KEY) == before
     assert set(shop.redis.keys()) == {KEY.encode(), b"cachectl:blooms"}
 

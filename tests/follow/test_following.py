@@ -304,6 +304,29 @@ def test_an_older_dump_is_noticed(shop, server, follower):
     assert shop.answers(500, STRANGER) == ["maybe", "absent"]
 
 
+def test_a_dump_from_before_a_sweep_is_noticed(shop, server, follower):
+    shop.use(server)
+    install(shop, "--evict", "feed:{id}:*")
+    follower.check()
+    cache(shop, "feed:7:1")
+    shop.sql("DELETE FROM users WHERE id = 7")
+    follower.inner.poll()
+    shop.redis.save()
+    follower.check()
+    restart(shop, follower)
+    assert cached(shop) == {"feed:7:1"}
+    follower.check()
+    assert cached(shop) == set()
+
+
+def test_a_template_needs_no_column(shop, follower):
+    install(shop, "--evict", "users:count")
+    cache(shop, "users:count")
+    shop.sql("DELETE FROM users WHERE id = 7")
+    follower.check()
+    assert cached(shop) == set()
+
+
 def test_a_full_redis_still_gets_evictions_but_no_lease(shop, server, follower):
     shop.use(server)
     install(shop)

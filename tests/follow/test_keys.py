@@ -12,6 +12,7 @@ VALUES = st.one_of(
     st.integers().map(lambda n: (n, str(n), "i")),
     st.integers().map(lambda n: (str(n), str(n), "i")),
     st.text("7e-:%*a[\\é").map(lambda text: (text, text, "t")),
+    st.floats().map(lambda number: (str(number), str(number), "t")),
     st.uuids().map(lambda each: (each, str(each), "u")),
     st.binary().map(lambda raw: (raw, "\\x" + raw.hex(), "b")),
     st.booleans().map(lambda truth: (truth, "t" if truth else "f", "?")),

@@ -71,6 +71,21 @@ def test_a_standby_takes_over_and_a_frozen_server_does_not_hold_up_the_exit(shop
     assert (finish(second).code, backlog(shop) >= 1) == (0, True)
 
 
+def test_a_lasting_refusal_is_logged_once_and_loses_nothing(shop, server):
+    shop.use(server)
+    install(shop, "--evict", "user:{id}")
+    shop.url = limited_url(shop, ["~* &* +@all -unlink"])
+    cache(shop, "user:7")
+    shop.sql("DELETE FROM users WHERE id = 7")
+    process = launch(shop)
+    wait_until(lambda: sum(each["count"] for each in shop.redis.acl_log()) > 2, "retries", 90)
+    shop.redis.execute_command("ACL", "SETUSER", "few", "+unlink")
+    wait_until(lambda: not cached(shop), "the eviction", 90)
+    process.send_signal(signal.SIGINT)
+    result = finish(process)
+    assert (result.code, result.err.count("grant +unlink")) == (130, 1)
+
+
 def test_a_wrong_start_is_an_error(shop):
     assert "follow install" in shop.run("follow", "run").err
     install(shop)
