@@ -59,10 +59,17 @@ def compare(dsn: str, url: str, key_type: str, rows: int, rounds: int) -> Run:
     return ours
 
 
+def show_longest_call(server) -> None:
+    longest_us = max((each["duration"] for each in server.client().slowlog_get(128)), default=0)
+    print(f"  Redis's longest call: {longest_us / 1000:.0f} ms", flush=True)
+
+
 def main() -> None:
     with Sandbox() as sandbox:
-        dsn, url, rows = sandbox.postgres().dsn, sandbox.redis().url, 10_000_000
-        ours = compare(dsn, url, "bigint", rows, 5)
+        server = sandbox.redis("slowlog-log-slower-than 1000")
+        dsn, url, rows = sandbox.postgres().dsn, server.url, 10_000_000
+        ours = compare(dsn, url, "bigint", rows, 7)
+        show_longest_call(server)
         show("bloom build through a cursor (--where)", build(dsn, url, rows, "--where", "true"))
         if "--quick" in sys.argv:
             return
@@ -74,6 +81,7 @@ def main() -> None:
         for key_type in ("uuid", "text"):
             compare(dsn, url, key_type, rows, 3)
         compare(dsn, url, "bigint", 10 * rows, 1)
+        show_longest_call(server)
 
 
 if __name__ == "__main__":

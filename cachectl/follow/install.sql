@@ -6,7 +6,7 @@ BEGIN
   -- Waits for the follower's batch, and for any other install.
   SET LOCAL lock_timeout = '15s';
   PERFORM pg_advisory_xact_lock({lock});
-  -- The table's writers queue behind this lock, so it is not waited for long.
+  -- The table's writers queue behind this, so the wait is short.
   SET LOCAL lock_timeout = {lock_timeout};
   LOCK {table} IN SHARE ROW EXCLUSIVE MODE;
 
@@ -42,7 +42,8 @@ BEGIN
       at timestamptz NOT NULL DEFAULT clock_timestamp(),
       table_id text NOT NULL, before jsonb, after jsonb
     ) WITH (vacuum_truncate = false, autovacuum_vacuum_cost_delay = 0,
-      autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 1000);
+      autovacuum_vacuum_scale_factor = 0,
+      autovacuum_vacuum_threshold = 1000);
   END IF;
 
   CREATE OR REPLACE FUNCTION {function}() RETURNS trigger
@@ -68,8 +69,8 @@ BEGIN
           BEGIN
             EXECUTE format('SELECT
               CASE WHEN ($1).%1$I IS NOT NULL THEN concat(($1).%1$I) END,
-              CASE WHEN ($2).%1$I IS NOT NULL THEN concat(($2).%1$I) END', field)
-            INTO old_text, new_text USING OLD, NEW;
+              CASE WHEN ($2).%1$I IS NOT NULL THEN concat(($2).%1$I) END',
+              field) INTO old_text, new_text USING OLD, NEW;
             was := was || jsonb_build_object(field, old_text);
             becomes := becomes || jsonb_build_object(field, new_text);
           EXCEPTION WHEN OTHERS THEN NULL;
@@ -85,8 +86,10 @@ BEGIN
   END {inner_quote};
   -- The table's owner needs the function in order to add partitions.
   REVOKE ALL ON FUNCTION {function}() FROM PUBLIC;
-  EXECUTE format('GRANT EXECUTE ON FUNCTION {function}() TO %s', (
-    SELECT relowner::regrole FROM pg_class WHERE oid = {label}::regclass));
+  EXECUTE format(
+    'GRANT EXECUTE ON FUNCTION {function}() TO %s', (
+    SELECT relowner::regrole FROM pg_class
+    WHERE oid = {label}::regclass));
 
   BEGIN
     CREATE TRIGGER {row_trigger}
@@ -101,9 +104,12 @@ BEGIN
   EXCEPTION WHEN duplicate_object THEN NULL;
   END;
   -- ALWAYS also covers logical replication and session_replication_role.
-  FOR lagging IN SELECT tgrelid::regclass, tgname FROM pg_trigger
-    WHERE tgfoid = '{function}'::regproc AND tgenabled <> 'A'
   LOOP
+    SELECT tgrelid::regclass, tgname INTO lagging FROM pg_trigger
+    WHERE tgfoid = '{function}'::regproc
+      AND tgenabled <> 'A'
+    ORDER BY tgparentid LIMIT 1;  -- a parent passes it on to its partitions
+    EXIT WHEN NOT FOUND;
     EXECUTE format('ALTER TABLE %s ENABLE ALWAYS TRIGGER %I',
       lagging.tgrelid, lagging.tgname);
   END LOOP;
@@ -118,12 +124,14 @@ BEGIN
 {filters}END {quote};
 
 -- name: filter
-INSERT INTO cachectl.filters VALUES ({name}, {id}, {columns})
+INSERT INTO cachectl.filters
+  VALUES ({name}, {id}, {columns})
   ON CONFLICT (name) DO UPDATE
     SET table_id = excluded.table_id, columns = excluded.columns;
 
 -- name: field
-{name}, CASE WHEN {value} IS NOT NULL THEN concat({value}) END
+{name},
+            CASE WHEN {value} IS NOT NULL THEN concat({value}) END
 
 -- name: only_new_keys
 becomes IS NOT NULL AND becomes IS DISTINCT FROM was
@@ -139,16 +147,18 @@ BEGIN
     DELETE FROM cachectl.outbox WHERE table_id = {id}
       AND EXISTS (SELECT FROM cachectl.followed WHERE id <> {id});
   END IF;
-  -- The table's readers and writers queue behind this, so it is not waited for long.
+  -- The table's readers and writers queue behind this, so the wait is short.
   SET LOCAL lock_timeout = {lock_timeout};
-  DROP FUNCTION IF EXISTS {function}() CASCADE;  -- and with it the triggers
+  -- This takes the triggers with it.
+  DROP FUNCTION IF EXISTS {function}() CASCADE;
   DELETE FROM cachectl.followed WHERE id = {id};
   IF NOT EXISTS (SELECT FROM cachectl.followed) THEN
     DROP TABLE IF EXISTS cachectl.outbox, cachectl.sweeps, cachectl.filters,
       cachectl.followed, cachectl.state;
     BEGIN
       DROP SCHEMA cachectl;
-    EXCEPTION WHEN dependent_objects_still_exist OR insufficient_privilege THEN NULL;
+    EXCEPTION WHEN dependent_objects_still_exist OR insufficient_privilege
+      THEN NULL;
     END;
   END IF;
 END $cachectl$;

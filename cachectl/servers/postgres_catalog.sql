@@ -57,7 +57,7 @@ SELECT json_build_object(
         'triggers', ARRAY(
           SELECT json_build_object(
             'name', tgname, 'enabled', tgenabled, 'version', g.oid || '/' || g.xmin)
-          FROM pg_trigger g WHERE tgrelid = m.oid AND NOT tgisinternal ORDER BY tgname))
+          FROM pg_trigger g WHERE tgrelid = m.oid AND tgconstraint = 0 ORDER BY tgname))
       FROM pg_class m WHERE m.oid = tree.oid)
     FROM tree ORDER BY depth, tree.oid)
 )::text

@@ -95,8 +95,9 @@ def test_unsafe_types_are_refused_with_advice(shop, column_type):
 
 
 def test_a_nondeterministic_collation_is_refused(shop):
-    shop.sql(
-        "CREATE COLLATION blind (provider=icu, locale='und-u-ks-level2', deterministic=false);"
+    shop.sql(  # by way of the catalog, since not every build of Postgres has ICU
+        'CREATE COLLATION blind FROM "C";'
+        "UPDATE pg_collation SET collisdeterministic = false WHERE collname = 'blind';"
         "CREATE TABLE t (k text COLLATE blind PRIMARY KEY); INSERT INTO t VALUES ('Ada')"
     )
     for rows in (("--table", "t"), ("--query", "SELECT k FROM t", "--name", "t")):

@@ -143,6 +143,19 @@ def test_a_writer_needs_no_grant_and_gets_no_access(shop):
         writer.execute("TABLE cachectl.outbox")
 
 
+def test_an_owner_can_follow_and_repair_a_partitioned_table(shop):
+    creating = f"GRANT CREATE ON DATABASE {shop.name} TO {{}}"
+    owner = shop.role("GRANT CREATE ON SCHEMA public TO {}", creating)
+    shop.session(owner).execute(
+        "CREATE TABLE parted (id int PRIMARY KEY) PARTITION BY RANGE (id);"
+        "CREATE TABLE p PARTITION OF parted DEFAULT"
+    )
+    for _ in range(2):
+        install(shop, "--evict", "p:{id}", table="parted", dsn=owner)
+        assert shop.json("follow", "status", code=1)["tables"][0]["triggers_healthy"]
+        shop.sql("ALTER TABLE parted DISABLE TRIGGER ALL")
+
+
 def test_the_owner_can_still_add_partitions(shop):
     shop.sql("CREATE TABLE parted (id int PRIMARY KEY) PARTITION BY RANGE (id)")
     owner = shop.role("ALTER TABLE parted OWNER TO {}", "GRANT CREATE ON SCHEMA public TO {}")
