@@ -1,5 +1,6 @@
 """The tables and the chart below an audit's findings."""
 
+import datetime
 from collections.abc import Iterator
 
 from cachectl.audit.judge import Audit
@@ -8,7 +9,7 @@ from cachectl.audit.snapshot import Snapshot
 from cachectl.keyspace.chart import log_chart
 from cachectl.keyspace.masking import ShowKey
 from cachectl.keyspace.summary import FamilyStats, Keyspace, Percentiles
-from cachectl.report.model import CHART_COLUMNS, Block, Facts, Heading, Paragraph, Table
+from cachectl.report.model import CHART_COLUMNS, Bars, Block, Facts, Heading, Paragraph, Table
 from cachectl.units import format_duration, format_percent, format_size, plural
 
 _MOST_FAMILIES = 25
@@ -22,6 +23,8 @@ def keyspace_blocks(audit: Audit, show_key: ShowKey, everything: bool) -> Iterat
         return
     shown = keyspace.families if everything else keyspace.families[:_MOST_FAMILIES]
     yield Heading("Key families")
+    if sized := [(label(s.pattern), s.bytes, format_size(s.bytes)) for s in shown[:12] if s.bytes]:
+        yield Bars("Memory by family", sized)
     yield Table(
         ("Family", "Kind", "Type", "Keys", "Memory", "No TTL", "TTL", "Idle"),
         [_family_row(stats, keyspace) for stats in shown],
@@ -142,4 +145,6 @@ def _server_facts(snapshot: Snapshot) -> Iterator[tuple[str, str]]:
         )
     if "uptime_in_seconds" in nodes[0].info:
         yield "Up for", format_duration(min(n.info.number("uptime_in_seconds") for n in nodes))
+    taken = datetime.datetime.fromtimestamp(snapshot.keyspace.forecast.origin_s, datetime.UTC)
+    yield "Audited at", f"{taken:%Y-%m-%d %H:%M:%S} UTC"
     yield "Round trip", format_duration(max(node.round_trip_s for node in nodes))

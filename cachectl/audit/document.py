@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import groupby
 
 from cachectl.audit.details import keyspace_blocks, server_blocks
@@ -19,11 +19,14 @@ _MOST_OF_A_RULE = 5
 _LABELS = {"critical": "CRITICAL", "warning": "WARNING", "info": "NOTE"}
 
 
-def audit_document(audit: Audit, show_key: ShowKey, *, everything: bool = False) -> Document:
+def audit_document(
+    audit: Audit, show_key: ShowKey, changes: Sequence[Block] = (), *, everything: bool = False
+) -> Document:
     snapshot, traffic = audit.snapshot, audit.snapshot.shown_traffic
     blocks = [
         _verdict(audit),
         *coverage(snapshot),
+        *changes,
         *_findings(audit, everything),
         *_waivers(audit),
         *keyspace_blocks(audit, show_key, everything),

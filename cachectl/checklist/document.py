@@ -3,12 +3,14 @@
 from collections import Counter
 from collections.abc import Iterator
 
+from cachectl.audit.details import keyspace_blocks
 from cachectl.audit.document import coverage, title
 from cachectl.checklist.evidence import Evidence, Status, Verdict
 from cachectl.checklist.gate import Checklist, GateResult
 from cachectl.config import Attestation, Waiver
+from cachectl.keyspace.masking import mask
 from cachectl.report.ci import Case
-from cachectl.report.model import Block, Callout, Document, Paragraph, Table, Tone
+from cachectl.report.model import Block, Callout, Document, Heading, Paragraph, Table, Tone
 from cachectl.units import format_duration, plural
 
 _MOST_SHOWN = 5
@@ -71,7 +73,7 @@ def checklist_cases(checklist: Checklist) -> list[Case]:
     return cases + [Case("expired-waiver", "failed", _expiry(each), advice) for each in expired]
 
 
-def checklist_document(checklist: Checklist) -> Document:
+def checklist_document(checklist: Checklist, *, charts: bool = False) -> Document:
     gates, evidence = checklist.gates, checklist.evidence
     counts = Counter(result.status for result in gates)
     tally = ", ".join(f"{count} {status}" for status, count in counts.most_common())
@@ -92,7 +94,18 @@ def checklist_document(checklist: Checklist) -> Document:
             for callout in _callouts(r)
         ),
     ]
+    if charts:
+        blocks += _charts(evidence)
     return Document(f"Checklist for {title(evidence.snapshot)}", blocks)
+
+
+def _charts(evidence: Evidence) -> Iterator[Block]:
+    yield from keyspace_blocks(evidence.audit, mask, everything=False)
+    if runs := list(evidence.probes.values()):
+        from cachectl.stampede.document import latency_bars, timelines
+
+        yield Heading("Probes of the app's cache: calls at the origin, and latency")
+        yield from (*timelines(runs), *latency_bars(runs))
 
 
 def _summary(result: GateResult) -> str:

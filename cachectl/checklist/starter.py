@@ -25,7 +25,7 @@ def starter_config(keyspace: Keyspace, url: str, today: datetime.date) -> str:
     seen = "all its keys" if keyspace.complete else f"a sample of {keyspace.examined:,} keys"
     until = today + datetime.timedelta(90)
     return f"""\
-# cachectl's settings. 'man cachectl.toml' describes them.
+# cachectl's settings. 'cachectl man config' describes them.
 version = 1
 
 # -u and REDIS_URL come first. Keep the password in REDISCLI_AUTH.

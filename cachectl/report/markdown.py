@@ -6,6 +6,7 @@ from typing import TextIO
 
 from cachectl.report import charts
 from cachectl.report.model import (
+    Bars,
     Block,
     Callout,
     Chart,
@@ -27,7 +28,7 @@ _SPECIAL = re.compile(
 
 def render(document: Document, stream: TextIO) -> None:
     title = [f"# {_escape(document.title)}"] if document.title else []
-    stream.write("\n\n".join([*title, *map(render_block, document.blocks)]) + "\n")
+    stream.write("\n\n".join([*title, *filter(None, map(render_block, document.blocks))]) + "\n")
 
 
 def _escape(text: str) -> str:
@@ -68,3 +69,5 @@ def render_block(block: Block) -> str:
         case Sparklines(title):
             lines = list(map("".join, charts.draw_sparklines(block)))
             return f"{_escape(title)}\n\n{_fenced(lines)}"
+        case Bars():
+            return ""

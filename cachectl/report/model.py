@@ -72,8 +72,16 @@ class Sparklines:
     rows: Sequence[tuple[str, Sequence[float]]]
 
 
+@dataclass(frozen=True)
+class Bars:
+    """A picture of figures that a table beside it also gives, so only HTML draws it."""
+
+    title: str
+    rows: Sequence[tuple[str, float, str]]  # a name, its value, and that value in words
+
+
 CHART_COLUMNS = 64  # fits 80 columns beside the axis
-Block = Heading | Paragraph | Facts | Code | Callout | Table | Chart | Sparklines
+Block = Heading | Paragraph | Facts | Code | Callout | Table | Chart | Sparklines | Bars
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from rich.text import Text
 
 from cachectl.report import charts
 from cachectl.report.model import (
+    Bars,
     Block,
     Callout,
     Chart,
@@ -43,7 +44,7 @@ def render(document: Document, stream: TextIO) -> None:
         if document.title:
             console.print(_text(document.title, "bold"))
         previous: Block | None = None
-        for block in document.blocks:
+        for block in (each for each in document.blocks if not isinstance(each, Bars)):
             attached = isinstance(block, Paragraph | Code) and isinstance(previous, Paragraph)
             if previous and not attached and not isinstance(previous, Heading):
                 console.print()

@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 
-from cachectl.report.model import Block, Document, Heading, Paragraph, Sparklines, Table
+from cachectl.report.model import Bars, Block, Document, Heading, Paragraph, Sparklines, Table
 from cachectl.stampede.result import PERCENTILES, Run
 from cachectl.units import format_duration, plural
 
@@ -99,8 +99,9 @@ def runs_document(runs: Sequence[Run], where: str, setup: str, failed: Sequence[
         *(Paragraph(f"Gate failed. {each}.", "critical") for each in failed),
         *_remarks(runs),
         Heading("Calls at the origin at once, queued ones included"),
-        *_timelines(runs),
+        *timelines(runs),
         Heading("Latency in ms from each request's planned start, and requests a second"),
+        *latency_bars(runs),
         Table((*names, "p50", "p95", "p99.9", "Max", "Offered", "Achieved"), labelled(details), 2),
     ]
     return Document(f"Stampede test on {where}", blocks)
@@ -127,12 +128,22 @@ def _remarks(runs: Sequence[Run]) -> Iterator[Block]:
         )
 
 
-def _timelines(runs: Sequence[Run]) -> Iterator[Block]:
+def timelines(runs: Sequence[Run]) -> Iterator[Block]:
     for scenario, same in groupby(runs, key=lambda run: run.scenario):
         group = list(same)
         span_s = _span_s(group)
         rows = [(run.strategy, run.timeline(span_s, _COLUMNS)) for run in group]
         yield Sparklines(f"{scenario.name}, {format_duration(span_s)}: {scenario.story}", rows)
+
+
+def latency_bars(runs: Sequence[Run]) -> Iterator[Bars]:
+    for scenario, same in groupby(runs, key=lambda run: run.scenario.name):
+        rows = [
+            (f"{run.strategy}, {name}", run.latency_ms[name], f"{_ms(run.latency_ms[name])} ms")
+            for run in same
+            for name in ("p50", "p95", "p99")
+        ]
+        yield Bars(f"Latency percentiles in {scenario}", rows)
 
 
 def hdr_log(runs: Sequence[Run]) -> str:

@@ -83,7 +83,7 @@ def test_all_twelve_pass(checklist):
         ("evict-on-write", "refuse_stale_sets=False", True),
         ("tier-coherence", "local_ttl=60, bus=False", False),
         ("graceful-failure", "breaker_failures=0", False),
-        ("graceful-failure", "load_timeout=0.001", True),
+        ("graceful-failure", "max_loads=1, load_timeout=0.001", True),
         ("keyspace-telemetry", "publish_interval=0", False),
         ("bounded-connections", "redis_timeout=5", False),
     ],

@@ -1,3 +1,4 @@
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
     examples=[
         ("Diagnose from a sample, in seconds", "cachectl audit -u redis://cache:6379/0"),
         ("Examine every key, gently", "cachectl audit --full --max-load 10"),
+        ("Find a leak, from yesterday's JSON", "cachectl audit --compare yesterday.json"),
         ("Fail a job on a critical finding", "cachectl audit --fail-on critical --format json"),
     ],
 )
@@ -29,13 +31,21 @@ if TYPE_CHECKING:
     help="Exit 1 on a finding this severe or worse.",
 )
 @click.option("--all", "everything", is_flag=True, help="List every finding and family.")
+@click.option(
+    "--compare", "saved", type=options.FILE, help="Show what changed since this JSON audit."
+)
 @options.observe_options
 @options.reveal_keys_option
 @options.max_load_option
-@options.output_options("markdown")
+@options.output_options("markdown", "html")
 @options.redis_options
 def command(
-    full: bool, sample: int, fail_on: "Severity | None", everything: bool, observe: float | None
+    full: bool,
+    sample: int,
+    fail_on: "Severity | None",
+    everything: bool,
+    observe: float | None,
+    saved: str | None,
 ) -> Exit:
     """Find what will hurt in a live Redis, and print how to fix it.
 
@@ -45,6 +55,7 @@ def command(
     """
     import datetime
 
+    from cachectl.audit import compare
     from cachectl.audit.data import audit_data
     from cachectl.audit.document import audit_document
     from cachectl.audit.judge import judge
@@ -53,13 +64,16 @@ def command(
     from cachectl.errors import CannotFinish
 
     run = Invocation()
+    old = compare.read_saved(Path(saved)) if saved else None
     with run.connect() as deployment:
         snapshot = take_snapshot(run, deployment, None if full else sample, observe)
     audit = judge(snapshot, run.config, datetime.date.today())
-    run.emit(
-        audit_data(audit, run.show_key),
-        lambda: audit_document(audit, run.show_key, everything=everything),
-    )
+    data, changes = audit_data(audit, run.show_key), []
+    if old:
+        comparison = compare.compare(old, audit)
+        data["comparison"] = compare.comparison_data(comparison)
+        changes = list(compare.comparison_blocks(comparison))
+    run.emit(data, lambda: audit_document(audit, run.show_key, changes, everything=everything))
     if snapshot.keyspace.interrupted:
         return Exit.INTERRUPTED
     if snapshot.keyspace.failure:

@@ -29,7 +29,7 @@ from cachectl.cli.postgres_options import dsn_of, postgres_options
 )
 @options.observe_options
 @options.max_load_option
-@options.output_options("markdown", "junit", "github")
+@options.output_options("markdown", "html", "junit", "github")
 @postgres_options
 @options.redis_options
 def command(
@@ -76,7 +76,7 @@ def command(
     checklist = check(evidence, today, strict=strict, only=only)
     run.emit(
         document.checklist_data(checklist),
-        lambda: document.checklist_document(checklist),
+        lambda: document.checklist_document(checklist, charts=run.format == "html"),
         junit=lambda: ci.junit("cachectl.checklist", document.checklist_cases(checklist)),
         github=lambda: ci.annotations(document.checklist_cases(checklist)),
     )

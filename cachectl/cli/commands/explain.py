@@ -1,7 +1,15 @@
+from pathlib import Path
+
 import click
 
 from cachectl.cli import options
 from cachectl.cli.command import Command
+
+
+def _rule_ids(ctx: click.Context, param: click.Parameter, start: str) -> list[str]:
+    """From the rules' file names, since importing the rules is too slow for a Tab."""
+    files = (Path(__file__).parents[2] / "audit/rules").glob("[a-z]*.py")
+    return sorted(id_ for file in files if (id_ := file.stem.replace("_", "-")).startswith(start))
 
 
 @click.command(
@@ -13,7 +21,7 @@ from cachectl.cli.command import Command
         ("Read about one", "cachectl explain expiry-cliff"),
     ],
 )
-@click.argument("rule", required=False)
+@click.argument("rule", required=False, shell_complete=_rule_ids)
 @options.output_options("markdown")
 def command(rule: str | None) -> None:
     """Say what an audit rule reports, why it matters, how to fix it, and its thresholds."""

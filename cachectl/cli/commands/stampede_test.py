@@ -99,7 +99,7 @@ _TIME = options.DURATION.at_most("10m")
 @click.option("--max-p99", type=options.DURATION, help="Exit 1 if a run's p99 is longer.")
 @click.option("--hdr", type=options.FILE, help="Write an HdrHistogram log.")
 @options.consent_options
-@options.output_options("markdown")
+@options.output_options("markdown", "html")
 @postgres_options
 @options.redis_options
 def command(

@@ -1,0 +1,185 @@
+"""What has changed since a saved audit: findings that came and went, and growth by family."""
+
+import datetime
+import json
+import math
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import msgspec
+
+from cachectl.audit.data import finding_data
+from cachectl.audit.judge import Audit
+from cachectl.audit.phrases import label
+from cachectl.audit.rule import Finding, all_rules
+from cachectl.errors import UsageError
+from cachectl.report.model import Block, Facts, Heading, Paragraph, Table
+from cachectl.units import format_duration, format_size
+
+_MAX_BYTES = 50 << 20
+_MOST_FAMILIES = 10
+
+
+@dataclass(frozen=True)
+class SavedFinding:
+    rule: str
+    severity: str
+    family: str | None
+    message: str
+
+
+@dataclass(frozen=True)
+class _SavedFamily:
+    pattern: str
+    keys: int
+    bytes: int | None
+    keys_margin: int
+
+
+@dataclass(frozen=True)
+class _SavedKeyspace:
+    families: list[_SavedFamily]
+
+
+@dataclass(frozen=True)
+class _SavedServer:
+    url: str
+
+
+@dataclass(frozen=True)
+class SavedAudit:
+    taken_at: datetime.datetime
+    partial: bool
+    findings: list[SavedFinding]
+    keyspace: _SavedKeyspace
+    server: _SavedServer
+
+
+@dataclass(frozen=True)
+class Growth:
+    pattern: str
+    keys_before: int
+    keys: int
+    bytes_before: int | None
+    bytes: int | None
+    within_error: bool  # of the samples
+
+    @property
+    def added_bytes(self) -> int | None:
+        known = self.bytes is not None and self.bytes_before is not None
+        return (self.bytes or 0) - (self.bytes_before or 0) if known else None
+
+
+@dataclass(frozen=True)
+class Comparison:
+    old: SavedAudit
+    seconds: float
+    new: list[Finding]
+    resolved: list[SavedFinding]
+    unknown: list[SavedFinding]  # gone from the report, but their rule was not fully checked
+    growth: list[Growth]  # most first
+    cautions: list[str]
+
+
+def read_saved(path: Path) -> SavedAudit:
+    how = "Save one with: cachectl audit --format json -o FILE"
+    try:
+        with path.open("rb") as file:
+            raw = file.read(_MAX_BYTES + 1)
+    except OSError as error:
+        raise UsageError(f"--compare: cannot read {path}: {error.strerror}") from error
+    if len(raw) > _MAX_BYTES:
+        raise UsageError(f"--compare: {path} is larger than 50 MiB, which no audit is", how)
+    try:
+        data = json.loads(raw)
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"--compare: {path} is not JSON: {error}", how) from error
+    if isinstance(data, dict) and data.get("schema", 1) != 1:
+        raise UsageError(f"--compare: {path} has a newer schema", "Upgrade cachectl.")
+    try:
+        return msgspec.convert(data, SavedAudit)
+    except msgspec.ValidationError as error:
+        raise UsageError(f"--compare: {path} is not a saved audit: {error}", how) from error
+
+
+def compare(old: SavedAudit, audit: Audit) -> Comparison:
+    snapshot, keyspace = audit.snapshot, audit.snapshot.keyspace
+    before = {(finding.rule, finding.family) for finding in old.findings}
+    waived = [finding for use in audit.waivers for finding in use.findings]
+    now = {(finding.rule, finding.family) for finding in (*audit.findings, *waived)}
+    gone = [finding for finding in old.findings if (finding.rule, finding.family) not in now]
+    doubted = {each.rule for each in audit.unchecked}
+    doubted |= {r.id for r in all_rules().values() if "signs" in r.parts and not snapshot.observed}
+    then = {family.pattern: family for family in old.keyspace.families}
+    present = {
+        stats.pattern: _SavedFamily(
+            stats.pattern, stats.keys, stats.bytes, keyspace.margin(stats.keys)
+        )
+        for stats in keyspace.families
+    }
+    growth = []
+    for pattern in {**present, **then}:
+        first, last = (
+            side.get(pattern, _SavedFamily(pattern, 0, 0, 0)) for side in (then, present)
+        )
+        error = math.hypot(first.keys_margin, last.keys_margin)
+        within = bool(error) and abs(last.keys - first.keys) <= error
+        growth.append(Growth(pattern, first.keys, last.keys, first.bytes, last.bytes, within))
+    cautions = ["One of the two reports is partial."] * (old.partial or bool(keyspace.gaps))
+    if old.server.url != str(snapshot.paste.address):
+        cautions.append(f"The saved audit is of {old.server.url}.")
+    return Comparison(
+        old,
+        keyspace.forecast.origin_s - old.taken_at.timestamp(),
+        new=[finding for finding in audit.findings if (finding.rule, finding.family) not in before],
+        resolved=[finding for finding in gone if finding.rule not in doubted],
+        unknown=[finding for finding in gone if finding.rule in doubted],
+        growth=sorted(growth, key=lambda g: (-(g.added_bytes or 0), g.keys_before - g.keys)),
+        cautions=cautions,
+    )
+
+
+def comparison_data(comparison: Comparison) -> dict[str, object]:
+    return {
+        "since": comparison.old.taken_at.isoformat(),
+        "seconds": comparison.seconds,
+        "new": [finding_data(finding) for finding in comparison.new],
+        "resolved": [asdict(finding) for finding in comparison.resolved],
+        "unknown": [asdict(finding) for finding in comparison.unknown],
+        "families": [asdict(growth) for growth in comparison.growth],
+        "cautions": comparison.cautions,
+    }
+
+
+def comparison_blocks(comparison: Comparison) -> Iterator[Block]:
+    yield Heading(f"Since the audit of {format_duration(max(comparison.seconds, 1))} ago")
+    yield from (Paragraph(caution, "warning") for caution in comparison.cautions)
+    changes = [
+        (title, " ".join(filter(None, (finding.rule, finding.family))))
+        for title, findings in (
+            ("New", comparison.new),
+            ("Resolved", comparison.resolved),
+            ("Not checked now", comparison.unknown),
+        )
+        for finding in findings
+    ]
+    yield Facts(changes) if changes else Paragraph("No finding is new or resolved.")
+    moved = [g for g in comparison.growth if g.added_bytes or g.keys != g.keys_before]
+    if len(moved) > _MOST_FAMILIES:
+        moved = moved[: _MOST_FAMILIES - 3] + moved[-3:]
+    if moved:
+        yield Table(("Family", "Keys before", "Now", "Change", "Memory"), list(map(_row, moved)))
+    if any(growth.within_error for growth in moved):
+        yield Paragraph("~ is within the error of the samples.", "quiet")
+
+
+def _row(growth: Growth) -> tuple[str, ...]:
+    added = growth.added_bytes
+    return (
+        label(growth.pattern),
+        f"{growth.keys_before:,}",
+        f"{growth.keys:,}",
+        f"{'~' * growth.within_error}{growth.keys - growth.keys_before:+,}",
+        "?" if added is None else f"{'+' * (added >= 0)}{format_size(added)}",
+    )

@@ -1,0 +1,89 @@
+"""The README's examples and the documented grants, run as written."""
+
+import re
+import shlex
+import subprocess
+import sys
+
+import psycopg
+import pytest
+
+from tests.audit.snapshots import snapshot
+from tests.support import ROOT, fill, numbered, version
+
+
+def block(page, language, containing):
+    blocks = re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+    return next(each for each in blocks if containing in each)
+
+
+def test_the_readmes_commands_and_program(server, postgres, cachectl, monkeypatch):
+    with psycopg.connect(postgres.dsn, autocommit=True) as db:
+        db.execute("CREATE DATABASE readme")
+    with psycopg.connect(postgres.dsn_for("readme")) as db:
+        db.execute((ROOT / "cachectl/example/schema.sql").read_bytes())
+    monkeypatch.setenv("REDIS_URL", server.url)
+    monkeypatch.setenv("DATABASE_URL", postgres.dsn_for("readme"))
+    fill(server.client(), numbered("product:%d", 100), ex=900)
+    codes = {}
+    for line in block("README.md", "sh", "cachectl audit").splitlines():
+        words = shlex.split(line, comments=True)[1:]
+        codes[words[0]] = cachectl(*words, "--yes").code
+    # This server has no memory limit, and no follower runs.
+    assert codes == dict.fromkeys(codes, 0) | {"checklist": 1}
+    subprocess.run([sys.executable, "-c", block("README.md", "python", "Cache")], check=True)
+
+
+def test_the_example_rule():
+    module = {}
+    exec(block("docs/architecture.md", "python", "RULE"), module)
+    rule, subject = module["RULE"], snapshot()
+    (finding,) = rule.check_node(subject.nodes[0], subject, rule.limits({}))
+    assert finding.message == "200 clients."
+
+
+def test_the_example_config(cachectl, tmp_path):
+    (tmp_path / "cachectl.toml").write_text(block("docs/config.md", "toml", "waivers"))
+    assert cachectl("explain").code == 0
+
+
+def rules_for(command, client):
+    rows = dict(
+        re.findall(
+            r"^\| (Every command|`[\w-]+`) \| `(\S.*)` \|$",
+            (ROOT / "docs/production.md").read_text(),
+            re.M,
+        )
+    )
+    rules = f"{rows['Every command']} {rows[f'`{command}`']}".replace("\\|", "|").split()
+    too_new = {"+pexpiretime": (7, 0), "+client|no-touch": (7, 2)}
+    return [rule for rule in rules if version(client) >= too_new.get(rule, ())]
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        ["audit", "--sample", 50],
+        ["rejitter", "a:*", "--set-missing", "1h", "-y"],
+        ["hitrate", "--duration", 0.2, "-y"],
+        ["stampede-test", "--scenario", "race", "--strategy", "full", "--processes", 2],
+    ],
+    ids=lambda words: words[0],
+)
+def test_the_documented_grants_are_enough(server, cachectl, words):
+    client = server.client()
+    fill(client, numbered("a:%d", 100), ex=50)
+    client.set("a:lasting", 1)
+    client.execute_command(
+        "ACL", "SETUSER", "u", "on", ">pw", "resetchannels", *rules_for(words[0], client)
+    )
+    login = ("-p", server.port, "--user", "u", "-a", "pw", "--format", "json")
+    result = cachectl(*words, *login)
+    assert result.code == 0, result.err
+    if words[0] == "rejitter":
+        assert (
+            cachectl("rejitter", "--undo", result.json["journal"], "-y", *login).json["changed"]
+            > 90
+        )
+    # The audit's try without a password is as the default user, who is allowed everything.
+    assert [entry["object"] for entry in client.acl_log()] == []
