@@ -1,6 +1,5 @@
 """An audit as a document: the verdict and the findings first, then what they rest on."""
 
-import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import groupby
@@ -14,7 +13,6 @@ from cachectl.report.model import Block, Callout, Document, Facts, Heading, Para
 from cachectl.traffic.document import traffic_blocks
 from cachectl.units import format_duration, format_percent, plural
 
-_SETTING = re.compile(r"[a-z-]+ [\w-]+")
 _MOST_OF_A_RULE = 5
 _LABELS = {"critical": "CRITICAL", "warning": "WARNING", "info": "NOTE"}
 
@@ -92,8 +90,6 @@ def _findings(audit: Audit, everything: bool) -> Iterator[Block]:
         if len(findings) > len(shown):
             statements.append(f"And {len(findings) - len(shown)} more; --all lists them.")
         fix = list(dict.fromkeys(line for finding in shown for line in finding.fix))
-        if all(_SETTING.fullmatch(line) for line in fix):
-            advice += " (There is no CONFIG here: use the provider's settings or redis.conf.)"
         yield Callout(severity, _LABELS[severity], rule, statements, advice, fix)
     if audit.findings:
         hint = f"'cachectl explain {audit.findings[0].rule}' explains a rule."

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from cachectl.audit.phrases import Setting
 from cachectl.audit.rule import SEVERITIES, Finding, Limits, Rule, Severity, Unchecked, all_rules
 from cachectl.audit.snapshot import NodeSnapshot, Snapshot
 from cachectl.config import Config, Waiver
@@ -39,7 +40,7 @@ def judge(snapshot: Snapshot, config: Config, today: datetime.date) -> Audit:
         if snapshot.observed or "signs" not in rule.parts  # these come with --observe
         for verdict in _run(rule, snapshot, rule.limits(config.thresholds.get(rule.id, {})))
     ]
-    findings = [verdict for verdict in verdicts if isinstance(verdict, Finding)]
+    findings = [_placed(verdict) for verdict in verdicts if isinstance(verdict, Finding)]
     unchecked = tuple(dict.fromkeys(v for v in verdicts if isinstance(v, Unchecked)))
     uses = tuple(
         _use(waiver, findings, unchecked, today) for waiver in config.waivers if waiver.rule
@@ -47,6 +48,13 @@ def judge(snapshot: Snapshot, config: Config, today: datetime.date) -> Audit:
     waived = {id(finding) for use in uses if use.status == "used" for finding in use.findings}
     standing = sorted((f for f in findings if id(f) not in waived), key=_rank)
     return Audit(snapshot, tuple(standing), unchecked, uses)
+
+
+def _placed(finding: Finding) -> Finding:
+    if not isinstance(finding.fix[0], Setting):
+        return finding
+    where = "(There is no CONFIG here: use the provider's settings, or redis.conf.)"
+    return replace(finding, advice=f"{finding.advice} {where}", fix=list(map(str, finding.fix)))
 
 
 def _rank(finding: Finding) -> tuple[int, int, str]:

@@ -15,6 +15,10 @@ from cachectl.units import format_percent, plural
 _MIB = 1 << 20
 
 
+class Setting(str):
+    """A fix that is a line of configuration, and no command."""
+
+
 def about(count: float, keyspace: Keyspace) -> str:
     """A number of keys, with its error if it comes from a sample."""
     margin = keyspace.margin(count)
@@ -61,7 +65,7 @@ def configure(node: NodeSnapshot, snapshot: Snapshot, **settings: object) -> lis
     """CONFIG SET commands, or where there is no CONFIG, the settings for the provider's console."""
     pairs = [(name.replace("_", "-"), str(value)) for name, value in settings.items()]
     if node.missing.get("config", "").startswith("the server has no"):
-        return [f"{name} {value}" for name, value in pairs]
+        return [Setting(f"{name} {value}") for name, value in pairs]
     return [snapshot.paste.redis_cli(node.endpoint, "CONFIG", "SET", *pair) for pair in pairs]
 
 

@@ -115,11 +115,11 @@ def _fix(tour: _Tour) -> None:
         "--yes",
         quiet=True,
     )
+    _move_state_out(tour.client)
+    tour.client.config_set("maxmemory-policy", "volatile-lru")
     tour.start("cachectl", "follow", "run")
     wait_until(tour.follower_is_ready, "the follower")
     tour.show("bloom", "info", "users")
-    _move_state_out(tour.client)
-    tour.client.config_set("maxmemory-policy", "volatile-lru")
     tour.start(_APP)
     done = (
         "Also done: logins, locks and jobs are taken off this server, the policy is volatile-lru, "

@@ -44,7 +44,7 @@ _MARKERS = {
     + r"|^sf_[s*]",
     Role.QUEUE: _word("[a-z]*queues?|bull|bullmq|sidekiq|resque|kombu|unacked|asynq|dramatiq|huey")
     + r"|^(?:celery(?![a-z])|rq:|arq:|it-\*$|stat:(?:processed|failed)|redisson_)"
-    + r"|^(?:schedule|retry|dead|processes|messages)$",
+    + r"|^(?:schedule|retry|dead|processes|messages)$|\x06\x16",
     Role.LIMIT: _word("rl|rlflx|rate.?limit(?:s|er|ing)?|throttled?|limiter|attempts|rack::attack")
     + r"|(?:^|:)(?<!tax:)(?<!fx:)(?<!exchange:)(?<!currency:)(?<!shipping:)rate:"
     + r"|:timer$|^\{.*\}:(?:permits|value)$",

@@ -39,6 +39,7 @@ _SECRET_WORD = re.compile(rb"(?<![a-z])(sess|session|token|reset|otp)([_.-])([a-
 _LOCK_SUFFIX = re.compile(rb"[_.~-](?:lock|mutex)\Z")
 _STEMS = re.compile(rb"[A-Za-z]*\xfd")
 _ADJACENT = re.compile(rb"[\xfe\xff](?:[^0-9A-Za-z\x80-\xff{}\[\]()]*[\xfe\xff])+")
+_CELERY_BINDING = b"_kombu.binding"
 _TOKEN_DELIMITERS = b"-_+/="
 
 
@@ -69,6 +70,8 @@ def _shape(squeezed: bytes) -> bytes:
         head, name = name[:5] + ID, name[java.end() :]
     elif name[:1] == b":" and (django := _DJANGO_VERSION.match(name)):
         head, name = django[0], name[django.end() :]
+    elif name.startswith(_CELERY_BINDING):  # one for each queue and worker
+        return _CELERY_BINDING + ID
     if len(name) > MAX_NAME_BYTES:
         name = b"".join(name[:MAX_NAME_BYTES].rpartition(b":")[:2]) + ID
     if _NOT_PLAIN_ASCII.search(name) and not _is_text(name):

@@ -98,7 +98,7 @@ def traffic_blocks(traffic: Traffic) -> Iterator[Block]:
     signs = [
         (each.family.pattern, *(f"{count:,}" for count in asdict(each.signs).values()))
         for each in read[:_MOST_FAMILIES]
-        if each.signs and each.signs != Signs(each.signs.fills)
+        if each.family.kind == "cache" and each.signs and each.signs != Signs(each.signs.fills)
     ]
     if signs:
         yield Table(("Family", "Fills", "Repeated fills", "Unfilled misses", "Overwrites"), signs)

@@ -175,6 +175,7 @@ def test_without_config_the_fix_is_a_setting():
         snapshot(maxmemory=0, missing={"config": "the server has no CONFIG"})
     ).findings
     assert finding.fix == ["maxmemory 1980mb"]
+    assert "no CONFIG here" in finding.advice
 
 
 def test_shards_with_one_fault_share_a_finding():

@@ -122,6 +122,7 @@ def test_tenants_with_one_kind_of_key_fold_but_kinds_with_one_shape_do_not():
         ("spring:session:expirations:17", "spring:session:expirations:*"),
         ("user:ann@example.com_lock", "user:*_lock"),
         ("books::SimpleKey [42,en]~lock", "books::*~lock"),
+        ("_kombu.binding_permanent.reports", "_kombu.binding*"),
         ("geo:-33.9,18.4", "geo:*"),
         ("dns:shop.example.com", "dns:*"),
         ("OrderService-FindAllByCustomerId-42", "OrderService-FindAllByCustomerId-*"),
@@ -138,6 +139,7 @@ def test_one_name_alone(key, pattern):
             "state",
             "product:42:lock locks:account:7 books~lock orderLock:5 _session_id:2::ab12cd34 "
             "spring:session:sessions:expires:7 queue:default queues schedule retry celery\x06\x163 "
+            "mail\x06\x166 "
             "_kombu.binding.celery unacked bull:email:wait rq:job:7 rate:203.0.113.7 "
             ":1:throttle_user_42 sf_s1a2b3c4d5 "
             "ORDERLOCK:7 usersession:7 refreshtoken:7 denylist:7 login_attempts:7 order:id:seq "
