@@ -74,8 +74,9 @@ class Recipe:
         return (lambda _: self.new_ids(args, kwargs)[0]) if self._guard else None
 
     def finish(self, wrapper: Any, invalidate: Callable[..., Any]) -> Any:
-        wrapper.key = lambda *args, **kwargs: self.template.key(args, kwargs)
-        wrapper.invalidate = invalidate
+        full, key = self.template.with_ignored, self.template.key
+        wrapper.key = lambda *args, **kwargs: key(full(args, kwargs), kwargs)
+        wrapper.invalidate = lambda *args, **kwargs: invalidate(*full(args, kwargs), **kwargs)
         return wrapper
 
 

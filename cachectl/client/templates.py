@@ -1,5 +1,6 @@
 """Builds a key from a template such as `user:{id}` and a call's arguments."""
 
+import contextlib
 import datetime
 import decimal
 import enum
@@ -101,6 +102,26 @@ class KeyTemplate:
         self.family = "*".join(re.sub(r"[\\*?\[\]]", r"\\\g<0>", text) for text in literals)
         plain = all(each.kind <= each.POSITIONAL_OR_KEYWORD for each in parameters.values())
         self._positional = tuple(parameters) if plain else None
+        self._ignored = [name for name in parameters if name in ignored]
+
+    def with_ignored(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Sequence[Any]:
+        """The positional arguments of `key` or `invalidate`, which may leave ignored ones out."""
+        names, rest = list(self._signature.parameters), list(args)
+        padded = []
+        while rest:
+            name = names[len(padded)] if len(padded) < len(names) else None
+            padded.append(None if name in self._ignored else rest.pop(0))
+        readings = {}
+        for reading in (padded, args) if len(padded) > len(args) else ():
+            with contextlib.suppress(TypeError, AttributeError, CacheUsageError):
+                readings[self.key(reading, kwargs)] = reading
+        # What can be part of a key is not an instance or a class.
+        if len(readings) > 1 and self._ignored not in (["self"], ["cls"]):
+            raise CacheUsageError(
+                f"cannot tell whether the arguments include '{self._ignored[0]}', which is ignored",
+                "Pass them by name.",
+            )
+        return next(iter(readings.values()), args)
 
     def _bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Mapping[str, Any]:
         if not kwargs and self._positional is not None and len(args) == len(self._positional):
