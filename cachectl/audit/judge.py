@@ -87,7 +87,7 @@ def _lack(rule: Rule, node: NodeSnapshot, snapshot: Snapshot) -> str | None:
     if snapshot.observed and snapshot.observed.method not in ("exact", "estimated"):
         missing["signs"] = " ".join(snapshot.observed.notes[:1])
     elif snapshot.observed and not any(snapshot.signs()):
-        missing["signs"] = "no cache key was read while traffic was observed"
+        missing["signs"] = "no cache key was used while traffic was observed"
     if snapshot.filters_problem:
         missing["filters"] = snapshot.filters_problem
     for part in (*(["info"] if rule.fields else []), *rule.parts):

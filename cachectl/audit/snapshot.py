@@ -141,7 +141,7 @@ class Snapshot:
 
     def signs(self) -> Iterator[tuple[FamilyTraffic, Signs]]:
         for each in self.observed.families if self.observed else ():
-            if each.signs and each.reads and each.family.kind == "cache":
+            if each.signs and each.family.kind == "cache":
                 yield each, each.signs
 
     @property

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Literal
 from cachectl.audit.judge import Audit
 from cachectl.audit.snapshot import Snapshot
 from cachectl.config import Config
+from cachectl.traffic.result import LEAST_OBSERVED_S
 from cachectl.units import plural
 
 if TYPE_CHECKING:
@@ -41,6 +42,7 @@ class Evidence:
     app: "Settings | None" = None
     probes: Mapping[str, "Run"] = field(default_factory=dict)  # of the app, by scenario
     follower: "FollowerStatus | None" = None
+    suggested_templates: Mapping[str, str] = field(default_factory=dict)  # by table
     exporter_problem: str | None = None  # with the config's metrics_url
 
     @property
@@ -87,5 +89,6 @@ class Evidence:
     def quiet_traffic(self, good: str) -> Iterator[Verdict]:
         """A pass, if there was enough traffic for the absence of a finding to mean something."""
         fills = sum(signs.fills for _, signs in self.snapshot.signs())
-        if fills >= _ENOUGH_FILLS:
+        observed = self.snapshot.observed
+        if fills >= _ENOUGH_FILLS and observed and observed.seconds >= LEAST_OBSERVED_S:
             yield Verdict("pass", "traffic", f"Among {fills:,} observed fills, {good}.")

@@ -1,13 +1,17 @@
 """Gathers the evidence that the audit does not: probes of the app, the follower, an exporter."""
 
+import contextlib
 import re
 import urllib.request
 from collections.abc import Sequence
 from dataclasses import replace
+from difflib import get_close_matches
 from http.client import HTTPException
 
 from cachectl.checklist.evidence import Evidence
 from cachectl.checklist.gate import Gate
+from cachectl.errors import UsageError
+from cachectl.keyspace.kinds import Role
 from cachectl.keyspace.survey import Progress
 from cachectl.servers.topology import Deployment
 
@@ -40,10 +44,27 @@ def with_probes(
 def with_follower(evidence: Evidence, deployment: Deployment, dsn: str) -> Evidence:
     from cachectl.follow.status import read_status
     from cachectl.servers.postgres import connect
+    from cachectl.servers.postgres_catalog import find_table
 
+    patterns = [stats.pattern for stats in evidence.snapshot.families(Role.CACHE)]
+    templates = {}
     with connect(dsn) as db:
         status = read_status(db, deployment, evidence.config.critical_tables or ())
-    return replace(evidence, follower=status)
+        for each in status.tables:
+            with contextlib.suppress(UsageError):  # `follow install` will say that it is not there
+                table = None if each.evict else find_table(db, each.table)
+                if table and table.primary_key:
+                    templates[each.table] = _template(table.name, table.primary_key, patterns)
+    return replace(evidence, follower=status, suggested_templates=templates)
+
+
+def _template(table: str, columns: Sequence[str], patterns: list[str]) -> str:
+    """The live family whose name is nearest the table's, with the primary key for its ids."""
+    fitting = [p for p in patterns if p.count("*") == len(columns) and not set(p) & set("{}\\")]
+    plain = ":".join([table.lower(), *"*" * len(columns)])
+    pattern = next(iter(get_close_matches(plain, fitting, n=1, cutoff=0.5)), plain)
+    fields = iter(columns)
+    return re.sub(r"\*", lambda _: f"{{{next(fields, '')}}}", pattern)
 
 
 def with_exporter(evidence: Evidence, url: str, timeout_s: float) -> Evidence:

@@ -118,7 +118,7 @@ def sizing_document(sizing: Sizing) -> Document:
     machines = "One machine" if shards == 1 else f"{plural(shards, 'shard')}, each"
     blocks: list[Block] = [
         Paragraph(f"{machines} with {decimal(sizing.ram_bytes / shards)} of RAM, and:"),
-        Code([f"maxmemory {math.ceil(each / (1 << 20))}mb"]),
+        Code([f"maxmemory {max(math.floor(each / (1 << 20)), 1)}mb"]),
         Table(
             ("Step", "Arithmetic", "Size"), [(a, b, decimal(n)) for a, b, n in _steps(sizing)], 2
         ),

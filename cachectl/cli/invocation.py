@@ -79,7 +79,11 @@ class Invocation:
         typed = any(
             self.option(name) not in (None, False) for name in _ADDRESS_OPTIONS + _TLS_OPTIONS
         )
-        return Pasteable(self.address, typed or self.option("db") == 0, self.option("config"))
+        if dsn := self.option("dsn"):
+            from cachectl.servers.postgres import without_password
+
+            dsn = without_password(dsn)
+        return Pasteable(self.address, typed or self.option("db") == 0, self.option("config"), dsn)
 
     def connect(self) -> Deployment:
         return connect(self.address, self.option("timeout"))

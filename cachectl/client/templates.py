@@ -107,7 +107,7 @@ class KeyTemplate:
     def with_ignored(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Sequence[Any]:
         """The positional arguments of `key` or `invalidate`, which may leave ignored ones out."""
         names, rest = list(self._signature.parameters), list(args)
-        padded = []
+        padded: list[Any] = []
         while rest:
             name = names[len(padded)] if len(padded) < len(names) else None
             padded.append(None if name in self._ignored else rest.pop(0))

@@ -2,10 +2,10 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from cachectl.keyspace.shapes import drop_stems
-from cachectl.keyspace.words import ID, OPEN, STEM
+from cachectl.keyspace.words import ID, NUMBERED_NAME, OPEN, STEM, is_term
 
 _HEAD = re.compile(rb"[0-9A-Za-z\x80-\xff]*[^0-9A-Za-z\x80-\xff](?=.)", re.DOTALL)
 _STEMMED = re.compile(rb"(.*?)([A-Za-z]*)\xfd(.*)", re.DOTALL)
@@ -50,6 +50,21 @@ def _by_prefix(values: list[bytes], first: bool) -> dict[bytes, list[bytes]]:
             else:
                 found.setdefault(prefix, []).extend(members)
     return found
+
+
+def resolve_numbers(segments: Collection[bytes]) -> dict[bytes, bytes]:
+    """`tenant1` is `tenant*` beside several like it, or beside `tenant10`."""
+    general = {
+        segment: NUMBERED_NAME.sub(lambda m: m[0] if is_term(m[0]) else m[1] + ID, segment)
+        for segment in segments
+    }
+    counts = Counter(general.values())
+    return {
+        segment: name
+        for segment, name in general.items()
+        if name != segment
+        and (counts[name] >= 3 or name in general or name.replace(ID, STEM) in general)
+    }
 
 
 def resolve_stems(keys_by_segment: Mapping[bytes, int]) -> dict[bytes, bytes]:

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from statistics import median
 
-from cachectl.keyspace.affixes import resolve_stems, templates_for
+from cachectl.keyspace.affixes import resolve_numbers, resolve_stems, templates_for
 from cachectl.keyspace.kinds import Role, role_of
 from cachectl.keyspace.words import ID, OPEN, TEXT
 
@@ -47,6 +47,7 @@ def group(keys_by_shape: Mapping[bytes, int], *, final: bool) -> dict[bytes, byt
         siblings, depth = pending.pop()
         branches = _branches(siblings, depth)
         if final or len(branches) >= _LARGE_CROWD:
+            branches = _renamed(branches, resolve_numbers(branches), depth)
             stems = resolve_stems({name: branch.keys for name, branch in branches.items()})
             branches = _renamed(branches, stems, depth)
             branches = _renamed(branches, _fold(branches, depth, final), depth)

@@ -167,7 +167,7 @@ def _word(word: bytes) -> tuple[bytes, bool]:
     if word.isalpha():
         if not words.looks_random(word):
             return word, False
-    elif word.endswith(STEM) or words.is_term(word):
+    elif word.endswith(STEM) or words.is_term(word) or words.NUMBERED_NAME.fullmatch(word):
         return word, False
     elif numbered := _LETTERS_THEN_DIGITS.fullmatch(word):
         letters = numbered[1]

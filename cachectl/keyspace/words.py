@@ -15,6 +15,8 @@ EMAIL = re.compile(
 HOST = re.compile(
     rb"(?:[a-z0-9\xff-]+\.)+(?:com|net|org|io|co|dev|info|edu|gov|uk|de|fr|nl|jp|cn|ru|br|au|ca|eu)"
 )
+# `cache2` is a name. Only grouping can tell that `tenant2` is one of many.
+NUMBERED_NAME = re.compile(rb"(?<![0-9A-Za-z])([a-z]{2,12})\d(?![0-9A-Za-z])")
 URL = re.compile(rb"(?<![a-z])[a-z]++://.*?(?=:[a-z]+\Z|\Z)", re.DOTALL)
 # The first group must hold a digit or be a local prefix, to leave `feed::42` alone.
 IPV6 = re.compile(

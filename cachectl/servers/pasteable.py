@@ -5,17 +5,22 @@ from dataclasses import dataclass
 from cachectl.servers.address import Endpoint, RedisAddress
 from cachectl.text import shell
 
+_BLOOM_ON_POSTGRES = (("bloom", "build"), ("bloom", "verify"))
+
 
 @dataclass(frozen=True)
 class Pasteable:
     address: RedisAddress
     typed: bool = True  # otherwise the environment gives the address again
     config_path: str | None = None
+    dsn: str | None = None  # if it was typed
 
     def cachectl(self, *words: str, operand: str | None = None) -> str:
         """`operand` is a pattern, which goes after `--` if it could be taken for an option."""
         options = ["-u", str(self.address), *self._tls()] if self.typed else []
         options += ["--config", self.config_path] if self.config_path else []
+        if self.dsn and (words[0] == "follow" or words[:2] in _BLOOM_ON_POSTGRES):
+            options += ["--dsn", self.dsn]
         if operand is not None and operand.startswith("-"):
             return shell("cachectl", *words, *options, "--", operand)
         operands = [] if operand is None else [operand]

@@ -15,6 +15,9 @@ def breaches(runs: Sequence[Run], max_calls: int | None, max_p99_s: float | None
     found = []
     for run in runs:
         name = f"{run.scenario.name} with {run.strategy}"
+        if run.errors and (max_calls is not None or max_p99_s is not None):
+            # Or a pool that turns most callers away would pass more easily than one that copes.
+            found.append(f"{name}: {plural(run.errors.total(), 'request')} failed")
         if max_calls is not None and run.origin_calls > max_calls:
             found.append(f"{name}: {plural(run.origin_calls, 'origin call')}, over {max_calls:,}")
         if max_p99_s is not None and run.latency_ms["p99"] > max_p99_s * 1000:

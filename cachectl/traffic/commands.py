@@ -6,12 +6,14 @@ from enum import Enum, auto
 class Effect(Enum):
     READ = auto()  # of its first argument
     READ_ALL = auto()
+    READ_AND_CHANGE = auto()
     EXISTS = auto()
     LOOKUP = auto()  # counted by the server, but no read of the cache: TTL, and scanners' probes
     STORE = auto()
     STORE_PAIRS = auto()
     ADD = auto()  # a write that can take several commands, or that never overwrites
-    FORGET = auto()  # the keys may be gone after it
+    DELETE = auto()
+    SET_TTL = auto()
     FLUSH = auto()
     SCRIPT = auto()
     ECHO = auto()
@@ -19,17 +21,19 @@ class Effect(Enum):
 
 
 _NAMES = {
-    Effect.READ: "get getex getdel getrange getset getbit bitfield_ro hget hmget hgetall hkeys "
+    Effect.READ: "get getrange getbit bitfield_ro hget hmget hgetall hkeys "
     "hvals hexists hrandfield smembers sismember smismember srandmember lrange lindex zrange "
     "zrevrange zrangebyscore zrevrangebyscore zrangebylex zscore zmscore zrank zrevrank json.get",
     Effect.READ_ALL: "mget",
+    Effect.READ_AND_CHANGE: "getex getdel getset",
     Effect.EXISTS: "exists",
     Effect.LOOKUP: "type ttl pttl expiretime pexpiretime object strlen hlen llen scard zcard "
     "zcount xlen xrange xrevrange dump bitcount hscan sscan zscan hstrlen lpos",
     Effect.STORE: "set setex psetex json.set",
     Effect.STORE_PAIRS: "mset",
     Effect.ADD: "setnx msetnx hset hmset hsetnx hsetex sadd zadd rpush lpush incr incrby hincrby",
-    Effect.FORGET: "del unlink rename expire pexpire expireat pexpireat",
+    Effect.DELETE: "del unlink",
+    Effect.SET_TTL: "expire pexpire expireat pexpireat persist rename",
     Effect.FLUSH: "flushdb flushall swapdb",
     Effect.SCRIPT: "eval evalsha eval_ro evalsha_ro",
     Effect.ECHO: "echo",

@@ -1,14 +1,14 @@
 """Hit rates as a document and as JSON data."""
 
 from collections.abc import Iterator
-from dataclasses import asdict
+from dataclasses import asdict, astuple
 
 from cachectl.keyspace.masking import ShowKey
 from cachectl.report.model import Block, Code, Document, Heading, Paragraph, Table
 from cachectl.servers.address import Endpoint
 from cachectl.servers.pasteable import Pasteable
 from cachectl.traffic.flags import SETTING
-from cachectl.traffic.result import FamilyTraffic, Signs, Traffic
+from cachectl.traffic.result import FamilyTraffic, Traffic
 from cachectl.units import format_duration, format_percent, plural
 
 _MOST_FAMILIES = 25
@@ -96,9 +96,9 @@ def traffic_blocks(traffic: Traffic) -> Iterator[Block]:
     if len(read) > _MOST_FAMILIES:
         yield Paragraph(f"--format json lists {len(read) - _MOST_FAMILIES} more.", "quiet")
     signs = [
-        (each.family.pattern, *(f"{count:,}" for count in asdict(each.signs).values()))
+        (each.family.pattern, *(f"{count:,}" for count in astuple(each.signs)[:4]))
         for each in read[:_MOST_FAMILIES]
-        if each.family.kind == "cache" and each.signs and each.signs != Signs(each.signs.fills)
+        if each.family.kind == "cache" and each.signs and any(astuple(each.signs)[1:4])
     ]
     if signs:
         yield Table(("Family", "Fills", "Repeated fills", "Unfilled misses", "Overwrites"), signs)
@@ -112,7 +112,8 @@ def _checked(traffic: Traffic) -> str:
         return "It could not be checked against INFO."
     gaps = [f"{check.server_lookups:,} lookups where {check.seen_lookups:,} were seen"]
     gaps *= check.server_lookups != check.seen_lookups
-    if traffic.method == "exact" and check.server_misses != check.seen_misses:
+    allowed = 0 if traffic.method == "exact" else 0.01 * check.server_lookups
+    if abs(check.server_misses - check.seen_misses) > allowed:
         gaps.append(f"{check.server_misses:,} misses where {check.seen_misses:,} were seen")
     if not gaps:
         return "The totals match INFO."

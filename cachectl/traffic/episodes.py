@@ -1,6 +1,5 @@
 """Follows each missing key until it is filled, to tell how the application treats misses."""
 
-import random
 from dataclasses import dataclass
 
 from cachectl.traffic.tally import TrafficTally
@@ -40,11 +39,6 @@ class Episodes:
             episode = self._open[key] = _Episode(self.now_s)
         episode.misses += count
 
-    def unattributed(self, key: bytes, misses: float) -> None:
-        """Misses of other keys, for which `key` stands in a sample."""
-        if whole := int(misses + random.random()):
-            self._tally.sampled_misses[key] += whole
-
     def claim(self, key: bytes) -> None:
         """The library says that it missed. Redis called it a hit if the key held only a lease."""
         episode = self._open.get(key)
@@ -65,6 +59,9 @@ class Episodes:
             tally.fills[key] += 1
             if episode.fills > 1:
                 tally.repeated_fills[key] += 1
+                tally.shared_misses[key] -= 1
+            elif episode.misses > 1:
+                tally.shared_misses[key] += episode.misses - 1
             if self._replica:  # the primary saw this write with no miss before it
                 tally.overwrites[key] -= 1
         elif whole and not (explained or self._replica) and self.now_s - self.began_s >= _WARM_UP_S:

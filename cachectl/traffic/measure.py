@@ -179,10 +179,14 @@ def _observe(
         notes.append(
             "Hits inside cachectl.client processes are not seen; --method counters has them."
         )
+    total = seen.check.server_misses if seen.check and seen.all_checked and not exact else None
+    families = tally.families(seen.seconds, total)
+    if seen.check and not exact:
+        seen.check = replace(seen.check, seen_misses=sum(each.misses for each in families))
     return Traffic(
         "exact" if exact else "estimated",
         seen.seconds,
-        tally.families(seen.seconds),
+        families,
         check=seen.check,
         interrupted=interrupt.is_set(),
     )

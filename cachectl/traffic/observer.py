@@ -26,6 +26,7 @@ _CUT = "its output buffer filled, or the connection was lost"
 class Observation:
     seconds: float = 0.0
     check: Check | None = None
+    all_checked: bool = True
     early_ends: Counter[str] = field(default_factory=Counter)
 
 
@@ -125,6 +126,8 @@ class Observer:
             if check := tap.finish():
                 sums = zip(astuple(result.check or Check()), astuple(check), strict=True)
                 result.check = Check(*map(sum, sums))
+            else:
+                result.all_checked = False
         result.seconds += max(tap.stream.seconds for tap in taps)
         return reason, opened_at
 

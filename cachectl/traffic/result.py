@@ -7,6 +7,7 @@ from typing import Literal
 from cachectl.keyspace.families import Family
 
 Method = Literal["exact", "estimated", "counters", "info"]
+LEAST_OBSERVED_S = 2  # for the signs to mean something
 
 
 @dataclass(frozen=True)
@@ -17,6 +18,7 @@ class Signs:
     repeated_fills: int = 0  # those after the first, for one absence of one key
     unfilled_misses: int = 0
     overwrites: int = 0  # writes that no miss explains
+    shared_misses: int = 0  # that another caller's fill answered
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ The same connection carries `keymiss` events, each just before the line of its c
 """
 
 import codecs
+import math
 import re
 from collections.abc import Callable
 
@@ -39,7 +40,7 @@ class Stream:
         self._db = b"[%d " % db
         self._reader = hiredis.Reader()
         self._episodes = Episodes(tally, replica=replica)
-        self.guesser = None if exact else Guesser(self._episodes)
+        self.guesser = None if exact else Guesser(self._episodes, tally)
         self.markers: dict[bytes, Callable[[], None]] = {start: self._begin, end: self._end}
         self.counting = self.ended = False
         self.lookups = self.miss_events = self.commands = 0
@@ -86,6 +87,8 @@ class Stream:
             ):
                 note_read(parts[3])
                 if guesser:
+                    if parts[3] in guesser.ends_at_s:
+                        self._set_clock(line)
                     guesser.read(parts[3])
                 elif missed:
                     self._episodes.miss(parts[3])
@@ -109,8 +112,8 @@ class Stream:
 
     def _command(self, line: bytes, parts: list[bytes], effect: Effect) -> None:
         client, key = parts[0][_CLOCK_BYTES:], parts[3]
+        self._set_clock(line)
         if effect is Effect.ECHO and (action := self.markers.pop(key, None)):
-            self._set_clock(line)
             action()
         if not self.counting:
             return
@@ -126,9 +129,17 @@ class Stream:
             key = _arguments(line)[0]
         match effect:
             case Effect.READ | Effect.READ_ALL:
-                self._read([key] if effect is _READ else _arguments(line), client, parts[1])
+                self._read([key] if effect is _READ else _arguments(line), client)
+            case Effect.READ_AND_CHANGE:
+                self._read([key], client)
+                if self.guesser:
+                    self.guesser.set_ttl(key, None)
+                    if parts[1].lower() != b"getex":
+                        self.guesser.delete(key)
+                if parts[1].lower() == b"getset":
+                    self._write(key, False, None)
             case Effect.EXISTS:
-                self._read(_arguments(line), b"", parts[1])
+                self._read(_arguments(line), b"")
                 if len(self._just_checked) > 10_000:
                     self._just_checked.clear()
                 if not self._missed:
@@ -136,41 +147,46 @@ class Stream:
             case Effect.LOOKUP:
                 self.lookups += 1
             case Effect.STORE:
-                conditional = b'"nx"' in parts[4][-40:].lower()
-                self._write(key, not conditional, ttl_of(parts[1], parts[4]) if self.guesser else 0)
+                options = parts[4][-60:].lower().split(b'" "')[1:]
+                options = [option.rstrip(b'"') for option in options]
+                if b"get" in options and parts[1].lower() == b"set":
+                    self._read([key], client)
+                ttl_s = ttl_of(parts[1], parts[4]) if self.guesser else None
+                self._write(key, b"nx" not in options, ttl_s)
             case Effect.STORE_PAIRS:
                 for each in _arguments(line)[::2]:
-                    self._write(each, True, 0)
+                    self._write(each, True, math.inf)
             case Effect.ADD:
-                self._write(key, False, 0)
-            case Effect.FORGET if self.guesser:
-                deleted = parts[1].lower() in (b"del", b"unlink")
-                for each in _arguments(line) if deleted else [key]:
-                    self.guesser.forget(each, deleted=deleted)
+                self._write(key, False, None)
+            case Effect.DELETE if self.guesser:
+                for each in _arguments(line):
+                    self.guesser.delete(each)
+            case Effect.SET_TTL if self.guesser:
+                self.guesser.set_ttl(key, ttl_of(parts[1], parts[4]))
             case Effect.FLUSH if self.guesser:
-                self.guesser.forget(None, deleted=True)
+                self.guesser.forget_all()
             case Effect.SCRIPT:
                 self._script(line)
 
     def _leave_out(self, line: bytes, effect: Effect) -> None:
-        if effect in (Effect.READ, Effect.LOOKUP):
+        if effect in (Effect.READ, Effect.READ_AND_CHANGE, Effect.LOOKUP):
             self.lookups += 1
         elif effect in (Effect.READ_ALL, Effect.EXISTS):
             self.lookups += len(_arguments(line))
 
-    def _read(self, keys: list[bytes], client: bytes, command: bytes) -> None:
+    def _read(self, keys: list[bytes], client: bytes) -> None:
         if self._just_checked.pop(client, None) == keys[0] and not self._missed:
             self.lookups += 1  # EXISTS and then GET are one read
             keys = keys[1:]
         self._reads += keys
-        if self.guesser and command.lower() != b"getdel":
+        if self.guesser:
             for key in keys:
                 self.guesser.read(key)
-        elif not self.guesser:
+        else:
             for key in self._missed:
                 self._episodes.miss(key)
 
-    def _write(self, key: bytes, whole: bool, ttl_s: float) -> None:
+    def _write(self, key: bytes, whole: bool, ttl_s: float | None) -> None:
         explained = self.guesser.write(key, ttl_s) if self.guesser else False
         self._episodes.write(key, whole=whole, explained=explained)
 
@@ -185,6 +201,8 @@ class Stream:
 
     def _library_step(self, step: bytes, key: bytes) -> None:
         self._step = None
+        if self.guesser:  # its scripts write the key in ways that are not followed here
+            self.guesser.set_ttl(key, None)
         if step == b"acquire":
             if self.guesser and self.guesser.take_read(key):
                 self._episodes.miss(key)
@@ -193,5 +211,5 @@ class Stream:
             self._episodes.close(key)
         elif step in (b"commit", b"overwrite"):
             if self.guesser and step == b"overwrite":
-                self.guesser.write(key, 0)
+                self.guesser.write(key, None)
             self._episodes.write(key, whole=True, explained=True)

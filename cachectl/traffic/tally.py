@@ -14,8 +14,9 @@ from cachectl.traffic.result import FamilyTraffic, Signs
 _FLUSH_KEYS = 30_000
 _BATCH = 1000
 _TOP_KEPT, _TOP_SHOWN = 50, 5
-_SIGNS = ("fills", "repeated_fills", "unfilled_misses", "overwrites")
-_EVENTS = ("reads", "misses", "sampled_misses", *_SIGNS)
+_SIGNS = ("fills", "repeated_fills", "unfilled_misses", "overwrites", "shared_misses")
+_ESTIMATES = ("sampled_misses", "guessed_misses", "doubtful_hits")
+_EVENTS = ("reads", "misses", *_ESTIMATES, *_SIGNS)
 
 
 @dataclass
@@ -43,11 +44,16 @@ class TrafficTally:
     def __init__(self, declared: Sequence[DeclaredFamily] = ()) -> None:
         self.reads: Counter[bytes] = Counter()
         self.misses: Counter[bytes] = Counter()
-        self.sampled_misses: Counter[bytes] = Counter()
+        self.sampled_misses: Counter[bytes] = Counter()  # of keys that a probed one stands for
+        self.guessed_misses: Counter[bytes] = (
+            Counter()
+        )  # of the misses, those known only by a write
+        self.doubtful_hits: Counter[bytes] = Counter()  # reads of a key that was deleted unprobed
         self.fills: Counter[bytes] = Counter()
         self.repeated_fills: Counter[bytes] = Counter()
         self.unfilled_misses: Counter[bytes] = Counter()
         self.overwrites: Counter[bytes] = Counter()
+        self.shared_misses: Counter[bytes] = Counter()
         self._index = FamilyIndex(declared)
         self._rows: dict[int, _Row] = defaultdict(_Row)
 
@@ -88,18 +94,40 @@ class TrafficTally:
             rows[target].absorb(self._rows[slot])
         return rows
 
-    def families(self, seconds: float) -> tuple[FamilyTraffic, ...]:
-        """So far, without cachectl's own keys."""
+    def families(
+        self, seconds: float, server_misses: int | None = None
+    ) -> tuple[FamilyTraffic, ...]:
+        """So far, without cachectl's own keys. `server_misses` corrects an estimate's guesses."""
         self._flush()
         index = copy.copy(self._index)  # the final grouping is no basis for further keys
         rows, families = self._regrouped(index, final=True), index.families()
+        if server_misses is not None:
+            _reconcile([(families[slot], row.totals) for slot, row in rows.items()], server_misses)
         found = (_traffic(families[slot], row, seconds) for slot, row in rows.items() if row.keys)
         theirs = (each for each in found if each.family.role is not Role.OWN)
         return tuple(sorted(theirs, key=lambda each: (-each.reads, each.family.pattern)))
 
 
+def _reconcile(families: list[tuple[Family, Counter[str]]], server_misses: int) -> None:
+    """INFO gives the total of misses, which says how many of the guesses can be right."""
+    excess = sum(t["misses"] + t["sampled_misses"] for _, t in families) - server_misses
+    # A read and then a write is what state does all day, so those guesses go first.
+    for cache in (False, True):
+        group = [totals for family, totals in families if (family.kind == "cache") == cache]
+        guessed = sum(totals["guessed_misses"] for totals in group)
+        share = min(max(excess, 0) / guessed, 1) if guessed else 0
+        for totals in group:
+            wrong = round(share * totals["guessed_misses"])
+            totals.update(misses=-wrong, fills=-wrong, overwrites=wrong)
+            totals["repeated_fills"] -= round(share * totals["repeated_fills"])
+            excess -= wrong
+    if doubtful := sum(totals["doubtful_hits"] for _, totals in families):
+        for _, totals in families:
+            totals["misses"] += round(min(max(-excess, 0) / doubtful, 1) * totals["doubtful_hits"])
+
+
 def _traffic(family: Family, row: _Row, seconds: float) -> FamilyTraffic:
-    reads, misses, sampled, *signs = (max(row.totals[event], 0) for event in _EVENTS)
+    reads, misses, sampled, _, _, *signs = (max(row.totals[event], 0) for event in _EVENTS)
     return FamilyTraffic(
         family,
         reads,

@@ -68,7 +68,9 @@ class Tap:
         # defence. So find out first that it is allowed; MONITOR must come before it.
         channel = f"__keyevent@{node.address.db}__:keymiss"
         if isinstance(reply := link.attempt("SUBSCRIBE", channel), Refusal):
-            raise NotAllowed(f"{reply.reason('SUBSCRIBE')} to {channel}, which keeps MONITOR safe")
+            denied = f"the ACL denies its channel (grant &{channel})"
+            why = denied if "channel" in str(reply) else reply.reason("SUBSCRIBE")
+            raise NotAllowed(f"it is safe only with SUBSCRIBE, and {why}")
         link.send(pack("UNSUBSCRIBE"))
         while isinstance(reply := link.read(1)[0], list) and reply[0] == b"message":
             pass

@@ -1,7 +1,9 @@
 import itertools
+import shlex
 import tomllib
 from xml.etree import ElementTree
 
+import psycopg
 import pytest
 
 from cachectl.checklist.gate import all_gates
@@ -113,15 +115,43 @@ def test_traffic_of_any_language(sandbox, cachectl):
         key = f"hot:{next(turns)}"
         client.mget(key, key)
         fill(client, [key, key, "edit:1"], ex=900)
-        client.get("edit:1")
+
+    def careful():
+        key = f"shared:{next(turns)}"
+        client.mget(key, key)
+        client.set(key, 1, ex=900)
 
     for step, expected in (
-        (CacheAside(client), ["pass", "fail", "pass"]),
+        (CacheAside(client), ["unknown", "fail", "pass"]),
         (careless, ["fail", "pass", "fail"]),
+        (careful, ["pass"] * 3),
     ):
         with Load(step, pause_s=0.005):
             found = statuses(cachectl(*command, "--observe", 3, "-y"))
         assert [found[gate] for gate in gates] == expected
+
+
+def test_the_outbox_fix_uses_the_real_key_and_a_wrong_template_is_noticed(
+    server, postgres, cachectl, tmp_path, monkeypatch
+):
+    with psycopg.connect(postgres.dsn, autocommit=True) as db:
+        db.execute("CREATE DATABASE outbox_fix")
+    with psycopg.connect(dsn := postgres.dsn_for("outbox_fix")) as db:
+        db.execute('CREATE TABLE "Orders" (order_no int PRIMARY KEY)')
+    fill(server.client(), ["order:1", "page:1"], ex=900)
+    (tmp_path / "cachectl.toml").write_text("critical_tables = ['\"Orders\"']")
+
+    def gate():
+        options = ("--dsn", dsn, "--gate", "outbox-invalidation", "--format", "json")
+        return cachectl("checklist", "-u", server.url, *options).json["gates"][0]
+
+    fix = shlex.split(gate()["fix"])
+    assert "order:{order_no}" in fix
+    monkeypatch.setenv("PGPASSWORD", postgres.password)
+    assert cachectl(*fix[1:], "--yes").code == 0
+    assert "warn" not in [each["status"] for each in gate()["evidence"]]
+    server.client().delete("order:1")
+    assert "warn" in [each["status"] for each in gate()["evidence"]]
 
 
 def test_a_live_exporter_is_telemetry(server, cachectl, tmp_path):

@@ -70,7 +70,7 @@ def test_a_decorated_function_returns_its_dataclass_and_can_be_evicted(open_sync
     assert (get_user.__name__, get_user.__doc__) == ("get_user", "Finds a user.")
     assert list(cache.stats().families) == ["user:*:*"]
     with pytest.raises(TypeError, match="missing the argument 'id'"):
-        get_user.invalidate(7)
+        get_user.invalidate(names)
 
 
 def test_methods_and_late_annotations(open_sync):

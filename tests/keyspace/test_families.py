@@ -87,6 +87,12 @@ def test_a_few_user_names_fold_but_one_users_parts_do_not():
     assert patterns(f"user:1:{part}" for part in parts) == {f"user:*:{part}" for part in parts}
 
 
+def test_a_digit_in_a_prefix_is_a_name_until_there_are_many():
+    keys = [f"{prefix}:{n}" for prefix in ("hot", "hot2", "db1", "db2") for n in range(9)]
+    keys += [f"shard{shard}:{n}" for shard in range(5) for n in range(9)]
+    assert patterns(keys) == {"hot:*", "hot2:*", "db1:*", "db2:*", "shard*"}
+
+
 def test_state_is_not_swallowed_by_a_crowd():
     names = Names(7)
     keys = [f"cache:{names.words('-')}" for _ in range(5000)] + ["cache:lock:1"]

@@ -50,7 +50,8 @@ def test_cold(stampede, server, tmp_path):
 
 def test_a_small_pool_queues_and_times_out(stampede):
     options = ("--scenario", "cold", "--strategy", "naive", "--origin-pool", 2)
-    (run,) = stampede(*options, "--origin-latency", "2s", "--origin-timeout", "200ms").values()
+    slow = ("--origin-latency", "2s", "--origin-timeout", "200ms", "--max-origin-calls", 50)
+    (run,) = stampede(*options, *slow, code=1).values()
     assert (run["origin_calls"], run["errors_by_type"]) == (2, {"OriginTimeout": 198})
 
 

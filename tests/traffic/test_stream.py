@@ -28,7 +28,7 @@ def miss(key, *words, **where):
     return event + line(*(words or ("GET", key)), **where)
 
 
-def analyse(*lines, exact=True, piece=None):
+def analyse(*lines, exact=True, piece=None, server_misses=None):
     tally = TrafficTally()
     stream = Stream(tally, 0, b"start", b"end", exact=exact, replica=False)
     pieces = [
@@ -42,7 +42,7 @@ def analyse(*lines, exact=True, piece=None):
     for each in [data[at : at + piece] for at in range(0, len(data), piece)] if piece else pieces:
         stream.feed(each)
     stream.finish()
-    return {each.family.pattern: each for each in tally.families(9)}
+    return {each.family.pattern: each for each in tally.families(9, server_misses)}
 
 
 def counts(*lines, **options):
@@ -71,7 +71,9 @@ def test_what_counts_as_a_read():
         line("GET", "e:1"),
         miss("e:2", "EXISTS", "e:2"),
         line("PING"),
-    ) == {"a:*": (3, 0), "b:*": (0, 1), "h:*": (1, 0), "e:*": (1, 1)}
+        miss("s:1", "SET", "s:1", "v", "GET"),
+        line("SET", "s:2", "get"),
+    ) == {"s:*": (0, 1), "a:*": (3, 0), "b:*": (0, 1), "h:*": (1, 0), "e:*": (1, 1)}
 
 
 def test_signs():
@@ -116,6 +118,36 @@ def test_an_estimate_takes_a_rewrite_of_a_live_key_for_a_hit():
     cycle = [line("GET", "s:1"), line("SET", "s:1", "v", "EX", 600)]
     assert counts(*cycle * 10, exact=False) == {"s:*": (9, 1)}
     assert counts(*[*cycle, line("DEL", "s:1")] * 10, exact=False) == {"s:*": (0, 10)}
+
+
+def test_an_estimate_follows_deletes_and_short_ttls():
+    refill = [line("LRANGE", "l:1", 0, 9), line("DEL", "l:1"), line("RPUSH", "l:1", "v")]
+    counter = [line("GET", "n:1"), line("INCR", "n:1")] * 10
+    brief = [
+        each
+        for at in range(1, 8)
+        for each in (
+            line("GET", "t:1", at=at),
+            line("SET", "t:1", "v", "PX", 300, at=at + 0.1),
+            line("GET", "t:1", at=at + 0.2),
+        )
+    ]
+    lines = (*refill, *counter, *brief)
+    assert counts(*lines, exact=False) == {"l:*": (0, 1), "n:*": (9, 1), "t:*": (7, 7)}
+    assert analyse(*lines, exact=False)["t:*"].signs.repeated_fills == 0
+
+
+def test_the_servers_total_corrects_an_estimates_guesses():
+    def after_read(template, *write):
+        keys = [template % number for number in range(10)]
+        return [each for k in keys for each in (line("GET", k), line(write[0], k, *write[1:]))]
+
+    rewrites = after_read("sess:%d", "SET", "v") + after_read("page:%d", "SET", "v")
+    assert counts(*rewrites, exact=False, server_misses=10) == {
+        "sess:*": (10, 0),
+        "page:*": (0, 10),
+    }
+    assert counts(*after_read("a:%d", "DEL"), exact=False, server_misses=4) == {"a:*": (6, 4)}
 
 
 def test_memory_is_bounded_and_the_hottest_key_is_still_found():

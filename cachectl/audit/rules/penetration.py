@@ -1,10 +1,15 @@
 from cachectl import units
-from cachectl.audit.rule import Finding, Limits, Rule, Threshold, Verdicts
+from cachectl.audit.rule import Finding, Limits, Rule, Threshold, Unchecked, Verdicts
 from cachectl.audit.snapshot import Snapshot
+from cachectl.traffic.result import LEAST_OBSERVED_S
 from cachectl.units import plural
 
 
 def check(snapshot: Snapshot, limits: Limits) -> Verdicts:
+    if snapshot.observed and snapshot.observed.seconds < LEAST_OBSERVED_S:
+        yield Unchecked(
+            f"a miss must be watched for longer; observe at least {LEAST_OBSERVED_S + 1}s"
+        )
     # A miss that a Bloom guard turned away is never filled, and reaches no database.
     guarded = [
         pattern

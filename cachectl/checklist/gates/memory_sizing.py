@@ -19,7 +19,9 @@ def judge(evidence: Evidence) -> Iterator[Verdict]:
         if not ram:
             yield Verdict("unknown", "server", "The server does not say how much RAM it has.")
         elif node.limit_bytes:
-            needed = node.limit_bytes * HEADROOM + node.info.number("repl_backlog_size")
+            # The headroom allows for a replication backlog of up to a tenth of the limit.
+            backlog = max(node.info.number("repl_backlog_size") - node.limit_bytes / 10, 0)
+            needed = node.limit_bytes * HEADROOM + backlog
             reason = (
                 f"A limit of {format_size(node.limit_bytes)} needs {format_size(needed)} of RAM, "
                 f"and there is {format_size(ram)}."

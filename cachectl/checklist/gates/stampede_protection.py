@@ -5,6 +5,8 @@ from cachectl.checklist.gate import Gate
 from cachectl.checklist.gather import PROBE_PROCESSES
 from cachectl.units import plural
 
+_ENOUGH_SHARED = 5
+
 
 def judge(evidence: Evidence) -> Iterator[Verdict]:
     cold = evidence.probes.get("cold")
@@ -25,7 +27,10 @@ def judge(evidence: Evidence) -> Iterator[Verdict]:
         lambda s: s.lock, "", "each process loads a cold key for itself", "lock=True", "warn"
     )
     yield from evidence.findings("traffic", "stampede")
-    yield from evidence.quiet_traffic("hardly any was repeated")
+    # Callers that never meet at a missing key show nothing about what happens when they do.
+    shared = sum(signs.shared_misses for _, signs in evidence.snapshot.signs())
+    if shared >= _ENOUGH_SHARED:
+        yield from evidence.quiet_traffic(f"{shared:,} more callers waited and did not load")
 
 
 GATE = Gate(
