@@ -1,14 +1,14 @@
 """One named filter on a deployment: read it, look values up, add to it, drop it."""
 
 import hashlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from cachectl.bloom import protocol
 from cachectl.bloom.layout import HEADER_BYTES, PREFIX, Filter, FilterKeys
 from cachectl.bloom.protocol import Argument, Generations
 from cachectl.errors import CannotFinish, UsageError, did_you_mean
-from cachectl.servers.link import Link, Refusal
+from cachectl.servers.link import Link, Refusal, pack
 from cachectl.servers.throttle import Throttle
 from cachectl.servers.topology import Deployment
 
@@ -31,10 +31,29 @@ class FilterStore:
 
     def step(self, name: str, *arguments: Argument, link: Link | None = None) -> Any:
         """Run a step of filter.lua."""
-        link, live = link or self.node.link, self.keys.live
+        link, call = link or self.node.link, self._call(name, arguments)
+        link.send(pack("EVALSHA", _SHA, *call))
+        return self._outcome(link, call)
+
+    def _steps(self, name: str, each_arguments: Iterable[Sequence[Argument]]) -> bool:
+        """Whether all succeeded. Each is prepared while the server runs the one before."""
+        link, running = self.node.link, None
+        for arguments in each_arguments:
+            call = self._call(name, arguments)
+            packed = pack("EVALSHA", _SHA, *call)
+            if running and not self._outcome(link, running):
+                return False
+            link.send(packed)
+            running = call
+        return running is None or bool(self._outcome(link, running))
+
+    def _call(self, name: str, arguments: Sequence[Argument]) -> tuple[Argument, ...]:
+        live = self.keys.live
         keys = [live, self.keys.draft, *([live + b":a", live + b":b"] if name == "upload" else [])]
-        call = (len(keys), *keys, f"cachectl:{name}", *arguments)
-        command, reply = "EVALSHA", link.attempt("EVALSHA", _SHA, *call)
+        return (len(keys), *keys, f"cachectl:{name}", *arguments)
+
+    def _outcome(self, link: Link, call: tuple[Argument, ...]) -> Any:
+        command, (reply,) = "EVALSHA", link.read(1)
         if isinstance(reply, Refusal) and reply.code == "NOSCRIPT":
             command, reply = "EVAL", link.attempt("EVAL", protocol.SCRIPT, *call)
         if isinstance(reply, Refusal) and "OOM " in str(reply):
@@ -90,7 +109,7 @@ class FilterStore:
                 {generation: values[share] for generation, values in spelled.items()}
                 for share in protocol.chunks(most, seen.usable)
             )
-            if all(self.step("add", *protocol.add_arguments(seen, share)) for share in shares):
+            if self._steps("add", (protocol.add_arguments(seen, share) for share in shares)):
                 return seen
             seen = self.read()
         raise CannotFinish(f"the filter '{self.keys.name}' keeps being replaced")

@@ -19,7 +19,7 @@ from cachectl.bloom.store import FilterStore
 from cachectl.bloom.values import KIND_NAMES
 from cachectl.cli.command import Exit
 from cachectl.cli.invocation import Invocation
-from cachectl.cli.postgres_options import dsn_of, pasteable
+from cachectl.cli.postgres_options import dsn_of
 from cachectl.errors import UsageError
 from cachectl.follow.handover import handover, keeper_of, visible_setup
 from cachectl.report.model import Block, Document, Paragraph
@@ -135,7 +135,7 @@ def _report(
     run: Invocation, store: FilterStore, built: building.Built, title: str, *notes: Block
 ) -> None:
     health = health_of(store)
-    paste = partial(pasteable, run)
+    paste = run.pasteable.cachectl
     data = document.health_data(health) | document.filter_data(built.filter)
     run.emit(
         data | {"measured_error_rate": built.measured_error_rate},
@@ -229,7 +229,7 @@ def verify(
         examples = f", such as {', '.join(verdict.examples)}" if verdict.examples else ""
         text = f"The filter {name} lacks {verdict.missing:,} of the {count} rows of {origin}"
         outcome = Paragraph(f"{text}{examples}. Build it again.", "critical")
-    blocks = [outcome, *document.keeper_blocks(health, partial(pasteable, run))]
+    blocks = [outcome, *document.keeper_blocks(health, run.pasteable.cachectl)]
     data = {"name": name, "rows": verdict.rows, "missing": verdict.missing}
     run.emit(data | {"kept_current_by": health.keeper}, lambda: Document("", blocks))
     return Exit.GATE_FAILED if verdict.missing else Exit.DONE

@@ -31,11 +31,3 @@ def dsn_of(run: "Invocation") -> str:
     if run.option("dsn") == "":
         raise UsageError("--dsn is empty", "Is the variable that should hold the address set?")
     return run.option("dsn") or os.environ.get("DATABASE_URL") or run.config.dsn or ""
-
-
-def pasteable(run: "Invocation", *words: str) -> str:
-    """A cachectl command line that reaches both of this run's servers, with no password."""
-    from cachectl.servers.postgres import without_password
-
-    typed = run.option("dsn")
-    return run.pasteable.cachectl(*words, *(["--dsn", without_password(typed)] if typed else []))

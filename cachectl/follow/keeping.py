@@ -31,8 +31,8 @@ def apply(
     """Add the rows' keys. With a fresh `capture`, also spoil what does not match, or lease it."""
     owner = bytes.fromhex(kept.owner)
     # A row that lacks a column dates from a change to it, which `capture` accounts for.
-    ids = [[row.get(column) for column in kept.columns] for row in rows]
-    ids = [parts for parts in ids if None not in parts]
+    columns = ([row.get(column) for row in rows] for column in kept.columns)
+    ids = [parts for parts in zip(*columns, strict=True) if None not in parts]
 
     def spell_for(generation: Filter) -> list[bytes]:
         if generation.owner != owner:

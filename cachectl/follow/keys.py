@@ -68,6 +68,10 @@ class Template:
 
     def heads(self, row: Row, kinds: Kinds) -> list[str]:
         """The keys, or with a glob their beginnings. Empty if the row lacks a column."""
+        if len(self.columns) == 1 and (column := self.columns[0]) in row:  # the usual case, faster
+            before, after = self.literals
+            forms = _spellings(row[column], kinds.get(column, "t"), self.separators[0])
+            return [before + form + after for form in forms]
         heads = [self.literals[0]]
         for index, column in enumerate(self.columns):
             if column not in row:

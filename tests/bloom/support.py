@@ -8,6 +8,7 @@ import psycopg
 import redis
 from psycopg import sql
 
+from cachectl.bloom import build
 from cachectl.bloom.health import health_of
 from cachectl.bloom.layout import FilterKeys
 from cachectl.bloom.store import FilterStore
@@ -99,6 +100,11 @@ class Shop(contextlib.ExitStack):
     def waiting_for_a_lock(self):
         query = "SELECT 1 FROM pg_stat_activity WHERE datname = %s AND wait_event_type = 'Lock'"
         return self.sql(query, self.name)
+
+
+def after_the_scan(monkeypatch, action):
+    scan = build.fill
+    monkeypatch.setattr(build, "fill", lambda *arguments: (scan(*arguments), action())[0])
 
 
 def blocks(page, language):

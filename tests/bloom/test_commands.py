@@ -4,22 +4,17 @@ import subprocess
 
 import pytest
 
-from cachectl.bloom import build, draft
+from cachectl.bloom import draft
 from cachectl.bloom.draft import put_values
 from cachectl.bloom.health import list_filters
 from cachectl.bloom.layout import FilterKeys
 from cachectl.bloom.store import FilterStore
 from cachectl.sandbox.processes import free_port, wait_until
 from cachectl.sandbox.proxy import FaultProxy
-from tests.bloom.support import DRAFT, KEY, STRANGER, granted, limited_url
+from tests.bloom.support import DRAFT, KEY, STRANGER, after_the_scan, granted, limited_url
 from tests.support import fill, finish, numbered, spawn
 
 OWN_KEYS = {KEY.encode(), b"cachectl:blooms"}
-
-
-def after_the_scan(monkeypatch, action):
-    scan = build.fill
-    monkeypatch.setattr(build, "fill", lambda *arguments: (scan(*arguments), action())[0])
 
 
 def held_build(shop):

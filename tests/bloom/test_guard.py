@@ -8,8 +8,7 @@ from cachectl.bloom.draft import put_values
 from cachectl.client import AsyncCache, BloomGuard, Cache, CacheUsageError, InvalidationFailed
 from cachectl.sandbox.processes import wait_until
 from cachectl.sandbox.proxy import FaultProxy
-from tests.bloom.support import KEY, STRANGER, blocks, granted, limited_url
-from tests.bloom.test_commands import after_the_scan
+from tests.bloom.support import KEY, STRANGER, after_the_scan, blocks, granted, limited_url
 from tests.client.support import CALM, OnALoop, never
 from tests.support import calls
 

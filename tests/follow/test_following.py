@@ -7,8 +7,7 @@ from cachectl.follow import follower as following
 from cachectl.follow.evictor import Evictor
 from cachectl.follow.status import read_status
 from cachectl.sandbox.processes import wait_until
-from tests.bloom.support import KEY, STRANGER, Shop
-from tests.bloom.test_commands import after_the_scan
+from tests.bloom.support import KEY, STRANGER, Shop, after_the_scan
 from tests.client.support import CALM
 from tests.follow.support import Stepped, backlog, cache, cached, install
 

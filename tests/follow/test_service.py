@@ -13,7 +13,7 @@ import psycopg
 from cachectl.client import BloomGuard, Cache
 from cachectl.sandbox.processes import free_port, wait_until
 from cachectl.sandbox.proxy import FaultProxy
-from tests.bloom.support import granted, limited_url
+from tests.bloom.support import after_the_scan, granted, limited_url
 from tests.client.support import CALM, start
 from tests.follow.support import PATIENT, await_health, backlog, cache, cached, install, launch
 from tests.support import finish
@@ -131,7 +131,7 @@ def test_the_listed_grants_are_enough(shop, server):
 LEASE_S = 1
 
 
-def test_the_promise_holds_under_faults(shop, server):
+def test_the_promise_holds_under_faults(shop, server, monkeypatch):
     """No row older than the lease is ever absent, and no key stays stale."""
     shop.use(server)
     install(shop, "--bloom", "users", "--evict", "user:{id}")
@@ -160,12 +160,15 @@ def test_the_promise_holds_under_faults(shop, server):
         return app.get_or_load(f"user:{id}", lambda: db.execute(query, [id]).fetchone()[0], 3600)
 
     def passing(ids):
-        passed = []
-        keys = [f"probe:{id}" for id in ids]
+        # Keys of this thread's own, or it could share another's load and never see its loader run.
+        passed, id_of = [], {f"probe:{threading.get_ident()}:{id}": id for id in ids}
         app.get_or_load_many(
-            keys, lambda keys: passed.extend(keys) or {}, 60, guard=lambda key: guard.id(key[6:])
+            id_of,
+            lambda keys: passed.extend(keys) or {},
+            60,
+            guard=lambda key: guard.id(id_of[key]),
         )
-        return {int(key[6:]) for key in passed}
+        return {id_of[key] for key in passed}
 
     def read():
         rng, checked = random.Random(0), 0
@@ -182,14 +185,18 @@ def test_the_promise_holds_under_faults(shop, server):
     def follow():
         return launch(shop, "--lease", LEASE_S, stderr=subprocess.DEVNULL)
 
-    def await_trust(after):
-        """The filter vouches for rows committed since the fault, and turns strangers away."""
+    def await_writes():
         count = len(commits)
         wait_until(lambda: len(commits) > count + 30, "writes", 90)
-        written = time.monotonic()
+
+    def await_trust(after):
+        """The filter vouches for rows committed since the fault, and turns strangers away."""
+        await_writes()
+        ids, written = {id for id, _ in list(commits)}, time.monotonic()
         wait_until(
             lambda: time.monotonic() > written + LEASE_S and not passing([-1]), f"trust {after}", 90
         )
+        assert passing(ids) == ids
 
     def kill_the_follower():
         followers[-1].kill()
@@ -205,6 +212,7 @@ def test_the_promise_holds_under_faults(shop, server):
     def rebuild():
         assert shop.build("--capacity", rng.randrange(50_000, 90_000))["rows"] > 100
 
+    after_the_scan(monkeypatch, await_writes)
     followers, rng = [follow()], random.Random(7)
     workers = [start(read), *(start(write, seed) for seed in (1, 2, 3))]
     try:

@@ -1,5 +1,4 @@
 from collections.abc import Sequence
-from functools import partial
 from typing import TYPE_CHECKING
 
 import click
@@ -7,7 +6,7 @@ import click
 from cachectl.cli import options
 from cachectl.cli.command import Exit, Group
 from cachectl.cli.options import F
-from cachectl.cli.postgres_options import both_servers, dsn_of, pasteable
+from cachectl.cli.postgres_options import both_servers, dsn_of
 from cachectl.errors import CachectlError, UsageError
 
 if TYPE_CHECKING:
@@ -108,7 +107,7 @@ def install(
             ended = [f for f in plan.before.filters if f.name not in names] if plan.before else []
             if ended and (why := _release(run, found, ended, last=False)):
                 click.echo(f"A lease was left to end by itself: {why}", err=True)
-            paste = partial(pasteable, run)
+            paste = run.pasteable.cachectl
             run.emit(data, lambda: document.installed(plan.after, found.led, paste))
     return Exit.DONE
 
