@@ -29,7 +29,8 @@ def lines_of(raw: bytes) -> list[str]:
     except UnicodeDecodeError as error:
         line = raw.count(b"\n", 0, error.start) + 1
         raise UsageError(f"line {line} of the input is not UTF-8") from error
-    lines = (line.removesuffix("\r") for line in text.split("\n"))
+    # Files that were joined end to end have a BOM each.
+    lines = (line.removeprefix("\ufeff") for line in text.replace("\r", "\n").split("\n"))
     return [line for line in lines if line.strip()]
 
 

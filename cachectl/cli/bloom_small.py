@@ -9,7 +9,7 @@ from cachectl.bloom.layout import FilterKeys
 from cachectl.bloom.sizing import shape_for
 from cachectl.bloom.store import FilterStore, indexed_names
 from cachectl.cli.invocation import Invocation
-from cachectl.errors import did_you_mean
+from cachectl.errors import UsageError, did_you_mean
 from cachectl.report.model import Document, Paragraph
 from cachectl.servers.throttle import Throttle
 from cachectl.text import printable
@@ -17,6 +17,8 @@ from cachectl.units import plural
 
 
 def _typed(values: Sequence[str]) -> list[str]:
+    if "-" in values and sys.stdin is None:
+        raise UsageError("'-' reads values from standard input, which is closed")
     piped = answers.lines_of(sys.stdin.buffer.read()) if "-" in values else []
     return [each for value in values for each in (piped if value == "-" else [value])]
 

@@ -24,7 +24,8 @@ class Storage:
     files: dict[int, int]  # by the oid of each member
     triggers: dict[int, str]
     columns: dict[int, str]
-    whole: bool  # whether it has every followed column
+    numbers: dict[str, int]  # of the followed columns
+    whole: bool  # whether every followed column is being recorded
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,8 @@ def trigger_problem(followed: Followed, table: Table | None, setup: Setup) -> st
         return "the table was dropped or renamed; run follow uninstall, and install anew"
     if setup.outbox_file is None:
         return f"the outbox was dropped; {_REINSTALL}"
+    if not followed.recording:
+        return f"the role that installed the triggers may not write to the outbox; {_REINSTALL}"
     if why := unfollowable(table):
         return why
     needed = [(table.members[0], followed.truncate_trigger)]
@@ -83,7 +86,8 @@ def storage(followed: Followed, table: Table, setup: Setup) -> Storage:
             for member in table.members
         },
         {column.number: column.version for column in table.columns},
-        not missing_columns(followed.columns, table),
+        {column.name: column.number for column in table.columns if column.name in followed.columns},
+        followed.recording and not missing_columns(followed.columns, table),
     )
 
 
@@ -93,7 +97,15 @@ def capture(followed: Followed, kept: KeptFilter, table: Table | None, setup: Se
         return NO_CAPTURE
     now = storage(followed, table, setup)
     columns = [table.column(name) for name in kept.columns]
-    facts = (kept.epoch, setup.started, now.outbox_file, now.files, now.triggers, columns)
+    facts = (
+        kept.epoch,
+        setup.started,
+        setup.grants,
+        now.outbox_file,
+        now.files,
+        now.triggers,
+        columns,
+    )
     digest = hashlib.sha256(msgspec.json.encode(facts)).digest()
     return bytes.fromhex(kept.owner) + digest[: len(NO_CAPTURE) - OWNER_BYTES]
 
@@ -107,7 +119,9 @@ def change(old: Storage, new: Storage) -> Change | None:
     if any(new.triggers[oid] != version for oid, version in old.triggers.items()):
         return Change("its triggers were changed", True)
     if new.whole and not old.whole:
-        return Change("it has every followed column again", True)
+        return Change("every followed column is recorded again", True)
+    if any(new.numbers.get(name, number) != number for name, number in old.numbers.items()):
+        return Change("a followed column was replaced", True)
     if any(new.files[oid] != file for oid, file in old.files.items()):
         altered = any(new.columns.get(number, text) != text for number, text in old.columns.items())
         # A partition has no TRUNCATE trigger of its own.

@@ -73,6 +73,13 @@ def make_plan(db: Connection, request: Request, built: Callable[[str], Filter | 
     needed.update(name for each in filters.values() for name in each.columns)
     if len(needed) > _MOST_COLUMNS:
         raise UsageError(f"at most {_MOST_COLUMNS} columns of a table can be followed")
+    encoding = db.info.parameter_status("server_encoding") or ""
+    texts = [name for name in sorted(needed) if keys.kinds_of(table).get(name) in ("t", "c")]
+    if texts and not encoding.startswith(("UTF8", "LATIN")):
+        raise UsageError(
+            f"'{texts[0]}' cannot be followed in a {encoding} database",
+            "One value with no UTF-8 spelling would stop the follower. Use integers or uuids.",
+        )
     after = replace(
         kept,
         evict=tuple(dict.fromkeys(template.text for template in templates)),

@@ -2,13 +2,23 @@
 DO {quote}
 DECLARE
   lagging record;
+  part regclass;
+  give_up_at timestamptz;
 BEGIN
   -- Waits for the follower's batch, and for any other install.
   SET LOCAL lock_timeout = '15s';
   PERFORM pg_advisory_xact_lock({lock});
   -- The table's writers queue behind this, so the wait is short.
   SET LOCAL lock_timeout = {lock_timeout};
-  LOCK {table} IN SHARE ROW EXCLUSIVE MODE;
+  give_up_at := clock_timestamp() + {lock_timeout};
+  LOCK ONLY {table} IN SHARE ROW EXCLUSIVE MODE;
+  -- The timeout is for each lock, so partitions share what is left of it.
+  FOR part IN SELECT relid FROM pg_partition_tree({label}) LOOP
+    PERFORM set_config('lock_timeout', greatest(1, ceil(1000 *
+      extract(epoch FROM give_up_at - clock_timestamp())))::text, true);
+    EXECUTE format('LOCK ONLY %s IN SHARE ROW EXCLUSIVE MODE', part);
+  END LOOP;
+  SET LOCAL lock_timeout = {lock_timeout};
 
   IF to_regclass('cachectl.state') IS NULL THEN
     CREATE SCHEMA IF NOT EXISTS cachectl;
@@ -78,12 +88,21 @@ BEGIN
         END LOOP;
       END;
     END IF;
-    IF {wanted}to_regclass('cachectl.outbox') IS NOT NULL THEN
-      INSERT INTO cachectl.outbox (table_id, before, after)
-      VALUES ({id}, nullif(was, becomes), becomes);
+    -- With no outbox that it can write to, the application's write goes on.
+    IF {wanted}has_schema_privilege('cachectl', 'USAGE') THEN
+      IF has_table_privilege(to_regclass('cachectl.outbox'), 'INSERT') THEN
+        INSERT INTO cachectl.outbox (table_id, before, after)
+        VALUES ({id}, nullif(was, becomes), becomes);
+      END IF;
     END IF;
     RETURN NULL;
   END {inner_quote};
+  IF NOT (SELECT has_schema_privilege(proowner, 'cachectl', 'USAGE')
+      AND has_table_privilege(proowner, 'cachectl.outbox', 'INSERT')
+    FROM pg_proc WHERE oid = '{function}'::regproc)
+  THEN
+    ALTER FUNCTION {function}() OWNER TO CURRENT_USER;
+  END IF;
   -- The table's owner needs the function in order to add partitions.
   REVOKE ALL ON FUNCTION {function}() FROM PUBLIC;
   EXECUTE format(

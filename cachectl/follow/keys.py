@@ -113,6 +113,11 @@ def parse(text: str) -> Template:
     if text.encode().startswith(OWN_PREFIX):
         raise UsageError("keys that start with cachectl: are cachectl's own")
     last, star, rest = literals[-1].partition("*")
+    if star and columns and not last:
+        raise UsageError(
+            f"'{text}' would also evict the keys of rows whose value starts alike",
+            "Put a separator before the *, as in 'user:{id}:*'.",
+        )
     return Template(text, (*literals[:-1], last), tuple(columns), tuple(separators), star + rest)
 
 

@@ -14,10 +14,17 @@ SELECT json_build_object(
   'silent_s', extract(epoch FROM clock_timestamp() - seen_at),
   'behind_s', extract(epoch FROM clock_timestamp() - caught_up_at),
   'outbox_file', pg_relation_filenode(to_regclass('cachectl.outbox'))::bigint,
+  'grants', (
+    SELECT n.xmin || '/' || c.xmin FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
+    WHERE c.oid = to_regclass('cachectl.outbox')),
   'started', extract(epoch FROM pg_postmaster_start_time())::text,
   'tables', ARRAY(
     SELECT json_build_object(
       'id', id, 'schema', schema, 'name', name, 'evict', evict, 'columns', columns,
+      'recording', NOT EXISTS (
+        SELECT FROM pg_proc WHERE oid = to_regproc('cachectl.capture_' || t.id) AND NOT (
+          has_schema_privilege(proowner, 'cachectl', 'USAGE')
+          AND has_table_privilege(proowner, to_regclass('cachectl.outbox'), 'INSERT'))),
       'filters', ARRAY(
         SELECT to_json(f) FROM cachectl.filters f WHERE table_id = t.id ORDER BY name))
     FROM cachectl.followed t ORDER BY schema, name)

@@ -39,6 +39,7 @@ class Followed:
     evict: tuple[str, ...] = ()
     columns: tuple[str, ...] = ()
     filters: tuple[KeptFilter, ...] = ()
+    recording: bool = True  # false if its trigger's role may not write to the outbox
 
     @classmethod
     def anew(cls, key: TableName) -> "Followed":
@@ -67,6 +68,7 @@ class Setup:
     installation: str
     tables: tuple[Followed, ...]
     outbox_file: int | None  # changes if the outbox is truncated; None if it was dropped
+    grants: str | None  # changes with the privileges on the outbox and its schema
     started: str  # when Postgres did; a failover or a restore can bring deleted rows back
     leader: str | None
     silent_s: float | None

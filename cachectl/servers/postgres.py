@@ -72,6 +72,8 @@ def connect(dsn: str) -> Iterator[Connection]:
             yield db
         except psycopg.Error as error:
             raise explained(error) from error
+        except UnicodeEncodeError as error:
+            raise UsageError("a name or a piece of SQL that you gave is not UTF-8") from error
 
 
 def explained(error: psycopg.Error) -> CachectlError:

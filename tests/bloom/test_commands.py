@@ -5,6 +5,7 @@ import subprocess
 import pytest
 
 from cachectl.bloom import draft
+from cachectl.bloom.answers import lines_of
 from cachectl.bloom.draft import put_values
 from cachectl.bloom.health import list_filters
 from cachectl.bloom.layout import FilterKeys
@@ -337,3 +338,8 @@ def test_the_listed_grants_are_enough(shop, server, monkeypatch):
         for words in commands:
             shop.json("bloom", *words, dsn=dsn)
     assert shop.redis.acl_log() == []
+
+
+@pytest.mark.parametrize("saved", ["a\r\r\nb\r\r\n", "a\rb\r", "\ufeffa\n\ufeffb"])
+def test_odd_line_endings_and_joined_files(saved):
+    assert lines_of(saved.encode()) == ["a", "b"]

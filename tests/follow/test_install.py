@@ -219,3 +219,48 @@ def test_another_version_of_the_schema_is_left_alone(shop):
     shop.sql("UPDATE cachectl.state SET version = 2")
     for words in (INSTALL, ("follow", "run"), ("follow", "status")):
         assert "at version 2" in shop.run(*words).err
+
+
+@pytest.mark.parametrize(
+    "loss", ["REVOKE ALL ON cachectl.outbox FROM {}", "ALTER SCHEMA cachectl OWNER TO postgres"]
+)
+def test_writes_outlive_the_installers_rights_and_the_loss_is_mended(shop, follower, loss):
+    install(shop)
+    role = f"installer_{shop.db.info.dbname}"
+    (function,) = shop.sql("SELECT 'cachectl.capture_' || id FROM cachectl.followed")
+    shop.sql(f"CREATE ROLE {role}; ALTER SCHEMA cachectl OWNER TO {role}")
+    shop.sql(
+        f"GRANT INSERT ON cachectl.outbox TO {role}; ALTER FUNCTION {function} OWNER TO {role}"
+    )
+    follower.settle()
+    cache(shop, "user:500")
+    shop.sql(loss.format(role))
+    shop.sql("INSERT INTO users VALUES (500, 'unrecorded')")
+    follower.check()
+    assert "may not write to the outbox" in shop.run("follow", "status").words
+    install(shop)
+    assert follower.settle()
+    assert cached(shop) == set()
+    assert shop.json("bloom", "check", "users", 500)["results"][0]["answer"] == "maybe"
+
+
+def test_a_column_that_is_replaced_in_one_step_is_swept_for(shop, follower):
+    install(shop)
+    follower.settle()
+    cache(shop, "user:email:a")
+    shop.sql("ALTER TABLE users DROP email, ADD email text DEFAULT 'n'")
+    follower.settle()
+    assert cached(shop) == set()
+
+
+def test_a_star_needs_a_separator(shop):
+    assert "starts alike" in shop.run(*INSTALL, "--evict", "feed:{id}*", "--yes").err
+
+
+def test_text_columns_need_an_encoding_that_always_converts(shop, postgres):
+    name = f"ascii_{shop.db.info.dbname}"
+    shop.sql(f"CREATE DATABASE {name} ENCODING 'SQL_ASCII' TEMPLATE template0")
+    with psycopg.connect(dsn := postgres.dsn_for(name)) as db:
+        db.execute("CREATE TABLE users (id int PRIMARY KEY, email text)")
+    assert "in a SQL_ASCII database" in shop.run(*INSTALL, *DUTIES, "--yes", dsn=dsn).err
+    assert install(shop, "--evict", "user:{id}", dsn=dsn)
