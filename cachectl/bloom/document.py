@@ -91,7 +91,7 @@ def keeper_blocks(health: FilterHealth, paste: Paste) -> list[Block]:
         text = (
             "Nothing keeps it current: its follower's lease has lapsed, so every answer is 'maybe'."
             if health.lease_lapsed
-            else "Nothing keeps it current yet, so rows added since the build look absent here. Its "
+            else "Nothing keeps it current yet, so rows added since the build look absent. Its "
             "table is followed: a follower that is caught up takes it on within a second."
         )
         return [Paragraph(text, "warning"), Code([paste("follow", "status")])]

@@ -29,7 +29,6 @@ class FamilyStats:
     types: dict[str, int] = field(default_factory=dict)
     ttl_s: Percentiles | None = None
     idle_s: Percentiles | None = None
-    mean_name_bytes: float = 0
     examples_without_ttl: tuple["Key", ...] = ()
 
     @property

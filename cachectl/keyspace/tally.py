@@ -19,7 +19,7 @@ _TOP_KEYS = 100
 _EXAMPLES = 5
 _TYPES = 16
 _EXPIRY_SAMPLE = 250_000
-_KEYS, _BYTES, _NO_TTL, _NO_TTL_BYTES, _NAME_BYTES, _SUMS = range(6)
+_KEYS, _BYTES, _NO_TTL, _NO_TTL_BYTES, _SUMS = range(5)
 
 
 @dataclass(frozen=True, eq=False)
@@ -103,7 +103,6 @@ class Tally:
         self._sums.add(slots, _BYTES, known_bytes)
         self._sums.add(slots[~expiring], _NO_TTL, 1)
         self._sums.add(slots[~expiring], _NO_TTL_BYTES, known_bytes[~expiring])
-        self._sums.add(slots, _NAME_BYTES, np.fromiter(map(len, names), np.int64, len(names)))
         type_ids = np.fromiter(map(self._type_ids.__getitem__, types), np.int64, len(types))
         self._types.add(slots, type_ids, 1)
         self._ttl.add(slots[expiring], ttl_ms[expiring] / 1000)
@@ -191,6 +190,5 @@ class Tally:
             types=types,
             ttl_s=self._ttl.percentiles(slot),
             idle_s=self._idle.percentiles(slot),
-            mean_name_bytes=observed[_NAME_BYTES] / observed[_KEYS],
             examples_without_ttl=tuple(self._without_ttl.get(slot, ())),
         )

@@ -15,7 +15,6 @@ class Throttle:
         self._max_load = max_load
         self._round_trip_s = round_trip_s
         self._ready_at = 0.0
-        self.busy_s = 0.0
         self.last_busy_s = 0.0
 
     @contextmanager
@@ -28,5 +27,4 @@ class Throttle:
         took_s = time.monotonic() - started
         # A round trip can be faster than the fastest that was measured.
         self.last_busy_s = max(took_s - self._round_trip_s, took_s / 20)
-        self.busy_s += self.last_busy_s
         self._ready_at = started + self.last_busy_s / self._max_load
