@@ -30,13 +30,17 @@ def main() -> None:
                 print(f"{strategy} at {rate},000/s: {verdict}, {figures}", flush=True)
                 if result["fell_behind"]:
                     break
-        for beta in (1, 1.5):
-            load = ("--rate", 500, "--duration", 60, "--ttl", "600ms", "--origin-latency", "50ms")
-            result = stampede(server, "--strategy", "xfetch", "--beta", beta, *load)
-            mean, expiries = math.exp(1 / beta), result["expiries"]
-            error = 1.96 * math.sqrt(mean * (mean - 1) / expiries)
-            measured = f"{result['loads_per_expiry']:.2f} loads in each of {expiries} expiries"
-            print(f"xfetch, β = {beta}: {measured}; theory {mean:.2f} ± {error:.2f}")
+        xfetch(server)
+
+
+def xfetch(server) -> None:
+    load = ("--rate", 500, "--duration", 150, "--ttl", "550ms", "--origin-latency", "50ms")
+    for seed, beta in enumerate((1, 1.5), 1):
+        result = stampede(server, "--strategy", "xfetch", "--beta", beta, "--seed", seed, *load)
+        mean, expiries = math.exp(1 / beta), result["expiries"]
+        error = 1.96 * math.sqrt(mean * (mean - 1) / expiries)
+        measured = f"{result['loads_per_expiry']:.2f} loads in each of {expiries} expiries"
+        print(f"xfetch, β = {beta}: {measured}; theory {mean:.2f} ± {error:.2f}")
 
 
 if __name__ == "__main__":

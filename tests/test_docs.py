@@ -85,5 +85,6 @@ def test_the_documented_grants_are_enough(server, cachectl, words):
             cachectl("rejitter", "--undo", result.json["journal"], "-y", *login).json["changed"]
             > 90
         )
-    # The audit's try without a password is as the default user, who is allowed everything.
-    assert [entry["object"] for entry in client.acl_log()] == []
+    # rejitter tries CLIENT NO-TOUCH, which cannot be granted before the server has it.
+    expected = ["client"] * (words[0] == "rejitter" and version(client) < (7, 0))
+    assert [entry["object"] for entry in client.acl_log()] == expected

@@ -332,7 +332,7 @@ def test_grants(server, rejitter):
 def test_lfu_counters_are_kept_where_the_server_can(sandbox, cachectl):
     server = sandbox.redis("maxmemory-policy allkeys-lfu", "lfu-log-factor 0", "lfu-decay-time 0")
     client = server.client()
-    client.set("a:1", 1, ex=9000)
+    client.set("a:1", "text", ex=9000)  # small integers share one counter before Redis 8
     result = cachectl("rejitter", "a:*", "-u", server.url, "-y")
     kept = version(client) >= (7, 2)
     assert (client.object("freq", "a:1") == 5) == kept
