@@ -7,6 +7,7 @@ import numpy as np
 
 from cachectl.keyspace.families import Family
 from cachectl.keyspace.forecast import Cliff, Forecast, Integers
+from cachectl.keyspace.sampling import wilson
 
 
 @dataclass(frozen=True)
@@ -79,9 +80,8 @@ class Keyspace:
         """Half the 95% interval of an estimated number of keys, by Wilson's method."""
         if self.weight <= 1 or not self.examined:
             return 0
-        n, z = self.examined, 1.96
-        share = min(estimate / self.weight / n, 1)
-        half = z * math.sqrt(share * (1 - share) / n + z * z / (4 * n * n)) / (1 + z * z / n)
+        n = self.examined
+        _, half = wilson(min(estimate / self.weight / n, 1), n)
         return math.ceil(half * n * self.weight * math.sqrt(1 - 1 / self.weight))
 
     @property

@@ -1,10 +1,10 @@
 """What an observation found."""
 
-import math
 from dataclasses import dataclass, field
 from typing import Literal
 
 from cachectl.keyspace.families import Family
+from cachectl.keyspace.sampling import wilson
 
 Method = Literal["exact", "estimated", "counters", "info"]
 LEAST_OBSERVED_S = 2  # for the signs to mean something
@@ -45,9 +45,7 @@ class FamilyTraffic:
         """Wilson's 95% interval. It covers chance, not the errors of the estimated method."""
         if not self.reads:
             return None
-        n, z, rate = self.reads, 1.96, self.hits / self.reads
-        centre = (rate + z * z / (2 * n)) / (1 + z * z / n)
-        half = z * math.sqrt(rate * (1 - rate) / n + z * z / (4 * n * n)) / (1 + z * z / n)
+        centre, half = wilson(self.hits / self.reads, self.reads)
         return max(centre - half, 0), min(centre + half, 1)
 
 
