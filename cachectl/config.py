@@ -8,7 +8,7 @@ from typing import Literal
 @dataclass(frozen=True)
 class DeclaredFamily:
     pattern: str
-    kind: Literal["cache", "state", "index"] | None = None
+    kind: Literal["cache", "state", "index", "unknown"] | None = None
     no_ttl_reason: str | None = None
 
 

@@ -10,13 +10,17 @@ from cachectl.audit.snapshot import Client, NodeSnapshot, SlowCall, Snapshot
 from cachectl.bloom.health import FilterHealth, list_filters
 from cachectl.bloom.store import INDEX_KEY
 from cachectl.errors import CachectlError, CannotFinish
+from cachectl.keyspace import globs
+from cachectl.keyspace.classify import classified
+from cachectl.keyspace.summary import Keyspace
 from cachectl.keyspace.survey import Progress, SurveyOptions, survey
 from cachectl.servers.info import Info, pairs
+from cachectl.servers.interrupts import deferred_interrupt
 from cachectl.servers.link import CLIENT_NAME, Link, LinkError, Refusal
 from cachectl.servers.pasteable import Pasteable
-from cachectl.servers.topology import Deployment, Node
+from cachectl.servers.topology import Deployment, Node, connect
 from cachectl.traffic.counters import counted, read_reports
-from cachectl.traffic.result import Traffic
+from cachectl.traffic.result import FamilyTraffic, Traffic
 
 # By name, because `CONFIG GET *` would fetch passwords.
 _SETTINGS = (
@@ -25,6 +29,12 @@ _SETTINGS = (
 )
 _MOST_CLIENTS_LISTED = 5000  # CLIENT LIST is one call, however many there are
 _LEAST_RATE_WINDOW_S = 1.0
+_MOST_DATABASES = 64
+_LEAST_SAMPLE = 1000
+# How long a high reading may take to pass. jemalloc returns free pages over ten seconds.
+_SETTLES_IN_S = {"allocator_frag": 3, "allocator_rss": 12}
+_SETTLES_WITHOUT_JEMALLOC_IN_S = {"mem_fragmentation": 3}
+_HIGH_RATIO, _HIGH_BYTES = 1.4, 20 << 20
 
 
 def collect(
@@ -41,22 +51,81 @@ def collect(
     if keyspace.failure and not keyspace.examined and deployment.mode != "cluster":
         raise CannotFinish(keyspace.failure)
     finished = not (keyspace.failure or keyspace.interrupted)
-    return Snapshot(
+    if observed:
+        keyspace, observed = _judged_together(keyspace, observed)
+    snapshot = Snapshot(
         deployment.mode,
-        tuple(
-            _with_eviction_rate(snapshot, node, finished)
-            for snapshot, node in zip(nodes, deployment.nodes, strict=True)
-        ),
+        tuple(nodes),
         keyspace,
         paste,
         tuple(deployment.unreachable),
         deployment.unassigned_slots,
-        time.monotonic() - started,
+        0,
         observed,
         tuple(reports),
         counted(reports, (), options.families),
         *filters,
     )
+    snapshot = _with_other_databases(snapshot, deployment, options, progress, finished)
+    later = tuple(
+        _with_later_memory(_with_eviction_rate(seen, node, finished), node, finished)
+        for seen, node in zip(nodes, deployment.nodes, strict=True)
+    )
+    return replace(snapshot, nodes=later, took_s=time.monotonic() - started)
+
+
+def _judged_together(keyspace: Keyspace, observed: Traffic) -> tuple[Keyspace, Traffic]:
+    """Gives a family one kind, from its keys and its traffic both."""
+    usage = {each.family.pattern: each.usage for each in observed.families if each.signs}
+    judged = {s.pattern: classified(s, usage.get(s.pattern)) for s in keyspace.families}
+
+    def as_stored(traffic: FamilyTraffic) -> FamilyTraffic:
+        pattern = traffic.family.pattern
+        if pattern not in judged and "*" not in pattern and not traffic.family.role.marked:
+            # A few reads may not show that a word is an id.
+            wider = (each for each in judged if globs.alike(each, pattern))
+            pattern = max(wider, key=len, default=pattern)
+        if pattern not in judged:
+            return traffic
+        family = replace(judged[pattern].family, pattern=traffic.family.pattern)
+        return replace(traffic, family=family)
+
+    return (
+        replace(keyspace, families=tuple(judged[stats.pattern] for stats in keyspace.families)),
+        replace(observed, families=tuple(map(as_stored, observed.families))),
+    )
+
+
+def _with_other_databases(
+    snapshot: Snapshot,
+    deployment: Deployment,
+    options: SurveyOptions,
+    progress: Progress,
+    finished: bool,
+) -> Snapshot:
+    """They share one more sample."""
+    counts = snapshot.other_databases()
+    examined: dict[int, Keyspace] = {}
+    unexamined: dict[int, str] = {}
+    for db, keys in counts.items():
+        if not finished or len(examined) >= _MOST_DATABASES:
+            why = f"only {_MOST_DATABASES} others are" if finished else "the audit was cut short"
+            unexamined[db] = why
+            continue
+        share = keys / sum(counts.values())
+        sample = options.sample and max(round(options.sample * share), _LEAST_SAMPLE)
+        try:
+            with connect(
+                replace(deployment.address, db=db), deployment.nodes[0].timeout_s
+            ) as other:
+                examined[db] = survey(other, replace(options, sample=sample), progress)
+        except CachectlError as error:
+            unexamined[db] = str(error)
+        else:
+            finished = not examined[db].interrupted
+    if any(keyspace.interrupted for keyspace in examined.values()):
+        snapshot = replace(snapshot, keyspace=replace(snapshot.keyspace, interrupted=True))
+    return replace(snapshot, other_keyspaces=examined, unexamined=unexamined)
 
 
 def _read_filters(deployment: Deployment) -> tuple[tuple[FilterHealth, ...], str | None]:
@@ -149,3 +218,26 @@ def _with_eviction_rate(snapshot: NodeSnapshot, node: Node, finished: bool) -> N
             rate = max(after - before, 0) / (time.monotonic() - node.info_read_at)
             return replace(snapshot, evictions_per_s=rate)
     return replace(snapshot, missing={**snapshot.missing, "evictions": "the audit was cut short"})
+
+
+def _with_later_memory(snapshot: NodeSnapshot, node: Node, finished: bool) -> NodeSnapshot:
+    jemalloc = "jemalloc" in node.info.text("mem_allocator")
+    while finished and not node.info_problem:
+        try:
+            later = Info.parse(node.link.call("INFO", "memory"))
+        except CannotFinish:
+            break
+        waited_s = time.monotonic() - node.info_read_at
+        if not any(
+            waited_s < settles_s
+            and later.number(f"{figure}_ratio") >= _HIGH_RATIO
+            and later.number(f"{figure}_bytes") >= _HIGH_BYTES
+            for figure, settles_s in (
+                _SETTLES_IN_S if jemalloc else _SETTLES_WITHOUT_JEMALLOC_IN_S
+            ).items()
+        ):
+            return replace(snapshot, later_memory=later)
+        with deferred_interrupt() as interrupt:
+            time.sleep(0.25)
+        finished = not interrupt.is_set()
+    return snapshot

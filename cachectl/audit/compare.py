@@ -4,8 +4,9 @@ import datetime
 import json
 import math
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
+from typing import Annotated
 
 import msgspec
 
@@ -19,6 +20,7 @@ from cachectl.units import format_duration, format_size
 
 _MAX_BYTES = 50 << 20
 _MOST_FAMILIES = 10
+_Count = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
 
 
 @dataclass(frozen=True)
@@ -27,14 +29,19 @@ class SavedFinding:
     severity: str
     family: str | None
     message: str
+    families: list[str] = field(default_factory=list)
+
+    def parts(self) -> list["SavedFinding"]:
+        """One for each family, so that it does not matter how either report grouped them."""
+        return [replace(self, family=each, families=[each]) for each in self.families] or [self]
 
 
 @dataclass(frozen=True)
 class _SavedFamily:
     pattern: str
-    keys: int
-    bytes: int | None
-    keys_margin: int
+    keys: _Count
+    bytes: _Count | None
+    keys_margin: _Count
 
 
 @dataclass(frozen=True)
@@ -49,7 +56,7 @@ class _SavedServer:
 
 @dataclass(frozen=True)
 class SavedAudit:
-    taken_at: datetime.datetime
+    taken_at: Annotated[datetime.datetime, msgspec.Meta(tz=True)]
     partial: bool
     findings: list[SavedFinding]
     keyspace: _SavedKeyspace
@@ -105,10 +112,12 @@ def read_saved(path: Path) -> SavedAudit:
 
 def compare(old: SavedAudit, audit: Audit) -> Comparison:
     snapshot, keyspace = audit.snapshot, audit.snapshot.keyspace
-    before = {(finding.rule, finding.family) for finding in old.findings}
+    saved = [part for finding in old.findings for part in finding.parts()]
+    standing = [part for finding in audit.findings for part in finding.parts or [finding]]
+    before = {(finding.rule, finding.family) for finding in saved}
     waived = [finding for use in audit.waivers for finding in use.findings]
-    now = {(finding.rule, finding.family) for finding in (*audit.findings, *waived)}
-    gone = [finding for finding in old.findings if (finding.rule, finding.family) not in now]
+    now = {(finding.rule, finding.family) for finding in (*standing, *waived)}
+    gone = [finding for finding in saved if (finding.rule, finding.family) not in now]
     doubted = {each.rule for each in audit.unchecked}
     doubted |= {r.id for r in all_rules().values() if "signs" in r.parts and not snapshot.observed}
     then = {family.pattern: family for family in old.keyspace.families}
@@ -132,7 +141,7 @@ def compare(old: SavedAudit, audit: Audit) -> Comparison:
     return Comparison(
         old,
         keyspace.forecast.origin_s - old.taken_at.timestamp(),
-        new=[finding for finding in audit.findings if (finding.rule, finding.family) not in before],
+        new=[finding for finding in standing if (finding.rule, finding.family) not in before],
         resolved=[finding for finding in gone if finding.rule not in doubted],
         unknown=[finding for finding in gone if finding.rule in doubted],
         growth=sorted(growth, key=lambda g: (-(g.added_bytes or 0), g.keys_before - g.keys)),

@@ -49,7 +49,16 @@ def audit_data(audit: Audit, show_key: ShowKey) -> dict[str, object]:
 
 
 def finding_data(finding: Finding) -> dict[str, object]:
-    return {"rule": finding.rule} | asdict(finding) | {"fix": "\n".join(finding.fix)}
+    return {
+        "rule": finding.rule,
+        "severity": finding.severity,
+        "message": finding.message,
+        "evidence": finding.evidence,
+        "advice": finding.advice,
+        "fix": "\n".join(finding.fix),
+        "family": finding.family,
+        "families": finding.families,
+    }
 
 
 def _keyspace(snapshot: Snapshot, show_key: ShowKey) -> dict[str, object]:
@@ -57,7 +66,7 @@ def _keyspace(snapshot: Snapshot, show_key: ShowKey) -> dict[str, object]:
 
     def listed(key: Key) -> dict[str, object]:
         facts = {"type": key.type, "bytes": key.bytes, "frequency": key.frequency}
-        return {"key": show_key(key.name), "family": key.pattern, **facts}
+        return {"key": show_key(key.name, key.pattern), "family": key.pattern, **facts}
 
     return {
         "keys": keyspace.keys,
@@ -92,6 +101,8 @@ def _family(stats: FamilyStats, keyspace: Keyspace) -> dict[str, object]:
     return {
         "pattern": stats.pattern,
         "kind": stats.family.kind,
+        "kind_evidence": stats.family.evidence,
+        "droppable": stats.family.droppable,
         "role": stats.family.role.value,
         "keys": stats.keys,
         "keys_margin": keyspace.margin(stats.keys),

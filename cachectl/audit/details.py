@@ -1,10 +1,10 @@
 """The tables and the chart below an audit's findings."""
 
 import datetime
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from cachectl.audit.judge import Audit
-from cachectl.audit.phrases import label
+from cachectl.audit.phrases import label, listed
 from cachectl.audit.snapshot import Snapshot
 from cachectl.keyspace.chart import log_chart
 from cachectl.keyspace.masking import ShowKey
@@ -14,6 +14,7 @@ from cachectl.units import format_duration, format_percent, format_size, plural
 
 _MOST_FAMILIES = 25
 _MOST_KEYS = 5
+_MOST_NAMED = 3
 _WORTH_LISTING_BYTES = 10_000
 
 
@@ -38,6 +39,7 @@ def keyspace_blocks(audit: Audit, show_key: ShowKey, everything: bool) -> Iterat
     names = {"sizes": "Memory", "types": "Type", "usage": "Idle"}
     notes += [f"{names[part]} is unknown: {why}." for part, why in keyspace.missing.items()]
     yield Paragraph(" ".join(notes), "quiet")
+    yield from _kinds(shown, everything)
     if everything:
         yield Table(
             ("Family", "TTL p50", "p90", "p99", "Idle p50", "p90", "p99"),
@@ -50,6 +52,22 @@ def keyspace_blocks(audit: Audit, show_key: ShowKey, everything: bool) -> Iterat
     yield from _top_keys(keyspace, show_key, len(keyspace.biggest) if everything else _MOST_KEYS)
 
 
+def _kinds(families: Sequence[FamilyStats], everything: bool) -> Iterator[Block]:
+    names: dict[tuple[str, str], list[str]] = {}
+    for stats in sorted(families, key=lambda stats: stats.family.kind):
+        names.setdefault((stats.family.kind, stats.family.evidence), []).append(
+            label(stats.pattern)
+        )
+    most = None if everything else _MOST_NAMED
+    yield Heading("Why each has its kind")
+    yield Facts(
+        [
+            (kind, f"{why[0].upper()}{why[1:]}: {listed(patterns, most)}")
+            for (kind, why), patterns in names.items()
+        ]
+    )
+
+
 def _family_row(stats: FamilyStats, keyspace: Keyspace) -> tuple[str, ...]:
     margin = keyspace.margin(stats.keys)
     error = f"±{max(margin / stats.keys, 0.01):.0%}" if margin else ""
@@ -60,7 +78,7 @@ def _family_row(stats: FamilyStats, keyspace: Keyspace) -> tuple[str, ...]:
         "?" if kind == "unknown" else kind + "+" * (len(stats.types) > 1),
         f"{stats.keys:,}{error}",
         "?" if stats.bytes is None else format_size(stats.bytes),
-        format_percent(stats.without_ttl / stats.keys) if stats.without_ttl else "-",
+        format_percent(stats.lasting / stats.keys) if stats.lasting else "-",
         _spread(stats.ttl_s)[0],
         _spread(stats.idle_s)[0],
     )
@@ -85,12 +103,14 @@ def _top_keys(keyspace: Keyspace, show_key: ShowKey, most: int) -> Iterator[Bloc
     least = _WORTH_LISTING_BYTES if most == _MOST_KEYS else 0
     if biggest := [key for key in keyspace.biggest[:most] if (key.bytes or 0) >= least]:
         yield Heading(f"Biggest keys{among}")
-        rows = [(label(show_key(k.name)), k.type, format_size(k.bytes or 0)) for k in biggest]
+        rows = [
+            (label(show_key(k.name, k.pattern)), k.type, format_size(k.bytes or 0)) for k in biggest
+        ]
         yield Table(("Key", "Type", "Memory"), rows, text_columns=2)
     if keyspace.hottest:
         yield Heading(f"Hottest keys{among}")
         hottest = keyspace.hottest[: max(most, _MOST_KEYS)]
-        rows = [(label(show_key(k.name)), k.type, str(k.frequency)) for k in hottest]
+        rows = [(label(show_key(k.name, k.pattern)), k.type, str(k.frequency)) for k in hottest]
         yield Table(("Key", "Type", "LFU counter (logarithmic)"), rows, text_columns=2)
 
 

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 
+from cachectl.audit import causes, fixes
 from cachectl.audit.details import keyspace_blocks, server_blocks
 from cachectl.audit.judge import Audit
 from cachectl.audit.rule import Finding
@@ -77,7 +78,10 @@ def coverage(snapshot: Snapshot) -> Iterator[Paragraph]:
         )
     if others := snapshot.other_databases():
         listed = ", ".join(f"{db} ({plural(count, 'key')})" for db, count in others.items())
-        yield Paragraph(f"Other databases hold keys too; audit them with -n: {listed}.")
+        yield Paragraph(
+            f"Other databases count only towards the eviction policy. For the rest, audit them "
+            f"with -n: {listed}."
+        )
 
 
 def _findings(audit: Audit, everything: bool) -> Iterator[Block]:
@@ -86,10 +90,11 @@ def _findings(audit: Audit, everything: bool) -> Iterator[Block]:
     ):
         findings: list[Finding] = list(alike)
         shown = findings if everything else findings[:_MOST_OF_A_RULE]
-        statements = [finding.message for finding in shown]
+        most_named = None if everything else causes.MOST_NAMED
+        statements = [line for finding in shown for line in causes.statements(finding, most_named)]
         if len(findings) > len(shown):
             statements.append(f"And {len(findings) - len(shown)} more; --all lists them.")
-        fix = list(dict.fromkeys(line for finding in shown for line in finding.fix))
+        fix = fixes.shown(fixes.merged(finding.fix for finding in shown), everything)
         yield Callout(severity, _LABELS[severity], rule, statements, advice, fix)
     if audit.findings:
         hint = f"'cachectl explain {audit.findings[0].rule}' explains a rule."

@@ -5,11 +5,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from cachectl.audit.phrases import Setting
+from cachectl.audit import fixes
+from cachectl.audit.causes import by_cause
+from cachectl.audit.questions import question
 from cachectl.audit.rule import SEVERITIES, Finding, Limits, Rule, Severity, Unchecked, all_rules
 from cachectl.audit.snapshot import NodeSnapshot, Snapshot
 from cachectl.config import Config, Waiver
 from cachectl.keyspace import globs
+from cachectl.keyspace.summary import FamilyStats
 
 # Among findings of one severity these come first: nothing else would have warned of them.
 _LEADING = ("expiry-cliff", "lock-without-ttl", "evictable-state", "missing-ttl")
@@ -32,8 +35,15 @@ class Audit:
     def reaches(self, severity: Severity) -> bool:
         return any(f.severity in SEVERITIES[SEVERITIES.index(severity) :] for f in self.findings)
 
+    @property
+    def asked(self) -> list[FamilyStats]:
+        """The families whose kinds some fix waits for."""
+        return list({s.pattern: s for finding in self.findings for s in finding.asks}.values())
+
 
 def judge(snapshot: Snapshot, config: Config, today: datetime.date) -> Audit:
+    nodes = (replace(node, declared_ram_bytes=config.machine_memory) for node in snapshot.nodes)
+    snapshot = replace(snapshot, nodes=tuple(nodes))
     verdicts = [
         replace(verdict, rule=rule.id)
         for rule in all_rules().values()
@@ -46,20 +56,31 @@ def judge(snapshot: Snapshot, config: Config, today: datetime.date) -> Audit:
         _use(waiver, findings, unchecked, today) for waiver in config.waivers if waiver.rule
     )
     waived = {id(finding) for use in uses if use.status == "used" for finding in use.findings}
-    standing = sorted((f for f in findings if id(f) not in waived), key=_rank)
-    return Audit(snapshot, tuple(standing), unchecked, uses)
+    standing = sorted(by_cause([f for f in findings if id(f) not in waived]), key=_rank)
+    return _with_question(Audit(snapshot, tuple(standing), unchecked, uses))
+
+
+def _with_question(audit: Audit) -> Audit:
+    """It is asked once, under missing-ttl if that waits for it, or else in the worst finding."""
+    findings = list(audit.findings)
+    asking = [place for place, finding in enumerate(findings) if finding.asks]
+    if asking:
+        place = max(asking, key=lambda place: (findings[place].rule == "missing-ttl", -place))
+        fix = [*findings[place].fix, *question(audit.asked, audit.snapshot)]
+        findings[place] = replace(findings[place], fix=fix)
+    return replace(audit, findings=tuple(findings))
 
 
 def _placed(finding: Finding) -> Finding:
-    if not isinstance(finding.fix[0], Setting):
+    if not any(isinstance(step, fixes.Setting) for step in finding.fix):
         return finding
     where = "(There is no CONFIG here: use the provider's settings, or redis.conf.)"
     return replace(finding, advice=f"{finding.advice} {where}", fix=list(map(str, finding.fix)))
 
 
-def _rank(finding: Finding) -> tuple[int, int, str]:
+def _rank(finding: Finding) -> tuple[int, int, str, bool]:
     lead = _LEADING.index(finding.rule) if finding.rule in _LEADING else len(_LEADING)
-    return -SEVERITIES.index(finding.severity), lead, finding.rule
+    return -SEVERITIES.index(finding.severity), lead, finding.rule, bool(finding.asks)
 
 
 def _run(rule: Rule, snapshot: Snapshot, limits: Limits) -> Iterator[Finding | Unchecked]:
@@ -93,6 +114,8 @@ def _lack(rule: Rule, node: NodeSnapshot, snapshot: Snapshot) -> str | None:
     for part in (*(["info"] if rule.fields else []), *rule.parts):
         if part in missing:
             return missing[part]
+    if "maxmemory_policy" in rule.fields and node.policy and node.reach is None:
+        return f"what the policy '{node.policy}' evicts is not known"
     absent = [name for name in rule.fields if name not in node.info]
     return f"this server's INFO has no {absent[0]}" if absent else None
 
@@ -106,7 +129,8 @@ def _merged(found: list[tuple[NodeSnapshot, Finding]], snapshot: Snapshot) -> Fi
         first,
         message=f"{node.endpoint}{others}: {first.message}",
         evidence={**first.evidence, "nodes": [str(each.endpoint) for each, _ in found]},
-        fix=list(dict.fromkeys(line for _, finding in found for line in finding.fix)),
+        fix=fixes.merged(finding.fix for _, finding in found),
+        limit_bytes=max((f.limit_bytes or 0 for _, f in found), default=0) or None,
     )
 
 

@@ -9,10 +9,20 @@ from typing import Literal
 
 from cachectl.audit import rules
 from cachectl.audit.snapshot import NodeSnapshot, Snapshot
+from cachectl.keyspace.summary import FamilyStats
 
 Severity = Literal["info", "warning", "critical"]
 SEVERITIES: tuple[Severity, ...] = ("info", "warning", "critical")
 Limits = Mapping[str, float]
+
+
+@dataclass(frozen=True)
+class Cause:
+    """Findings of a rule that have the same headline are reported as one."""
+
+    headline: str  # `{families}` becomes their number
+    effect: str  # the families are listed under their effects
+    subject: str  # this family, as it is listed
 
 
 @dataclass(frozen=True)
@@ -21,9 +31,19 @@ class Finding:
     message: str
     evidence: Mapping[str, object]
     advice: str
-    fix: Sequence[str]  # lines to paste
+    fix: Sequence[str]  # steps that are safe to paste, made with `fixes`
     family: str | None = None
-    rule: str = ""  # filled in by `judge`
+    cause: Cause | None = None
+    asks: Sequence[FamilyStats] = ()  # whose kinds the fix waits for
+    limit_bytes: float | None = None  # the maxmemory that it advises for a shard
+    # `judge` fills these in.
+    rule: str = ""
+    parts: Sequence["Finding"] = ()
+
+    @property
+    def families(self) -> list[str]:
+        found = (each.family for each in self.parts or [self])
+        return list(dict.fromkeys(family for family in found if family is not None))
 
 
 @dataclass(frozen=True)

@@ -1,15 +1,16 @@
 """Everything that the rules may look at."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from cachectl.bloom.health import FilterHealth
-from cachectl.keyspace.kinds import Role
+from cachectl.keyspace.kinds import Family, Kind, Role
 from cachectl.keyspace.summary import FamilyStats, Keyspace
 from cachectl.servers.address import Endpoint
 from cachectl.servers.info import Info, to_number
 from cachectl.servers.pasteable import Pasteable
+from cachectl.servers.policies import Reach, reach_of
 from cachectl.traffic.result import FamilyTraffic, Signs, Traffic
 
 if TYPE_CHECKING:
@@ -48,6 +49,18 @@ class CommandLatency:
 
 
 @dataclass(frozen=True)
+class Resident:
+    """A family in any of the server's databases."""
+
+    db: int
+    stats: FamilyStats
+
+    @property
+    def family(self) -> Family:
+        return self.stats.family
+
+
+@dataclass(frozen=True)
 class NodeSnapshot:
     endpoint: Endpoint
     info: Info
@@ -60,6 +73,22 @@ class NodeSnapshot:
     open_to_anyone: bool = False  # it answered a connection that gave no password
     reached_locally: bool = True
     missing: dict[str, str] = field(default_factory=dict)  # part: why it could not be read
+    later_memory: Info | None = None  # INFO memory, read again after the scan
+    declared_ram_bytes: float | None = None
+
+    @property
+    def memory_readings(self) -> list[Info]:
+        """An alarm needs them all, since one large write upsets the figures for some seconds."""
+        return [self.info, *filter(None, [self.later_memory])]
+
+    @property
+    def ram_bytes(self) -> float:
+        """0 if it is not known."""
+        return self.declared_ram_bytes or self.info.number("total_system_memory")
+
+    @property
+    def reach(self) -> Reach | None:
+        return reach_of(self.policy)
 
     @property
     def policy(self) -> str:
@@ -82,7 +111,8 @@ class NodeSnapshot:
     def hits(self) -> float:
         """Less the probes of earlier scans, which Redis counts as hits. TYPE gives them away."""
         types = self.info.calls("type")
-        probes = types + min(self.info.calls("pttl"), types) + self.info.calls("object")
+        probes = types + self.info.calls("object")
+        probes += sum(min(self.info.calls(name), types) for name in ("pttl", "getrange", "hpttl"))
         return max(self.info.number("keyspace_hits") - probes - self.info.calls("pexpiretime"), 0)
 
     @property
@@ -125,6 +155,9 @@ class Snapshot:
     published: tuple[FamilyTraffic, ...] = ()  # their counters, since each began
     filters: tuple[FilterHealth, ...] = ()
     filters_problem: str | None = None
+    # The policy and the limit cover every database.
+    other_keyspaces: Mapping[int, Keyspace] = field(default_factory=dict)
+    unexamined: Mapping[int, str] = field(default_factory=dict)  # database: why
 
     @property
     def shown_traffic(self) -> Traffic | None:
@@ -139,9 +172,9 @@ class Snapshot:
         by_pattern = {each.family.pattern: each for each in (*observed, *self.published)}
         return [each for each in by_pattern.values() if each.family.kind == "cache"]
 
-    def signs(self) -> Iterator[tuple[FamilyTraffic, Signs]]:
+    def signs(self, kinds: tuple[Kind, ...] = ("cache",)) -> Iterator[tuple[FamilyTraffic, Signs]]:
         for each in self.observed.families if self.observed else ():
-            if each.signs and each.family.kind == "cache":
+            if each.signs and each.family.kind in kinds:
                 yield each, each.signs
 
     @property
@@ -153,9 +186,27 @@ class Snapshot:
         wanted = set(roles) or set(Role) - {Role.OWN}
         return (stats for stats in self.keyspace.families if stats.family.role in wanted)
 
+    def keyspaces(self) -> dict[int, Keyspace]:
+        return {self.db: self.keyspace, **self.other_keyspaces}
+
+    def residents(self) -> Iterator[Resident]:
+        """The applications' families, in every database."""
+        for db, keyspace in self.keyspaces().items():
+            yield from (Resident(db, s) for s in keyspace.families if s.family.role is not Role.OWN)
+
+    @property
+    def saw_every_key(self) -> bool:
+        return not self.unexamined and all(each.complete for each in self.keyspaces().values())
+
     @property
     def holds_state(self) -> bool:
-        return any(stats.family.kind != "cache" for stats in self.families())
+        return any(resident.family.role.marked for resident in self.residents())
+
+    @property
+    def own_keys_last(self) -> bool:
+        """Whether there are Bloom filters or a follower's marks, which have no TTL."""
+        families = (stats for each in self.keyspaces().values() for stats in each.families)
+        return bool(self.filters) or any(s.family.role is Role.OWN and s.lasting for s in families)
 
     def total(self, info_field: str) -> float:
         return sum(node.info.number(info_field) for node in self.nodes)

@@ -9,6 +9,7 @@ from typing import Literal
 from cachectl.bloom.layout import NO_CAPTURE, PREFIX, Filter, FilterKeys, Unusable
 from cachectl.bloom.store import FilterStore, indexed_names
 from cachectl.errors import UsageError
+from cachectl.servers.policies import Reach, reach_of
 from cachectl.servers.scan import scan
 from cachectl.servers.throttle import Throttle
 from cachectl.servers.topology import Deployment
@@ -74,7 +75,7 @@ def health_of(store: FilterStore) -> FilterHealth:
         else ("invalidated" if seen.live.spoiled else "ready"),
         building=isinstance(seen.draft, Filter),
         evictable=bool(info.number("maxmemory"))
-        and info.text("maxmemory_policy").startswith("allkeys"),
+        and reach_of(info.text("maxmemory_policy")) is Reach.ALL,
         now_ms=seen.now_ms,
         filter=live,
     )

@@ -3,13 +3,14 @@
 from collections import Counter
 from collections.abc import Iterator
 
+from cachectl.audit import fixes
 from cachectl.audit.details import keyspace_blocks
 from cachectl.audit.document import coverage, title
 from cachectl.checklist.evidence import Evidence, Status, Verdict
 from cachectl.checklist.gate import Checklist, GateResult
 from cachectl.config import Attestation, Waiver
 from cachectl.keyspace.masking import mask
-from cachectl.report.ci import Case
+from cachectl.report.ci import Case, Suite
 from cachectl.report.model import Block, Callout, Document, Heading, Paragraph, Table, Tone
 from cachectl.units import format_duration, plural
 
@@ -57,20 +58,24 @@ def checklist_data(checklist: Checklist) -> dict[str, object]:
     }
 
 
-def checklist_cases(checklist: Checklist) -> list[Case]:
+def checklist_suite(checklist: Checklist, anchor: str) -> Suite:
     cases = [
         Case(
             result.gate.id,
             "failed" if result.blocks else "passed" if result.status == "pass" else "skipped",
             f"{result.status}: {result.reason}",
             [*filter(None, [result.advice]), *result.fix],
-            doubtful=result.status in ("warn", "unknown"),
+            "error" if result.blocks else "warning" if result.status in _TONES else "note",
+            checked=result.blocks or result.status == "warn",
         )
         for result in checklist.gates
     ]
-    advice = ["Remove it, or give it a new date."]
-    expired = checklist.blocking_waivers
-    return cases + [Case("expired-waiver", "failed", _expiry(each), advice) for each in expired]
+    descriptions = {result.gate.id: result.gate.holds_when for result in checklist.gates}
+    for waiver in checklist.blocking_waivers:
+        advice = ["Remove it, or give it a new date."]
+        cases.append(Case("expired-waiver", "failed", _expiry(waiver), advice, "error"))
+        descriptions["expired-waiver"] = "No waiver has expired."
+    return Suite("cachectl.checklist", cases, descriptions, anchor)
 
 
 def checklist_document(checklist: Checklist, *, charts: bool = False) -> Document:
@@ -91,7 +96,7 @@ def checklist_document(checklist: Checklist, *, charts: bool = False) -> Documen
             for status in _TONES
             for r in gates
             if r.status == status
-            for callout in _callouts(r)
+            for callout in _callouts(r, evidence.everything)
         ),
     ]
     if charts:
@@ -100,7 +105,7 @@ def checklist_document(checklist: Checklist, *, charts: bool = False) -> Documen
 
 
 def _charts(evidence: Evidence) -> Iterator[Block]:
-    yield from keyspace_blocks(evidence.audit, mask, everything=False)
+    yield from keyspace_blocks(evidence.audit, mask, evidence.everything)
     if runs := list(evidence.probes.values()):
         from cachectl.stampede.document import latency_bars, timelines
 
@@ -117,15 +122,15 @@ def _summary(result: GateResult) -> str:
     return f"[{', '.join(_sources(result))}] {reason}"
 
 
-def _callouts(result: GateResult) -> Iterator[Callout]:
+def _callouts(result: GateResult, everything: bool) -> Iterator[Callout]:
     by_advice: dict[str, list[Verdict]] = {}
     for verdict in result.deciding:
         by_advice.setdefault(verdict.advice or result.advice, []).append(verdict)
     for advice, verdicts in by_advice.items():
-        shown = verdicts[:_MOST_SHOWN]
+        shown = verdicts if everything else verdicts[:_MOST_SHOWN]
         reasons = list(dict.fromkeys(verdict.reason for verdict in shown))
         reasons += [f"And {len(verdicts) - len(shown)} more."] * (len(verdicts) > len(shown))
-        fix = list(dict.fromkeys(line for verdict in shown for line in verdict.fix))
+        fix = fixes.shown(fixes.merged(verdict.fix for verdict in shown), everything)
         tone, label = _TONES[result.status], result.status.upper()
         yield Callout(tone, label, result.gate.id, reasons, advice, fix)
 

@@ -4,10 +4,11 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal
 
+from cachectl.audit import causes, fixes
 from cachectl.audit.judge import Audit
 from cachectl.audit.snapshot import Snapshot
 from cachectl.config import Config
-from cachectl.traffic.result import LEAST_OBSERVED_S
+from cachectl.traffic.result import LEAST_OBSERVED_S, Signs
 from cachectl.units import plural
 
 if TYPE_CHECKING:
@@ -20,7 +21,7 @@ Source = Literal[
     "keyspace", "server", "clients", "app", "traffic", "postgres", "exporter", "config"
 ]
 
-_ENOUGH_FILLS = 20
+_ENOUGH_SIGHTINGS = 5
 
 
 @dataclass(frozen=True)
@@ -39,10 +40,12 @@ class Verdict:
 class Evidence:
     audit: Audit
     config: Config
+    everything: bool = False  # whether the report names every family
     app: "Settings | None" = None
     probes: Mapping[str, "Run"] = field(default_factory=dict)  # of the app, by scenario
     follower: "FollowerStatus | None" = None
-    suggested_templates: Mapping[str, str] = field(default_factory=dict)  # by table
+    # By table: a template, and whether it names keys that are known to be cache.
+    suggested_templates: Mapping[str, tuple[str, bool]] = field(default_factory=dict)
     exporter_problem: str | None = None  # with the config's metrics_url
 
     @property
@@ -51,9 +54,11 @@ class Evidence:
 
     def findings(self, source: Source, *rules: str, status: Status = "fail") -> Iterator[Verdict]:
         """The audit's findings and doubts. It yields nothing if those rules are content."""
+        most_named = None if self.everything else causes.MOST_NAMED
         for finding in self.audit.findings:
             if finding.rule in rules:
-                yield Verdict(status, source, finding.message, finding.advice, finding.fix)
+                reason = " ".join(causes.statements(finding, most_named))
+                yield Verdict(status, source, reason, finding.advice, finding.fix)
         for use in self.audit.waivers:
             if use.status == "used" and use.waiver.rule in rules:
                 reason = f"{use.findings[0].message} Waived until {use.waiver.until}"
@@ -82,13 +87,14 @@ class Evidence:
             where = "In the app's cache" if source == "app" else f"In {count}"
             if failing:
                 advice = "Change the cache's settings:"
-                yield Verdict(status, source, f"{where}, {bad}.", advice, [f"Cache(url, {fix})"])
+                steps = fixes.code(f"Cache(url, {fix})")
+                yield Verdict(status, source, f"{where}, {bad}.", advice, steps)
             elif group and good:
                 yield Verdict("pass", source, f"{where}, {good}.")
 
-    def quiet_traffic(self, good: str) -> Iterator[Verdict]:
-        """A pass, if there was enough traffic for the absence of a finding to mean something."""
-        fills = sum(signs.fills for _, signs in self.snapshot.signs())
+    def seen_in_traffic(self, sign: Callable[[Signs], int], good: str) -> Iterator[Verdict]:
+        """A pass, if the defence was seen at work. That nothing went wrong is no evidence."""
+        count = sum(sign(signs) for _, signs in self.snapshot.signs())
         observed = self.snapshot.observed
-        if fills >= _ENOUGH_FILLS and observed and observed.seconds >= LEAST_OBSERVED_S:
-            yield Verdict("pass", "traffic", f"Among {fills:,} observed fills, {good}.")
+        if count >= _ENOUGH_SIGHTINGS and observed and observed.seconds >= LEAST_OBSERVED_S:
+            yield Verdict("pass", "traffic", f"In observed traffic, {count:,} {good}.")

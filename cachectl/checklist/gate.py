@@ -5,6 +5,7 @@ import importlib
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
+from cachectl.audit import fixes
 from cachectl.checklist.evidence import Evidence, Status, Verdict
 from cachectl.checklist.names import GATE_IDS
 from cachectl.config import Attestation, Config, Waiver
@@ -40,7 +41,7 @@ class GateResult:
 
     @property
     def fix(self) -> list[str]:
-        return list(dict.fromkeys(line for verdict in self.deciding for line in verdict.fix))
+        return fixes.lines_of(fixes.merged(verdict.fix for verdict in self.deciding))
 
 
 @dataclass(frozen=True)

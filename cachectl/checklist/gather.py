@@ -5,13 +5,12 @@ import re
 import urllib.request
 from collections.abc import Sequence
 from dataclasses import replace
-from difflib import get_close_matches
 from http.client import HTTPException
 
 from cachectl.checklist.evidence import Evidence
 from cachectl.checklist.gate import Gate
 from cachectl.errors import UsageError
-from cachectl.keyspace.kinds import Role
+from cachectl.keyspace.kinds import Family, Role
 from cachectl.keyspace.survey import Progress
 from cachectl.servers.topology import Deployment
 
@@ -46,7 +45,7 @@ def with_follower(evidence: Evidence, deployment: Deployment, dsn: str) -> Evide
     from cachectl.servers.postgres import connect
     from cachectl.servers.postgres_catalog import find_table
 
-    patterns = [stats.pattern for stats in evidence.snapshot.families(Role.CACHE)]
+    families = [stats.family for stats in evidence.snapshot.families(Role.CACHE)]
     templates = {}
     with connect(dsn) as db:
         status = read_status(db, deployment, evidence.config.critical_tables or ())
@@ -54,17 +53,20 @@ def with_follower(evidence: Evidence, deployment: Deployment, dsn: str) -> Evide
             with contextlib.suppress(UsageError):  # `follow install` will say that it is not there
                 table = None if each.evict else find_table(db, each.table)
                 if table and table.primary_key:
-                    templates[each.table] = _template(table.name, table.primary_key, patterns)
+                    templates[each.table] = _template(table.name, table.primary_key, families)
     return replace(evidence, follower=status, suggested_templates=templates)
 
 
-def _template(table: str, columns: Sequence[str], patterns: list[str]) -> str:
-    """The live family whose name is nearest the table's, with the primary key for its ids."""
-    fitting = [p for p in patterns if p.count("*") == len(columns) and not set(p) & set("{}\\")]
-    plain = ":".join([table.lower(), *"*" * len(columns)])
-    pattern = next(iter(get_close_matches(plain, fitting, n=1, cutoff=0.5)), plain)
+def _template(table: str, columns: Sequence[str], families: list[Family]) -> tuple[str, bool]:
+    """From the family that ends in the table's name and its key; and whether that is cache."""
+    name = table.lower()
+    names = "|".join(map(re.escape, (name, name.removesuffix("s"), re.sub("ies$", "y", name))))
+    named = re.compile(rf"(?i)(?:[\w:.-]*:)?(?:{names})(?:[^\w*{{}}\\]\*|_\*){{{len(columns)}}}")
+    fitting = [family for family in families if named.fullmatch(family.pattern)]
+    pattern = fitting[0].pattern if fitting else ":".join([name, *"*" * len(columns)])
     fields = iter(columns)
-    return re.sub(r"\*", lambda _: f"{{{next(fields, '')}}}", pattern)
+    template = re.sub(r"\*", lambda _: f"{{{next(fields, '')}}}", pattern)
+    return template, len(fitting) == 1 and fitting[0].droppable
 
 
 def with_exporter(evidence: Evidence, url: str, timeout_s: float) -> Evidence:

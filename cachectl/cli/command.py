@@ -17,6 +17,7 @@ class Exit(IntEnum):
     USAGE = 2
     UNFINISHED = 3
     INTERRUPTED = 130
+    READER_LEFT = 141  # what a shell reports for a program that SIGPIPE ended
 
 
 class SharedOption(click.Option):

@@ -1,9 +1,13 @@
 """Finds and reads the config file. Nothing in it is ignored: a typo must not turn a check off."""
 
+import re
 import stat
 import tomllib
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+
+import click
 
 from cachectl.checklist.names import GATE_IDS
 from cachectl.cli.config_table import Table
@@ -38,6 +42,25 @@ def find_config() -> Path | None:
         if (folder / ".git").exists():
             break
     return None
+
+
+def add_families(path: Path, lines_for: Callable[[str], str]) -> None:
+    """Appends what `lines_for` gives for the name that the list of families has in this file."""
+    text = path.read_bytes().decode("utf-8-sig")
+    nested = "tool" in tomllib.loads(text)
+    spelled = re.search(r"(?im)^\s*\[\[\s*((?:tool\.cachectl\.)?families)\s*\]\]", text)
+    lines = lines_for(spelled[1] if spelled else "tool.cachectl." * nested + "families")
+    addition = ("\n" * (not text.endswith("\n")) + lines) if lines else ""
+    try:
+        tomllib.loads(text + addition)
+    except tomllib.TOMLDecodeError as error:
+        click.echo(lines)
+        raise UsageError(
+            f"{path} lists its families in a form that cannot be added to",
+            "Add the answers above by hand.",
+        ) from error
+    with path.open("a", encoding="utf-8", newline="\r\n" if "\r\n" in text else "\n") as file:
+        file.write(addition)
 
 
 def _read(path: Path) -> Table | None:
@@ -92,7 +115,7 @@ def _config(table: Table) -> Config:
 
 def _family(table: Table) -> DeclaredFamily:
     table.allow("pattern", "kind", "no_ttl_reason")
-    kind: Any = table.choice("kind", ["cache", "state", "index"])
+    kind: Any = table.choice("kind", ["cache", "state", "index", "unknown"])
     return DeclaredFamily(table.required("pattern"), kind, table.text("no_ttl_reason"))
 
 

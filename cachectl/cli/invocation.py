@@ -1,35 +1,47 @@
 """The shared options of one run, turned into a config, a connection and an output."""
 
-import importlib
 import io
-import json
 import os
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
-from cachectl.cli.config_file import load_config
+from cachectl.cli.config_file import FILE_NAME, find_config, load_config
 from cachectl.errors import CannotFinish, UsageError
-from cachectl.keyspace.masking import mask
+from cachectl.keyspace.masking import mask, reveal
+from cachectl.report.formats import FORMATS, Output
 from cachectl.report.model import Document
 from cachectl.servers.address import DEFAULT_URL, Endpoint, RedisAddress, Tls, parse_url
 from cachectl.servers.pasteable import Pasteable
 from cachectl.servers.topology import Deployment, connect
-from cachectl.text import escape
 
-_RENDERERS = {"text": "terminal"}  # other formats have a module of their own name
+if TYPE_CHECKING:
+    from cachectl.report.ci import Suite
+
 _ADDRESS_OPTIONS = ("url", "host", "port", "socket", "db", "user", "tls")
 _TLS_OPTIONS = ("cacert", "cert", "key", "sni", "insecure")
 
 
 def require_writable(option: str, path: Path) -> None:
-    if not os.access(path if path.exists() else path.parent, os.W_OK):
-        raise UsageError(f"{option}: cannot write to {path}")
+    try:
+        path.stat()
+    except FileNotFoundError:
+        writable = os.access(path.parent, os.W_OK)
+    except OSError as error:
+        raise UsageError(f"{option}: cannot write to {_short(path)}: {error.strerror}") from error
+    else:
+        writable = os.access(path, os.W_OK)
+    if not writable:
+        raise UsageError(f"{option}: cannot write to {_short(path)}")
+
+
+def _short(path: Path) -> str:
+    return f"{str(path)[:100]}..." if len(str(path)) > 200 else str(path)
 
 
 class Invocation:
@@ -39,7 +51,6 @@ class Invocation:
         self._meta = click.get_current_context().meta
         self.config = load_config(self.option("config"))
         self.format: str = self.option("format")
-        self.reader_left = False
         output = self.option("output")
         self._output = Path(output) if output and output != "-" else None
         if self._output:
@@ -47,6 +58,15 @@ class Invocation:
 
     def option(self, name: str) -> Any:
         return self._meta.get(f"cachectl.{name}")
+
+    @property
+    def writes_a_file(self) -> bool:
+        """A file cannot be run again with --all, so it holds everything."""
+        return bool(self._output) or self.format != "text"
+
+    @property
+    def config_name(self) -> str:
+        return os.path.relpath(self.option("config") or find_config() or FILE_NAME)
 
     @cached_property
     def address(self) -> RedisAddress:
@@ -116,33 +136,25 @@ class Invocation:
         terminal.render(plan, sys.stderr)
         return click.confirm(question, err=True)
 
-    def show_key(self, name: bytes) -> str:
-        return escape(name) if self.option("reveal_keys") else mask(name)
+    def show_key(self, name: bytes, pattern: str) -> str:
+        return (reveal if self.option("reveal_keys") else mask)(name, pattern)
 
     def emit(
         self,
         data: Mapping[str, object],
         document: Callable[[], Document],
-        **other_formats: Callable[[], str],
+        suite: Callable[[], "Suite"] | None = None,
+        **own_formats: Callable[[], str],
     ) -> None:
-        """Write the result. `other_formats` are those that a document cannot express."""
-        buffer = io.StringIO()
-        stream = buffer if self._output else sys.stdout
-        try:
-            if self.format == "json":
-                stream.write(json.dumps({"schema": 1, **data}, indent=2, default=str) + "\n")
-            elif self.format in other_formats:
-                stream.write(other_formats[self.format]())
-            else:
-                name = _RENDERERS.get(self.format, self.format)
-                importlib.import_module(f"cachectl.report.{name}").render(document(), stream)
-            stream.flush()
-            if self._output:
-                self._output.write_text(buffer.getvalue(), encoding="utf-8")
-        except OSError as error:
-            # Or the interpreter would fail again, flushing at exit.
-            if not self._output:
-                os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-            if not isinstance(error, BrokenPipeError):  # `| head` has what it wanted
+        """Write the result. `own_formats` are texts that only this command has."""
+        stream = io.StringIO() if self._output else sys.stdout
+        if self.format in own_formats:
+            stream.write(own_formats[self.format]())
+        else:
+            FORMATS[self.format](Output(data, document, suite), stream)
+        stream.flush()
+        if self._output and isinstance(stream, io.StringIO):
+            try:
+                self._output.write_text(stream.getvalue(), encoding="utf-8")
+            except OSError as error:
                 raise CannotFinish(f"cannot write the result: {error.strerror}") from error
-            self.reader_left = True

@@ -48,6 +48,7 @@ def cli() -> None:
 
 
 def run(arguments: list[str]) -> int:
+    stdout = sys.stdout
     try:
         code = cli.main(arguments, prog_name="cachectl", standalone_mode=False)
         sys.stdout.flush()
@@ -63,6 +64,17 @@ def run(arguments: list[str]) -> int:
         return _fail(code, str(error), error.hint)
     except (click.Abort, KeyboardInterrupt):
         return _fail(Exit.INTERRUPTED, "interrupted")
+    except (SystemExit, BrokenPipeError) as error:
+        # On a broken pipe click wraps stdout, and it and rich exit with 1, a failed gate's code.
+        broken = any(isinstance(each, BrokenPipeError) for each in (error, error.__context__))
+        if not broken and sys.stdout is stdout:
+            raise
+        _abandon_stdout()
+        return Exit.READER_LEFT
+    except OSError as error:  # the machine's doing, such as a full disk or too long a name
+        _abandon_stdout()
+        what = f"cannot use {str(error.filename)[:200]}" if error.filename else "cannot write"
+        return _fail(Exit.UNFINISHED, f"{what}: {error.strerror or error}")
     except Exception as error:  # a crash must not look like a failed gate
         if os.environ.get("CACHECTL_TRACEBACK"):
             raise
@@ -71,6 +83,14 @@ def run(arguments: list[str]) -> int:
             f"unexpected {type(error).__name__}: {error}",
             "This is a bug in cachectl. Set CACHECTL_TRACEBACK=1 for the details.",
         )
+
+
+def _abandon_stdout() -> None:
+    """Or the interpreter would fail again, flushing at exit."""
+    try:
+        sys.stdout.flush()
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def _fail(code: Exit, message: str, hint: str = "") -> Exit:

@@ -148,7 +148,7 @@ def consent_options(function: F) -> F:
 
 
 def format_option(*more_formats: str) -> Callable[[F], F]:
-    formats = choice("text", "json", *more_formats)
+    formats = choice(*dict.fromkeys(("text", "json", *more_formats)))
     return shared("--format", type=formats, default="text", help="Form of the result.")
 
 

@@ -3,6 +3,7 @@
 from cachectl.audit.collect import collect
 from cachectl.audit.snapshot import Snapshot
 from cachectl.cli.invocation import Invocation
+from cachectl.errors import CannotFinish
 from cachectl.keyspace.summary import Keyspace
 from cachectl.keyspace.survey import DEFAULT_SAMPLE, SurveyOptions, survey
 from cachectl.report.progress import ProgressLine
@@ -24,7 +25,22 @@ def take_snapshot(
         return collect(deployment, run.pasteable, options, progress, traffic)
 
 
-def examine(run: Invocation, deployment: Deployment, sample: int = DEFAULT_SAMPLE) -> Keyspace:
+def take_whole_snapshot(
+    run: Invocation,
+    deployment: Deployment,
+    sample: int | None = DEFAULT_SAMPLE,
+    observe_s: float | None = None,
+) -> Snapshot:
+    """For a command that has no use for a partial one."""
+    snapshot = take_snapshot(run, deployment, sample, observe_s)
+    if snapshot.keyspace.interrupted:
+        raise KeyboardInterrupt
+    if snapshot.keyspace.failure:
+        raise CannotFinish(snapshot.keyspace.failure)
+    return snapshot
+
+
+def examine(run: Invocation, deployment: Deployment, sample: int) -> Keyspace:
     options = SurveyOptions(sample, run.option("max_load"), run.config.families)
     with ProgressLine("Examining") as progress:
         keyspace = survey(deployment, options, progress)

@@ -72,6 +72,12 @@ class _Tour:
             raise CannotFinish(f"the demo's '{words[0]}' step ended with exit code {code}")
         sys.stdout.write("" if quiet else "\n")
 
+    def declare_cache(self, pattern: str) -> None:
+        entry = ["[[families]]", f'pattern = "{pattern}"', 'kind = "cache"']
+        with (self.redis.folder / "cachectl.toml").open("a") as config:
+            config.write("\n".join(["", *entry, ""]))
+        _say(Paragraph("The audit asked what a family is. In cachectl.toml:"), Code(entry))
+
     def start(self, module: str, *words: str) -> None:
         self._sandbox.spawn([sys.executable, "-m", module, *words], self._env)
 
@@ -102,6 +108,7 @@ def run_tour(*, keep: bool, pause: bool) -> None:
 
 def _fix(tour: _Tour) -> None:
     tour.show("rejitter", "product:*", "--window", "10m", "--yes")
+    tour.declare_cache("search:*")
     tour.show("rejitter", "search:*", "--set-missing", "1h", "--yes", quiet=True)
     tour.show(
         "follow",

@@ -11,7 +11,7 @@ from typing import Any
 
 from cachectl.client.codec import Decoder, Values
 from cachectl.client.entry import FREE, NOT_FOUND, VALUE, Entry
-from cachectl.client.errors import CacheUsageError, LoadFailed, RecursiveLoad
+from cachectl.client.errors import CacheUsageError, EncodeError, LoadFailed, RecursiveLoad
 from cachectl.client.guard import GuardedId
 from cachectl.client.local import Flight, LocalState
 from cachectl.client.runtime import Runtime
@@ -168,9 +168,10 @@ class Loader:
                 flight: self._entry(found.get(flight.key), token or b"", took_s, request)
                 for flight, token in tokens.items()
             }
-        except Exception:
+        except Exception as error:
             for family in families:
                 family.load_errors += 1
+                family.encode_errors += isinstance(error, EncodeError)
             raise
         finally:
             loading.clear()

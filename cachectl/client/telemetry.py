@@ -5,6 +5,7 @@ import re
 from bisect import bisect_left
 from dataclasses import dataclass, fields
 from time import perf_counter
+from typing import Any
 
 from cachectl.client.runtime import STATE_LOCK
 from cachectl.client.transport.node import describe
@@ -55,6 +56,7 @@ class FamilyStats:
     redis_latency: Latency
     decode_latency: Latency
     load_latency: Latency
+    encode_errors: int = 0  # of the load errors; an older process's report has no such count
 
     @property
     def hits(self) -> int:
@@ -101,20 +103,19 @@ class Family:
         self.local_hits = self.redis_hits = self.misses = self.loads = self.refreshes = 0
         self.load_errors = self.redis_errors = self.timeouts = self.unreadable = 0
         self.stale_sets_refused = self.stale_served = self.turned_away = 0
-        self.invalidations = self.failed_invalidations = 0
+        self.invalidations = self.failed_invalidations = self.encode_errors = 0
         self.redis_latency = Histogram()
         self.decode_latency = Histogram()
         self.load_latency = Histogram()
 
 
 def summed(families: list[Family]) -> FamilyStats:
-    counters = [sum(getattr(family, name) for family in families) for name in COUNTERS]
-    latencies = []
+    totals: dict[str, Any] = {n: sum(getattr(family, n) for family in families) for n in COUNTERS}
     for name in LATENCIES:
         parts = [Histogram(), *(getattr(family, name) for family in families)]
         counts = tuple(map(sum, zip(*(part.counts for part in parts), strict=True)))
-        latencies.append(Latency(counts, sum(part.total_s for part in parts)))
-    return FamilyStats(*counters, *latencies)  # type: ignore[arg-type]
+        totals[name] = Latency(counts, sum(part.total_s for part in parts))
+    return FamilyStats(**totals)
 
 
 class Telemetry:

@@ -22,7 +22,17 @@ def _duties(followed: Followed) -> list[tuple[str, str]]:
     return [*(("Evict", template) for template in followed.evict), *filters]
 
 
-def install_plan(plan: Plan, script: str, lock_timeout_s: float) -> Document:
+def _warnings(warnings: Sequence[str]) -> list[Paragraph]:
+    return [Paragraph(f"Warning: {warning}.", "warning") for warning in warnings]
+
+
+def _script(script: str | None) -> Block:
+    return Code(script.splitlines()) if script else Paragraph("--sql shows the SQL.", "quiet")
+
+
+def install_plan(
+    plan: Plan, script: str | None, lock_timeout_s: float, warnings: Sequence[str]
+) -> Document:
     duties = _duties(plan.after)
     ended = [duty for duty in _duties(plan.before) if duty not in duties] if plan.before else []
     facts = [
@@ -31,7 +41,7 @@ def install_plan(plan: Plan, script: str, lock_timeout_s: float) -> Document:
         ("Recorded", ", ".join(plan.after.columns) or "that a row changed"),
     ]
     blocks: list[Block] = [
-        Code(script.splitlines()),
+        _script(script),
         Facts(facts),
         Paragraph(
             "Each change to the table will also write a row to cachectl.outbox, which grows "
@@ -42,7 +52,7 @@ def install_plan(plan: Plan, script: str, lock_timeout_s: float) -> Document:
     if any(keys.parse(template).glob for template in plan.after.evict):
         text = "Keys under a * are found by a walk of the whole keyspace, so they go later."
         blocks.append(Paragraph(text, "warning"))
-    return Document(f"Plan to follow {plan.after.label}", blocks)
+    return Document(f"Plan to follow {plan.after.label}", [*blocks, *_warnings(warnings)])
 
 
 def installed(followed: Followed, running: bool, paste: Paste) -> Document:
@@ -55,14 +65,16 @@ def installed(followed: Followed, running: bool, paste: Paste) -> Document:
     return Document("", blocks)
 
 
-def uninstall_plan(followed: Followed, script: str, last: bool, lock_timeout_s: float) -> Document:
+def uninstall_plan(
+    followed: Followed, script: str | None, last: bool, lock_timeout_s: float
+) -> Document:
     rest = "the schema cachectl" if last else "its rows in the outbox"
     facts = [("No longer", f"{verb.lower()} {what}") for verb, what in _duties(followed)]
     effect = Paragraph(
         f"This removes the table's triggers and {rest}. Changes that are still waiting are not "
         f"applied. It may hold up the table's users for {format_duration(lock_timeout_s)}."
     )
-    blocks: list[Block] = [Code(script.splitlines()), Facts(facts), effect]
+    blocks: list[Block] = [_script(script), Facts(facts), effect]
     return Document(f"Plan to stop following {followed.label}", blocks)
 
 
@@ -83,6 +95,7 @@ def status_data(status: Status) -> Data:
             "followed": each.followed,
             "triggers_healthy": each.followed and not each.trigger_problems,
             "evict": each.evict,
+            "warnings": each.warnings,
             "filters": [health_data(health) for health in each.filters],
         }
         for each in status.tables
@@ -121,7 +134,7 @@ def status_document(status: Status) -> Document:
             lease = f"lease for {left}" if health.lease_left_s else "no lease"
             fill = f", {format_percent(health.fill)} full" if health.filter else ""
             rows.append(("Filter", f"{health.name}: {health.state}, {lease}{fill}"))
-        blocks += [Heading(each.table), Facts(rows)]
+        blocks += [Heading(each.table), Facts(rows), *_warnings(each.warnings)]
     verdicts = [Paragraph(f"Unhealthy: {problem}.", "critical") for problem in status.problems]
     summary = [Facts(facts)] if blocks else []
     return Document("", [*summary, *blocks, *(verdicts or [Paragraph("Healthy.", "good")])])

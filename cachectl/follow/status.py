@@ -9,6 +9,7 @@ from cachectl.bloom.store import FilterStore
 from cachectl.follow import coverage, keeping, setup
 from cachectl.follow.evictor import Evictor
 from cachectl.follow.install import find_followed
+from cachectl.follow.live_keys import template_warnings
 from cachectl.follow.setup import SQL, Followed, KeptFilter, Setup
 from cachectl.servers.postgres import Connection, scalar
 from cachectl.servers.postgres_catalog import Table, describe
@@ -26,6 +27,7 @@ class TableStatus:
     filters: tuple[FilterHealth, ...] = ()
     trigger_problems: tuple[str, ...] = ()
     filter_problems: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -96,8 +98,9 @@ def _table_status(
         if problem := problem or _lease_problem(health, followed, kept, table, found):
             problems.append(f"the filter '{kept.name}' is not trusted: {problem}")
     broken = tuple(coverage.problems(followed, table, found))
+    warnings = tuple(template_warnings(deployment, followed.evict, table)) if table else ()
     return TableStatus(
-        followed.label, True, followed.evict, tuple(filters), broken, tuple(problems)
+        followed.label, True, followed.evict, tuple(filters), broken, tuple(problems), warnings
     )
 
 

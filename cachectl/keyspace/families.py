@@ -3,32 +3,34 @@
 import re
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from cachectl.config import DeclaredFamily
 from cachectl.keyspace import globs
+from cachectl.keyspace.classify import declared_family, named_family, role_of
 from cachectl.keyspace.grouping import coarsen, group
-from cachectl.keyspace.kinds import Kind, Role, role_of
+from cachectl.keyspace.kinds import Family, Role
 from cachectl.keyspace.shapes import MAX_NAME_BYTES, canonical, shape_of, squeeze, to_pattern
 from cachectl.keyspace.words import ID, OPEN
 
 MAX_FAMILIES = 500
 _MAX_SLOTS = 2000
 _PLAIN_WORDS = b"(?![a-z -]*(?:lock|mutex|queue|sess|token))[a-z -]+"
+_SLUG = re.compile(rb"(?<=:)[a-z]+(?:-[a-z]+){3,}(?<!-lock)\Z")
 _BATCH = 1000
 _MAX_REMEMBERED = 50_000
 
 
-@dataclass(frozen=True)
-class Family:
-    pattern: str
-    role: Role
-    declared: bool = False
-    no_ttl_reason: str | None = None
+class OwnRoles(dict[bytes, Role]):
+    """Squeezed name to the role that this one name shows, whatever family it is in."""
 
-    @property
-    def kind(self) -> Kind:
-        return self.role.kind
+    def __missing__(self, squeezed: bytes) -> Role:
+        shape = shape_of(squeezed)
+        if len(squeezed) > MAX_NAME_BYTES:  # its shape leaves out the end
+            return role if (role := role_of(shape)).marked else role_of(squeezed[-64:])
+        if len(self) > _MAX_REMEMBERED:
+            self.clear()
+        # In a slug, "lock" or "session" is a word like any other.
+        return self.setdefault(squeezed, role_of(_SLUG.sub(OPEN, shape)))
 
 
 class _Slots(dict[bytes, int]):
@@ -66,6 +68,13 @@ class FamilyIndex:
     def __init__(self, declared: Sequence[DeclaredFamily] = ()) -> None:
         self._declared = [declared_family(family) for family in declared]
         self._match_declared = globs.first_match([family.pattern for family in declared])
+        self._each_declared = [globs.first_match([family.pattern]) for family in declared]
+        # The role of the keys that each may hold beside unmarked ones; None if it may hold any.
+        self._admitted = [
+            None if f.basis == "config" and f.role.marked else named_family(f.pattern).role
+            for f in self._declared
+        ]
+        self._own_roles = OwnRoles()
         self._slots = _Slots(len(declared))
 
     def __len__(self) -> int:
@@ -75,16 +84,26 @@ class FamilyIndex:
     def crowded(self) -> bool:
         return len(self._slots.by_shape) > _MAX_SLOTS
 
-    def assign(self, keys: list[bytes]) -> list[int]:
-        slots = self._slots
+    def assign(self, keys: list[bytes], squeezed: list[bytes] | None = None) -> list[int]:
+        slots, squeezed = self._slots, squeezed or squeeze(keys)
         if len(slots) > _MAX_REMEMBERED:
             slots.clear()
         if not self._declared:
-            return list(map(slots.__getitem__, squeeze(keys)))
+            return list(map(slots.__getitem__, squeezed))
         return [
-            (match.lastindex or 1) - 1 if match else slots[squeezed]
-            for match, squeezed in zip(map(self._match_declared, keys), squeeze(keys), strict=True)
+            self._declared_slot(match, name) if match else slots[name]
+            for match, name in zip(map(self._match_declared, keys), squeezed, strict=True)
         ]
+
+    def _declared_slot(self, match: re.Match[bytes], squeezed: bytes) -> int:
+        """Declaring `product:*` to be cache says nothing of `product:7:lock`."""
+        first, role = (match.lastindex or 1) - 1, self._own_roles[squeezed]
+        if not role.marked:
+            return first
+        for slot in range(first, len(self._declared)):
+            if self._admitted[slot] in (None, role) and self._each_declared[slot](match.string):
+                return slot
+        return self._slots[squeezed]
 
     def regroup(self, keys_by_slot: Sequence[int], *, final: bool = False) -> list[int]:
         """The new slot for each old one. `keys_by_slot` counts distinct keys."""
@@ -106,8 +125,8 @@ class FamilyIndex:
         return [*range(slots.first_slot), *moved]
 
     def families(self) -> list[Family]:
-        """The family of each slot."""
-        found = (Family(to_pattern(shape), role_of(shape)) for shape in self._slots.by_shape)
+        """The family of each slot, as far as the config and its name show its kind."""
+        found = (named_family(to_pattern(shape)) for shape in self._slots.by_shape)
         return [*self._declared, *found]
 
 
@@ -121,10 +140,3 @@ def group_names(names: list[bytes], declared: Sequence[DeclaredFamily] = ()) -> 
             moves = index.regroup([keys[slot] for slot in range(len(index))], final=final)
             slots = list(map(moves.__getitem__, slots))
     return list(map(index.families().__getitem__, slots))
-
-
-def declared_family(declared: DeclaredFamily) -> Family:
-    role = role_of(globs.from_text(declared.pattern))
-    if declared.kind and declared.kind != role.kind:
-        role = Role(declared.kind)
-    return Family(declared.pattern, role, True, declared.no_ttl_reason)

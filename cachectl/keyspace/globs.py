@@ -28,8 +28,11 @@ def from_text(pattern: str) -> bytes:
     )
 
 
-def to_regex(pattern: str) -> bytes:
-    """A regex for `fullmatch`, with no groups, that takes linear time for each `*`."""
+def to_regex(pattern: str, *, capture: bool = False) -> bytes:
+    """A regex for `fullmatch` that takes linear time for each `*`.
+
+    It has no groups, or with `capture` one for what each `*` stands for.
+    """
     pieces = [b""]
     for token in _TOKEN.findall(from_text(pattern)):
         if token == b"*":
@@ -42,8 +45,9 @@ def to_regex(pattern: str) -> bytes:
             pieces[-1] += re.escape(token[-1:])
     if len(pieces) == 1:
         return b"(?s:%b)" % pieces[0]
-    middle = b"".join(b"(?>.*?%b)" % piece for piece in pieces[1:-1] if piece)
-    return b"(?s:%b%b.*%b)" % (pieces[0], middle, pieces[-1])
+    least, most = (b"(.*?)", b"(.*)") if capture else (b".*?", b".*")
+    middle = b"".join(b"(?>%b%b)" % (least, piece) for piece in pieces[1:-1] if piece)
+    return b"(?s:%b%b%b%b)" % (pieces[0], middle, most, pieces[-1])
 
 
 def first_match(patterns: list[str]) -> Callable[[bytes], re.Match[bytes] | None]:
@@ -61,8 +65,18 @@ def _class_regex(body: bytes) -> bytes:
     return b"[%b]" % b"".join(b"\\x%02x" % byte for byte in members) if members else b"(?!)"
 
 
+def to_shape(pattern: str) -> bytes:
+    """Its text, with a byte that no text has in place of each `*`."""
+    tokens = _TOKEN.findall(from_text(pattern))
+    return b"".join(b"\xff" if token == b"*" else token[-1:] for token in tokens)
+
+
 def covers(outer: str, inner: str) -> bool:
     """Whether keys of the pattern `inner`, whatever its `*` stand for, also match `outer`."""
-    tokens = _TOKEN.findall(from_text(inner))
-    example = b"".join(b"\xff" if token == b"*" else token[-1:] for token in tokens)
-    return re.fullmatch(to_regex(outer), example) is not None
+    return re.fullmatch(to_regex(outer), to_shape(inner)) is not None
+
+
+def alike(first: str, second: str) -> bool:
+    """Whether they are one family, which another look at the keys may spell wider or narrower."""
+    depths = (to_shape(each).count(b":") for each in (first, second))
+    return len(set(depths)) == 1 and (covers(first, second) or covers(second, first))

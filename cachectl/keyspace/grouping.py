@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from statistics import median
 
 from cachectl.keyspace.affixes import resolve_numbers, resolve_stems, templates_for
-from cachectl.keyspace.kinds import Role, role_of
+from cachectl.keyspace.classify import role_of
 from cachectl.keyspace.words import ID, OPEN, TEXT
 
 _LARGE_CROWD = 200
@@ -106,7 +106,7 @@ def _fold(branches: dict[bytes, _Branch], depth: int, final: bool) -> dict[bytes
             name
             for name, branch in named.items()
             if branch.keys <= 2
-            and all(role_of(b":".join(e.segments[depth:])) is Role.CACHE for e in branch.entries)
+            and not any(role_of(b":".join(e.segments[depth:])).marked for e in branch.entries)
         }
     known += [n.replace(ID, OPEN) for n, host in hosts.items() if host.keys >= 8 and n not in crowd]
 
@@ -202,7 +202,7 @@ def coarsen(keys_by_shape: Mapping[bytes, int], limit: int) -> dict[bytes, bytes
     """At most `limit` families. The smallest join their first segment, or else the rest."""
     if len(keys_by_shape) <= limit:
         return {shape: shape for shape in keys_by_shape}
-    ranked = sorted(keys_by_shape, key=lambda s: (role_of(s) is Role.CACHE, -keys_by_shape[s], s))
+    ranked = sorted(keys_by_shape, key=lambda s: (not role_of(s).marked, -keys_by_shape[s], s))
     kept, rest = ranked[: limit * 3 // 4], ranked[limit * 3 // 4 :]
     parents = {shape: shape.partition(b":")[0] + b":" + OPEN for shape in rest if b":" in shape}
     common = dict(Counter(parents.values()).most_common(limit - len(kept) - 1))

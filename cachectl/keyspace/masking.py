@@ -1,50 +1,80 @@
-"""Key names for reports: plain ids stay, so that a key can be found; secrets do not."""
+"""Key names for reports: short numbers stay, so that a key can be found; other ids do not."""
 
 import re
 from collections.abc import Callable
 
-from cachectl.keyspace import words
-from cachectl.keyspace.kinds import has_secret_marker, role_of
+from cachectl.keyspace import globs, words
+from cachectl.keyspace.classify import role_of
+from cachectl.keyspace.frameworks import candidates
+from cachectl.keyspace.kinds import Role
+from cachectl.keyspace.markers import has_secret_marker
 from cachectl.keyspace.shapes import MAX_NAME_BYTES, canonical, shape_of, squeeze
 from cachectl.keyspace.words import ID
 from cachectl.text import escape
 
-ShowKey = Callable[[bytes], str]  # `mask`, unless the user asks for whole names
+# Takes a name and its family's pattern. It is `mask`, unless the user asks to `reveal` names.
+ShowKey = Callable[[bytes, str], str]
 
 _HIDDEN = b"<hidden>"
 _TOKEN_TAIL = re.compile(rb"<hidden>[a-z0-9_+/=-]*[A-Z][\w+/=-]*")
 _RUN = re.compile(rb"(?<![a-z])[a-z]*+[A-Z0-9][\w+-]{11,}")
 _IPV4 = re.compile(rb"(?<![0-9])\d{1,3}(?:[._-]\d{1,3}){3}(?![0-9])")
-_PHONE = re.compile(rb"\+\d[\d ().-]{5,}\d|(?<![0-9])\d{3}[ .-]\d{2,3}[ .-]\d{4}(?![0-9])")
 # Up to nine digits is a row's id. Ten can be a phone or card number.
-_HARMLESS = re.compile(rb"(?:[A-Za-z]{0,2}(?:\d{1,9}|\d{4}-\d\d-\d\d)(?:[:_./-]|\Z)){1,3}|\w{1,4}")
+_SHORT_NUMBERS = re.compile(rb"\d{1,9}(?::\d{1,9}){0,2}")
 
 
-def mask(key: bytes) -> str:
-    """The escaped name, with `<ip>`, `<email>` or `<hidden>` for what must not be shared."""
+def reveal(key: bytes, pattern: str = "") -> str:
+    if len(key) <= MAX_NAME_BYTES:
+        return escape(key)
+    return f"{escape(key[: MAX_NAME_BYTES // 2])}... ({len(key):,} bytes)"
+
+
+def mask(key: bytes, pattern: str = "") -> str:
+    """The escaped name, with `<ip>`, `<email>` or `<hidden>` for what must not be shared.
+
+    That is whatever a `*` of its family's `pattern` stands for, and any id that its spelling shows.
+    """
     shape = canonical(shape_of(squeeze([key])[0]))
-    literals = shape.split(ID)
-    secret = has_secret_marker(shape) or role_of(shape) in ("session", "token")
-    ids = _ids(key, literals) or [b""] * (len(literals) - 1)
-    shown = literals[0]
-    for value, literal in zip(ids, literals[1:], strict=True):
-        shown += _label(value, secret) + literal
-    shown = _RUN.sub(_doubtful_run, _TOKEN_TAIL.sub(_HIDDEN, shown))
+    secret = (
+        has_secret_marker(shape)
+        or role_of(shape) in (Role.SESSION, Role.TOKEN, Role.DENYLIST)
+        or any(row.secret for row in candidates(shape))
+    )
+    spans = _spans(key, shape)
+    if spans is None:
+        return escape(shape.replace(ID, _HIDDEN))
+    if match := pattern and re.fullmatch(globs.to_regex(pattern, capture=True), key):
+        spans += filter(lambda span: span[0] < span[1], match.regs[1:])
+    shown, at = b"", 0
+    for start, end in _joined(spans):
+        shown, at = shown + key[at:start] + _label(key[start:end], secret), end
+    shown = _RUN.sub(_doubtful_run, _TOKEN_TAIL.sub(_HIDDEN, shown + key[at:]))
     return escape(words.WORD.sub(_long_word, shown))
 
 
-def _ids(key: bytes, literals: list[bytes]) -> list[bytes] | None:
-    """What each wildcard stands for."""
+def _spans(key: bytes, shape: bytes) -> list[tuple[int, int]] | None:
+    """Where each wildcard of the key's own shape lies."""
     if len(key) > MAX_NAME_BYTES:
         return None
-    ids, at = [], len(literals[0])
+    literals = shape.split(ID)
+    spans, at = [], len(literals[0])
     for number, literal in enumerate(literals[1:], 2):
         end = len(key) - len(literal) if number == len(literals) else key.find(literal, at + 1)
         if end < at:
             return None
-        ids.append(key[at:end])
+        spans.append((at, end))
         at = end + len(literal)
-    return ids
+    return spans
+
+
+def _joined(spans: list[tuple[int, int]]) -> list[tuple[int, int]]:
+    joined: list[tuple[int, int]] = []
+    for start, end in sorted(spans):
+        if joined and start <= joined[-1][1]:
+            joined[-1] = joined[-1][0], max(end, joined[-1][1])
+        else:
+            joined.append((start, end))
+    return joined
 
 
 def _label(value: bytes, secret: bool) -> bytes:
@@ -52,10 +82,9 @@ def _label(value: bytes, secret: bool) -> bytes:
         return b"<email>"
     if _IPV4.search(value) or words.IPV6.search(value):
         return b"<ip>"
-    if not secret and _HARMLESS.fullmatch(value) and not _PHONE.search(value):
-        return value
     # A Java-serialized name starts with its length.
-    return value if len(value) == 2 and value[0] == 0 and not secret else _HIDDEN
+    plain = _SHORT_NUMBERS.fullmatch(value) or (len(value) == 2 and value[0] == 0)
+    return value if plain and not secret else _HIDDEN
 
 
 def _doubtful_run(run: re.Match[bytes]) -> bytes:

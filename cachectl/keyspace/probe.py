@@ -18,14 +18,15 @@ _GONE = -2
 class Prober:
     """Drops a command that the server turns out to refuse, and says why in `missing`."""
 
-    def __init__(self, node: Node, *, lfu: bool, usage_stride: int) -> None:
+    def __init__(
+        self, node: Node, *, lfu: bool = False, usage_stride: int = 1, only_types: bool = False
+    ) -> None:
         self._node = node
         self._usage_stride = usage_stride
-        self._commands = {
-            "types": "TYPE",
-            "sizes": "MEMORY USAGE",
-            "usage": "OBJECT FREQ" if lfu else "OBJECT IDLETIME",
-        }
+        self._commands = {"types": "TYPE"}
+        if not only_types:
+            self._commands["sizes"] = "MEMORY USAGE"
+            self._commands["usage"] = "OBJECT FREQ" if lfu else "OBJECT IDLETIME"
         self._asked: list[list[str]] = []  # the parts of each request not yet answered
         self.missing: dict[str, str] = {}
         self.skipped: Counter[str] = Counter()

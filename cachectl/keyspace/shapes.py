@@ -7,7 +7,7 @@ import re
 from functools import lru_cache
 
 from cachectl.keyspace import globs, words
-from cachectl.keyspace.kinds import ends_in_secret_marker
+from cachectl.keyspace.markers import ends_in_secret_marker
 from cachectl.keyspace.words import ID, OPEN, STEM, TEXT
 
 MAX_NAME_BYTES = 512  # the rest of a longer name counts as one id

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from cachectl.keyspace.families import Family
 from cachectl.keyspace.forecast import Cliff, Forecast, Integers
+from cachectl.keyspace.kinds import Family
 from cachectl.keyspace.sampling import wilson
 
 
@@ -30,16 +30,30 @@ class FamilyStats:
     types: dict[str, int] = field(default_factory=dict)
     ttl_s: Percentiles | None = None
     idle_s: Percentiles | None = None
+    examples_with_ttl: tuple["Key", ...] = ()
     examples_without_ttl: tuple["Key", ...] = ()
+    # What `inspection` adds.
+    library_entries: bool = False
+    fields_expire: bool | None = False  # of its hashes that have no TTL; None if it is not known
+    ttl_given: bool = False  # by rejitter
 
     @property
     def pattern(self) -> str:
         return self.family.pattern
 
+    @property
+    def examples(self) -> tuple["Key", ...]:
+        return (*self.examples_without_ttl, *self.examples_with_ttl)
+
+    @property
+    def lasting(self) -> int:
+        """How many of its keys never expire."""
+        return 0 if self.fields_expire else self.without_ttl
+
 
 @dataclass(frozen=True)
 class Key:
-    name: bytes = field(repr=False)  # raw; reports show `masking.mask(name)`
+    name: bytes = field(repr=False)  # raw; reports show `masking.mask(name, pattern)`
     pattern: str = ""
     type: str = "string"
     bytes: int | None = None

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 
 from cachectl.config import DeclaredFamily
 from cachectl.errors import CannotFinish
+from cachectl.keyspace.inspection import inspected
 from cachectl.keyspace.probe import Prober
 from cachectl.keyspace.summary import Keyspace
 from cachectl.keyspace.tally import Tally
@@ -44,6 +45,12 @@ class _Walk:
         self.node, self.keys, self.prober = node, keys, prober
         self.quota = math.ceil(keys * share)
         self.seen = 0
+
+    def most_keys(self) -> int:
+        try:
+            return max(self.keys, count_keys(self.node)) if self.seen > self.keys else self.keys
+        except CannotFinish:
+            return self.keys
 
     def steps(self, tally: Tally, max_load: float, *, clustered: bool) -> Iterator[bool]:
         throttle = Throttle(max_load, self.node.round_trips_s[0])
@@ -112,7 +119,12 @@ def survey(
             except CannotFinish as error:
                 failures.append(str(error))
             progress(sum(walk.seen for walk in walks), total)
-    return _conclude(walks, tally, share, failures, interrupted=bool(queue), clustered=clustered)
+    keyspace = _conclude(
+        walks, tally, share, failures, interrupted=bool(queue), clustered=clustered
+    )
+    if keyspace.failure and not clustered:  # the server would not answer again
+        return keyspace
+    return replace(keyspace, families=inspected(deployment, keyspace.families, options.max_load))
 
 
 def _conclude(
@@ -140,8 +152,8 @@ def _conclude(
     elif seen and (share < 1 or cut_short):
         weight = max(keys / seen, 1.0)
     complete = share == 1 and not gaps
-    if complete:  # keys come and go during a walk
-        keys = seen - skipped["vanished"]
+    if complete:  # keys come and go during a walk, which can meet more than were ever there
+        keys = min(seen - skipped["vanished"], sum(walk.most_keys() for walk in walks))
     return replace(
         tally.finish(keys, weight, complete=complete, sized="sizes" not in missing),
         skipped=dict(skipped),

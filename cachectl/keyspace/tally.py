@@ -7,16 +7,18 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from cachectl.config import DeclaredFamily
-from cachectl.keyspace.families import Family, FamilyIndex
+from cachectl.keyspace.classify import classified
+from cachectl.keyspace.examples import Examples
+from cachectl.keyspace.families import FamilyIndex
 from cachectl.keyspace.forecast import ExpiryCounter, Integers
 from cachectl.keyspace.histograms import SlotHistogram, SlotSums
-from cachectl.keyspace.kinds import Role
+from cachectl.keyspace.kinds import Family
 from cachectl.keyspace.summary import ExpirySample, FamilyStats, Key, Keyspace
 
 UNKNOWN = -1
 _FLUSH_ROWS = 20_000
 _TOP_KEYS = 100
-_EXAMPLES = 5
+_EXAMPLES = 12
 _TYPES = 16
 _EXPIRY_SAMPLE = 250_000
 _KEYS, _BYTES, _NO_TTL, _NO_TTL_BYTES, _SUMS = range(5)
@@ -57,7 +59,7 @@ class Tally:
         self._expiry_stride = 1
         self._biggest: list[tuple[int, Key, int]] = []  # measure, key, slot
         self._hottest: list[tuple[int, Key, int]] = []
-        self._without_ttl: dict[int, list[Key]] = {}
+        self._with_ttl, self._without_ttl = Examples[Key](_EXAMPLES), Examples[Key](_EXAMPLES)
 
     def add(self, batch: Probed) -> None:
         self._pending.append(batch)
@@ -85,10 +87,8 @@ class Tally:
         self._expiry_sample[1] = moves[self._expiry_sample[1]]
         for top in (self._biggest, self._hottest):
             top[:] = [(measure, key, int(moves[slot])) for measure, key, slot in top]
-        examples, self._without_ttl = self._without_ttl, {}
-        for slot, keys in examples.items():
-            kept = self._without_ttl.setdefault(int(moves[slot]), [])
-            kept += keys[: _EXAMPLES - len(kept)]
+        self._with_ttl.move(moves)
+        self._without_ttl.move(moves)
 
     def _count(self, batches: list[Probed], slots: Integers) -> None:
         names = [name for batch in batches for name in batch.names]
@@ -127,11 +127,8 @@ class Tally:
             keep_top(self._hottest, usage)
         else:
             self._idle.add(slots[usage >= 0], usage[usage >= 0].astype(np.float64))
-        for slot in np.unique(slots[~expiring]).tolist():
-            kept = self._without_ttl.setdefault(slot, [])
-            if len(kept) < _EXAMPLES:
-                rows = np.flatnonzero((slots == slot) & ~expiring)
-                kept += map(key, rows[: _EXAMPLES - len(kept)].tolist())
+        self._with_ttl.add(slots, np.flatnonzero(expiring), key)
+        self._without_ttl.add(slots, np.flatnonzero(~expiring), key)
 
     def _count_expiries(self, slots: Integers, deadlines_ms: Integers) -> None:
         rows = np.array([self._expiries.add(deadlines_ms), slots], np.int32)
@@ -176,11 +173,7 @@ class Tally:
             for name, column in sorted(self._type_ids.items(), key=lambda item: -counts[item[1]])
             if counts[column]
         }
-        lone_list = list(types) == ["list"] and observed[_NO_TTL] == observed[_KEYS] == 1
-        queue = list(types) == ["stream"] or (lone_list and "*" not in family.pattern)
-        if queue and family.role is Role.CACHE and not family.declared:
-            family = replace(family, role=Role.QUEUE)  # whatever its name
-        return FamilyStats(
+        stats = FamilyStats(
             family,
             keys=sums[_KEYS],
             examined=observed[_KEYS],
@@ -190,5 +183,7 @@ class Tally:
             types=types,
             ttl_s=self._ttl.percentiles(slot),
             idle_s=self._idle.percentiles(slot),
-            examples_without_ttl=tuple(self._without_ttl.get(slot, ())),
+            examples_with_ttl=self._with_ttl.of(slot),
+            examples_without_ttl=self._without_ttl.of(slot),
         )
+        return classified(stats)

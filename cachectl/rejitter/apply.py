@@ -1,4 +1,4 @@
-"""Carries out a plan, or reverses a journal."""
+"""Carries out a plan."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -10,6 +10,7 @@ from typing import TypeVar
 import numpy as np
 
 from cachectl.errors import CannotFinish
+from cachectl.keyspace import given_ttls
 from cachectl.keyspace.forecast import ExpiryCounter, Forecast, Integers
 from cachectl.rejitter.deadlines import Deadlines, Outcome
 from cachectl.rejitter.journal import Changes, Journal
@@ -32,6 +33,7 @@ class Result:
     after: Forecast | None = None
     interrupted: bool = False
     failure: str | None = None
+    unconfirmed: bool = False  # whether the server may have changed more keys than it reported
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,7 +44,9 @@ class _Prepared:
     new_ms: Integers
 
 
-def apply(plan: Plan, journal: Journal, max_lag_s: float, progress: ProgressLine) -> Result:
+def apply(
+    deployment: Deployment, plan: Plan, journal: Journal, max_lag_s: float, progress: ProgressLine
+) -> Result:
     request, start_ms = plan.request, plan.nodes[0].node.now_ms()
     before, after = ExpiryCounter(start_ms), ExpiryCounter(start_ms)
 
@@ -67,41 +71,19 @@ def apply(plan: Plan, journal: Journal, max_lag_s: float, progress: ProgressLine
         after.add(final_ms[known])
         return outcomes
 
-    journal.reserve(plan.spool.keys, plan.spool.name_bytes)
-    result = Result(plan.matched, plan.skipped_by_name.copy())
+    journal.reserve(plan.candidates, plan.spool.size_bytes)
+    if given := plan.given_ttls:
+        given_ttls.record(deployment, given, start_ms + round(plan.given_for_s[1] * 1000))
+    result = Result(plan.matched, plan.left_alone.copy())
     chunks = (prepare(place, names) for place, names in plan.spool if names)
     # With no load limit, the next chunk is read and journalled while the server swaps this one.
     with closing(ahead(chunks) if request.max_load >= 1 else chunks) as ready:
-        _work(ready, change, result, max_lag_s, progress)
+        work(ready, change, result, max_lag_s, progress)
     result.before, result.after = before.forecast(), after.forecast()
     return result
 
 
-def undo(
-    deployment: Deployment,
-    nodes: list[Deadlines],
-    journal: Journal,
-    max_lag_s: float,
-    progress: ProgressLine,
-) -> Result:
-    def chunks() -> Iterator[tuple[Deadlines, Changes]]:
-        # Newest first, so that a key that several runs moved walks all the way back.
-        for changes in journal.newest_first():
-            owners = [deployment.node_for(name) for name in changes.names]
-            for node in nodes:
-                if any(own := [owner is node.node for owner in owners]):
-                    names = list(compress(changes.names, own))
-                    yield node, Changes(names, changes.old_ms[own], changes.new_ms[own])
-
-    def restore(node: Deadlines, changes: Changes) -> Integers:
-        return node.swap(changes.names, changes.new_ms, changes.old_ms, spare_streams=False)
-
-    result = Result(journal.keys)
-    _work(chunks(), restore, result, max_lag_s, progress)
-    return result
-
-
-def _work(
+def work(
     chunks: Iterator[tuple[Deadlines, Chunk]],
     change: Callable[[Deadlines, Chunk], Integers],
     result: Result,
@@ -117,7 +99,9 @@ def _work(
                 if interrupt.is_set():
                     result.interrupted = True
                     return
+                result.unconfirmed = True
                 counts = np.bincount(change(node, chunk), minlength=len(Outcome)).tolist()
+                result.unconfirmed = False
                 result.outcomes.update(dict(zip(Outcome, counts, strict=True)))
                 progress(result.outcomes.total(), result.matched)
         except CannotFinish as error:

@@ -31,7 +31,7 @@ if step == 'cachectl:read' then
 end
 
 -- ARGV[3] holds two doubles for each key: the deadline that it must have, and its new one.
-local CHANGED, VANISHED, REWRITTEN, EXPIRING, LEASE, STATE = 0, 1, 2, 3, 4, 5
+local CHANGED, VANISHED, REWRITTEN, EXPIRING, LEASE, STATE, IN_PLACE = 0, 1, 2, 3, 4, 5, 8
 local pairs_of_doubles, longest_lease, least_ttl = ARGV[3], tonumber(ARGV[4]), tonumber(ARGV[5])
 local spare_streams, unpack = ARGV[6] == '1', struct.unpack
 
@@ -47,7 +47,7 @@ for i = 1, #KEYS do
   local old, new = unpack('<dd', pairs_of_doubles, i * 16 - 15)
   local actual, result = deadline(key), CHANGED
   if actual ~= old then
-    result = actual == -2 and VANISHED or REWRITTEN
+    result = actual == -2 and VANISHED or actual == new and IN_PLACE or REWRITTEN
   elseif new == -1 then
     call('PERSIST', key)
   elseif new < now + least_ttl then

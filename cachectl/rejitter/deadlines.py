@@ -25,7 +25,7 @@ _SCRIPT = files(__package__).joinpath("deadlines.lua").read_bytes()
 
 
 class Outcome(IntEnum):
-    """The first six are deadlines.lua's. All but the first are reasons for a skip."""
+    """deadlines.lua returns these numbers. All but the first are reasons for a skip."""
 
     CHANGED = 0
     VANISHED = 1
@@ -41,6 +41,9 @@ class Outcome(IntEnum):
     EXCEPTED = 11
     DENIED = 12
     MOVED = 13
+    UNKNOWN = 14
+    FIELDS_EXPIRE = 15
+    UNCHANGED = 16
 
     @property
     def reason(self) -> str:
@@ -59,15 +62,16 @@ class Deadlines:
         self.keeps_usage = not isinstance(link.attempt("CLIENT", "NO-TOUCH", "ON"), Refusal)
         self._sha = link.call("SCRIPT", "LOAD", _SCRIPT)
         link.call("TIME")
-        link.call("EVALSHA", self._sha, 0, "cachectl:read", "PTTL")
+        self.require("PTTL")
+        # Some servers refuse a script that names no key.
+        reply = link.attempt("EVALSHA", self._sha, 1, _absent_key(), "cachectl:read", "PTTL")
+        link.expect("EVALSHA", _of_the_command(reply))
         self._reader = "PTTL" if self._refusal("PEXPIRETIME") else "PEXPIRETIME"
         self.require(self._reader)
         self.require("PEXPIREAT", 1)
 
     def _refusal(self, command: str, *arguments: int) -> Refusal | None:
-        """Tries it on a key that does not exist."""
-        reply = self._link.attempt(command, f"cachectl:{secrets.token_hex(16)}", *arguments)
-        return reply if isinstance(reply, Refusal) and _marker(reply) is None else None
+        return _of_the_command(self._link.attempt(command, _absent_key(), *arguments))
 
     def require(self, command: str, *arguments: int) -> None:
         self._link.expect(command, self._refusal(command, *arguments))
@@ -120,6 +124,14 @@ class Deadlines:
         for start in range(0, len(names), turn):
             results += call(start, min(start + turn, len(names)), self._keys_a_call)
         return np.fromiter(results, np.int64, len(names))
+
+
+def _absent_key() -> str:
+    return f"cachectl:{secrets.token_hex(16)}"
+
+
+def _of_the_command(reply: object) -> Refusal | None:
+    return reply if isinstance(reply, Refusal) and _marker(reply) is None else None
 
 
 def _marker(refusal: Refusal) -> int | None:

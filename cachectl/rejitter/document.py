@@ -1,10 +1,11 @@
 """A plan or a result, as a document and as JSON data."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from difflib import get_close_matches
 from pathlib import Path
 
+from cachectl.keyspace import given_ttls
 from cachectl.keyspace.chart import compared
 from cachectl.keyspace.summary import Keyspace
 from cachectl.rejitter.apply import Result
@@ -21,6 +22,9 @@ _WHY = {
     Outcome.EXPIRING: "too close to expiry",
     Outcome.LEASE: "leased by cachectl.client",
     Outcome.STATE: "locks, logins, jobs or other state (see --include-state)",
+    Outcome.UNKNOWN: "not known to be cache (cachectl init asks, or see --include-unknown)",
+    Outcome.FIELDS_EXPIRE: "hashes whose fields may expire by themselves",
+    Outcome.UNCHANGED: "already have their old deadline",
     Outcome.NO_TTL: "no TTL (see --set-missing)",
     Outcome.HAS_TTL: "the TTL can stay as it is",
     Outcome.ALREADY_SPREAD: "already in place",
@@ -36,10 +40,10 @@ def _skipped(outcomes: Counter[Outcome]) -> dict[str, int]:
     return {outcome.reason: count for outcome, count in outcomes.most_common() if outcome and count}
 
 
-def _skip_facts(outcomes: Counter[Outcome]) -> Iterator[Facts]:
+def _skip_facts(outcomes: Counter[Outcome], estimated: Container[Outcome] = ()) -> Iterator[Facts]:
     skips = [(outcome, count) for outcome, count in outcomes.most_common() if outcome and count]
     if skips:
-        yield Facts([(f"{count:,} skipped", _WHY[outcome]) for outcome, count in skips])
+        yield Facts([(f"{'~' * (why in estimated)}{n:,} skipped", _WHY[why]) for why, n in skips])
 
 
 def plan_data(plan: Plan) -> dict[str, object]:
@@ -59,10 +63,12 @@ def plan_data(plan: Plan) -> dict[str, object]:
         "peak_per_second": {"before": plan.before.peak_per_s, "after": plan.after.peak_per_s},
         "families": [
             {
-                "pattern": each.family.pattern,
-                "kind": each.family.kind,
-                "keys": each.outcomes.total(),
-                "planned": each.outcomes[Outcome.CHANGED],
+                "pattern": each.stats.pattern,
+                "kind": each.stats.family.kind,
+                "kind_evidence": each.stats.family.evidence,
+                "keys": each.stats.keys,
+                "planned": each.changing,
+                "getting_ttl": each.getting_ttl,
             }
             for each in plan.families
         ],
@@ -72,26 +78,25 @@ def plan_data(plan: Plan) -> dict[str, object]:
 def plan_document(plan: Plan) -> Document:
     request, planned = plan.request, plan.expected[Outcome.CHANGED]
     actions = [] if request.missing_only else [f"Each deadline moves {request.spread}."]
-    if request.set_missing_s:
-        ttl = format_duration(request.set_missing_s)
-        actions.append(f"A key with no TTL gets {ttl}, jittered.")
     summary = f"{'About ' * plan.sampled}{planned:,} of {plural(plan.matched, 'key')} will change."
+    most = max(_MOST_FAMILIES, sum(bool(each.getting_ttl) for each in plan.families))
     blocks: list[Block] = [
         Paragraph("Nothing to change." if plan.idle else " ".join([summary, *actions])),
+        *_deletions(plan),
         Table(
             ("Family", "Kind", "Keys", "To change"),
-            [_family_row(each) for each in plan.families[:_MOST_FAMILIES]],
+            [_family_row(each, plan.sampled) for each in plan.families[:most]],
             text_columns=2,
         ),
     ]
-    if len(plan.families) > _MOST_FAMILIES:
-        more = len(plan.families) - _MOST_FAMILIES
-        blocks.append(Paragraph(f"And {more} smaller families; --format json lists them.", "quiet"))
-    blocks += _skip_facts(plan.expected)
+    if more := len(plan.families[most:]):
+        blocks.append(Paragraph(f"And {more} more families; --format json lists them.", "quiet"))
+    estimated = set(plan.expected - plan.left_alone) if plan.sampled else ()
+    blocks += _skip_facts(plan.expected, estimated)
     if not plan.idle:
         blocks += compared(plan.before, plan.after, "Expected after")
         if plan.sampled:
-            note = "TTLs were sampled, so these are estimates, and a low peak is overstated."
+            note = "TTLs were sampled: ~ marks an estimate, and a low peak is overstated."
             blocks.append(Paragraph(note, "quiet"))
         if not all(node.keeps_usage for node in plan.nodes):
             note = "Without CLIENT NO-TOUCH (Redis 7.2), each changed key will count as just used."
@@ -99,9 +104,24 @@ def plan_document(plan: Plan) -> Document:
     return Document(f"Plan for {request.pattern} on {plan.nodes[0].node.address}", blocks)
 
 
-def _family_row(plan: FamilyPlan) -> tuple[str, ...]:
-    keys, planned = plan.outcomes.total(), plan.outcomes[Outcome.CHANGED]
-    return plan.family.pattern, plan.family.kind, f"{keys:,}", f"{planned:,}"
+def _deletions(plan: Plan) -> Iterator[Paragraph]:
+    keys = sum(each.getting_ttl for each in plan.families)
+    if plan.request.set_missing_s and not plan.idle and (keys or plan.sampled):
+        soonest, latest = map(format_duration, plan.given_for_s)
+        count = f"{'About ' * plan.sampled}{plural(keys, 'key')}" if keys else "Any key"
+        yield Paragraph(
+            f"{count} with no TTL will be deleted, in {soonest} to {latest}. Undo cannot bring "
+            "back a key that has expired.",
+            "warning",
+        )
+    if plan.given_ttls:
+        note = f"Until then {given_ttls.KEY.decode()} records that these TTLs are not the writer's."
+        yield Paragraph(note, "quiet")
+
+
+def _family_row(plan: FamilyPlan, sampled: bool) -> tuple[str, ...]:
+    changing = f"{'~' * (sampled and plan.changing > 0)}{plan.changing:,}"
+    return plan.stats.pattern, plan.stats.family.kind, f"{plan.stats.keys:,}", changing
 
 
 def near_patterns(pattern: str, keyspace: Keyspace) -> list[str]:
@@ -127,6 +147,7 @@ def result_data(result: Result, journal: Path | None) -> dict[str, object]:
         "changed": result.outcomes[Outcome.CHANGED],
         "skipped": _skipped(result.outcomes),
         "journal": journal and str(journal),
+        "unconfirmed": result.unconfirmed,
         "complete": not (result.interrupted or result.failure),
     }
     if result.before and result.after:
@@ -137,7 +158,7 @@ def result_data(result: Result, journal: Path | None) -> dict[str, object]:
 
 def result_document(result: Result, journal: Path | None, paste: Pasteable) -> Document:
     """Of an undo if the result has no forecast."""
-    verb = "Changed" if result.after else "Restored"
+    verb = ("Changed" if result.after else "Restored") + " at least" * result.unconfirmed
     done = f"{verb} {result.outcomes[Outcome.CHANGED]:,} of {plural(result.matched, 'key')}."
     stopped = result.interrupted or result.failure
     blocks: list[Block] = [Paragraph(done, "warning" if stopped else "good")]
@@ -154,4 +175,7 @@ def result_document(result: Result, journal: Path | None, paste: Pasteable) -> D
 
 
 def how_far(result: Result) -> str:
-    return f"It stopped after {result.outcomes.total():,} of {plural(result.matched, 'key')}."
+    doubt = " The server did not confirm the batch after those." * result.unconfirmed
+    return (
+        f"It stopped after {result.outcomes.total():,} of {plural(result.matched, 'key')}.{doubt}"
+    )

@@ -1,73 +1,43 @@
 """Finds the keys to change and predicts the result, changing nothing."""
 
-import marshal
-import tempfile
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from itertools import compress
 
 import numpy as np
 
 from cachectl.errors import CannotFinish
 from cachectl.keyspace import globs
-from cachectl.keyspace.families import Family, group_names
 from cachectl.keyspace.forecast import ExpiryCounter, Forecast, Integers
+from cachectl.keyspace.summary import FamilyStats
 from cachectl.keyspace.survey import Progress, count_keys
-from cachectl.rejitter.deadlines import DENIED, Deadlines, Outcome
+from cachectl.rejitter.deadlines import DENIED, NO_TTL, Deadlines, Outcome
 from cachectl.rejitter.rate import window_for
-from cachectl.rejitter.request import NameFilter, Request, decide
+from cachectl.rejitter.request import Request, decide
+from cachectl.rejitter.selection import Selection
+from cachectl.rejitter.spool import Spool
 from cachectl.servers.scan import BATCH, scan
 from cachectl.servers.topology import Deployment
 
 CHUNK = 5000  # keys read, journalled and swapped together
 _SAMPLE = 50_000
-_SKIPPED_SAMPLE = 10_000
-
-
-class Spool:
-    """The names to change, in a file that has no name and so cannot outlive the process."""
-
-    def __init__(self) -> None:
-        self._file = tempfile.TemporaryFile()  # noqa: SIM115
-        self.keys = self.name_bytes = 0
-
-    def add(self, place: int, names: list[bytes]) -> None:
-        record = marshal.dumps((place, names), 2)
-        try:
-            self._file.write(len(record).to_bytes(8) + record)
-            self._file.flush()
-        except OSError as error:
-            raise CannotFinish(
-                f"cannot keep the list of keys in {tempfile.gettempdir()}: {error.strerror}",
-                "Nothing was changed. TMPDIR chooses another folder.",
-            ) from error
-        self.keys += len(names)
-        self.name_bytes += len(record)
-
-    def __iter__(self) -> Iterator[tuple[int, list[bytes]]]:
-        self._file.seek(0)
-        while length := self._file.read(8):
-            yield marshal.loads(self._file.read(int.from_bytes(length)))
 
 
 class _Sample:
-    """Every `stride`th name of each node. The stride doubles whenever there are too many."""
+    """Every `stride`th name of each node, with its family. The stride doubles when it is full."""
 
-    def __init__(self, most: int, nodes: int) -> None:
-        self._most, self.stride = most, 1
-        self.by_node: list[list[bytes]] = [[] for _ in range(nodes)]
+    def __init__(self, nodes: int) -> None:
+        self.stride = 1
+        self.by_node: list[list[tuple[bytes, int]]] = [[] for _ in range(nodes)]
         self._seen = [0] * nodes
 
-    def add(self, place: int, names: list[bytes]) -> None:
-        self.by_node[place] += names[-self._seen[place] % self.stride :: self.stride]
+    def add(self, place: int, names: list[bytes], families: Integers) -> None:
+        taken = slice(-self._seen[place] % self.stride, None, self.stride)
+        self.by_node[place] += zip(names[taken], families[taken].tolist(), strict=True)
         self._seen[place] += len(names)
-        if sum(map(len, self.by_node)) > self._most:
+        if sum(map(len, self.by_node)) > _SAMPLE:
             self.by_node, self.stride = [kept[::2] for kept in self.by_node], self.stride * 2
-
-    @property
-    def names(self) -> list[bytes]:
-        return [name for kept in self.by_node for name in kept]
 
     @property
     def weight(self) -> float:
@@ -76,27 +46,45 @@ class _Sample:
 
 @dataclass(frozen=True)
 class FamilyPlan:
-    family: Family
-    outcomes: Counter[Outcome]
+    stats: FamilyStats
+    changing: int
+    getting_ttl: int  # of those
 
 
 @dataclass(frozen=True)
 class Plan:
     request: Request  # with its window chosen
     nodes: list[Deadlines]
-    spool: Spool
+    spool: Spool[tuple[int, list[bytes]]]  # a node's place, and names that may change
     matched: int
-    skipped_by_name: Counter[Outcome]
-    expected: Counter[Outcome]  # scaled up from the sample, if `sampled`
+    left_alone: Counter[Outcome]  # for their kind or their name; exact
+    expected: Counter[Outcome]  # with the rest, which are scaled up if `sampled`
     before: Forecast
     after: Forecast
     sampled: bool
-    families: list[FamilyPlan] = field(default_factory=list)
+    families: list[FamilyPlan]  # those that change come first
+
+    @property
+    def candidates(self) -> int:
+        return self.matched - self.left_alone.total()
 
     @property
     def idle(self) -> bool:
         """Whether it is certain that nothing would change."""
-        return not self.spool.keys or not (self.sampled or self.expected[Outcome.CHANGED])
+        return not self.candidates or not (self.sampled or self.expected[Outcome.CHANGED])
+
+    @property
+    def given_ttls(self) -> list[str]:
+        """The families that would pass for cache once they have the TTLs that this gives."""
+        given = (each.stats.family for each in self.families if each.getting_ttl)
+        return [f.pattern for f in given if f.kind != "cache" and f.basis in ("none", "type")]
+
+    @property
+    def given_for_s(self) -> tuple[float, float]:
+        """The shortest and the longest TTL that a key without one gets."""
+        ttl_s = self.request.set_missing_s or 0
+        back_ms, width_ms = self.request.spread.window_ms(np.array([round(ttl_s * 1000)]))
+        return ttl_s - back_ms[0] / 1000, ttl_s + (width_ms[0] - back_ms[0]) / 1000
 
 
 def make_plan(deployment: Deployment, request: Request, progress: Progress) -> Plan:
@@ -105,21 +93,27 @@ def make_plan(deployment: Deployment, request: Request, progress: Progress) -> P
     nodes = [Deadlines(node, request.max_load, clustered=clustered) for node in deployment.nodes]
     for node in nodes if request.set_missing_s else ():
         node.require("TYPE")
-    spool, skipped = Spool(), Counter[Outcome]()
-    sample, left_out = _Sample(_SAMPLE, len(nodes)), _Sample(_SKIPPED_SAMPLE, 1)
-    name_filter = NameFilter(request)
+    selection = Selection(request)
     for place, names in _matches(nodes, request.pattern, progress):
-        outcomes = name_filter.outcomes(names)
-        if any(outcomes):
-            skipped.update(map(Outcome, filter(None, outcomes)))
-            left_out.add(0, list(compress(names, outcomes)))
-            names = [name for name, outcome in zip(names, outcomes, strict=True) if not outcome]
-        spool.add(place, names)
-        sample.add(place, names)
+        selection.add(place, names)
+    selection.classify(deployment, nodes)
 
-    names = sample.names
-    old_ms = np.concatenate([n.read(kept) for n, kept in zip(nodes, sample.by_node, strict=True)])
-    if names and (old_ms == DENIED).all():
+    spool, sample = Spool[tuple[int, list[bytes]]](), _Sample(len(nodes))
+    counts = np.zeros((len(selection.families), len(Outcome)), np.int64)
+    for place, names, families, outcomes in selection.outcomes():
+        np.add.at(counts, (families, outcomes), 1)
+        if outcomes.any():
+            free = outcomes == Outcome.CHANGED
+            names, families = list(compress(names, free.tolist())), families[free]
+        spool.add((place, names))
+        sample.add(place, names, families)
+    left_alone = +Counter(dict(zip(Outcome, counts.sum(axis=0).tolist(), strict=True)))
+    del left_alone[Outcome.CHANGED]
+
+    by_node = [[name for name, _ in kept] for kept in sample.by_node]
+    names = [name for kept in by_node for name in kept]
+    old_ms = np.concatenate([node.read(kept) for node, kept in zip(nodes, by_node, strict=True)])
+    if (names or left_alone[Outcome.DENIED]) and (old_ms == DENIED).all():
         raise CannotFinish(
             f"the ACL does not let this user change the keys that match {request.pattern}",
             "Nothing was changed. Grant write access to them, as with ~*.",
@@ -129,21 +123,26 @@ def make_plan(deployment: Deployment, request: Request, progress: Progress) -> P
     if request.spread.max_rate:
         request = _for_rate(request, names, old_ms, now_ms, sample.weight)
     predicted, new_ms = decide(request, names, request.spread.hashes(names), old_ms, now_ms)
-    rows = [(Outcome(outcome), sample.weight) for outcome in predicted.tolist()]
-    rows += [(Outcome(n), left_out.weight) for n in name_filter.outcomes(left_out.names)]
-    counts = np.bincount(predicted, minlength=len(Outcome))
-    expected = Counter({outcome: round(counts[outcome] * sample.weight) for outcome in Outcome})
+    drawn = np.bincount(predicted, minlength=len(Outcome))
+    expected = Counter({outcome: round(drawn[outcome] * sample.weight) for outcome in Outcome})
+    families = np.array([family for kept in sample.by_node for _, family in kept], np.int64)
+    changing = predicted == Outcome.CHANGED
     return Plan(
         request,
         nodes,
         spool,
-        matched=spool.keys + skipped.total(),
-        skipped_by_name=skipped,
-        expected=expected + skipped,
+        matched=int(counts.sum()),
+        left_alone=left_alone,
+        expected=expected + left_alone,
         before=before,
         after=_forecast(new_ms, now_ms, sample.weight),
         sampled=sample.stride > 1,
-        families=_by_family(group_names(names + left_out.names, request.families), rows),
+        families=_by_family(
+            request,
+            selection.families,
+            counts[:, Outcome.CHANGED],
+            (families, families[changing], families[changing & (old_ms == NO_TTL)]),
+        ),
     )
 
 
@@ -190,9 +189,23 @@ def _for_rate(
     return with_window(window_for(request.spread.max_rate or 0, outcome))
 
 
-def _by_family(families: list[Family], rows: list[tuple[Outcome, float]]) -> list[FamilyPlan]:
-    totals: dict[Family, Counter[Outcome]] = {}
-    for (family, (outcome, weight)), count in Counter(zip(families, rows, strict=True)).items():
-        totals.setdefault(family, Counter())[outcome] += round(count * weight)
-    plans = [FamilyPlan(family, outcomes) for family, outcomes in totals.items()]
-    return sorted(plans, key=lambda plan: -plan.outcomes.total())
+def _by_family(
+    request: Request,
+    families: list[FamilyStats],
+    candidates: Integers,
+    sampled: tuple[Integers, Integers, Integers],
+) -> list[FamilyPlan]:
+    """`sampled` has the family of each key of the sample: all, changing, and getting a TTL."""
+    drawn, changing, given = (np.bincount(each, minlength=len(families)) for each in sampled)
+    plans = []
+    for place, stats in enumerate(families):
+        free = int(candidates[place])
+        if drawn[place]:
+            weight = free / drawn[place]
+            plan = FamilyPlan(stats, round(changing[place] * weight), round(given[place] * weight))
+        else:  # too small for the sample, and must still be listed
+            lasting = min(stats.without_ttl, free) if request.set_missing_s else 0
+            moving = 0 if request.missing_only else min(stats.keys - stats.without_ttl, free)
+            plan = FamilyPlan(stats, lasting + moving, lasting)
+        plans += [plan] * bool(stats.keys)
+    return sorted(plans, key=lambda plan: (-plan.getting_ttl, -plan.changing, -plan.stats.keys))

@@ -2,6 +2,7 @@
 
 import random
 import zlib
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from functools import lru_cache
 from typing import Any
@@ -12,6 +13,7 @@ from cachectl.servers.throttle import Throttle
 BATCH = 1000
 _SMALLEST_BATCH = 50
 _SLOW_CALL_S = 0.01
+_BATCHES_REMEMBERED = 4
 
 
 def _next_size(size: int, throttle: Throttle) -> int:
@@ -22,10 +24,22 @@ def _next_size(size: int, throttle: Throttle) -> int:
 
 
 def scan(link: Link, throttle: Throttle, match: bytes | None = None) -> Iterator[list[bytes]]:
-    """Every name, some twice if the table shrinks meanwhile. A batch can be empty.
+    """Every name, once. A batch can be empty.
 
     It may leave a reply unread, so it needs a connection of its own.
     """
+    # When its table shrinks, the server repeats names that it has only just returned.
+    recent: deque[set[bytes]] = deque(maxlen=_BATCHES_REMEMBERED)
+    for names in _pages(link, throttle, match):
+        fresh = set(names)
+        for earlier in recent:
+            fresh -= earlier
+        if fresh:
+            recent.append(fresh)
+        yield names if len(fresh) == len(names) else [n for n in dict.fromkeys(names) if n in fresh]
+
+
+def _pages(link: Link, throttle: Throttle, match: bytes | None) -> Iterator[list[bytes]]:
     matching: tuple[str | bytes, ...] = () if match is None else ("MATCH", match)
     cursor, size, asked = b"0", _SMALLEST_BATCH, False
     while True:

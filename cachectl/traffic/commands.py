@@ -6,12 +6,14 @@ from enum import Enum, auto
 class Effect(Enum):
     READ = auto()  # of its first argument
     READ_ALL = auto()
+    READ_PART = auto()
     READ_AND_CHANGE = auto()
     EXISTS = auto()
     LOOKUP = auto()  # counted by the server, but no read of the cache: TTL, and scanners' probes
     STORE = auto()
     STORE_PAIRS = auto()
     ADD = auto()  # a write that can take several commands, or that never overwrites
+    CHANGE = auto()  # builds on the old value, which a cache has no need to do
     DELETE = auto()
     SET_TTL = auto()
     FLUSH = auto()
@@ -21,17 +23,22 @@ class Effect(Enum):
 
 
 _NAMES = {
-    Effect.READ: "get getrange getbit bitfield_ro hget hmget hgetall hkeys "
-    "hvals hexists hrandfield smembers sismember smismember srandmember lrange lindex zrange "
+    Effect.READ: "get getbit bitfield_ro hget hmget hgetall hkeys "
+    "hvals hexists smembers sismember smismember srandmember lrange lindex zrange "
     "zrevrange zrangebyscore zrevrangebyscore zrangebylex zscore zmscore zrank zrevrank json.get",
     Effect.READ_ALL: "mget",
+    Effect.READ_PART: "getrange",
     Effect.READ_AND_CHANGE: "getex getdel getset",
     Effect.EXISTS: "exists",
     Effect.LOOKUP: "type ttl pttl expiretime pexpiretime object strlen hlen llen scard zcard "
-    "zcount xlen xrange xrevrange dump bitcount hscan sscan zscan hstrlen lpos",
+    "zcount xlen xrange xrevrange dump bitcount hscan sscan zscan hstrlen lpos "
+    "hrandfield hpttl httl",
     Effect.STORE: "set setex psetex json.set",
     Effect.STORE_PAIRS: "mset",
-    Effect.ADD: "setnx msetnx hset hmset hsetnx hsetex sadd zadd rpush lpush incr incrby hincrby",
+    Effect.ADD: "setnx msetnx hset hmset hsetnx hsetex sadd zadd rpush lpush",
+    Effect.CHANGE: "incr incrby incrbyfloat decr decrby hincrby hincrbyfloat zincrby append "
+    "setbit setrange bitfield pfadd xadd hdel srem spop zrem zpopmin zpopmax lpop rpop lrem lset "
+    "lmove rpoplpush",
     Effect.DELETE: "del unlink",
     Effect.SET_TTL: "expire pexpire expireat pexpireat persist rename",
     Effect.FLUSH: "flushdb flushall swapdb",

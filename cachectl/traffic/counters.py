@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from cachectl.config import DeclaredFamily
 from cachectl.errors import CannotFinish
 from cachectl.keyspace import globs
-from cachectl.keyspace.families import declared_family
+from cachectl.keyspace.classify import declared_family, library_family
 from cachectl.servers.topology import Deployment
 from cachectl.traffic.result import FamilyTraffic
 
@@ -57,8 +57,8 @@ def counted(
             rates[pattern] += (change["hits"] + change["misses"]) / seconds
     found = []
     for pattern, counts in totals.items():
-        kinds = (each.kind for each in declared if globs.covers(each.pattern, pattern))
-        family = declared_family(DeclaredFamily(pattern, next(kinds, None)))
+        kind = next((each.kind for each in declared if globs.covers(each.pattern, pattern)), None)
+        family = declared_family(DeclaredFamily(pattern, kind)) if kind else library_family(pattern)
         if reads := counts["hits"] + counts["misses"]:
             misses, local = counts["misses"], counts["local_hits"]
             found.append(FamilyTraffic(family, reads, misses, rates[pattern], local_hits=local))

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import asdict, astuple
+from operator import attrgetter
 
 from cachectl.keyspace.masking import ShowKey
 from cachectl.report.model import Block, Code, Document, Heading, Paragraph, Table
@@ -34,8 +35,8 @@ def consent_plan(changes: dict[Endpoint, str], paste: Pasteable) -> Document:
 
 
 def traffic_data(traffic: Traffic, show_key: ShowKey) -> dict[str, object]:
-    def keys(counts: tuple[tuple[bytes, int], ...]) -> list[dict[str, object]]:
-        return [{"key": show_key(name), "count": count} for name, count in counts]
+    def keys(each: FamilyTraffic, counts: tuple[tuple[bytes, int], ...]) -> list[dict[str, object]]:
+        return [{"key": show_key(name, each.family.pattern), "count": n} for name, n in counts]
 
     lookups = traffic.server_hits + traffic.server_misses
     return {
@@ -45,7 +46,9 @@ def traffic_data(traffic: Traffic, show_key: ShowKey) -> dict[str, object]:
             {
                 "pattern": each.family.pattern,
                 "kind": each.family.kind,
+                "kind_evidence": each.family.evidence,
                 "reads": each.reads,
+                "writes": each.writes,
                 "hits": each.hits,
                 "misses": each.misses,
                 "hit_rate": each.hit_rate,
@@ -53,11 +56,11 @@ def traffic_data(traffic: Traffic, show_key: ShowKey) -> dict[str, object]:
                 "reads_per_second": round(each.reads_per_s, 2),
                 "local_hits": each.local_hits,
                 "signs": each.signs and asdict(each.signs),
-                "hottest": keys(each.hottest),
-                "most_missed": keys(each.most_missed),
+                "hottest": keys(each, each.hottest),
+                "most_missed": keys(each, each.most_missed),
             }
             for each in traffic.families
-            if each.reads
+            if each.reads or each.writes
         ],
         "server": {
             "hits": traffic.server_hits,
@@ -98,7 +101,7 @@ def traffic_blocks(traffic: Traffic) -> Iterator[Block]:
     signs = [
         (each.family.pattern, *(f"{count:,}" for count in astuple(each.signs)[:4]))
         for each in read[:_MOST_FAMILIES]
-        if each.family.kind == "cache" and each.signs and any(astuple(each.signs)[1:4])
+        if not each.family.role.marked and each.signs and any(astuple(each.signs)[1:4])
     ]
     if signs:
         yield Table(("Family", "Fills", "Repeated fills", "Unfilled misses", "Overwrites"), signs)
@@ -134,13 +137,17 @@ def _row(each: FamilyTraffic) -> tuple[str, ...]:
 
 def _top_keys(traffic: Traffic, show_key: ShowKey) -> Iterator[Block]:
     lists = {
-        ("Hottest keys", "Reads"): [key for each in traffic.families for key in each.hottest[:2]],
-        ("Most missed", "Misses"): [
-            key for each in traffic.families for key in each.most_missed[:2]
-        ],
+        ("Hottest keys", "Reads and writes"): attrgetter("hottest"),
+        ("Most missed", "Misses"): attrgetter("most_missed"),
     }
-    for (title, unit), keys in lists.items():
+    for (title, unit), leading in lists.items():
+        keys = [
+            (name, count, each.family)
+            for each in traffic.families
+            for name, count in leading(each)[:2]
+        ]
         top = sorted((key for key in keys if key[1] > 1), key=lambda key: -key[1])[:_MOST_KEYS]
         if top:
+            rows = [(show_key(name, family.pattern), f"{n:,}") for name, n, family in top]
             yield Heading(title)
-            yield Table(("Key", unit), [(show_key(name), f"{count:,}") for name, count in top])
+            yield Table(("Key", unit), rows)

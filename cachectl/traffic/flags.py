@@ -4,7 +4,10 @@ Each run subscribes to a channel that names the flags which cachectl added. The 
 takes those flags out. A subscription, unlike a key, is local to a node and dies with its holder.
 """
 
+from collections.abc import Collection
+
 from cachectl.errors import CannotFinish
+from cachectl.servers.info import Info
 from cachectl.servers.link import Link, Refusal
 
 SETTING = "notify-keyspace-events"
@@ -17,6 +20,11 @@ def read_flags(link: Link) -> str | Refusal:
     if isinstance(reply, Refusal):
         return reply
     return str(reply[1].decode()) if reply else Refusal("ERR unknown setting")
+
+
+def hides_flags(flags: Collection[str], info: Info) -> bool:
+    """From Redis 7, CONFIG GET leaves out n, o and c beside A, so setting it again loses them."""
+    return "A" in flags and not info.text("redis_version").startswith("6.")
 
 
 def _current(link: Link) -> frozenset[str]:
@@ -71,6 +79,7 @@ class FlagHold:
             current = _current(self.link)
             # If someone has changed the setting since, they may rely on E. Nobody relies on m.
             restored = current - (self._added if current == self._ours else self._added & {"m"})
-            if restored != current:
+            # An A that has come since may hide flags, which writing the setting would lose.
+            if restored != current and "A" not in current - self._ours:
                 self.link.call("CONFIG", "SET", SETTING, "".join(sorted(restored)))
         self._added = frozenset()

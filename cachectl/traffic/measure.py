@@ -13,10 +13,11 @@ from cachectl.servers.address import Endpoint
 from cachectl.servers.info import Info
 from cachectl.servers.interrupts import deferred_interrupt
 from cachectl.servers.link import Refusal
+from cachectl.servers.policies import Reach, reach_of
 from cachectl.servers.throttle import DEFAULT_MAX_LOAD
 from cachectl.servers.topology import Deployment, Node, member_address
 from cachectl.traffic.counters import counted, read_reports
-from cachectl.traffic.flags import NEEDED, read_flags
+from cachectl.traffic.flags import NEEDED, SETTING, hides_flags, read_flags
 from cachectl.traffic.observer import Observer
 from cachectl.traffic.result import Traffic
 from cachectl.traffic.tally import TrafficTally
@@ -100,13 +101,15 @@ def lacks_room(node: Node) -> str | None:
         return f"MONITOR is unsafe without knowing the free memory, and {node.info_problem}"
     limit, policy = node.info.number("maxmemory"), node.info.text("maxmemory_policy")
     expiring = any(record.get("expires") != "0" for record in node.info.records("db").values())
-    if not limit or policy.startswith("allkeys") or (policy.startswith("volatile") and expiring):
+    reach = reach_of(policy)
+    if not limit or reach is Reach.ALL or (reach is Reach.EXPIRING and expiring):
         return None
     room = limit - node.info.number("used_memory")
     if room >= max(_LEAST_ROOM_SHARE * limit, min(_LEAST_ROOM_BYTES, limit / 4)):
         return None
     free = format_size(max(room, 0))
-    return f"{node.endpoint} cannot evict and has {free} free, too little for MONITOR's buffer"
+    evicts = "cannot evict" if reach is not None else f"has the unknown policy '{policy}'"
+    return f"{node.endpoint} {evicts} and has {free} free, too little for MONITOR's buffer"
 
 
 def _monitor(
@@ -140,6 +143,11 @@ def _unset(nodes: list[Node]) -> dict[Endpoint, str]:
         flags = read_flags(node.link)
         if isinstance(flags, Refusal):
             raise NoNotifications(flags.reason("CONFIG GET"))
+        if NEEDED - set(flags) and hides_flags(flags, node.info):
+            raise NoNotifications(
+                f"{SETTING} has A, which hides other flags that a change would lose; "
+                "add E and m to it yourself"
+            )
         if NEEDED - set(flags):
             found[node.endpoint] = flags
     return found

@@ -3,7 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from cachectl.keyspace.families import Family
+from cachectl.keyspace.classify import Usage
+from cachectl.keyspace.kinds import Family
 from cachectl.keyspace.sampling import wilson
 
 Method = Literal["exact", "estimated", "counters", "info"]
@@ -19,6 +20,10 @@ class Signs:
     unfilled_misses: int = 0
     overwrites: int = 0  # writes that no miss explains
     shared_misses: int = 0  # that another caller's fill answered
+    changes: int = 0  # commands that build on the old value, such as INCR
+    additions: int = 0  # writes that do not replace a value, such as HSET and SET NX
+    deletes: int = 0
+    not_found_stores: int = 0  # of an empty value, or one such as "null"
 
 
 @dataclass(frozen=True)
@@ -29,12 +34,19 @@ class FamilyTraffic:
     reads_per_s: float
     signs: Signs | None = None
     local_hits: int | None = None  # served inside the application's process
-    hottest: tuple[tuple[bytes, int], ...] = field(default=(), repr=False)
+    writes: int = 0
+    hottest: tuple[tuple[bytes, int], ...] = field(default=(), repr=False)  # reads and writes
     most_missed: tuple[tuple[bytes, int], ...] = field(default=(), repr=False)
 
     @property
     def hits(self) -> int:
         return self.reads - self.misses
+
+    @property
+    def usage(self) -> Usage:
+        signs = self.signs or Signs()
+        whole_fills = max(signs.fills - signs.additions, 0)
+        return Usage(self.hits, whole_fills, signs.overwrites + signs.additions, signs.changes)
 
     @property
     def hit_rate(self) -> float | None:

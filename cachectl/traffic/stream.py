@@ -18,7 +18,9 @@ from cachectl.traffic.tally import TrafficTally
 _ARGUMENT = re.compile(rb'"((?:[^"\\]++|\\.)*+)"')
 # cachectl's scripts name their step in the first argument after the keys.
 _OWN_STEP = re.compile(rb'"cachectl:([a-z-]+)"')
-_CLOCK_BYTES = len(b"1798712241.606027 ")
+# What applications store to say that a row does not exist.
+_NOT_FOUND = re.compile(rb'(?i) (?:"\d+" )?"_*(?:|null|nil|none|N;|not.?found|missing)_*"(?: |$)')
+_AUDITS_PEEK = b' "0" "2"'  # at an entry's magic
 _READ, _OTHER = Effect.READ, Effect.OTHER
 
 
@@ -37,7 +39,7 @@ class Stream:
         self, tally: TrafficTally, db: int, start: bytes, end: bytes, *, exact: bool, replica: bool
     ) -> None:
         self._tally = tally
-        self._db = b"[%d " % db
+        self._db = b" [%d " % db
         self._reader = hiredis.Reader()
         self._episodes = Episodes(tally, replica=replica)
         self.guesser = None if exact else Guesser(self._episodes, tally)
@@ -83,7 +85,7 @@ class Stream:
                 effect is _READ
                 and self.counting
                 and not (self._own_script or checked or 92 in parts[3])
-                and line.startswith(db, _CLOCK_BYTES)
+                and db in parts[0]
             ):
                 note_read(parts[3])
                 if guesser:
@@ -108,10 +110,10 @@ class Stream:
 
     def _set_clock(self, line: bytes) -> None:
         if line[:1].isdigit() and not self.ended:
-            self._episodes.now_s = float(line[:_CLOCK_BYTES])
+            self._episodes.now_s = float(line[: line.index(b" ")])
 
     def _command(self, line: bytes, parts: list[bytes], effect: Effect) -> None:
-        client, key = parts[0][_CLOCK_BYTES:], parts[3]
+        client, key = parts[0].partition(b" ")[2], parts[3]
         self._set_clock(line)
         if effect is Effect.ECHO and (action := self.markers.pop(key, None)):
             action()
@@ -122,14 +124,18 @@ class Stream:
             self._own_script, self._step = False, None
         elif self._step:
             self._library_step(*self._step)
-        if self._own_script or not client.startswith(self._db):
+        if self._own_script or self._db not in parts[0]:
             self._leave_out(line, effect)
             return
         if 92 in key:
             key = _arguments(line)[0]
         match effect:
-            case Effect.READ | Effect.READ_ALL:
-                self._read([key] if effect is _READ else _arguments(line), client)
+            case Effect.READ_PART if line.endswith(_AUDITS_PEEK):
+                self.lookups += 1
+            case Effect.READ | Effect.READ_PART:
+                self._read([key], client)
+            case Effect.READ_ALL:
+                self._read(_arguments(line), client)
             case Effect.READ_AND_CHANGE:
                 self._read([key], client)
                 if self.guesser:
@@ -153,14 +159,24 @@ class Stream:
                     self._read([key], client)
                 ttl_s = ttl_of(parts[1], parts[4]) if self.guesser else None
                 self._write(key, b"nx" not in options, ttl_s)
+                if _NOT_FOUND.match(parts[4]):
+                    self._tally.not_found_stores[key] += 1
             case Effect.STORE_PAIRS:
                 for each in _arguments(line)[::2]:
                     self._write(each, True, math.inf)
             case Effect.ADD:
                 self._write(key, False, None)
-            case Effect.DELETE if self.guesser:
+            case Effect.CHANGE:
+                self._tally.changes[key] += 1
+                self._tally.writes[key] += 1
+                if self.guesser:
+                    self.guesser.write(key, None)
+                self._episodes.close(key)
+            case Effect.DELETE:
                 for each in _arguments(line):
-                    self.guesser.delete(each)
+                    self._tally.deletes[each] += 1
+                    if self.guesser:
+                        self.guesser.delete(each)
             case Effect.SET_TTL if self.guesser:
                 self.guesser.set_ttl(key, ttl_of(parts[1], parts[4]))
             case Effect.FLUSH if self.guesser:
@@ -169,7 +185,7 @@ class Stream:
                 self._script(line)
 
     def _leave_out(self, line: bytes, effect: Effect) -> None:
-        if effect in (Effect.READ, Effect.READ_AND_CHANGE, Effect.LOOKUP):
+        if effect in (Effect.READ, Effect.READ_PART, Effect.READ_AND_CHANGE, Effect.LOOKUP):
             self.lookups += 1
         elif effect in (Effect.READ_ALL, Effect.EXISTS):
             self.lookups += len(_arguments(line))
@@ -187,6 +203,9 @@ class Stream:
                 self._episodes.miss(key)
 
     def _write(self, key: bytes, whole: bool, ttl_s: float | None) -> None:
+        self._tally.writes[key] += 1
+        if not whole:
+            self._tally.additions[key] += 1
         explained = self.guesser.write(key, ttl_s) if self.guesser else False
         self._episodes.write(key, whole=whole, explained=explained)
 
@@ -212,4 +231,5 @@ class Stream:
         elif step in (b"commit", b"overwrite"):
             if self.guesser and step == b"overwrite":
                 self.guesser.write(key, None)
+            self._tally.writes[key] += 1
             self._episodes.write(key, whole=True, explained=True)

@@ -3,20 +3,22 @@
 import copy
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields, replace
 
 from cachectl.config import DeclaredFamily
-from cachectl.keyspace.families import Family, FamilyIndex
-from cachectl.keyspace.kinds import Role
+from cachectl.keyspace.classify import by_usage
+from cachectl.keyspace.families import FamilyIndex
+from cachectl.keyspace.kinds import Family, Role
 from cachectl.keyspace.shapes import MAX_NAME_BYTES
 from cachectl.traffic.result import FamilyTraffic, Signs
 
 _FLUSH_KEYS = 30_000
 _BATCH = 1000
 _TOP_KEPT, _TOP_SHOWN = 50, 5
-_SIGNS = ("fills", "repeated_fills", "unfilled_misses", "overwrites", "shared_misses")
+_SIGNS = tuple(each.name for each in fields(Signs))
 _ESTIMATES = ("sampled_misses", "guessed_misses", "doubtful_hits")
-_EVENTS = ("reads", "misses", *_ESTIMATES, *_SIGNS)
+_EVENTS = ("reads", "writes", "misses", *_ESTIMATES, *_SIGNS)
+_TOPS = {"reads": "hottest", "writes": "hottest", "misses": "most_missed"}
 
 
 @dataclass
@@ -43,22 +45,25 @@ class TrafficTally:
 
     def __init__(self, declared: Sequence[DeclaredFamily] = ()) -> None:
         self.reads: Counter[bytes] = Counter()
+        self.writes: Counter[bytes] = Counter()
         self.misses: Counter[bytes] = Counter()
         self.sampled_misses: Counter[bytes] = Counter()  # of keys that a probed one stands for
-        self.guessed_misses: Counter[bytes] = (
-            Counter()
-        )  # of the misses, those known only by a write
+        self.guessed_misses: Counter[bytes] = Counter()  # those known only by a write
         self.doubtful_hits: Counter[bytes] = Counter()  # reads of a key that was deleted unprobed
         self.fills: Counter[bytes] = Counter()
         self.repeated_fills: Counter[bytes] = Counter()
         self.unfilled_misses: Counter[bytes] = Counter()
         self.overwrites: Counter[bytes] = Counter()
         self.shared_misses: Counter[bytes] = Counter()
+        self.changes: Counter[bytes] = Counter()
+        self.additions: Counter[bytes] = Counter()
+        self.deletes: Counter[bytes] = Counter()
+        self.not_found_stores: Counter[bytes] = Counter()
         self._index = FamilyIndex(declared)
         self._rows: dict[int, _Row] = defaultdict(_Row)
 
     def settle(self) -> None:
-        if len(self.reads) + len(self.overwrites) + len(self.unfilled_misses) >= _FLUSH_KEYS:
+        if sum(map(len, (self.reads, self.writes, self.deletes, self.misses))) >= _FLUSH_KEYS:
             self._flush()
 
     def _flush(self) -> None:
@@ -81,11 +86,11 @@ class TrafficTally:
         for event, counter in events.items():
             counts = list(map(counter.get, names)) if counter else []
             row.totals[event] += sum(filter(None, counts))
-            if counts and event in ("reads", "misses"):
+            if counts and (top := _TOPS.get(event)):
                 # Once the list is full, a key that was seen once cannot lead it.
-                least = 2 if len(row.top[event]) >= _TOP_SHOWN else 1
+                least = 2 if len(row.top[top]) >= _TOP_SHOWN else 1
                 pairs = zip(names, counts, strict=True)
-                row.note_top(event, {k[:MAX_NAME_BYTES]: n for k, n in pairs if n and n >= least})
+                row.note_top(top, {k[:MAX_NAME_BYTES]: n for k, n in pairs if n and n >= least})
 
     def _regrouped(self, index: FamilyIndex, *, final: bool) -> dict[int, _Row]:
         moves = index.regroup([self._rows[slot].keys for slot in range(len(index))], final=final)
@@ -112,8 +117,8 @@ def _reconcile(families: list[tuple[Family, Counter[str]]], server_misses: int) 
     """INFO gives the total of misses, which says how many of the guesses can be right."""
     excess = sum(t["misses"] + t["sampled_misses"] for _, t in families) - server_misses
     # A read and then a write is what state does all day, so those guesses go first.
-    for cache in (False, True):
-        group = [totals for family, totals in families if (family.kind == "cache") == cache]
+    for marked in (True, False):
+        group = [totals for family, totals in families if family.role.marked == marked]
         guessed = sum(totals["guessed_misses"] for totals in group)
         share = min(max(excess, 0) / guessed, 1) if guessed else 0
         for totals in group:
@@ -127,13 +132,15 @@ def _reconcile(families: list[tuple[Family, Counter[str]]], server_misses: int) 
 
 
 def _traffic(family: Family, row: _Row, seconds: float) -> FamilyTraffic:
-    reads, misses, sampled, _, _, *signs = (max(row.totals[event], 0) for event in _EVENTS)
-    return FamilyTraffic(
+    reads, writes, misses, sampled, _, _, *signs = (max(row.totals[event], 0) for event in _EVENTS)
+    traffic = FamilyTraffic(
         family,
         reads,
         min(misses + sampled, reads),
         reads / seconds if seconds else 0,
         Signs(*signs),
-        hottest=tuple(row.top["reads"].most_common(_TOP_SHOWN)),
-        most_missed=tuple(row.top["misses"].most_common(_TOP_SHOWN)),
+        writes=writes,
+        hottest=tuple(row.top["hottest"].most_common(_TOP_SHOWN)),
+        most_missed=tuple(row.top["most_missed"].most_common(_TOP_SHOWN)),
     )
+    return replace(traffic, family=by_usage(family, traffic.usage))

@@ -3,6 +3,7 @@
 import numpy as np
 
 from cachectl.audit.snapshot import NodeSnapshot, Snapshot
+from cachectl.config import DeclaredFamily
 from cachectl.keyspace.tally import Probed, Tally
 from cachectl.servers.address import Endpoint, parse_url
 from cachectl.servers.info import Info
@@ -37,6 +38,8 @@ HEALTHY_INFO = {
     "latency_percentiles_usec_get": "p50=1.0,p99=3.0,p99.9=9.0",
     "db0": "keys=2000,expires=2000",
 }
+DECLARED = dict.fromkeys(["page:*", "a:*:b", "a:*", "b:*", "settings", "-x", "a';b"], "cache")
+DECLARED |= {"login:*": "state", "queue:*": "state"}
 HEALTHY_CONFIG = {"maxmemory-samples": "5", "save": "3600 1", "bind": "127.0.0.1 -::1"}
 
 
@@ -65,7 +68,7 @@ def snapshot(*extra_keys, nodes=None, mode="standalone", weight=1, unreachable=(
     rows = keys("page:%d", 2000) + [row for group in extra_keys for row in group]
     names, ttls, sizes = zip(*rows, strict=True)
     ttl_ms = np.array([-1 if ttl is None else ttl * 1000 for ttl in ttls])
-    tally = Tally((), 0, lfu=False)
+    tally = Tally([DeclaredFamily(*each) for each in DECLARED.items()], 0, lfu=False)
     tally.add(Probed(list(names), [b"string"] * len(rows), ttl_ms, np.array(sizes), ttl_ms * 0, 0))
     keyspace = tally.finish(len(rows) * weight, weight, complete=weight == 1, sized=True)
     paste = Pasteable(parse_url("redis://127.0.0.1:6400"), typed=False)

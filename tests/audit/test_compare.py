@@ -1,6 +1,8 @@
 import pytest
 
-from tests.support import by_pattern, fill, numbered
+from tests.support import ROOT, by_pattern, fill, numbered
+
+SAMPLE = (ROOT / "tests/samples/audit-report.json").read_text()
 
 
 @pytest.fixture
@@ -44,8 +46,10 @@ def test_new_and_resolved_findings_and_growth(server, audit, tmp_path):
         ("[" * 100_000, "is not JSON"),
         ('{"schema": 2}', "newer schema"),
         ('{"schema": 1, "gates": []}', "not a saved audit"),
+        (SAMPLE.replace('"bytes": ', f'"bytes": {10**400}'), "not a saved audit"),
+        (SAMPLE.replace("+00:00", ""), "not a saved audit"),
     ],
-    ids=range(5),
+    ids=range(7),
 )
 def test_a_file_that_is_no_audit(audit, tmp_path, content, message):
     if content:

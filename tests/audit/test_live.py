@@ -31,7 +31,7 @@ def audit(cachectl):
 
 
 def found(report):
-    return {(finding["rule"], finding["family"]) for finding in report["findings"]}
+    return {(f["rule"], family) for f in report["findings"] for family in f["families"] or [None]}
 
 
 def unchecked(report):
@@ -89,11 +89,12 @@ def test_awkward_names(server, cachectl, audit):
     fill(client, names)
     report = audit(server)
     assert report["keyspace"]["examined"] == len(names)
-    assert {unescape(key["key"]) for key in report["keyspace"]["biggest"]} == set(names)
+    revealed = audit(server, "--reveal-keys")["keyspace"]["biggest"]
+    assert {unescape(key["key"]) for key in revealed} == set(names)
     for form in ("text", "markdown"):
         out = cachectl("audit", "-u", server.url, "--all", "--format", form).out
         assert out.replace("\n", "").isprintable()
-    out = cachectl("audit", "-u", server.url, "--all").out
+    out = cachectl("audit", "-u", server.url, "--all", "--reveal-keys").out
     assert all(
         shown in out for shown in ("k:[/x]", "user:[id]:smile:1", "商品:1", r"a\x0a\x1b[31m")
     )
@@ -282,7 +283,7 @@ def test_eviction_velocity_is_measured(sandbox, audit):
 
 
 def test_the_printed_fix_works(server, audit):
-    server.client().set("page:1", "v", ex=60)
+    server.client().set(":1:template.cache.menu.1", "v", ex=60)
     (finding,) = audit(server)["findings"]
     for line in finding["fix"].splitlines():
         subprocess.run([redis_program("redis-cli"), *shlex.split(line)[1:]], check=True)

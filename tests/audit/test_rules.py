@@ -13,7 +13,7 @@ from cachectl.servers.info import Info
 from tests.audit.snapshots import MIB, keys, node, snapshot
 
 TODAY = datetime.date(2030, 6, 1)
-SESSIONS, QUEUE = keys("sess:%d", 9), keys("queue:mail", 1, None)
+SESSIONS, QUEUE = keys("login:%d", 9), keys("queue:mail", 1, None)
 NO_TTL = keys("a:%d", 50, None)
 ROOMY = {"maxmemory_policy": "noeviction", "used_memory": 100 * MIB}
 
@@ -25,22 +25,24 @@ FAULTS = [
     ("missing-ttl", "warning", "--except 'a:*:b'", snapshot(NO_TTL, keys("a:%d:b", 50))),
     ("missing-ttl", "info", "rejitter settings", snapshot(keys("settings", 1, None))),
     ("missing-ttl", "info", "only -- -x", snapshot(keys("-x", 1, None))),
+    ("missing-ttl", "warning", 'pattern = "x:*"', snapshot(keys("x:%d", 50, None), QUEUE, **ROOMY)),
+    ("lock-without-ttl", "warning", "# ", snapshot(keys("lock:%d", 1, None), **ROOMY)),
     (
         "lock-without-ttl",
         "critical",
-        "--include-state",
-        snapshot(keys("lock:%d", 1, None), **ROOMY),
+        "#   cachectl rejitter 'lock:*' --include-state --set-missing DURATION",
+        snapshot(keys("lock:%d", 1, None), keys("lock:1%d", 5), **ROOMY),
     ),
     ("state-without-ttl", "warning", "'rl:*'", snapshot(keys("rl:%d", 5, None), **ROOMY)),
-    ("evictable-state", "critical", "--port 6380", snapshot(SESSIONS)),
+    ("evictable-state", "critical", "second server", snapshot(SESSIONS)),
     (
         "evictable-state",
         "critical",
-        "6380",
+        "second server",
         snapshot(SESSIONS, QUEUE, maxmemory_policy="volatile-ttl"),
     ),
     ("evictable-state", "critical", "policy volatile-lru", snapshot(QUEUE)),
-    ("evictable-state", "critical", "--port 6380", snapshot(QUEUE, db1="keys=9,expires=0")),
+    ("evictable-state", "warning", "second server", snapshot(keys("get_session_count|%d", 9))),
     ("evictable-state", "warning", "volatile-lru", snapshot(keys("zc:tags", 1, None))),
     (
         "unevictable-memory",
@@ -51,7 +53,7 @@ FAULTS = [
     ("eviction-policy", "warning", "allkeys-lru", snapshot(**ROOMY)),
     ("eviction-policy", "critical", "allkeys-lru", snapshot(maxmemory_policy="noeviction")),
     ("eviction-policy", "warning", "allkeys-lru", snapshot(maxmemory_policy="allkeys-random")),
-    ("memory-full", "critical", "maxmemory 1485mb", snapshot(QUEUE, maxmemory_policy="noeviction")),
+    ("memory-full", "critical", "maxmemory 2000mb", snapshot(QUEUE, maxmemory_policy="noeviction")),
     ("no-maxmemory", "warning", "maxmemory 1980mb", snapshot(maxmemory=0)),
     (
         "lru-or-lfu",
@@ -77,6 +79,7 @@ FAULTS = [
     ("swapping", "critical", "VmSwap", snapshot(used_memory_rss=500 * MIB)),
     ("fork-headroom", "critical", "maxmemory 880mb", snapshot(total_system_memory=1200 * MIB)),
     ("big-key", "warning", "UNLINK 'a'\"'\"';b'", snapshot(keys("a';b", 1, size=5 * MIB))),
+    ("big-key", "warning", "MEMORY USAGE x:0", snapshot(keys("x:%d", 1, size=5 * MIB))),
     ("big-key", "critical", "--reveal-keys", snapshot(keys("u:a@b.c", 1, size=90 * MIB))),
     ("low-hit-rate", "warning", "hitrate", snapshot(keyspace_misses=90_000, evicted_keys=0)),
     ("client-limit", "critical", "maxclients 20000", snapshot(connected_clients=9900)),
@@ -122,6 +125,8 @@ HEALTHY = {
     "state on a server that never evicts": snapshot(SESSIONS, QUEUE, **ROOMY),
     "a queue under a volatile policy": snapshot(QUEUE, maxmemory_policy="volatile-lru"),
     "limits that share a window": snapshot(keys("rl:%d", 9000, 60), **ROOMY),
+    "a denylist that lasts": snapshot(keys("jwt:blacklist:%d", 50, None), **ROOMY),
+    "keys with a TTL and no config": snapshot(keys("x:%d", 500)),
     "a tiny server's ratio": snapshot(
         mem_fragmentation_ratio=14, allocator_frag_ratio=2, allocator_frag_bytes=MIB
     ),
@@ -161,6 +166,26 @@ def test_a_missing_figure_is_unchecked_not_passed():
     reasons = {each.rule: each.reason for each in result.unchecked}
     assert reasons["no-maxmemory"] == "this server's INFO has no maxmemory"
     assert reasons["slow-commands"] == "denied"
+
+
+def test_an_unknown_policy_is_unknown():
+    result = audit(snapshot(SESSIONS, maxmemory_policy="eviction"))
+    assert result.findings == ()
+    assert {"evictable-state", "eviction-policy"} <= {each.rule for each in result.unchecked}
+
+
+def test_a_fix_never_takes_more_ram_than_there_is():
+    (finding,) = audit(snapshot(evictions_per_s=100), machine_memory=2000 * MIB).findings
+    assert all(line.startswith("#") for line in finding.fix)
+    assert "2.6 GiB of RAM" in finding.fix[0]
+
+
+def test_a_waiver_takes_its_family_out_of_a_shared_finding():
+    subject = snapshot(SESSIONS, keys("rl:%d", 9), keys("otp:%d", 9))
+    (finding,) = audit(
+        subject, waivers=(Waiver("evictable-state", "why", TODAY, "login:*"),)
+    ).findings
+    assert (finding.severity, sorted(finding.families)) == ("warning", ["otp:*", "rl:*"])
 
 
 def test_a_sample_clears_no_rule_that_one_key_can_break():

@@ -9,6 +9,7 @@ import pytest
 from cachectl.checklist.gate import all_gates
 from cachectl.checklist.names import GATE_IDS
 from cachectl.cli.config_file import load_config
+from cachectl.client import Cache, EncodeError
 from cachectl.sandbox.processes import free_port, wait_until
 from tests.support import fill, finish, numbered, spawn
 from tests.traffic.load import CacheAside, Load
@@ -105,7 +106,8 @@ def test_every_format_has_the_same_exit_code_and_keeps_names_as_text(server, cac
     assert annotations[0].startswith("::error title=cachectl explicit-ttl::fail: a<&>%25")
 
 
-def test_traffic_of_any_language(sandbox, cachectl):
+def test_traffic_of_any_language(sandbox, cachectl, tmp_path):
+    (tmp_path / "cachectl.toml").write_text('[[families]]\npattern = "ghost:*"\nkind = "cache"')
     server = sandbox.redis(*HEALTHY)
     client, turns = server.client(), itertools.count()
     command = ("checklist", "-u", server.url, "--format", "json", "--max-load", 100)
@@ -119,11 +121,12 @@ def test_traffic_of_any_language(sandbox, cachectl):
     def careful():
         key = f"shared:{next(turns)}"
         client.mget(key, key)
-        client.set(key, 1, ex=900)
+        client.set(key, "null", ex=900)
+        client.delete(f"shared:{next(turns) - 9}")
 
     for step, expected in (
-        (CacheAside(client), ["unknown", "fail", "pass"]),
-        (careless, ["fail", "pass", "fail"]),
+        (CacheAside(client), ["unknown", "fail", "unknown"]),
+        (careless, ["fail", "unknown", "fail"]),
         (careful, ["pass"] * 3),
     ):
         with Load(step, pause_s=0.005):
@@ -138,13 +141,16 @@ def test_the_outbox_fix_uses_the_real_key_and_a_wrong_template_is_noticed(
         db.execute("CREATE DATABASE outbox_fix")
     with psycopg.connect(dsn := postgres.dsn_for("outbox_fix")) as db:
         db.execute('CREATE TABLE "Orders" (order_no int PRIMARY KEY)')
-    fill(server.client(), ["order:1", "page:1"], ex=900)
+    fill(server.client(), ["order:1", "order:1:prefs", "page:1"], ex=900)
     (tmp_path / "cachectl.toml").write_text("critical_tables = ['\"Orders\"']")
 
     def gate():
         options = ("--dsn", dsn, "--gate", "outbox-invalidation", "--format", "json")
         return cachectl("checklist", "-u", server.url, *options).json["gates"][0]
 
+    assert shlex.split(gate()["fix"], comments=True) == []  # it would delete keys of unsure kind
+    with (tmp_path / "cachectl.toml").open("a") as config:
+        config.write('\n[[families]]\npattern = "order:*"\nkind = "cache"')
     fix = shlex.split(gate()["fix"])
     assert "order:{order_no}" in fix
     monkeypatch.setenv("PGPASSWORD", postgres.password)
@@ -152,6 +158,22 @@ def test_the_outbox_fix_uses_the_real_key_and_a_wrong_template_is_noticed(
     assert "warn" not in [each["status"] for each in gate()["evidence"]]
     server.client().delete("order:1")
     assert "warn" in [each["status"] for each in gate()["evidence"]]
+    warning = "the template 'order:{order_no}' matches no live key"
+    again = cachectl(*fix[1:], "--yes")
+    assert warning in again.words
+    assert "CREATE" not in again.out
+    assert warning in cachectl("follow", "status", "-u", server.url, "--dsn", dsn).words
+
+
+def test_a_running_clients_own_errors_fail_a_gate(server, cachectl):
+    command = ("checklist", "-u", server.url, "--gate", "graceful-failure")
+    with Cache(server.url, publish_interval=0.05) as cache:
+        cache.get_or_load("a:1", lambda: 1, ttl=60)
+        wait_until(lambda: cachectl(*command, "--strict").code == 0, "a report")
+        with pytest.raises(EncodeError):
+            cache.get_or_load("a:2", object, ttl=60)
+        wait_until(lambda: cachectl(*command).code == 1, "the next report")
+        assert "a:*: in running clients, 1 read raised EncodeError" in cachectl(*command).words
 
 
 def test_a_live_exporter_is_telemetry(server, cachectl, tmp_path):

@@ -4,6 +4,7 @@ import re
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import redis
@@ -56,11 +57,29 @@ def test_explain_and_output(cachectl, tmp_path):
     assert [each["rule"] for each in rules] == list(rule.all_rules())
 
 
-def test_a_closed_pipe_is_no_error():
+@pytest.mark.parametrize(
+    "words",
+    ["explain", "--help", "audit --help", "completion bash", "audit", "checklist", "bloom list"],
+)
+def test_a_closed_pipe_ends_every_command_quietly(server, words):
     read_end, write_end = os.pipe()
     os.close(read_end)
-    result = finish(spawn("explain", stdout=write_end))
-    assert (result.code, result.err) == (0, "")
+    env = os.environ | {"REDIS_URL": server.url}
+    result = finish(spawn(*words.split(), stdout=write_end, env=env))
+    assert (result.code, result.err) == (141, "")
+
+
+@pytest.mark.parametrize("words", ["--help", "explain"])
+def test_a_full_disk_is_no_bug(words):
+    with Path("/dev/full").open("w") as full:
+        result = finish(spawn(words, stdout=full))
+    assert (result.code, result.err) == (3, "cachectl: cannot write: No space left on device\n")
+
+
+@pytest.mark.parametrize("words", ["explain -o", "init -o", "explain --config", "audit --compare"])
+def test_too_long_a_file_name(cachectl, words):
+    result = cachectl(*words.split(), "x" * 300)
+    assert (result.code, "name too long" in result.err) == (2, True)
 
 
 def test_the_demo_tells_its_story_and_keeps_its_server_until_ctrl_c():

@@ -147,15 +147,15 @@ def test_one_name_alone(key, pattern):
             "spring:session:sessions:expires:7 queue:default queues schedule retry celery\x06\x163 "
             "mail\x06\x166 "
             "_kombu.binding.celery unacked bull:email:wait rq:job:7 rate:203.0.113.7 "
-            ":1:throttle_user_42 sf_s1a2b3c4d5 "
+            ":1:throttle_user_42 "
             "ORDERLOCK:7 usersession:7 refreshtoken:7 denylist:7 login_attempts:7 order:id:seq "
             "LIMITS:LIMITER/203.0.113.7/login/10/1/minute jwt:blacklist:7 idempotency:9 reset:x1 "
             "laravel_unique_job:mail:3 redisson__timeout__set:{n} chord-unlock-7 cachectl:x",
         ),
         ("index", "zc:ti:69d_CAT_P zc:tags ns:\x01tags\x01product-42 laravel:7:standard_ref"),
         (
-            "cache",
-            "clock:1 blocklist:1 url:5 product:1:tags obsession:4 preset:2 zc:k:69d_BLOCK "
+            "unknown",
+            "clock:1 blocklist:1 url:5 product:1:tags obsession:4 preset:2 "
             "unlock:1 sherlock:1 release:1 "
             "books::42 tax:rate:5 schedule:team:4 :1:product:42 job:42",
         ),
@@ -173,7 +173,7 @@ def test_the_config_overrides_grouping_and_kind():
     assert [(family.pattern, family.kind) for family in found] == [
         ("user:1*", "state"),
         ("user:1*", "state"),
-        ("user:*:a", "cache"),
+        ("user:*:a", "unknown"),
         ("sess:*", "cache"),
     ]
 
@@ -220,7 +220,33 @@ def test_masking(key, shown):
     assert mask(key.encode()) == shown
 
 
-@pytest.mark.parametrize("style", ["sess:*", "upload_*", "basket*", "user:email:*", "rl:*"])
-def test_no_secret_survives_masking(style):
-    for key in make_keys(2000, [style]):
-        assert key.decode()[-9:-1] not in mask(key)
+@pytest.mark.parametrize(
+    ("style", "shown"),
+    [
+        ("sess:*", "sess:<hidden>"),
+        ("upload_*", "upload_<hidden>"),
+        ("basket*", "<hidden>"),  # the id runs on from its prefix
+        ("user:email:*", "user:email:<email>"),
+        ("rl:*", "rl:<ip>"),
+        ("member:*:feed", "member:<hidden>:feed"),
+        ("geo_*_weather", "geo_<hidden>_weather"),
+    ],
+)
+def test_no_part_of_an_id_survives_masking(style, shown):
+    keys = make_keys(2000, [style])
+    assert {mask(key, style) for key in keys} - {"<hidden>"} <= {shown}
+    assert mask(next(iter(keys)), style) == shown
+    assert not any(key.decode()[-9:-1] in mask(key) for key in keys if style.endswith("*"))
+
+
+@pytest.mark.parametrize(
+    ("key", "pattern", "shown"),
+    [
+        ("user:bob:7", "user:*:*", "user:<hidden>:7"),
+        ("user:7:profile", "user:*", "user:<hidden>"),
+        ("daily:2026-12-31", "daily:*", "daily:<hidden>"),
+        (":1:throttle_user_42", ":1:throttle_user_*", ":1:throttle_user_<hidden>"),
+    ],
+)
+def test_masking_by_family(key, pattern, shown):
+    assert mask(key.encode(), pattern) == shown

@@ -1,5 +1,6 @@
+import itertools
 import os
-import shlex
+import re
 import signal
 import stat
 import threading
@@ -13,6 +14,7 @@ from cachectl.client import Cache
 from cachectl.rejitter.deadlines import Deadlines
 from cachectl.sandbox.processes import wait_until
 from cachectl.sandbox.proxy import FaultProxy
+from tests.keyspace.keyspaces import Names
 from tests.support import calls, cluster_client, fill, finish, numbered, spawn, version
 
 # Exact on every version, as long as the clock does not tick between the two readings.
@@ -98,27 +100,6 @@ def test_200_000_keys_end_near_the_ideal_and_the_audit_agrees(server, rejitter, 
     assert not cliffs()
 
 
-def test_the_audits_fixes_clear_its_findings(sandbox, cachectl):
-    server = sandbox.redis("maxmemory 99mb")
-    client = server.client()
-    cliff(client, 3000)
-    fill(
-        client,
-        [*numbered("search:red shoes %d", 50), b"\xac\xed\x00\x05t\x00\x03a:1", "a[b]:1", "-x"],
-    )
-    fill(client, ["lock:1", "sess:1"])
-    client.set("lock:2", 1, ex=30)
-
-    def findings():
-        return cachectl("audit", "-u", server.url, "--format", "json").json["findings"]
-
-    for finding in findings():
-        program, command, *words = shlex.split(finding["fix"])
-        assert cachectl(command, "--yes", *words).code == 0, program
-    assert findings() == []
-    assert client.ttl("lock:2") <= 30
-
-
 @pytest.mark.parametrize("keys", [8000, 120_000])
 def test_max_rate(server, rejitter, keys):
     names, at_ms = cliff(server.client(), keys)
@@ -147,8 +128,11 @@ def test_set_missing(server, rejitter, tmp_path):
     fill(client, [*names, "a:keep:1:lock", "a:keep:1", "a:skip:1", "a:tag:x:entries"])
     client.xadd("a:log", {"f": 1})
     (tmp_path / "cachectl.toml").write_text(
-        '[[families]]\npattern = "a:keep:*"\nno_ttl_reason = "r"'
+        '[[families]]\npattern = "a:keep:*"\nno_ttl_reason = "r"\nkind = "cache"'
     )
+    assert rejitter(server, "a:*", "--set-missing", "1h")["skipped"]["unknown"] == 501
+    with (tmp_path / "cachectl.toml").open("a") as config:
+        config.write('\n[[families]]\npattern = "a:*"\nkind = "cache"')
     result = rejitter(server, "a:*", "--set-missing", "1h", "--except", "a:skip:*")
     assert result["skipped"] == {"state": 2, "no-ttl": 1, "excepted": 1, "index": 1}
     ttls = [client.ttl(name) for name in names]
@@ -157,6 +141,61 @@ def test_set_missing(server, rejitter, tmp_path):
     assert rejitter(server, "a:*", "--set-missing", "1h", "--except", "a:skip:*")["changed"] == 0
     rejitter(server, "--undo", result["journal"])
     assert client.info("keyspace")["db0"]["expires"] == 0
+
+
+def test_the_plan_says_what_will_be_deleted_and_lists_that_first(server, cachectl, monkeypatch):
+    client = server.client()
+    fill(client, numbered("cart:%d", 900))
+    fill(client, numbered(":1:template.cache.menu.%d", 20))
+    command = ("rejitter", "*", "--set-missing", "1h", "-u", server.url, "--dry-run")
+    words = cachectl(*command).words
+    assert "20 keys with no TTL will be deleted, in 1h to 1h9m" in words
+    assert words.index("menu.* cache 20 20") < words.index("cart:* unknown 900 0")
+    monkeypatch.setattr("cachectl.rejitter.plan._SAMPLE", 100)
+    fill(client, numbered("soon:%d", 500), ex=900)
+    words = cachectl(*command, "--missing-only").words
+    assert re.search(r"menu.* cache 20 ~\d+ .* 900 skipped .* ~\d+ skipped the TTL can stay", words)
+
+
+def test_a_key_that_only_sits_among_a_frameworks_cache_gets_no_ttl(server, rejitter):
+    client, names = server.client(), Names(1)
+    fill(client, [*(f"q:{names.hex()}" for _ in range(5000)), "q:17"])
+    rejitter(server, "q:*", "--set-missing", "1h")
+    assert client.ttl("q:17") == -1
+    assert client.info("keyspace")["db0"]["expires"] in (0, 5000)  # 0 if it was an example
+
+
+def test_undo_counts_each_key_once_and_truly(server, rejitter, tmp_path, monkeypatch):
+    client, journal = server.client(), tmp_path / "j"
+    names, at_ms = cliff(client, 300)
+    for window in ("1h", "2h", "3h"):
+        rejitter(server, "product:*", "--window", window, "--journal", journal)
+    monkeypatch.setattr("cachectl.rejitter.undo._KEYS_IN_MEMORY", 200)
+    client.expire("product:1", 77)
+    result = rejitter(server, "--undo", journal)
+    assert (result["matched"], result["changed"]) == (300, 299)
+    assert result["skipped"] == {"rewritten": 1}
+    assert deadlines(client, names).count(at_ms) == 299
+    assert rejitter(server, "--undo", journal)["skipped"] == {"unchanged": 299, "rewritten": 1}
+
+
+def test_an_output_that_cannot_be_written_changes_nothing(server, rejitter, tmp_path):
+    names, at_ms = cliff(server.client(), 10)
+    (tmp_path / "f").touch()
+    assert "Not a directory" in rejitter(server, "product:*", "-o", "f/x", code=2)
+    assert set(deadlines(server.client(), names)) == {at_ms}
+
+
+def test_every_script_call_names_a_key(server, rejitter):
+    """ElastiCache Serverless refuses one that does not."""
+    cliff(server.client(), 10)
+    with server.client().monitor() as monitor:
+        rejitter(server, "product:*")
+        server.client().echo("end")
+        commands = itertools.takewhile(lambda c: c["command"] != "ECHO end", monitor.listen())
+        counts = [c["command"].split()[2] for c in commands if c["command"].startswith("EVALSHA")]
+    assert counts
+    assert "0" not in counts
 
 
 def test_state_needs_its_flag_and_the_config_can_name_more(server, rejitter, tmp_path):
@@ -387,6 +426,7 @@ def test_a_lost_connection_says_how_far_it_got(server, cachectl, monkeypatch):
     assert result.code == 3
     assert "It stopped after 5," in result.err
     assert "Running it again is safe" in result.err
+    assert "Changed at least 5," in result.out
     assert "--undo" in result.out
 
 

@@ -54,7 +54,7 @@ def test_the_environments_password_is_not_sent_to_another_server(sandbox, cachec
 @pytest.mark.parametrize("form", ["text", "json", "markdown"])
 def test_no_report_shows_the_password(sandbox, cachectl, form):
     server = sandbox.redis(password="hunter2")
-    fill(server.client(), numbered("k:%d", 20))
+    fill(server.client(), numbered("lock:%d", 20))
     result = cachectl("audit", "-u", server.url, "--format", form)
     assert "rejitter" in result.out
     assert "hunter2" not in result.words

@@ -10,7 +10,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from cachectl.client import Cache
 from cachectl.sandbox.processes import wait_until
 from cachectl.traffic import guesser
-from tests.support import by_pattern, calls, cluster_client, fill, finish, numbered, spawn
+from tests.support import by_pattern, calls, cluster_client, fill, finish, numbered, spawn, version
 from tests.traffic.load import CacheAside, Load
 
 SETTING = "notify-keyspace-events"
@@ -306,7 +306,21 @@ def test_watch_repeats_until_ctrl_c(server):
     assert finish(process).code == 130
 
 
-def test_audit_observe_adds_the_traffic_rules(server, cachectl):
+def test_flags_that_the_server_hides_are_never_lost(server, hitrate):
+    client = server.client()
+    hiding = version(client) >= (7, 0)
+    client.config_set(SETTING, "KEAn" if hiding else "KEA")
+    assert hitrate(server, "-y", duration=0.3)["method"] == ("estimated" if hiding else "exact")
+    assert flags(client) == set("KEA")
+    events = client.pubsub(ignore_subscribe_messages=True)
+    events.subscribe(f"__keyevent@0__:{'new' if hiding else 'set'}")
+    events.get_message(timeout=5)
+    client.set("a:1", 1)
+    assert events.get_message(timeout=5)["data"] == b"a:1"
+
+
+def test_audit_observe_adds_the_traffic_rules(server, cachectl, tmp_path):
+    (tmp_path / "cachectl.toml").write_text('[[families]]\npattern = "ghost:*"\nkind = "cache"')
     client, turns = server.client(), itertools.count()
 
     def step():

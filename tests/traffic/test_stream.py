@@ -87,12 +87,27 @@ def test_signs():
         line("SET", "edit:2", "v", "NX"),
         miss("h:1", "HGETALL", "h:1"),
         *[line("HSET", "h:1", "f", "v")] * 2,
+        *(miss("n:1"), line("INCR", "n:1"), line("DEL", "n:1", "n:2")),
+        *(miss("no:1"), line("SETEX", "no:1", 30, "null"), miss("no:2"), line("SET", "no:2", "")),
+        line("GETRANGE", "peeked:1", 0, 2),
     )
     assert {pattern: each.signs for pattern, each in found.items()} == {
         "hot:*": Signs(fills=3, repeated_fills=2),
         "ghost:*": Signs(unfilled_misses=1),
-        "edit:*": Signs(overwrites=1),
-        "h:*": Signs(fills=1),
+        "edit:*": Signs(overwrites=1, additions=1),
+        "h:*": Signs(fills=1, additions=2),
+        "n:*": Signs(changes=1, deletes=2),
+        "no:*": Signs(fills=2, not_found_stores=2),
+    }
+
+
+@pytest.mark.parametrize("clock", [b"1800000001.5", b"1800000001.12345", b"1800000001.1234567"])
+def test_a_clock_with_any_number_of_decimals(clock):
+    lines = (
+        each.replace(b"1800000001.000000", clock) for each in (miss("a:1"), line("GET", "a:2"))
+    )
+    assert counts(*lines, line("SET", "a:1", "v").replace(b"1800000001.000000", clock)) == {
+        "a:*": (1, 1)
     }
 
 

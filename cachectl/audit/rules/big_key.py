@@ -2,7 +2,7 @@ from cachectl import units
 from cachectl.audit import phrases
 from cachectl.audit.rule import Finding, Limits, Rule, Threshold, Verdicts
 from cachectl.audit.snapshot import Snapshot
-from cachectl.keyspace.kinds import Role
+from cachectl.keyspace.kinds import Family
 from cachectl.keyspace.masking import mask
 from cachectl.keyspace.summary import Key
 from cachectl.text import escape
@@ -18,15 +18,15 @@ _PRUNE = {
 
 def check(snapshot: Snapshot, limits: Limits) -> Verdicts:
     keyspace = snapshot.keyspace
-    roles = {stats.pattern: stats.family.role for stats in snapshot.families()}
+    families = {stats.pattern: stats.family for stats in snapshot.families()}
     by_family: dict[str, list[Key]] = {}
     for key in keyspace.biggest:
-        if (key.bytes or 0) >= limits["bytes"] and key.pattern in roles:
+        if (key.bytes or 0) >= limits["bytes"] and key.pattern in families:
             by_family.setdefault(key.pattern, []).append(key)
     for pattern, keys in by_family.items():
-        key, name = keys[0], mask(keys[0].name)
+        key, name = keys[0], mask(keys[0].name, pattern)
         more = f" The family has at least {len(keys)} big keys." if len(keys) > 1 else ""
-        advice, fix = _remedy(key, roles[pattern], snapshot)
+        advice, fix = _remedy(key, families[pattern], snapshot)
         yield Finding(
             "critical" if (key.bytes or 0) >= limits["critical_bytes"] else "warning",
             f"{phrases.label(name)} is a {key.type} of {format_size(key.bytes or 0)}.{more}",
@@ -39,13 +39,13 @@ def check(snapshot: Snapshot, limits: Limits) -> Verdicts:
     yield from phrases.unseen(keyspace)
 
 
-def _remedy(key: Key, role: Role, snapshot: Snapshot) -> tuple[str, str]:
-    name, node = mask(key.name), snapshot.nodes[0].endpoint
+def _remedy(key: Key, family: Family, snapshot: Snapshot) -> tuple[str, str]:
+    name, node = mask(key.name, key.pattern), snapshot.nodes[0].endpoint
     if name != escape(key.name) or "\\" in name or name.startswith("-"):
         return "To see its full name:", snapshot.paste.cachectl("audit", "--full", "--reveal-keys")
     follow = ["-c"] if snapshot.mode == "cluster" else []
-    if role is Role.CACHE and key.type == "string":
-        return "If it can be rebuilt, this frees it now:", snapshot.paste.redis_cli(
+    if family.droppable and key.type == "string":
+        return "It is cache, so this frees it now:", snapshot.paste.redis_cli(
             node, *follow, "UNLINK", name
         )
     count = {"hash": "HLEN", "list": "LLEN", "set": "SCARD", "zset": "ZCARD", "stream": "XLEN"}

@@ -1,23 +1,27 @@
-from cachectl.audit import phrases
+from cachectl.audit import eviction, fixes
 from cachectl.audit.rule import Finding, Limits, Rule, Verdicts
 from cachectl.audit.snapshot import Snapshot
-from cachectl.keyspace.kinds import Role
+from cachectl.servers.policies import Reach
 
 
 def check(snapshot: Snapshot, limits: Limits) -> Verdicts:
-    cache = list(snapshot.families(Role.CACHE))
-    expiring = sum(s.without_ttl for s in cache) < 0.1 * sum(s.keys for s in cache)
-    node = snapshot.nodes[0]
+    evicting = [node for node in snapshot.nodes if node.reach is Reach.ALL]
+    fix = fixes.merged(eviction.set_policy(node, snapshot) for node in evicting)
+    if not eviction.suits_volatile(snapshot) or not fix:
+        volatile = (
+            fixes.configure(n, snapshot, maxmemory_policy=eviction.policy_named(Reach.EXPIRING, n))
+            for n in evicting
+        )
+        fix = fixes.undecided("Does every cache key have a TTL yet? Then:", fixes.merged(volatile))
     for health in snapshot.filters:
         if health.evictable:
-            volatile = node.policy.replace("allkeys", "volatile")
-            first = "" if expiring else "First give every cache key a TTL. "
+            policy = evicting[0].policy
             yield Finding(
                 "info" if health.keeper == "follower" else "warning",
-                f"{node.policy} can evict the filter '{health.name}'.",
-                {"filter": health.name, "policy": node.policy},
-                f"{first}A filter has no TTL, so a volatile policy spares it:",
-                phrases.configure_all(snapshot, maxmemory_policy=volatile),
+                f"{policy} can evict the filter '{health.name}'.",
+                {"filter": health.name, "policy": policy},
+                "A filter has no TTL, so a volatile policy spares it:",
+                fix,
             )
 
 

@@ -1,4 +1,4 @@
-from cachectl.audit import phrases
+from cachectl.audit import fixes
 from cachectl.audit.rule import Finding, Limits, Rule, Verdicts
 from cachectl.audit.snapshot import Snapshot
 
@@ -10,24 +10,23 @@ def check(snapshot: Snapshot, limits: Limits) -> Verdicts:
         table = health.filter.origin.table if health.filter else None
         if health.followed:
             problem, advice = "has lost its follower", "Keep this running, as a service:"
-            fix = snapshot.paste.cachectl("follow", "run")
+            fix = [snapshot.paste.cachectl("follow", "run")]
         elif health.state == "ready" and table:
             problem, advice = "is not kept current", "Follow its table, then run the follower:"
-            fix = snapshot.paste.cachectl(
-                "follow", "install", "--table", table, "--bloom", health.name
-            )
+            install = ("install", "--table", table, "--bloom", health.name)
+            fix = [snapshot.paste.cachectl("follow", *install)]
         elif health.state == "ready":
             problem, advice = "is not kept current", "Add each new id, and say so to its guard:"
-            fix = f"BloomGuard({health.name!r}, adds_every_id=True)"
+            fix = fixes.code(f"BloomGuard({health.name!r}, adds_every_id=True)")
         else:
             problem, advice = f"is {health.state}", "Build it again:"
-            fix = phrases.rebuild(snapshot, health)
+            fix = [fixes.rebuild(snapshot, health)]
         yield Finding(
             "warning",
             f"The filter '{health.name}' {problem}, so guards let every id through.",
             {"filter": health.name, "state": health.state, "followed": health.followed},
             advice,
-            [fix],
+            fix,
         )
 
 

@@ -1,5 +1,5 @@
 from cachectl import units
-from cachectl.audit import phrases
+from cachectl.audit import fixes
 from cachectl.audit.rule import Finding, Limits, Rule, Threshold, Verdicts
 from cachectl.audit.snapshot import Snapshot
 from cachectl.units import format_percent
@@ -15,7 +15,7 @@ def check(snapshot: Snapshot, limits: Limits) -> Verdicts:
                 f"{format_percent(rate)} of absent ids through.",
                 {"filter": health.name, "fill": health.fill, "error_rate": rate},
                 "Build it again, which sizes it for today's rows:",
-                [phrases.rebuild(snapshot, health)],
+                [fixes.rebuild(snapshot, health)],
             )
 
 

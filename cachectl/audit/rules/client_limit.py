@@ -1,5 +1,5 @@
 from cachectl import units
-from cachectl.audit import phrases
+from cachectl.audit import fixes
 from cachectl.audit.rule import Finding, Limits, Rule, Threshold, Unchecked, Verdicts
 from cachectl.audit.snapshot import NodeSnapshot, Snapshot
 
@@ -18,7 +18,7 @@ def check_node(node: NodeSnapshot, snapshot: Snapshot, limits: Limits) -> Verdic
             "turned away.",
             {"connected_clients": connected, "maxclients": most, "rejected": rejected},
             "Bound each application's pool. Until then:",
-            phrases.configure(node, snapshot, maxclients=2 * most),
+            fixes.configure(node, snapshot, maxclients=2 * most),
         )
 
 

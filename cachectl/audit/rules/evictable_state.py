@@ -1,75 +1,94 @@
-from cachectl.audit import phrases
-from cachectl.audit.rule import Finding, Limits, Rule, Severity, Verdicts
-from cachectl.audit.snapshot import Snapshot
+from cachectl.audit import eviction, fixes, phrases
+from cachectl.audit.rule import Cause, Finding, Limits, Rule, Severity, Verdicts
+from cachectl.audit.snapshot import NodeSnapshot, Resident, Snapshot
 from cachectl.keyspace.kinds import Role
+from cachectl.servers.policies import Reach
 
 _LOSSES: dict[Role, tuple[Severity, str]] = {
     Role.LOCK: ("critical", "lets two workers in at once"),
     Role.QUEUE: ("critical", "loses jobs"),
     Role.SESSION: ("critical", "logs people out"),
-    Role.TOKEN: ("critical", "breaks logins, or revives revoked tokens"),
+    Role.TOKEN: ("critical", "breaks logins, or repeats requests"),
+    Role.DENYLIST: ("critical", "revives revoked tokens"),
     Role.STATE: ("critical", "loses data"),
     Role.RESULT: ("warning", "loses job results"),
     Role.LIMIT: ("warning", "resets limits"),
     Role.INDEX: ("warning", "leaves entries that can no longer be invalidated"),
+    Role.UNKNOWN: ("warning", "loses data, unless it is cache"),
 }
-_STATE_SERVER = "redis-server --port 6380 --maxmemory-policy noeviction --appendonly yes"
+_MOVE = (
+    "Start a second server with noeviction, persistence and a password. Point the sessions, "
+    "queues and locks at it, and copy what must last with MIGRATE."
+)
 
 
 def check(snapshot: Snapshot, limits: Limits) -> Verdicts:
-    evicting = [node for node in snapshot.nodes if node.policy != "noeviction"]
+    evicting = [node for node in snapshot.nodes if node.reach]
     if not evicting:
         return
-    node = min(evicting, key=lambda node: (not node.limit_bytes, node.policy))
-    for stats in snapshot.families(*_LOSSES):
-        volatile = node.policy.startswith("volatile")
-        exposed = stats.keys - stats.without_ttl if volatile else stats.keys
-        if exposed <= 0:
-            continue
-        severity, loss = _LOSSES[stats.family.role]
-        when = "" if node.limit_bytes else ", once a limit is set"
-        count = f"{phrases.about(exposed, snapshot.keyspace)} key{'s' * (exposed != 1)}"
-        advice, fix = _remedy(snapshot)
+    node = max(evicting, key=lambda node: (bool(node.limit_bytes), node.reach))
+    exposed = [r for r in eviction.at_risk(snapshot, node.reach) if r.family.role in _LOSSES]
+    advice, fix = _remedy(node, exposed, snapshot)
+    when = "" if node.limit_bytes else ", once a limit is set"
+    headline = f"{node.policy} can evict keys of {{families}} that are not known to be cache{when}."
+    for resident in sorted(exposed, key=lambda each: list(_LOSSES).index(each.family.role)):
+        stats, family = resident.stats, resident.family
+        keys, (severity, loss) = eviction.evictable(stats, node.reach), _LOSSES[family.role]
+        name = phrases.label(stats.pattern)
+        name += f" (database {resident.db})" * (resident.db != snapshot.db)
+        count = f"{phrases.about(keys, snapshot.keyspaces()[resident.db])} key{'s' * (keys != 1)}"
         yield Finding(
-            severity if node.limit_bytes else "warning",
-            f"{stats.pattern}: {node.policy} can evict {count}{when}, which {loss}.",
+            severity if node.limit_bytes and family.certain else "warning",
+            f"{name}: {node.policy} can evict {count}{when}, which {loss}.",
             {
                 "policy": node.policy,
-                "role": stats.family.role.value,
-                "evictable_keys": exposed,
+                "db": resident.db,
+                "role": family.role.value,
+                "kind_evidence": family.evidence,
+                "evictable_keys": keys,
                 "evicted_keys": int(snapshot.total("evicted_keys")),
             },
             advice,
             fix,
             stats.pattern,
+            Cause(headline, loss.capitalize(), name),
+            asks=[stats] * (family.kind == "unknown"),
         )
-    yield from phrases.unseen(snapshot.keyspace)
+    for keyspace in snapshot.keyspaces().values():
+        yield from phrases.unseen(keyspace)
+    yield from eviction.unjudged(snapshot)
 
 
-def _remedy(snapshot: Snapshot) -> tuple[str, list[str]]:
-    cache = list(snapshot.families(Role.CACHE))
-    # The policy covers the keys that were not examined too.
-    known = not snapshot.other_databases() and not snapshot.keyspace.gaps
-    if (
-        known
-        and all(stats.without_ttl == stats.keys for stats in snapshot.families(*_LOSSES))
-        and (sum(stats.without_ttl for stats in cache) < 0.1 * sum(stats.keys for stats in cache))
-    ):
-        advice = "None of this state has a TTL, so a volatile policy spares it:"
-        return advice, phrases.configure_all(snapshot, maxmemory_policy="volatile-lru")
-    if known and not cache:
-        advice = "There is no cache here, so nothing should be evicted:"
-        return advice, phrases.configure_all(snapshot, maxmemory_policy="noeviction")
-    advice = "No policy can tell these from cache. Move them to a Redis that never evicts:"
-    return advice, [_STATE_SERVER]
+def _remedy(
+    node: NodeSnapshot, exposed: list[Resident], snapshot: Snapshot
+) -> tuple[str, list[str]]:
+    policy = eviction.advised_policy(node, snapshot)
+    ready = fixes.merged(eviction.set_policy(each, snapshot) for each in snapshot.nodes)
+    if policy == "noeviction":
+        return "Nothing that may be state should be evicted, so turn eviction off:", ready
+    expiring = any(r.stats.without_ttl < r.stats.keys for r in exposed)
+    if node.reach is Reach.ALL and policy.startswith("volatile"):
+        if not expiring:
+            return "None of these keys has a TTL, so a volatile policy spares them:", ready
+        advice = "A volatile policy spares the keys that have no TTL. No policy spares the rest."
+        return advice, [*ready, *fixes.comment(f"For the rest: {_MOVE}")]
+    if not expiring and eviction.suits_volatile(snapshot):
+        volatile = eviction.policy_named(Reach.EXPIRING, node)
+        steps = (fixes.configure(n, snapshot, maxmemory_policy=volatile) for n in snapshot.nodes)
+        question = "Must these keys be kept? If so, and if all the cache has a TTL:"
+        advice = "None of these keys has a TTL, so a volatile policy would spare them."
+        return advice, fixes.undecided(question, fixes.merged(steps))
+    return "No policy can spare these and still evict the cache.", fixes.comment(_MOVE)
 
 
 RULE = Rule(
     id="evictable-state",
     severity="critical",
-    what="The eviction policy can drop locks, logins, jobs or other state.",
+    what="The eviction policy can drop locks, logins, jobs, or keys of unknown kind.",
     why="When memory is full, allkeys-* policies drop any key, and volatile-* policies any key "
-    "with a TTL, which locks and sessions have. Nothing reports the loss.",
+    "with a TTL, which locks and sessions have. Nothing reports the loss. Every database "
+    "is judged, since they share the policy. It is critical only where more than a word in the "
+    "name shows a family to be state.",
     fix="Keep state on its own server with noeviction; another database number does not help, "
     "since the policy covers the whole server. Where no state has a TTL, volatile-lru is enough. "
     "If a family is really cache, declare that in cachectl.toml.",

@@ -1,37 +1,47 @@
 from cachectl import units
-from cachectl.audit import phrases
+from cachectl.audit import eviction, fixes
 from cachectl.audit.rule import Finding, Limits, Rule, Threshold, Verdicts
 from cachectl.audit.snapshot import NodeSnapshot, Snapshot
+from cachectl.servers.policies import Reach
 from cachectl.units import format_percent
 
 
 def check_node(node: NodeSnapshot, snapshot: Snapshot, limits: Limits) -> Verdicts:
-    if not node.limit_bytes:
-        return  # no-maxmemory's fix sets the policy too
-    fill = node.used_bytes / node.limit_bytes
+    fill = node.used_bytes / node.limit_bytes if node.limit_bytes else 0
     evidence = {"policy": node.policy, "maxmemory": int(node.limit_bytes), "fill": round(fill, 3)}
+    ready = eviction.set_policy(node, snapshot)
+    if ready and not node.limit_bytes:
+        return  # no-maxmemory's fix sets the policy too
     if node.policy.endswith("random"):
-        yield Finding(
-            "warning",
-            f"{node.policy} drops hot keys as readily as cold ones.",
-            evidence,
-            "Evict the least recently used instead:",
-            phrases.configure(
-                node, snapshot, maxmemory_policy=node.policy.replace("random", "lru")
-            ),
-        )
-    elif node.policy == "noeviction" and any(snapshot.families()) and not snapshot.holds_state:
-        unseen = not snapshot.keyspace.complete or snapshot.other_databases()
-        yield Finding(
-            "critical" if fill >= limits["critical_fill"] else "warning",
-            "The keys examined are all cache, yet noeviction will refuse writes when memory is "
-            f"full. It is {format_percent(fill)} full.",
-            evidence,
-            "Make sure with --full, in each database, that there is no state here. Then:"
-            if unseen
-            else "Let it evict:",
-            phrases.configure(node, snapshot, maxmemory_policy="allkeys-lru"),
-        )
+        message = f"{node.policy} drops hot keys as readily as cold ones."
+        yield Finding("warning", message, evidence, "Choose better:", ready)
+    kinds = {resident.family.kind for resident in snapshot.residents()}
+    if node.reach is not Reach.NONE or "cache" not in kinds or snapshot.holds_state:
+        return
+    advice, fix, asks = "All that it would drop is known to be cache. Let it evict:", ready, []
+    if not ready:
+        reach = Reach.EXPIRING if "unknown" in kinds or snapshot.own_keys_last else Reach.ALL
+        policy = eviction.policy_named(reach, node)
+        asks = [resident.stats for resident in eviction.at_risk(snapshot, reach)]
+        advice = f"{policy} would evict instead. "
+        advice += "It spares keys without a TTL, while they leave it room. " * (reach < Reach.ALL)
+        advice += "A TTL alone does not show that a key may be dropped early." * bool(asks)
+        steps = fixes.configure(node, snapshot, maxmemory_policy=policy)
+        fix = eviction.if_all_cache(snapshot, policy, steps)
+    pressed = not ready and fill * eviction.SLACK > 1
+    if pressed:
+        fix = [*fixes.comment("To make room now:"), *eviction.raise_limit(node, snapshot), *fix]
+    when = f"full. It is {format_percent(fill)} full" if node.limit_bytes else "at a limit"
+    yield Finding(
+        "critical" if fill >= limits["critical_fill"] else "warning",
+        f"This server holds cache, yet noeviction will refuse writes when memory is {when}.",
+        evidence,
+        advice.strip(),
+        fix,
+        asks=asks,
+        limit_bytes=eviction.larger_limit(node) if pressed else None,
+    )
+    yield from eviction.unjudged(snapshot)
 
 
 RULE = Rule(
@@ -40,8 +50,10 @@ RULE = Rule(
     what="The eviction policy does not suit a cache.",
     why="With noeviction, the default, a full cache refuses every write, so nothing new is cached "
     "and code that does not expect the error fails. The random policies throw away hot keys.",
-    fix="Use allkeys-lru for a pure cache, or allkeys-lfu when a few keys take most reads. Keep "
-    "noeviction for servers that hold state.",
+    fix="Use allkeys-lru for a pure cache, or allkeys-lfu when a few keys take most reads. Use "
+    "volatile-lru beside Bloom filters, or other keys that must last and have no TTL. Keep "
+    "noeviction for servers that hold state. The fix is a ready command only when every key was "
+    "examined, and all that the policy can drop is known to be cache by more than its TTL.",
     check_node=check_node,
     fields=("maxmemory", "maxmemory_policy", "used_memory"),
     parts=("keys",),

@@ -1,5 +1,5 @@
 from cachectl import units
-from cachectl.audit import phrases
+from cachectl.audit import eviction
 from cachectl.audit.rule import Finding, Limits, Rule, Threshold, Verdicts
 from cachectl.audit.snapshot import NodeSnapshot, Snapshot
 from cachectl.units import format_duration
@@ -16,9 +16,9 @@ def check_node(node: NodeSnapshot, snapshot: Snapshot, limits: Limits) -> Verdic
             f"During the audit it evicted {rate:,.0f} keys a second, which replaces the whole "
             f"cache every {format_duration(turnover_s)}.",
             {"keys_per_second": round(rate), "turnover_seconds": round(turnover_s, 1)},
-            "Keys are gone before they are read again. Cache less, or if the machine has the "
-            "memory:",
-            phrases.configure(node, snapshot, maxmemory=phrases.megabytes(2 * node.limit_bytes)),
+            "Keys are gone before they are read again. Cache less, or raise the limit:",
+            eviction.raise_limit(node, snapshot),
+            limit_bytes=eviction.larger_limit(node),
         )
 
 

@@ -2,7 +2,7 @@ import datetime
 import math
 
 from cachectl import units
-from cachectl.audit import phrases
+from cachectl.audit import fixes, phrases
 from cachectl.audit.rule import Finding, Limits, Rule, Threshold, Verdicts
 from cachectl.audit.snapshot import Snapshot
 from cachectl.keyspace.forecast import Cliff
@@ -18,7 +18,7 @@ def check(snapshot: Snapshot, limits: Limits) -> Verdicts:
         shares = {
             place: share
             for place, share in keyspace.expiry_sample.shares(cliff).items()
-            if keyspace.families[place].family.kind == "cache"
+            if not keyspace.families[place].family.role.marked
         }
         if sum(shares.values()) * cliff.peak_per_s < least:
             continue
@@ -60,7 +60,8 @@ def _finding(
             "cliffs": len(cliffs),
         },
         "Their reads then reach the database together. Spread them, and jitter new TTLs.",
-        [phrases.rejitter(snapshot, stats.pattern, "--window", window)],
+        fixes.rejitter(snapshot, stats, "--window", window)
+        or fixes.comment("No pattern picks out these keys, so jitter them where they are written."),
         stats.pattern,
     )
 
@@ -68,7 +69,7 @@ def _finding(
 RULE = Rule(
     id="expiry-cliff",
     severity="critical",
-    what="Many cache keys expire in the same few seconds.",
+    what="Many keys that may be cache expire in the same few seconds.",
     why="Keys that were written together with one TTL expire together, and all their reads reach "
     "the database at once. They are then written together again, so the cliff returns. A second "
     "counts as a cliff when it holds far more expiries than 15% jitter would leave in it. The "

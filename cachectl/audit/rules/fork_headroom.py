@@ -1,5 +1,5 @@
 from cachectl import units
-from cachectl.audit import phrases
+from cachectl.audit import eviction
 from cachectl.audit.rule import Finding, Limits, Rule, Threshold, Verdicts
 from cachectl.audit.snapshot import NodeSnapshot, Snapshot
 from cachectl.units import format_size
@@ -7,7 +7,7 @@ from cachectl.units import format_size
 
 def check_node(node: NodeSnapshot, snapshot: Snapshot, limits: Limits) -> Verdicts:
     info = node.info
-    machine = info.number("total_system_memory")
+    machine = node.ram_bytes
     forks = bool(
         node.config.get("save")
         or any(map(info.number, ("aof_enabled", "connected_slaves", "total_forks")))
@@ -15,6 +15,7 @@ def check_node(node: NodeSnapshot, snapshot: Snapshot, limits: Limits) -> Verdic
     size = node.limit_bytes or node.used_bytes
     factor = limits["factor"] if forks else limits["factor_without_forks"]
     if machine and size * factor > machine:
+        limit = 0.99 * machine / factor
         reason = "copy-on-write during a fork" if forks else "fragmentation and buffers"
         yield Finding(
             "critical" if node.used_bytes * factor > machine else "warning",
@@ -22,7 +23,8 @@ def check_node(node: NodeSnapshot, snapshot: Snapshot, limits: Limits) -> Verdic
             f"leaves too little for {reason}.",
             {"bytes": int(size), "total_system_memory": int(machine), "forks": forks},
             "Add RAM, or lower the limit; what is over it gets evicted, or writes are refused:",
-            phrases.configure(node, snapshot, maxmemory=phrases.megabytes(0.99 * machine / factor)),
+            eviction.lower_limit(node, snapshot, limit),
+            limit_bytes=limit if limit >= eviction.SLACK * node.used_bytes else None,
         )
 
 
@@ -31,7 +33,8 @@ RULE = Rule(
     severity="critical",
     what="The memory limit leaves the machine no room for a fork.",
     why="Saving, rewriting the AOF and syncing a replica all fork, and each page written meanwhile "
-    "is copied. INFO shows the machine's RAM, not a container's limit, which may be lower.",
+    "is copied. INFO shows the machine's RAM, not a container's limit, which may be lower: set "
+    "machine_memory in cachectl.toml for that.",
     fix="Keep maxmemory under three quarters of RAM, or under half if writes are heavy.",
     check_node=check_node,
     fields=("total_system_memory", "maxmemory", "used_memory"),

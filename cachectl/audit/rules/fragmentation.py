@@ -1,17 +1,19 @@
 from cachectl import units
-from cachectl.audit import phrases
+from cachectl.audit import fixes
 from cachectl.audit.rule import Finding, Limits, Rule, Threshold, Verdicts
 from cachectl.audit.snapshot import NodeSnapshot, Snapshot
 from cachectl.units import format_size
 
 
 def check_node(node: NodeSnapshot, snapshot: Snapshot, limits: Limits) -> Verdicts:
-    info = node.info
+    info = node.memory_readings[-1]
 
     def waste(figure: str) -> float:
-        wasted = info.number(f"{figure}_bytes")
-        high = info.number(f"{figure}_ratio") >= limits["ratio"] and wasted >= limits["bytes"]
-        return wasted if high else 0
+        readings = node.memory_readings
+        ratio, wasted = (
+            min(i.number(f"{figure}_{n}") for i in readings) for n in ("ratio", "bytes")
+        )
+        return wasted if ratio >= limits["ratio"] and wasted >= limits["bytes"] else 0
 
     def finding(figure: str, where: str, advice: str, fix: list[str]) -> Finding:
         ratio = info.number(f"{figure}_ratio")
@@ -29,18 +31,21 @@ def check_node(node: NodeSnapshot, snapshot: Snapshot, limits: Limits) -> Verdic
             yield finding(
                 "mem_fragmentation",
                 "held beyond what the data needs",
-                "Only jemalloc can defragment. Restart the server, or hand over to a replica:",
-                [snapshot.paste.redis_cli(node.endpoint, "FAILOVER")],
+                "Only jemalloc can defragment. Restart the server, or hand over to a replica.",
+                fixes.undecided(
+                    "Will the clients follow to a new primary? If so:",
+                    [snapshot.paste.redis_cli(node.endpoint, "FAILOVER")],
+                ),
             )
         return
     if waste("allocator_frag"):
-        floor = phrases.megabytes(min(waste("allocator_frag") / 4, 100 << 20))
+        floor = fixes.megabytes(min(waste("allocator_frag") / 4, 100 << 20))
         yield finding(
             "allocator_frag",
             "lost in gaps between keys",
             "Active defragmentation moves keys together while the server runs. If this build "
             "refuses it, restart the server or fail over.",
-            phrases.configure(node, snapshot, active_defrag_ignore_bytes=floor, activedefrag="yes"),
+            fixes.configure(node, snapshot, active_defrag_ignore_bytes=floor, activedefrag="yes"),
         )
     if waste("allocator_rss"):
         yield finding(
@@ -57,7 +62,8 @@ RULE = Rule(
     what="The process holds much more memory than its data needs.",
     why="The waste does not count towards maxmemory, so the machine can run out first. "
     "mem_fragmentation_ratio alone misleads: an empty server shows 12 or more. This rule judges "
-    "by the allocator's own figures, and only when the wasted bytes matter.",
+    "by the allocator's own figures, and only when the wasted bytes matter. A high reading is "
+    "taken again for up to 12 seconds, since one large write upsets it for a while.",
     fix="Gaps between keys (allocator_frag) need active defragmentation. Pages that are free but "
     "kept (allocator_rss) need MEMORY PURGE. Without jemalloc, only a restart helps.",
     check_node=check_node,

@@ -1,5 +1,5 @@
 from cachectl import units
-from cachectl.audit import phrases
+from cachectl.audit import fixes
 from cachectl.audit.rule import Finding, Limits, Rule, Threshold, Verdicts
 from cachectl.audit.snapshot import NodeSnapshot, Snapshot
 from cachectl.units import format_duration, plural
@@ -17,7 +17,7 @@ def check_node(node: NodeSnapshot, snapshot: Snapshot, limits: Limits) -> Verdic
             f"{format_duration(limits['idle'])}.",
             {"idle_clients": len(idle), "clients": len(node.clients)},
             "Something may leak connections. To have the server close them:",
-            phrases.configure(node, snapshot, timeout=int(limits["idle"])),
+            fixes.configure(node, snapshot, timeout=int(limits["idle"])),
         )
 
 

@@ -1,4 +1,5 @@
 from cachectl import units
+from cachectl.audit import fixes
 from cachectl.audit.rule import Finding, Limits, Rule, Threshold, Unchecked, Verdicts
 from cachectl.audit.snapshot import NodeSnapshot, Snapshot
 from cachectl.servers.info import to_number
@@ -16,9 +17,12 @@ def check_node(node: NodeSnapshot, snapshot: Snapshot, limits: Limits) -> Verdic
             f"KEYS has run {plural(calls, 'time')}, and blocked the server for "
             f"{format_duration(each_s)} on average.",
             {"calls": calls, "seconds_per_call": each_s},
-            "Replace it with SCAN. Once nothing needs it, deny it to the application's user, "
-            "which is 'default' unless it logs in by name:",
-            [snapshot.paste.redis_cli(node.endpoint, "ACL", "SETUSER", "default", "-keys")],
+            "Replace it with SCAN, then deny it to the application's user, which is 'default' "
+            "unless it logs in by name.",
+            fixes.undecided(
+                "Has everything stopped using KEYS? If so:",
+                [snapshot.paste.redis_cli(node.endpoint, "ACL", "SETUSER", "default", "-keys")],
+            ),
         )
 
 

@@ -1,4 +1,4 @@
-from cachectl.audit import phrases
+from cachectl.audit import fixes, phrases
 from cachectl.audit.rule import Finding, Limits, Rule, Verdicts
 from cachectl.audit.snapshot import Snapshot
 from cachectl.keyspace.kinds import Role
@@ -7,16 +7,18 @@ from cachectl.keyspace.masking import mask
 
 def check(snapshot: Snapshot, limits: Limits) -> Verdicts:
     for stats in snapshot.families(Role.LOCK):
-        if stats.without_ttl and not stats.family.no_ttl_reason:
+        if stats.lasting and not stats.family.no_ttl_reason:
             examples = stats.examples_without_ttl
             yield Finding(
-                "critical",
+                "critical" if stats.family.certain else "warning",
                 f"{phrases.lacking_ttl(stats, snapshot.keyspace)}.",
                 phrases.ttl_evidence(stats, snapshot.keyspace)
-                | {"examples": [mask(key.name) for key in examples]},
-                "If its holder dies, such a lock is never freed. Take locks with SET NX PX. Once "
-                "you know that nobody needs these for over five minutes:",
-                [phrases.set_missing(snapshot, stats, "5m")],
+                | {"examples": [mask(key.name, stats.pattern) for key in examples[:5]]},
+                "If its holder dies, such a lock is never freed. Take locks with SET NX PX.",
+                fixes.undecided(
+                    "A TTL also frees a lock that is still held. How long can its work take? Then:",
+                    fixes.set_missing(snapshot, stats),
+                ),
                 stats.pattern,
             )
     yield from phrases.unseen_without_ttl(snapshot)
@@ -27,7 +29,8 @@ RULE = Rule(
     severity="critical",
     what="A lock has no TTL.",
     why="When its holder crashes, the lock stays, and the work that it guards never runs again. "
-    "The usual cause is SETNX followed by EXPIRE, with a crash in between.",
+    "The usual cause is SETNX followed by EXPIRE, with a crash in between. It is critical only "
+    "where more than a word in the name shows the keys to be locks.",
     fix="Take the lock and set its TTL in one command: SET name token NX PX 30000. Give the stuck "
     "locks a TTL rather than deleting them, in case a holder is still at work.",
     check=check,

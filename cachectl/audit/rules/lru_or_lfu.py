@@ -1,5 +1,5 @@
 from cachectl import units
-from cachectl.audit import phrases
+from cachectl.audit import eviction, fixes
 from cachectl.audit.rule import Finding, Limits, Rule, Threshold, Verdicts
 from cachectl.audit.snapshot import NodeSnapshot, Snapshot
 from cachectl.units import format_percent, plural
@@ -9,7 +9,9 @@ def check_node(node: NodeSnapshot, snapshot: Snapshot, limits: Limits) -> Verdic
     evicted, rate = int(node.info.number("evicted_keys")), node.hit_rate
     if not node.policy.endswith("lru") or evicted < limits["evicted_keys"] or rate is None:
         return
-    if rate < limits["hit_rate"]:
+    # LFU drops the newest keys first, which a lock or a login often is.
+    exposes = any(r.family.kind != "cache" for r in eviction.at_risk(snapshot, node.reach))
+    if rate < limits["hit_rate"] and not exposes and not eviction.set_policy(node, snapshot):
         yield Finding(
             "info",
             f"{node.policy} has evicted {plural(evicted, 'key')}, and the hit rate is "
@@ -17,7 +19,7 @@ def check_node(node: NodeSnapshot, snapshot: Snapshot, limits: Limits) -> Verdic
             {"policy": node.policy, "evicted_keys": evicted, "hit_rate": round(rate, 4)},
             "If keys that are read once push out popular ones, LFU does better. Try it, and "
             "compare the hit rate:",
-            phrases.configure(node, snapshot, maxmemory_policy=node.policy.replace("lru", "lfu")),
+            fixes.configure(node, snapshot, maxmemory_policy=node.policy.replace("lru", "lfu")),
         )
 
 

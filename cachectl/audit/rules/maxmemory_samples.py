@@ -1,5 +1,5 @@
 from cachectl import units
-from cachectl.audit import phrases
+from cachectl.audit import fixes
 from cachectl.audit.rule import Finding, Limits, Rule, Threshold, Unchecked, Verdicts
 from cachectl.audit.snapshot import NodeSnapshot, Snapshot
 from cachectl.units import plural
@@ -21,7 +21,7 @@ def check_node(node: NodeSnapshot, snapshot: Snapshot, limits: Limits) -> Verdic
             f"Each eviction chooses among only {plural(samples, 'key')}, so some hot ones go.",
             {"maxmemory_samples": samples, "evicted_keys": int(node.info.number("evicted_keys"))},
             "Ten come close to exact, for a little more CPU:",
-            phrases.configure(node, snapshot, maxmemory_samples=_NEAR_EXACT),
+            fixes.configure(node, snapshot, maxmemory_samples=_NEAR_EXACT),
         )
 
 

@@ -1,14 +1,17 @@
 from cachectl import units
-from cachectl.audit import phrases
+from cachectl.audit import eviction
 from cachectl.audit.rule import Finding, Limits, Rule, Threshold, Verdicts
 from cachectl.audit.snapshot import NodeSnapshot, Snapshot
 from cachectl.servers.info import to_number
+from cachectl.servers.policies import Reach
 from cachectl.units import format_percent, format_size
 
 
 def check_node(node: NodeSnapshot, snapshot: Snapshot, limits: Limits) -> Verdicts:
-    if node.policy != "noeviction" or not node.limit_bytes or not snapshot.holds_state:
+    if node.reach is not Reach.NONE or not node.limit_bytes:
         return
+    if not snapshot.holds_state and any(r.family.kind == "cache" for r in snapshot.residents()):
+        return  # eviction-policy reports it
     fill = node.used_bytes / node.limit_bytes
     if fill >= limits["fill"]:
         refused = int(to_number(node.info.record("errorstat_OOM").get("count")))
@@ -17,15 +20,16 @@ def check_node(node: NodeSnapshot, snapshot: Snapshot, limits: Limits) -> Verdic
             f"Memory is {format_percent(fill)} full, and at {format_size(node.limit_bytes)} "
             f"noeviction refuses writes. It has refused {refused:,} so far.",
             {"fill": round(fill, 3), "maxmemory": int(node.limit_bytes), "refused": refused},
-            "It holds state, so do not let it evict. If the machine has the memory:",
-            phrases.configure(node, snapshot, maxmemory=phrases.megabytes(1.5 * node.used_bytes)),
+            "It may hold state, so do not let it evict. Raise the limit:",
+            eviction.raise_limit(node, snapshot),
+            limit_bytes=eviction.larger_limit(node),
         )
 
 
 RULE = Rule(
     id="memory-full",
     severity="critical",
-    what="A server that holds state and never evicts is nearly full.",
+    what="A server that may hold state and never evicts is nearly full.",
     why="At the limit every write fails, logins and new jobs too. A full cache that evicts is "
     "normal, and is not reported.",
     fix="Raise maxmemory, move the cache keys to another server, or trim the largest families.",

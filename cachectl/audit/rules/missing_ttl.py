@@ -1,28 +1,26 @@
+from dataclasses import replace
+
 from cachectl import units
-from cachectl.audit import phrases
-from cachectl.audit.rule import Finding, Limits, Rule, Threshold, Unchecked, Verdicts
+from cachectl.audit import fixes, phrases
+from cachectl.audit.rule import Cause, Finding, Limits, Rule, Threshold, Unchecked, Verdicts
 from cachectl.audit.snapshot import Snapshot
 from cachectl.keyspace.kinds import Role
+from cachectl.keyspace.summary import FamilyStats
 from cachectl.units import format_duration, format_size, plural
+
+_ASK = (
+    "If they are cache, a missed eviction leaves them stale for good. If they are not, a TTL "
+    "would delete them. Once the config says which, this finding has a command or is gone."
+)
 
 
 def check(snapshot: Snapshot, limits: Limits) -> Verdicts:
     keyspace = snapshot.keyspace
-    for stats in snapshot.families(Role.CACHE):
-        if not stats.without_ttl or stats.family.no_ttl_reason:
-            continue
-        size = stats.bytes_without_ttl
-        matters = stats.without_ttl >= limits["keys"] or (size or 0) >= limits["bytes"]
-        ttl = format_duration(max(round(stats.ttl_s.max / 60), 1) * 60) if stats.ttl_s else "1h"
-        yield Finding(
-            "warning" if matters else "info",
-            phrases.lacking_ttl(stats, keyspace) + (f" ({format_size(size)})." if size else "."),
-            phrases.ttl_evidence(stats, keyspace),
-            "A missed eviction leaves them stale for good. If they are not cache, say so in "
-            "cachectl.toml; if they are, give them a TTL here and where they are written.",
-            [phrases.set_missing(snapshot, stats, ttl)],
-            stats.pattern,
-        )
+    for stats in snapshot.families(Role.CACHE, Role.UNKNOWN):
+        if stats.fields_expire is None:
+            yield Unchecked("hashes may have TTLs on their fields (grant +hrandfield +hpttl)")
+        elif stats.lasting and not stats.family.no_ttl_reason:
+            yield _finding(stats, snapshot, limits)
     exact, seen = snapshot.keys_without_ttl, any(s.without_ttl for s in keyspace.families)
     if exact and not seen and not keyspace.complete:
         yield Unchecked(
@@ -33,15 +31,38 @@ def check(snapshot: Snapshot, limits: Limits) -> Verdicts:
         yield from phrases.unseen_without_ttl(snapshot)
 
 
+def _finding(stats: FamilyStats, snapshot: Snapshot, limits: Limits) -> Finding:
+    keyspace, family, size = snapshot.keyspace, stats.family, stats.bytes_without_ttl
+    matters = stats.without_ttl >= limits["keys"] or (size or 0) >= limits["bytes"]
+    ttl = format_duration(max(round(stats.ttl_s.max / 60), 1) * 60) if stats.ttl_s else "1h"
+    finding = Finding(
+        "warning" if matters else "info",
+        phrases.lacking_ttl(stats, keyspace) + (f" ({format_size(size)})." if size else "."),
+        phrases.ttl_evidence(stats, keyspace),
+        "They are cache, so a missed eviction leaves them stale for good. Give them a TTL here, "
+        "and where they are written:",
+        fixes.set_missing(snapshot, stats, ttl)
+        or fixes.comment("No pattern picks out these keys, so set a TTL where they are written."),
+        stats.pattern,
+    )
+    # On traffic's word, the command would also reach any family that a sample has missed.
+    if family.droppable and (keyspace.complete or family.basis != "traffic"):
+        return finding
+    effect = "No key has one" if stats.without_ttl == stats.keys else "Some keys have none"
+    headline = "Keys without a TTL are in {families} that may or may not be cache."
+    cause = Cause(headline, effect, phrases.label(stats.pattern))
+    return replace(finding, advice=_ASK, fix=[], cause=cause, asks=[stats])
+
+
 RULE = Rule(
     id="missing-ttl",
     severity="warning",
-    what="Cache keys never expire.",
+    what="Keys that are cache, or of unknown kind, never expire.",
     why="A TTL bounds how long a missed invalidation can serve old data, and frees the keys that "
     "nobody reads again. Under a volatile-* policy, a key without one cannot even be evicted.",
-    fix="Give the keys that exist a TTL with cachectl rejitter --set-missing, and set one where "
-    "they are written. A plain SET over a key removes its TTL. For a family that is meant to "
-    "last, declare its kind, or a no_ttl_reason, in cachectl.toml.",
+    fix="Say in cachectl.toml what each family is; cachectl init asks. Give cache a TTL with "
+    "cachectl rejitter --set-missing, and set one where it is written: a plain SET over a key "
+    "removes its TTL. Cache that is meant to last takes a no_ttl_reason.",
     check=check,
     parts=("keys",),
     thresholds={

@@ -1,28 +1,35 @@
-import math
-
 from cachectl import units
-from cachectl.audit import phrases
+from cachectl.audit import eviction, fixes
 from cachectl.audit.rule import Finding, Limits, Rule, Threshold, Verdicts
 from cachectl.audit.snapshot import NodeSnapshot, Snapshot
+from cachectl.servers.policies import reach_of
 from cachectl.units import format_size
 
 
 def check_node(node: NodeSnapshot, snapshot: Snapshot, limits: Limits) -> Verdicts:
     if node.limit_bytes:
         return
-    machine = node.info.number("total_system_memory") or math.inf
-    # Never under what is in use: that would evict, or refuse writes, on the spot.
-    limit = max(min(max(2 * node.used_bytes, 256 << 20), 0.7 * machine), 1.1 * node.used_bytes)
-    settings = {"maxmemory": phrases.megabytes(limit)}
-    known = snapshot.keyspace.complete and not snapshot.other_databases()
-    if node.policy == "noeviction" and known and not snapshot.holds_state:
-        settings["maxmemory_policy"] = "allkeys-lru"
+    limit, policy = eviction.larger_limit(node), eviction.advised_policy(node, snapshot)
+    fix, asks = eviction.raise_limit(node, snapshot), []
+    # The limit is what sets an evicting policy to work.
+    if eviction.is_harmless(snapshot, reach_of(policy)):
+        fix = [*eviction.set_policy(node, snapshot), *fix]
+    else:
+        steps = fixes.configure(node, snapshot, maxmemory=fixes.megabytes(limit))
+        fix = eviction.if_all_cache(
+            snapshot, policy, [*eviction.set_policy(node, snapshot), *steps]
+        )
+        exposed = eviction.at_risk(snapshot, reach_of(policy))
+        asks = [resident.stats for resident in exposed if not resident.family.role.marked]
+    critical = 0 < limits["critical_share"] * node.ram_bytes <= node.used_bytes
     yield Finding(
-        "critical" if node.used_bytes >= limits["critical_share"] * machine else "warning",
+        "critical" if critical else "warning",
         f"There is no memory limit, and {format_size(node.used_bytes)} is in use.",
         {"used_memory": int(node.used_bytes), "policy": node.policy},
         "It will grow until the kernel kills it. Set a limit that leaves room for forks:",
-        phrases.configure(node, snapshot, **settings),
+        fix,
+        asks=asks,
+        limit_bytes=limit,
     )
 
 

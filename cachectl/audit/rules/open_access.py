@@ -1,3 +1,4 @@
+from cachectl.audit import fixes
 from cachectl.audit.rule import Finding, Limits, Rule, Unchecked, Verdicts
 from cachectl.audit.snapshot import NodeSnapshot, Snapshot
 
@@ -23,9 +24,11 @@ def check_node(node: NodeSnapshot, snapshot: Snapshot, limits: Limits) -> Verdic
         "warning",
         "The server answers other machines without a password.",
         {"bind": node.config.get("bind"), "protected_mode": node.config.get("protected-mode")},
-        "Whoever reaches the port can read or poison the cache. Give the applications a "
-        "password first, then require it:",
-        [require + ' "${REDIS_PASSWORD:?}"'],
+        "Whoever reaches the port can read or poison the cache.",
+        fixes.undecided(
+            "Does every application and replica send the password yet? If so:",
+            [require + ' "${REDIS_PASSWORD:?}"'],
+        ),
     )
 
 

@@ -1,4 +1,5 @@
 from cachectl import units
+from cachectl.audit import fixes
 from cachectl.audit.rule import Finding, Limits, Rule, Threshold, Unchecked, Verdicts
 from cachectl.audit.snapshot import Snapshot
 from cachectl.traffic.result import LEAST_OBSERVED_S
@@ -17,11 +18,14 @@ def check(snapshot: Snapshot, limits: Limits) -> Verdicts:
         for pattern, stats in report.stats.families.items()
         if stats.turned_away
     ]
-    for each, signs in snapshot.signs():
-        if each.family.pattern in guarded:
-            continue
+    for each, signs in snapshot.signs(("cache", "unknown")):
         unfilled = signs.unfilled_misses
-        if unfilled >= max(limits["misses"], limits["share"] * each.misses, 1):
+        least = max(limits["misses"], limits["share"] * each.misses, 1)
+        if unfilled < least or each.family.pattern in guarded:
+            continue
+        if each.family.kind == "unknown":
+            yield Unchecked(f"{each.family.pattern} misses and is not filled, but may not be cache")
+        else:
             yield Finding(
                 "warning",
                 f"{each.family.pattern}: {unfilled:,} of {plural(each.misses, 'miss', 'misses')} "
@@ -29,7 +33,7 @@ def check(snapshot: Snapshot, limits: Limits) -> Verdicts:
                 {"unfilled_misses": unfilled, "misses": each.misses},
                 "Ids that do not exist reach the database every time. Cache 'not found' too, as "
                 "cachectl.client does when the loader returns None:",
-                ["cache.get_or_load(key, load, ttl=300)"],
+                fixes.code("cache.get_or_load(key, load, ttl=300)"),
                 each.family.pattern,
             )
 
@@ -39,8 +43,8 @@ RULE = Rule(
     severity="warning",
     what="Keys miss and are never filled. Needs --observe.",
     why="A row that does not exist is never cached, so a crawler, a bug or an attacker can send "
-    "every request to the database. Keys that are only tested for presence look the same; "
-    "declare those as state.",
+    "every request to the database. Only cache families are judged: an empty "
+    "cart or an unset flag misses too, and loads nothing.",
     fix="Store a short-lived 'not found' entry. If the ids never repeat, put a Bloom filter in "
     "front with cachectl bloom build.",
     check=check,

@@ -1,5 +1,5 @@
 from cachectl import units
-from cachectl.audit import phrases
+from cachectl.audit import fixes
 from cachectl.audit.rule import Finding, Limits, Rule, Threshold, Verdicts
 from cachectl.audit.snapshot import NodeSnapshot, Snapshot
 from cachectl.servers.info import to_number
@@ -23,7 +23,7 @@ def check_node(node: NodeSnapshot, snapshot: Snapshot, limits: Limits) -> Verdic
             "This replica accepts writes, which the primary never sees.",
             {"replica_read_only": False},
             "Refuse them:",
-            phrases.configure(node, snapshot, replica_read_only="yes"),
+            fixes.configure(node, snapshot, replica_read_only="yes"),
         )
     lags = [to_number(replica.get("lag")) for replica in info.replicas()]
     if behind := [lag for lag in lags if lag >= limits["lag"]]:
@@ -36,13 +36,13 @@ def check_node(node: NodeSnapshot, snapshot: Snapshot, limits: Limits) -> Verdic
             show,
         )
     if (failed := int(info.number("sync_partial_err"))) >= limits["resyncs"]:
-        backlog = phrases.megabytes(max(4 * info.number("repl_backlog_size"), 64 << 20))
+        backlog = fixes.megabytes(max(4 * info.number("repl_backlog_size"), 64 << 20))
         yield Finding(
             "warning",
             f"Replicas needed a full copy {plural(failed, 'time')} because they could not resume.",
             {"sync_partial_err": failed, "backlog_bytes": int(info.number("repl_backlog_size"))},
             "Each copy forks the server. A longer backlog lets them resume:",
-            phrases.configure(node, snapshot, repl_backlog_size=backlog),
+            fixes.configure(node, snapshot, repl_backlog_size=backlog),
         )
     if snapshot.mode == "sentinel" and not lags:
         yield Finding(

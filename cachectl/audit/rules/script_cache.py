@@ -1,4 +1,5 @@
 from cachectl import units
+from cachectl.audit import fixes
 from cachectl.audit.rule import Finding, Limits, Rule, Threshold, Verdicts
 from cachectl.audit.snapshot import NodeSnapshot, Snapshot
 from cachectl.units import format_size, plural
@@ -12,8 +13,11 @@ def check_node(node: NodeSnapshot, snapshot: Snapshot, limits: Limits) -> Verdic
             "warning",
             f"{plural(scripts, 'script')} are cached, in {format_size(size)}.",
             {"scripts": scripts, "bytes": int(size)},
-            "Something writes values into its scripts; pass them as arguments. Then:",
-            [snapshot.paste.redis_cli(node.endpoint, "SCRIPT", "FLUSH", "ASYNC")],
+            "Something writes values into its scripts; pass them as arguments.",
+            fixes.undecided(
+                "Does every client load its scripts again after NOSCRIPT? If so:",
+                [snapshot.paste.redis_cli(node.endpoint, "SCRIPT", "FLUSH", "ASYNC")],
+            ),
         )
 
 

@@ -1,4 +1,5 @@
 from cachectl import units
+from cachectl.audit import fixes
 from cachectl.audit.rule import Finding, Limits, Rule, Threshold, Verdicts
 from cachectl.audit.snapshot import Snapshot
 from cachectl.units import plural
@@ -14,7 +15,7 @@ def check(snapshot: Snapshot, limits: Limits) -> Verdicts:
                 "key that another caller was already loading.",
                 {"repeated_fills": repeated, "fills": signs.fills},
                 "Let one caller load while the others wait. With cachectl.client:",
-                ["cache.get_or_load(key, load, ttl=300)"],
+                fixes.code("cache.get_or_load(key, load, ttl=300)"),
                 each.family.pattern,
             )
 

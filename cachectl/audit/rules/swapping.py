@@ -1,6 +1,7 @@
 from cachectl import units
 from cachectl.audit.rule import Finding, Limits, Rule, Threshold, Verdicts
 from cachectl.audit.snapshot import NodeSnapshot, Snapshot
+from cachectl.servers.info import Info
 from cachectl.units import format_size
 
 # Allocated but perhaps never touched, and so not resident even without swap.
@@ -8,9 +9,13 @@ _UNTOUCHED = ("mem_replication_backlog", "mem_clients_slaves", "mem_clients_norm
 
 
 def check_node(node: NodeSnapshot, snapshot: Snapshot, limits: Limits) -> Verdicts:
-    needed = node.used_bytes - sum(map(node.info.number, _UNTOUCHED))
-    resident = node.info.number("used_memory_rss")
-    if 0 < resident < limits["resident"] * needed and needed - resident >= limits["bytes"]:
+    def shortfall(info: Info) -> tuple[float, float]:
+        needed = info.number("used_memory") - sum(map(info.number, _UNTOUCHED))
+        return needed - info.number("used_memory_rss"), needed
+
+    absent, needed = min(map(shortfall, node.memory_readings))
+    resident = needed - absent
+    if 0 < resident < limits["resident"] * needed and absent >= limits["bytes"]:
         process = int(node.info.number("process_id"))
         yield Finding(
             "critical",

@@ -1,36 +1,26 @@
 from cachectl import units
-from cachectl.audit import phrases
+from cachectl.audit import eviction, fixes
 from cachectl.audit.rule import Finding, Limits, Rule, Threshold, Verdicts
 from cachectl.audit.snapshot import Snapshot
-from cachectl.keyspace.kinds import Role
+from cachectl.servers.policies import Reach
 from cachectl.units import format_percent, format_size
 
 
 def check(snapshot: Snapshot, limits: Limits) -> Verdicts:
-    if not all(n.policy.startswith("volatile") and n.limit_bytes for n in snapshot.nodes):
+    nodes, limit = snapshot.nodes, snapshot.total("maxmemory")
+    if not all(node.reach is Reach.EXPIRING and node.limit_bytes for node in nodes):
         return
-    families, limit = snapshot.keyspace.families, snapshot.total("maxmemory")
-    measured = "sizes" not in snapshot.keyspace.missing and not snapshot.other_databases()
-    if measured:
-        stuck = float(sum(stats.bytes_without_ttl or 0 for stats in families))
-    else:
-        records = [record for node in snapshot.nodes for record in node.databases().values()]
-        keys, expiring = (sum(int(r.get(n, 0)) for r in records) for n in ("keys", "expires"))
-        stuck = snapshot.total("used_memory") * (keys - expiring) / max(keys, 1)
+    stuck, measured = eviction.lasting_bytes(snapshot)
     if stuck < limits["share"] * limit:
         return
-    cache = [stats for stats in snapshot.families(Role.CACHE) if stats.without_ttl]
-    if not snapshot.holds_state and not snapshot.other_databases():
-        advice = "Everything here looks like cache, so let any key be evicted:"
-        fix = phrases.configure_all(snapshot, maxmemory_policy="allkeys-lru")
-    elif cache:
-        advice = "Give the cache keys a TTL, so that they can be evicted:"
-        fix = [phrases.set_missing(snapshot, s, "1h") for s in cache[:3]]
+    policy, advised = nodes[0].policy, None
+    if eviction.advised_policy(nodes[0], snapshot).startswith("allkeys"):
+        advice = "Everything here is known to be cache, so let any key be evicted:"
+        fix = fixes.merged(eviction.set_policy(node, snapshot) for node in nodes)
     else:
-        advice = "Trim the state, or if the machine has the memory, raise the limit:"
-        doubled = phrases.megabytes(2 * limit / len(snapshot.nodes))
-        fix = phrases.configure_all(snapshot, maxmemory=doubled)
-    policy = snapshot.nodes[0].policy
+        advice = "Give a TTL to those that are cache, trim the rest, or raise the limit:"
+        fix = fixes.merged(eviction.raise_limit(node, snapshot) for node in nodes)
+        advised = max(map(eviction.larger_limit, nodes))
     yield Finding(
         "critical" if stuck >= limits["critical_share"] * limit else "warning",
         f"Keys without a TTL take {format_size(stuck)}{'' if measured else ' (estimated by count)'}"
@@ -38,6 +28,7 @@ def check(snapshot: Snapshot, limits: Limits) -> Verdicts:
         {"bytes": round(stuck), "measured": measured, "maxmemory": int(limit), "policy": policy},
         advice,
         fix,
+        limit_bytes=advised,
     )
 
 

@@ -1,4 +1,5 @@
 from cachectl import units
+from cachectl.audit import fixes
 from cachectl.audit.rule import Finding, Limits, Rule, Threshold, Verdicts
 from cachectl.audit.snapshot import Snapshot
 from cachectl.units import plural
@@ -15,7 +16,7 @@ def check(snapshot: Snapshot, limits: Limits) -> Verdicts:
                 {"overwrites": signs.overwrites, "fills": signs.fills},
                 "Two writers can leave the older value in place. Delete the key after the commit "
                 "instead. With cachectl.client:",
-                ["cache.invalidate(key)"],
+                fixes.code("cache.invalidate(key)"),
                 each.family.pattern,
             )
 

@@ -16,13 +16,13 @@ def judge(evidence: Evidence) -> Iterator[Verdict]:
         "refuse_stale_sets=True",
     )
     yield from evidence.findings("traffic", "update-in-place")
-    yield from evidence.quiet_traffic("hardly a key was overwritten")
+    yield from evidence.seen_in_traffic(lambda signs: signs.deletes, "cache keys were deleted")
 
 
 GATE = Gate(
     id="evict-on-write",
     holds_when="Writes delete the key and never update it in place, and stale sets are refused.",
-    settled_by="add --app MODULE:ATTR, or --observe 10s while there is traffic.",
+    settled_by="add --app MODULE:ATTR, or --observe 10s while rows change.",
     judge=judge,
     probe="race",
 )

@@ -9,10 +9,14 @@ def judge(evidence: Evidence) -> Iterator[Verdict]:
     rules = ("eviction-policy", "evictable-state", "unevictable-memory", "no-maxmemory")
     yield from evidence.findings("server", *rules)
     yield from evidence.findings("server", "bloom-evictable", status="warn")
-    if not any(snapshot.families()):
-        yield Verdict("unknown", "keyspace", "There are no keys to judge the policy by.")
+    kinds = {resident.family.kind for resident in snapshot.residents()}
     policies = " and ".join(dict.fromkeys(node.policy for node in snapshot.nodes))
-    held = "cache and state" if snapshot.holds_state else "a pure cache"
+    if not kinds:
+        yield Verdict("unknown", "keyspace", "There are no keys to judge the policy by.")
+    elif kinds == {"unknown"}:
+        reason = "No family is known to be either cache or state."
+        yield Verdict("unknown", "keyspace", reason, "Say what they are: cachectl init asks.")
+    held = " and ".join(sorted(kinds)).replace("unknown", "keys of unknown kind")
     yield Verdict("pass", "server", f"{policies} suits {held}.")
 
 

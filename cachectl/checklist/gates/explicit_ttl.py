@@ -7,10 +7,14 @@ from cachectl.units import plural
 
 
 def judge(evidence: Evidence) -> Iterator[Verdict]:
-    yield from evidence.findings("keyspace", "missing-ttl", "lock-without-ttl", "state-without-ttl")
-    cache = list(evidence.snapshot.families(Role.CACHE))
+    rules = ("missing-ttl", "lock-without-ttl", "state-without-ttl")
+    verdicts = list(evidence.findings("keyspace", *rules))
+    yield from verdicts
+    families = evidence.snapshot.families(Role.CACHE, Role.UNKNOWN)
+    cache = [s for s in families if s.family.kind == "cache" or s.family.no_ttl_reason]
     if not cache:
-        yield Verdict("unknown", "keyspace", "The database holds no cache keys.")
+        if not verdicts:
+            yield Verdict("unknown", "keyspace", "The database holds no cache keys.")
         return
     keys = plural(sum(stats.keys for stats in cache), "cache key")
     excused = any(stats.without_ttl and stats.family.no_ttl_reason for stats in cache)

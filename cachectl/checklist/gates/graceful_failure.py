@@ -1,11 +1,39 @@
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 
 from cachectl.checklist.evidence import Evidence, Verdict
 from cachectl.checklist.gate import Gate
 from cachectl.units import plural
 
+_ENOUGH_CALLS = 5
+
+
+def _own_errors(evidence: Evidence) -> Iterator[Verdict]:
+    """Right settings prove nothing about a process whose reads fail."""
+    totals: dict[str, Counter[str]] = defaultdict(Counter)
+    for report in evidence.snapshot.reports:
+        for pattern, stats in report.stats.families.items():
+            totals[pattern].update(
+                reads=stats.hits + stats.misses,
+                raised=stats.load_errors + stats.timeouts,
+                uncached=stats.redis_errors,
+                unstorable=stats.encode_errors,
+            )
+    advice = "Look for the cause in the application's log."
+    for pattern, counts in totals.items():
+        most = max(_ENOUGH_CALLS, counts["reads"] / 2)
+        for count, least, what in (
+            (counts["unstorable"], 1, "raised EncodeError"),
+            (counts["raised"] - counts["unstorable"], most, "raised an error"),
+            (counts["uncached"], most, "could not use Redis"),
+        ):
+            if count >= least:
+                reason = f"{pattern}: in running clients, {plural(count, 'read')} {what}."
+                yield Verdict("fail", "clients", reason, advice)
+
 
 def judge(evidence: Evidence) -> Iterator[Verdict]:
+    yield from _own_errors(evidence)
     if outage := evidence.probes.get("outage"):
         lost = outage.errors.total() + outage.unfinished
         reason = (
@@ -27,7 +55,7 @@ def judge(evidence: Evidence) -> Iterator[Verdict]:
 
 GATE = Gate(
     id="graceful-failure",
-    holds_when="With Redis dead or frozen, reads fall back behind a breaker.",
+    holds_when="Reads work, and with Redis dead or frozen they fall back behind a breaker.",
     settled_by="add --app MODULE:ATTR, or attest to an outage drill.",
     judge=judge,
     probe="outage",

@@ -1,9 +1,8 @@
 from collections.abc import Iterator
 
-from cachectl.audit import phrases
+from cachectl.audit.eviction import HEADROOM, lower_limit
 from cachectl.checklist.evidence import Evidence, Verdict
 from cachectl.checklist.gate import Gate
-from cachectl.checklist.sizing import HEADROOM
 from cachectl.units import format_size
 
 
@@ -15,7 +14,7 @@ def judge(evidence: Evidence) -> Iterator[Verdict]:
     if not any(snapshot.families()):
         yield Verdict("unknown", "keyspace", "The database holds no keys.")
     for node in snapshot.nodes:
-        ram = evidence.config.machine_memory or node.info.number("total_system_memory")
+        ram = node.ram_bytes
         if not ram:
             yield Verdict("unknown", "server", "The server does not say how much RAM it has.")
         elif node.limit_bytes:
@@ -26,8 +25,7 @@ def judge(evidence: Evidence) -> Iterator[Verdict]:
                 f"A limit of {format_size(node.limit_bytes)} needs {format_size(needed)} of RAM, "
                 f"and there is {format_size(ram)}."
             )
-            limit = phrases.megabytes(0.98 * node.limit_bytes * ram / needed)
-            fix = phrases.configure(node, snapshot, maxmemory=limit)
+            fix = lower_limit(node, snapshot, 0.98 * node.limit_bytes * ram / needed)
             advice = "Add RAM (cachectl size says how much), or lower the limit:"
             yield Verdict("pass" if needed <= ram else "fail", "server", reason, advice, fix)
 

@@ -1,9 +1,8 @@
-import re
 from collections.abc import Iterator
 
+from cachectl.audit import fixes
 from cachectl.checklist.evidence import Evidence, Verdict
 from cachectl.checklist.gate import Gate
-from cachectl.keyspace import globs
 
 
 def judge(evidence: Evidence) -> Iterator[Verdict]:
@@ -12,23 +11,25 @@ def judge(evidence: Evidence) -> Iterator[Verdict]:
     status, paste = evidence.follower, evidence.snapshot.paste
     if status is None or not status.tables:
         return
-    patterns = [stats.pattern for stats in evidence.snapshot.families()]
     for table in status.tables:
         if not table.evict:
             what = "evicts no key" if table.followed else "is not followed"
-            template = evidence.suggested_templates.get(table.table, "KEY:{COLUMN}")
-            install = ("install", "--table", table.table, "--evict", template)
+            template, sure = evidence.suggested_templates.get(table.table, ("KEY:{COLUMN}", False))
+            fix = [paste.cachectl("follow", "install", "--table", table.table, "--evict", template)]
+            question = (
+                "Is this how its keys are named, and may they be deleted as rows change? If so:"
+            )
             yield Verdict(
                 "fail",
                 "postgres",
                 f"{table.table} {what}.",
-                "Check that this template is how its keys are named, then:",
-                [paste.cachectl("follow", *install)],
+                "Evict its keys as its rows change.",
+                fix if sure else fixes.undecided(question, fix),
                 only_absence=True,
             )
-        if table.evict and patterns and not any(_matches(t, patterns) for t in table.evict):
-            reason = f"No key looks like those that {table.table} evicts: {', '.join(table.evict)}."
-            yield Verdict("warn", "keyspace", reason, "Check its templates against cachectl audit.")
+        for warning in table.warnings:
+            advice = "Check its templates against the families that cachectl audit lists."
+            yield Verdict("warn", "keyspace", f"{table.table}: {warning}.", advice)
         for problem in table.trigger_problems:
             fix = [paste.cachectl("follow", "install", "--table", table.table)]
             yield Verdict("fail", "postgres", f"{table.table}: {problem}.", "To repair it:", fix)
@@ -37,12 +38,6 @@ def judge(evidence: Evidence) -> Iterator[Verdict]:
         yield Verdict("fail", "postgres", reason, "Keep this running, as a service:", fix)
     names = ", ".join(table.table for table in status.tables)
     yield Verdict("pass", "postgres", f"Triggers are on {names}, and the follower is caught up.")
-
-
-def _matches(template: str, patterns: list[str]) -> bool:
-    literal = re.sub(r"[\\?\[\]]", r"\\\g<0>", template)
-    glob = re.sub(r"(\{)\{|(\})\}|\{[^{}]*\}", lambda m: m[1] or m[2] or "*", literal)
-    return any(globs.covers(glob, pattern) or globs.covers(pattern, glob) for pattern in patterns)
 
 
 GATE = Gate(

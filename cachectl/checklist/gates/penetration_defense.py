@@ -32,13 +32,15 @@ def judge(evidence: Evidence) -> Iterator[Verdict]:
             yield Verdict("fail", "app", reason)
     yield from evidence.findings("server", "bloom-not-current", "bloom-overfull", status="warn")
     yield from evidence.findings("traffic", "penetration")
-    yield from evidence.quiet_traffic("hardly a miss went unfilled")
+    yield from evidence.seen_in_traffic(
+        lambda signs: signs.not_found_stores, "not-found answers were stored"
+    )
 
 
 GATE = Gate(
     id="penetration-defense",
     holds_when="Absent ids get a not-found entry, or a Bloom guard turns them away.",
-    settled_by="add --app MODULE:ATTR, or --observe 10s while there is traffic.",
+    settled_by="add --app MODULE:ATTR, or --observe 10s while absent ids are read, or attest.",
     judge=judge,
     probe="penetration",
 )

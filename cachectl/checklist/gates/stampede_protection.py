@@ -5,8 +5,6 @@ from cachectl.checklist.gate import Gate
 from cachectl.checklist.gather import PROBE_PROCESSES
 from cachectl.units import plural
 
-_ENOUGH_SHARED = 5
-
 
 def judge(evidence: Evidence) -> Iterator[Verdict]:
     cold = evidence.probes.get("cold")
@@ -28,9 +26,9 @@ def judge(evidence: Evidence) -> Iterator[Verdict]:
     )
     yield from evidence.findings("traffic", "stampede")
     # Callers that never meet at a missing key show nothing about what happens when they do.
-    shared = sum(signs.shared_misses for _, signs in evidence.snapshot.signs())
-    if shared >= _ENOUGH_SHARED:
-        yield from evidence.quiet_traffic(f"{shared:,} more callers waited and did not load")
+    yield from evidence.seen_in_traffic(
+        lambda signs: signs.shared_misses, "callers waited for another's load"
+    )
 
 
 GATE = Gate(

@@ -5,6 +5,7 @@ import click
 
 from cachectl.cli import options
 from cachectl.cli.command import Command, Exit
+from cachectl.report.formats import FORMATS
 
 if TYPE_CHECKING:
     from cachectl.audit.rule import Severity
@@ -30,14 +31,16 @@ if TYPE_CHECKING:
     type=options.choice("info", "warning", "critical"),
     help="Exit 1 on a finding this severe or worse.",
 )
-@click.option("--all", "everything", is_flag=True, help="List every finding and family.")
+@click.option(
+    "--all", "everything", is_flag=True, help="List every finding and family, as a file does."
+)
 @click.option(
     "--compare", "saved", type=options.FILE, help="Show what changed since this JSON audit."
 )
 @options.observe_options
 @options.reveal_keys_option
 @options.max_load_option
-@options.output_options("markdown", "html")
+@options.output_options(*FORMATS)
 @options.redis_options
 def command(
     full: bool,
@@ -50,8 +53,8 @@ def command(
     """Find what will hurt in a live Redis, and print how to fix it.
 
     Groups the keys into families, forecasts their expiries, and checks the eviction policy,
-    memory and server health against what is really stored. It writes nothing and reads no values.
-    Ctrl-C prints what it has so far.
+    memory and server health against what is really stored. It writes nothing, and every line
+    of its fixes is safe to paste. Ctrl-C prints what it has so far.
     """
     import datetime
 
@@ -59,6 +62,7 @@ def command(
     from cachectl.audit.data import audit_data
     from cachectl.audit.document import audit_document
     from cachectl.audit.judge import judge
+    from cachectl.audit.suite import audit_suite
     from cachectl.cli.invocation import Invocation
     from cachectl.cli.surveying import take_snapshot
     from cachectl.errors import CannotFinish
@@ -73,7 +77,12 @@ def command(
         comparison = compare.compare(old, audit)
         data["comparison"] = compare.comparison_data(comparison)
         changes = list(compare.comparison_blocks(comparison))
-    run.emit(data, lambda: audit_document(audit, run.show_key, changes, everything=everything))
+    everything |= run.writes_a_file
+    run.emit(
+        data,
+        lambda: audit_document(audit, run.show_key, changes, everything=everything),
+        lambda: audit_suite(audit, fail_on or "warning", run.config_name),
+    )
     if snapshot.keyspace.interrupted:
         return Exit.INTERRUPTED
     if snapshot.keyspace.failure:

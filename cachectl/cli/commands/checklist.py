@@ -4,6 +4,7 @@ from cachectl.checklist.names import GATE_IDS
 from cachectl.cli import options
 from cachectl.cli.command import Command, Exit
 from cachectl.cli.postgres_options import dsn_of, postgres_options
+from cachectl.report.formats import FORMATS
 
 
 @click.command(
@@ -29,7 +30,7 @@ from cachectl.cli.postgres_options import dsn_of, postgres_options
 )
 @options.observe_options
 @options.max_load_option
-@options.output_options("markdown", "html", "junit", "github")
+@options.output_options(*FORMATS)
 @postgres_options
 @options.redis_options
 def command(
@@ -48,23 +49,16 @@ def command(
     from cachectl.checklist.evidence import Evidence
     from cachectl.checklist.gate import all_gates, check
     from cachectl.cli.invocation import Invocation
-    from cachectl.cli.surveying import take_snapshot
-    from cachectl.errors import CannotFinish
+    from cachectl.cli.surveying import take_whole_snapshot
     from cachectl.keyspace.survey import DEFAULT_SAMPLE
-    from cachectl.report import ci
     from cachectl.report.progress import ProgressLine
 
     run, today = Invocation(), datetime.date.today()
     config, dsn = run.config, dsn_of(run)
     with run.connect() as deployment:
-        snapshot = take_snapshot(
-            run, deployment, None if strict or full else DEFAULT_SAMPLE, observe
-        )
-        if snapshot.keyspace.interrupted:
-            return Exit.INTERRUPTED
-        if snapshot.keyspace.failure:
-            raise CannotFinish(snapshot.keyspace.failure)
-        evidence = Evidence(judge(snapshot, config, today), config)
+        sample = None if strict or full else DEFAULT_SAMPLE
+        snapshot = take_whole_snapshot(run, deployment, sample, observe)
+        evidence = Evidence(judge(snapshot, config, today), config, run.writes_a_file)
         wants_postgres = config.critical_tables or (dsn and config.critical_tables is None)
         if wants_postgres and "outbox-invalidation" in (only or GATE_IDS):
             evidence = gather.with_follower(evidence, deployment, dsn)
@@ -77,7 +71,6 @@ def command(
     run.emit(
         document.checklist_data(checklist),
         lambda: document.checklist_document(checklist, charts=run.format == "html"),
-        junit=lambda: ci.junit("cachectl.checklist", document.checklist_cases(checklist)),
-        github=lambda: ci.annotations(document.checklist_cases(checklist)),
+        lambda: document.checklist_suite(checklist, run.config_name),
     )
     return Exit.DONE if checklist.passed else Exit.GATE_FAILED

@@ -12,6 +12,7 @@ from cachectl.errors import CachectlError, UsageError
 if TYPE_CHECKING:
     from cachectl.bloom.layout import Filter
     from cachectl.cli.invocation import Invocation
+    from cachectl.follow.install import Plan
     from cachectl.follow.setup import KeptFilter, Setup
 
 _INSTALL = "cachectl follow install --table users --bloom users --evict 'user:{id}'"
@@ -97,8 +98,9 @@ def install(
     with postgres.connect(dsn_of(run)) as db:
         plan = make_plan(db, Request(table, blooms, evict, replace), lambda name: _built(run, name))
         script = install_script(plan, lock_timeout)
-        data = document.followed_data(plan.after) | {"sql": script}
-        shown = document.install_plan(plan, script, lock_timeout)
+        warnings = [] if only_sql else _template_warnings(run, plan)
+        data = document.followed_data(plan.after) | {"sql": script, "warnings": warnings}
+        shown = document.install_plan(plan, _to_review(run, script), lock_timeout, warnings)
         if only_sql:
             run.emit(data, lambda: shown, text=lambda: script + "\n")
         elif run.consent("Run this SQL?", data, shown):
@@ -110,6 +112,22 @@ def install(
             paste = run.pasteable.cachectl
             run.emit(data, lambda: document.installed(plan.after, found.led, paste))
     return Exit.DONE
+
+
+def _to_review(run: "Invocation", script: str) -> str | None:
+    return None if run.option("yes") and not run.option("dry_run") else script
+
+
+def _template_warnings(run: "Invocation", plan: "Plan") -> list[str]:
+    from cachectl.follow.live_keys import template_warnings
+
+    if not plan.after.evict:
+        return []
+    try:
+        with run.connect() as deployment:
+            return template_warnings(deployment, plan.after.evict, plan.table)
+    except CachectlError as error:
+        return [f"the templates were not checked against live keys: {error}"]
 
 
 def _built(run: "Invocation", name: str) -> "Filter | None":
@@ -244,7 +262,7 @@ def uninstall(table: str, only_sql: bool, lock_timeout: float) -> Exit:
             return Exit.DONE
         script, last = uninstall_script(followed, lock_timeout), len(found.tables) == 1
         data = document.followed_data(followed) | {"sql": script, "removed": False}
-        shown = document.uninstall_plan(followed, script, last, lock_timeout)
+        shown = document.uninstall_plan(followed, _to_review(run, script), last, lock_timeout)
         if only_sql:
             run.emit(data, lambda: shown, text=lambda: script + "\n")
         elif run.consent("Run this SQL?", data, shown):

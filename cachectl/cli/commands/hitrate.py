@@ -117,7 +117,7 @@ def _report(run: "Invocation", observing: "Observing", *, clear: bool) -> Exit:
     )
     if deployment.unreachable and not clear:
         raise CannotFinish(f"the report is partial: {next(iter(deployment.unreachable.values()))}")
-    return Exit.INTERRUPTED if traffic.interrupted or run.reader_left else Exit.DONE
+    return Exit.INTERRUPTED if traffic.interrupted else Exit.DONE
 
 
 def _serve(

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
             "Keep expiries under a rate, from cron",
             "cachectl rejitter 'product:*' --max-rate 500/s -y",
         ),
-        ("Give a TTL to keys that have none", "cachectl rejitter 'search:*' --set-missing 1h"),
+        ("Give a TTL to cache that has none", "cachectl rejitter 'search:*' --set-missing 1h"),
         ("Put the deadlines back", "cachectl rejitter --undo rejitter.journal"),
     ],
 )
@@ -44,11 +44,12 @@ if TYPE_CHECKING:
     help="Which way deadlines move.  [default: later]",
 )
 @click.option("--except", "excepted", metavar="PATTERN", multiple=True, help="Leave these alone.")
-@click.option("--include-state", is_flag=True, help="Also change locks, logins and other state.")
+@click.option("--include-unknown", is_flag=True, help="Also change keys of unknown kind.")
+@click.option("--include-state", is_flag=True, help="Also change those, and locks and other state.")
 @click.option(
     "--set-missing",
     type=options.DURATION.at_most("3650d"),
-    help="Give this TTL, jittered, to keys that have none.",
+    help="Give this TTL, jittered, to cache keys that have none. They will then be deleted.",
 )
 @click.option("--missing-only", is_flag=True, help="With --set-missing: move no other deadline.")
 @click.option("--journal", type=options.FILE, help="Default: a new file in your state folder.")
@@ -67,8 +68,8 @@ if TYPE_CHECKING:
 def command(journal: str | None, undo: str | None, max_lag: float, **asked: Any) -> Exit:
     """Spread the deadlines of the keys that match PATTERN, so that they do not expire together.
 
-    It shows its plan and asks. It leaves alone keys without a TTL, locks, logins and other state,
-    and any key that the application rewrites meanwhile. Running it again changes nothing.
+    It shows its plan and asks. It leaves alone keys without a TTL, keys that are not known to be
+    cache, and any key that the application rewrites meanwhile. A second run changes nothing.
     """
     from cachectl.cli.invocation import Invocation
 
@@ -91,6 +92,7 @@ def _request(
     direction: Any,
     excepted: tuple[str, ...],
     include_state: bool,
+    include_unknown: bool,
     set_missing: float | None,
     missing_only: bool,
 ) -> "Request":
@@ -120,9 +122,16 @@ def _request(
         if not 1 <= seconds <= 365 * 86_400:
             raise UsageError("--window must be more than zero: from 1s to 365d")
         spread = Spread(direction, seconds=seconds)
-    load, families = run.option("max_load"), run.config.families
     return Request(
-        patterns[0], spread, excepted, include_state, set_missing, missing_only, families, load
+        patterns[0],
+        spread,
+        excepted,
+        include_state,
+        include_unknown or include_state,
+        set_missing,
+        missing_only,
+        run.config.families,
+        run.option("max_load"),
     )
 
 
@@ -159,17 +168,18 @@ def _rejitter(run: "Invocation", request: "Request", named: str | None, max_lag_
             Journal.open(path, deployment, create=True) as journal,
             ProgressLine("Changing") as bar,
         ):
-            result = apply(plan, journal, max_lag_s, bar)
+            result = apply(deployment, plan, journal, max_lag_s, bar)
     if not journal.keys and not named:  # or a cron job would leave one for each run
         path.unlink()
     return _finish(run, data, result, path if journal.keys else None)
 
 
 def _undo(run: "Invocation", path: Path, max_lag_s: float) -> Exit:
-    from cachectl.rejitter.apply import Result, undo
+    from cachectl.rejitter.apply import Result
     from cachectl.rejitter.deadlines import Deadlines
     from cachectl.rejitter.document import result_data
     from cachectl.rejitter.journal import Journal
+    from cachectl.rejitter.undo import count_keys, undo
     from cachectl.report.model import Document, Paragraph
     from cachectl.report.progress import ProgressLine
 
@@ -179,15 +189,16 @@ def _undo(run: "Invocation", path: Path, max_lag_s: float) -> Exit:
         nodes = [Deadlines(node, load, clustered=clustered) for node in deployment.nodes]
         for node in nodes:
             node.require("PERSIST")
+        keys = count_keys(journal)
         intent = Paragraph(
-            f"Up to {units.plural(journal.keys, 'key')} will get back the deadline in {path}: "
+            f"Up to {units.plural(keys, 'key')} will get back the deadline in {path}: "
             "those that still have the one that rejitter gave them, and would not expire at once."
         )
         plan = Document(f"Plan to undo on {deployment.address}", [intent])
-        if not run.consent("Restore them?", result_data(Result(journal.keys), path), plan):
+        if not run.consent("Restore them?", result_data(Result(keys), path), plan):
             return Exit.DONE
         with ProgressLine("Restoring") as progress:
-            result = undo(deployment, nodes, journal, max_lag_s, progress)
+            result = undo(deployment, nodes, journal, keys, max_lag_s, progress)
     return _finish(run, {}, result, path)
 
 

@@ -20,7 +20,7 @@ _GROWTH = options.Quantity("factor", units.parse_growth, "1000x")
 @click.option("--keys", type=options.COUNT, help="How many keys.")
 @click.option("--key-bytes", type=options.SIZE, help="The mean length of a name.")
 @click.option("--value-bytes", type=options.SIZE, help="The mean size of a value.")
-@click.option("--growth", type=_GROWTH, default="1x", show_default=True, help="As in 2x or +50%.")
+@click.option("--growth", type=_GROWTH, help="Plan for this much more data, as in 2x or +50%.")
 @click.option(
     "--headroom",
     type=_GROWTH,
@@ -40,18 +40,22 @@ def command(
     keys: int | None,
     key_bytes: int | None,
     value_bytes: int | None,
-    growth: float,
+    growth: float | None,
     headroom: float | None,
     shard_size: int,
 ) -> None:
     """Recommend maxmemory, the machine's RAM and the number of shards, and show the arithmetic.
 
     With --keys, --key-bytes and --value-bytes it needs no server. Without them it measures a live
-    one, which is more exact.
+    one, which is more exact, and never advises less than is in use.
     """
-    from cachectl.checklist import sizing
+    import datetime
+
+    from cachectl.audit.eviction import HEADROOM
+    from cachectl.audit.judge import judge
     from cachectl.cli.invocation import Invocation
-    from cachectl.cli.surveying import examine
+    from cachectl.cli.surveying import take_whole_snapshot
+    from cachectl.sizing import plan as sizing
 
     run = Invocation()
     if headroom and headroom < 1:
@@ -62,6 +66,7 @@ def command(
         raise UsageError("give all of --keys, --key-bytes and --value-bytes, or none to measure")
     else:
         with run.connect() as deployment:
-            demand = sizing.from_server(deployment, examine(run, deployment))
-    plan = sizing.Sizing(demand, growth, headroom or sizing.HEADROOM, shard_size)
+            snapshot = take_whole_snapshot(run, deployment)
+        demand = sizing.from_server(judge(snapshot, run.config, datetime.date.today()))
+    plan = sizing.Sizing(demand, growth, headroom or HEADROOM, shard_size)
     run.emit(sizing.sizing_data(plan), lambda: sizing.sizing_document(plan))

@@ -19,6 +19,7 @@ _EXIT_STATUS = [
     ("2", "Wrong usage or config, or consent is missing."),
     ("3", "Could not finish."),
     ("130", "Interrupted."),
+    ("141", "The reader of its output left early."),
 ]
 # Each with the option that a command must have for it to apply.
 _ENVIRONMENT = [
@@ -44,7 +45,7 @@ CONFIG_KEYS = {
     "metrics_url": "An exporter of hits by family, for the keyspace-telemetry gate.",
     "machine_memory": "Each server's RAM, where INFO hides it or shows the host's.",
     "families": "Each [[families]] has a pattern, a Redis glob; the first match wins. Optional are "
-    "kind (cache, state or index) and no_ttl_reason.",
+    "kind (cache, state, index or unknown) and no_ttl_reason.",
     "thresholds": "Each [thresholds.RULE] changes limits that are listed below.",
     "waivers": "Each [[waivers]] has a rule, optionally with a family, or else a gate; a reason; "
     "and until, its last day.",

@@ -3,15 +3,15 @@
 import math
 from dataclasses import dataclass, field
 
+from cachectl.audit.eviction import SLACK
+from cachectl.audit.fixes import megabytes
+from cachectl.audit.judge import Audit
 from cachectl.errors import CannotFinish
-from cachectl.keyspace.summary import Keyspace
 from cachectl.report.model import Block, Code, Document, Paragraph, Table
-from cachectl.servers.topology import Deployment
 from cachectl.units import plural
 
 KEY_OVERHEAD_BYTES = 48
 ALLOCATOR = 1.25
-HEADROOM = 1.35  # for fragmentation, forks and replication buffers
 _MOST_FAMILIES = 12
 _BUFFERS = ("mem_clients_normal", "mem_clients_slaves", "mem_replication_backlog", "mem_aof_buffer")
 
@@ -25,18 +25,35 @@ class Demand:
     stored_bytes: float
     steps: list[tuple[str, str, float]]  # what, the arithmetic, and the bytes
     notes: list[str] = field(default_factory=list)
+    # Of a live server, each with its reason: the limit if it does not grow, and the least.
+    present_limit: tuple[float, str] | None = None
+    least_limit: tuple[float, str] = (0, "")
+    kinds: dict[str, str] = field(default_factory=dict)  # by step
 
 
 @dataclass(frozen=True)
 class Sizing:
     demand: Demand
-    growth: float
+    growth: float | None
     headroom: float
     shard_bytes: float
 
     @property
+    def limit(self) -> tuple[float, str]:
+        demand = self.demand
+        if self.growth is None and demand.present_limit:
+            return demand.present_limit
+        return max(
+            (demand.stored_bytes * self.factor, f"× {self.factor:g} for growth"), demand.least_limit
+        )
+
+    @property
+    def factor(self) -> float:
+        return self.growth or 1
+
+    @property
     def maxmemory_bytes(self) -> float:
-        return self.demand.stored_bytes * self.growth
+        return self.limit[0]
 
     @property
     def ram_bytes(self) -> float:
@@ -64,15 +81,16 @@ def from_numbers(keys: int, key_bytes: int, value_bytes: int) -> Demand:
     return Demand(keys, raw, raw * ALLOCATOR, steps, [note])
 
 
-def from_server(deployment: Deployment, keyspace: Keyspace) -> Demand:
+def from_server(audit: Audit) -> Demand:
     """Measured sizes already hold the allocator's rounding."""
-    if problem := keyspace.failure or deployment.nodes[0].info_problem:
+    nodes, keyspace = audit.snapshot.nodes, audit.snapshot.keyspace
+    if problem := nodes[0].missing.get("info"):
         raise CannotFinish(f"cannot measure the server: {problem}")
     if not keyspace.keys:
         raise CannotFinish(
             "this database holds no keys to measure", "Give --keys, --key-bytes and --value-bytes."
         )
-    infos = [node.info for node in deployment.nodes]
+    infos = [node.info for node in nodes]
     used = sum(i.number("used_memory") - sum(map(i.number, _BUFFERS)) for i in infos)
     steps = [
         (stats.pattern, f"{stats.keys:,} × {stats.bytes / stats.keys:,.0f} B", float(stats.bytes))
@@ -87,19 +105,48 @@ def from_server(deployment: Deployment, keyspace: Keyspace) -> Demand:
         notes.append(
             "This server has evicted keys, so the application may want more than it holds."
         )
-    return Demand(keyspace.keys, total, total, [*steps, ("As stored", "measured", total)], notes)
+    return Demand(
+        keyspace.keys,
+        total,
+        total,
+        [*steps, ("As stored", "measured", total)],
+        notes,
+        *_limits(audit),
+        kinds={stats.pattern: stats.family.kind for stats in keyspace.families},
+    )
+
+
+def _limits(audit: Audit) -> tuple[tuple[float, str], tuple[float, str]]:
+    """Each shard gets the same limit, so the fullest one decides."""
+    nodes = audit.snapshot.nodes
+    in_use = len(nodes) * max(node.used_bytes for node in nodes)
+    least = SLACK * in_use, f"{SLACK} × what is in use"
+    advice = [(f.limit_bytes, f.rule) for f in audit.findings if f.limit_bytes]
+    if advice:
+        limit, rule = max(advice)
+        advised = len(nodes) * limit, f"as audit advises ({rule})"
+        outgrown = all(0 < node.limit_bytes < limit for node in nodes)
+        return advised, advised if outgrown else least
+    today = len(nodes) * max(node.limit_bytes for node in nodes)
+    return (
+        max(today, in_use),
+        "today's limit, which audit finds enough",
+    ) if today else least, least
 
 
 def sizing_data(sizing: Sizing) -> dict[str, object]:
     return {
         "command": "size",
-        "keys": round(sizing.demand.keys * sizing.growth),
-        "growth": sizing.growth,
-        "raw_bytes": round(sizing.demand.raw_bytes * sizing.growth),
+        "keys": round(sizing.demand.keys * sizing.factor),
+        "growth": sizing.factor,
+        "raw_bytes": round(sizing.demand.raw_bytes * sizing.factor),
         "maxmemory_bytes": round(sizing.maxmemory_bytes),
         "ram_bytes": round(sizing.ram_bytes),
         "shards": sizing.shards,
-        "steps": [{"step": s, "how": how, "bytes": round(n)} for s, how, n in _steps(sizing)],
+        "steps": [
+            {"step": step, "kind": sizing.demand.kinds.get(step), "how": how, "bytes": round(size)}
+            for step, how, size in _steps(sizing)
+        ],
         "notes": sizing.demand.notes,
     }
 
@@ -108,7 +155,7 @@ def _steps(sizing: Sizing) -> list[tuple[str, str, float]]:
     room = f"× {sizing.headroom:g} for fragmentation, forks and buffers"
     return [
         *sizing.demand.steps,
-        ("maxmemory", f"× {sizing.growth:g} for growth", sizing.maxmemory_bytes),
+        ("maxmemory", sizing.limit[1], sizing.maxmemory_bytes),
         ("RAM", room, sizing.ram_bytes),
     ]
 
@@ -116,12 +163,15 @@ def _steps(sizing: Sizing) -> list[tuple[str, str, float]]:
 def sizing_document(sizing: Sizing) -> Document:
     shards, each = sizing.shards, sizing.maxmemory_bytes / sizing.shards
     machines = "One machine" if shards == 1 else f"{plural(shards, 'shard')}, each"
+    kinds = sizing.demand.kinds
+    rows = [
+        (f"{step} ({kinds[step]})" if step in kinds else step, how, decimal(size))
+        for step, how, size in _steps(sizing)
+    ]
     blocks: list[Block] = [
         Paragraph(f"{machines} with {decimal(sizing.ram_bytes / shards)} of RAM, and:"),
-        Code([f"maxmemory {max(math.floor(each / (1 << 20)), 1)}mb"]),
-        Table(
-            ("Step", "Arithmetic", "Size"), [(a, b, decimal(n)) for a, b, n in _steps(sizing)], 2
-        ),
+        Code([f"maxmemory {megabytes(each)}"]),
+        Table(("Step", "Arithmetic", "Size"), rows, 2),
         Paragraph(
             f"A shard holds at most {decimal(sizing.shard_bytes)} (--shard-size), to keep forks "
             "and resyncs short. Each replica needs the same RAM again.",
@@ -129,4 +179,4 @@ def sizing_document(sizing: Sizing) -> Document:
         ),
         *(Paragraph(note, "quiet") for note in sizing.demand.notes),
     ]
-    return Document(f"Memory for {plural(sizing.demand.keys * sizing.growth, 'key')}", blocks)
+    return Document(f"Memory for {plural(sizing.demand.keys * sizing.factor, 'key')}", blocks)

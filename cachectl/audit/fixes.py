@@ -1,0 +1,115 @@
+"""The lines of a fix. Each is safe to paste: a step that needs a decision is a comment."""
+
+import math
+import re
+import textwrap
+from collections.abc import Iterable, Sequence
+
+from cachectl.audit.snapshot import NodeSnapshot, Snapshot
+from cachectl.bloom.health import FilterHealth
+from cachectl.bloom.layout import Origin
+from cachectl.keyspace import globs
+from cachectl.keyspace.summary import FamilyStats
+from cachectl.text import printable
+
+_MIB = 1 << 20
+_COMMENT_COLUMNS = 74  # 80, beside a report's indent
+_MOST_LENGTHS = 4
+_MOST_ENTRIES = 4
+
+
+class Setting(str):
+    """A fix that is a line of configuration, and no command."""
+
+
+def comment(text: str) -> list[str]:
+    """Keep quotes, brackets and semicolons out of it: zsh has no comments at its prompt."""
+    return [f"# {line}" for line in textwrap.wrap(text, _COMMENT_COLUMNS)]
+
+
+def undecided(question: str, steps: Iterable[str]) -> list[str]:
+    """Steps that wait for the answer to a question."""
+    return [*comment(question), *(type(step)(f"#   {printable(step)}") for step in steps)]
+
+
+def code(line: str) -> list[str]:
+    """Python for the application, which a shell must not try to run."""
+    return undecided("In the application:", [line])
+
+
+def merged(fixes: Iterable[Sequence[str]]) -> list[str]:
+    return list(dict.fromkeys(step for fix in fixes for step in fix))
+
+
+def lines_of(fix: Sequence[str]) -> list[str]:
+    """An entry for the config file is one step, of several lines."""
+    return [line for step in fix for line in step.split("\n")]
+
+
+def shown(fix: Sequence[str], everything: bool) -> list[str]:
+    """Its lines, with only the first of many entries for the config file."""
+    entries = [step for step in fix if "\n" in step]
+    if everything or len(entries) <= _MOST_ENTRIES + 1:
+        return lines_of(fix)
+    rest = set(entries[_MOST_ENTRIES:])
+    more = comment(f"And {len(rest)} more, which cachectl audit --all lists.")
+    return lines_of([*(step for step in fix if step not in rest), *more])
+
+
+def configure(node: NodeSnapshot, snapshot: Snapshot, **settings: object) -> list[str]:
+    """CONFIG SET commands, or where there is no CONFIG, the settings for the provider's console."""
+    pairs = [(name.replace("_", "-"), str(value)) for name, value in settings.items()]
+    if node.missing.get("config", "").startswith("the server has no"):
+        return [Setting(f"{name} {value}") for name, value in pairs]
+    return [snapshot.paste.redis_cli(node.endpoint, "CONFIG", "SET", *pair) for pair in pairs]
+
+
+def megabytes(size_bytes: float) -> str:
+    return f"{math.ceil(size_bytes / _MIB)}mb"
+
+
+def selectors(stats: FamilyStats) -> list[str]:
+    """Globs for the family. A pattern with no word of its own, such as `*`, would match any key."""
+    if re.search(rb"[0-9A-Za-z\x80-\xfe]", globs.to_shape(stats.pattern)):
+        return [stats.pattern]
+    names = [key.name for key in stats.examples]
+    lengths = sorted(set(map(len, names)))
+    if len(lengths) > _MOST_LENGTHS or not all(
+        re.fullmatch(rb"\d{1,8}|[0-9a-f]{8}[0-9a-f-]{0,120}", name) for name in names
+    ):
+        return []
+    digit = "[0-9]" if all(map(bytes.isdigit, names)) else "[0-9a-f]"
+    return [digit * min(length, 8) + "?" * (length - 8) for length in lengths]
+
+
+def rejitter(snapshot: Snapshot, stats: FamilyStats, *options: str) -> list[str]:
+    """The commands for one family alone, though its glob may match others too."""
+    if stats.family.kind == "state":
+        options = ("--include-state", *options)
+    elif stats.family.kind == "unknown" or stats.family.basis == "traffic":  # rejitter sees none
+        options = ("--include-unknown", *options)
+    commands = []
+    for glob in selectors(stats):
+        others = [
+            word
+            for other in snapshot.families()
+            if globs.covers(glob, other.pattern) and not globs.covers(other.pattern, glob)
+            for word in ("--except", other.pattern)
+        ]
+        commands.append(snapshot.paste.cachectl("rejitter", *options, *others, operand=glob))
+    return commands
+
+
+def set_missing(snapshot: Snapshot, stats: FamilyStats, ttl: str = "DURATION") -> list[str]:
+    """The commands that give a TTL to the family's keys that have none, and move no other."""
+    return rejitter(snapshot, stats, "--set-missing", ttl, "--missing-only")
+
+
+def rebuild(snapshot: Snapshot, health: FilterHealth) -> str:
+    """The command that built a filter, as far as the filter remembers it."""
+    origin = health.filter.origin if health.filter else Origin(table=health.name)
+    source = ["--query", origin.query] if origin.query else ["--table", origin.table or health.name]
+    if not origin.query:
+        source += [word for column in origin.columns for word in ("--column", column)]
+        source += ["--where", origin.where] if origin.where else []
+    return snapshot.paste.cachectl("bloom", "build", *source, "--name", health.name)
