@@ -10,7 +10,7 @@ def main() -> None:
         fill_mixed(server.client(), 0, 100_000)
         audit = run(CACHECTL, "audit", "--full", "-u", server.url)
         show("audit --full, 100,000 keys", audit)
-        app = ("--app", "cachectl.example.shop:cache")
+        app = ("--app", "cachectl.demo.shop:cache")
         checklist = run(CACHECTL, "checklist", "--full", *app, "-u", server.url)
         show(
             "checklist --full --app", checklist, f"{checklist.seconds / audit.seconds:.1f}× as long"

@@ -9,11 +9,12 @@ from pathlib import Path
 from rich.console import CONSOLE_SVG_FORMAT, Console
 from rich.text import Text
 
-from cachectl.sandbox import Sandbox, shop
+from cachectl.demo import faults
+from cachectl.sandbox import Sandbox
 
 with Sandbox() as sandbox:
-    server = sandbox.redis(*shop.SETTINGS)
-    shop.fill(server.client())
+    server = sandbox.redis(*faults.SETTINGS)
+    faults.fill(server.client())
     env = {"PATH": os.defpath, "REDIS_URL": server.url, "FORCE_COLOR": "1", "COLUMNS": "88"}
     command = [sys.executable, "-m", "cachectl", "audit"]
     output = subprocess.check_output(command, env=env, cwd=server.folder, encoding="utf-8")

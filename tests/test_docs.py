@@ -21,7 +21,7 @@ def test_the_readmes_commands_and_program(server, postgres, cachectl, monkeypatc
     with psycopg.connect(postgres.dsn, autocommit=True) as db:
         db.execute("CREATE DATABASE readme")
     with psycopg.connect(postgres.dsn_for("readme")) as db:
-        db.execute((ROOT / "cachectl/example/schema.sql").read_bytes())
+        db.execute((ROOT / "cachectl/demo/schema.sql").read_bytes())
     monkeypatch.setenv("REDIS_URL", server.url)
     monkeypatch.setenv("DATABASE_URL", postgres.dsn_for("readme"))
     fill(server.client(), numbered("product:%d", 100), ex=900)

@@ -1,6 +1,8 @@
+import re
 import subprocess
 import sys
 import zipfile
+from collections import Counter
 
 from cachectl import __version__
 from tests.support import ROOT
@@ -26,3 +28,9 @@ def test_the_wheel_is_whole_and_runs_outside_the_checkout(tmp_path, server):
     server.client().set("a:1", 1, ex=9000)
     assert run("--version") == f"cachectl {__version__}\n"
     assert "Changed 1 of 1 key" in run("rejitter", "a:*", "--window", "1h", "-y", "-u", server.url)
+
+
+def test_no_two_classes_share_a_name():
+    sources = (path.read_text() for path in (ROOT / "cachectl").rglob("*.py"))
+    names = Counter(name for text in sources for name in re.findall(r"(?m)^class ([A-Z]\w*)", text))
+    assert [name for name, count in names.items() if count > 1] == []

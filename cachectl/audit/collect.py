@@ -8,15 +8,16 @@ from typing import Any
 
 from cachectl.audit.snapshot import Client, NodeSnapshot, SlowCall, Snapshot
 from cachectl.bloom.health import FilterHealth, list_filters
-from cachectl.bloom.store import INDEX_KEY
 from cachectl.errors import CachectlError, CannotFinish
-from cachectl.keyspace import globs
+from cachectl.keynames import globs
 from cachectl.keyspace.classify import classified
 from cachectl.keyspace.summary import Keyspace
 from cachectl.keyspace.survey import Progress, SurveyOptions, survey
+from cachectl.protocol.faults import ConnectionFault, Refusal
+from cachectl.protocol.names import FILTERS_KEY
 from cachectl.servers.info import Info, pairs
 from cachectl.servers.interrupts import deferred_interrupt
-from cachectl.servers.link import CLIENT_NAME, Link, LinkError, Refusal
+from cachectl.servers.link import CLIENT_NAME, Link
 from cachectl.servers.pasteable import Pasteable
 from cachectl.servers.topology import Deployment, Node, connect
 from cachectl.traffic.counters import counted, read_reports
@@ -130,7 +131,7 @@ def _with_other_databases(
 
 def _read_filters(deployment: Deployment) -> tuple[tuple[FilterHealth, ...], str | None]:
     try:
-        return tuple(list_filters(deployment)) if deployment.may_hold(INDEX_KEY) else (), None
+        return tuple(list_filters(deployment)) if deployment.may_hold(FILTERS_KEY) else (), None
     except CannotFinish as error:
         return (), str(error)
 
@@ -213,7 +214,7 @@ def _with_eviction_rate(snapshot: NodeSnapshot, node: Node, finished: bool) -> N
         return snapshot
     if finished:
         time.sleep(max(node.info_read_at + _LEAST_RATE_WINDOW_S - time.monotonic(), 0))
-        with contextlib.suppress(LinkError):
+        with contextlib.suppress(ConnectionFault):
             after = Info.parse(node.link.call("INFO", "stats")).number("evicted_keys")
             rate = max(after - before, 0) / (time.monotonic() - node.info_read_at)
             return replace(snapshot, evictions_per_s=rate)

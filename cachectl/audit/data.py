@@ -6,8 +6,8 @@ from dataclasses import asdict
 from cachectl.audit.judge import Audit
 from cachectl.audit.rule import Finding
 from cachectl.audit.snapshot import NodeSnapshot, Snapshot
-from cachectl.keyspace.masking import ShowKey
-from cachectl.keyspace.summary import FamilyStats, Key, Keyspace
+from cachectl.keynames.masking import ShowKey
+from cachectl.keyspace.summary import FamilySummary, Key, Keyspace
 from cachectl.report.model import CHART_COLUMNS
 from cachectl.traffic.document import traffic_data
 
@@ -97,7 +97,7 @@ def _keyspace(snapshot: Snapshot, show_key: ShowKey) -> dict[str, object]:
     }
 
 
-def _family(stats: FamilyStats, keyspace: Keyspace) -> dict[str, object]:
+def _family(stats: FamilySummary, keyspace: Keyspace) -> dict[str, object]:
     return {
         "pattern": stats.pattern,
         "kind": stats.family.kind,

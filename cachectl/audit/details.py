@@ -6,9 +6,9 @@ from collections.abc import Iterator, Sequence
 from cachectl.audit.judge import Audit
 from cachectl.audit.phrases import label, listed
 from cachectl.audit.snapshot import Snapshot
+from cachectl.keynames.masking import ShowKey
 from cachectl.keyspace.chart import log_chart
-from cachectl.keyspace.masking import ShowKey
-from cachectl.keyspace.summary import FamilyStats, Keyspace, Percentiles
+from cachectl.keyspace.summary import FamilySummary, Keyspace, Percentiles
 from cachectl.report.model import CHART_COLUMNS, Bars, Block, Facts, Heading, Paragraph, Table
 from cachectl.units import format_duration, format_percent, format_size, plural
 
@@ -52,7 +52,7 @@ def keyspace_blocks(audit: Audit, show_key: ShowKey, everything: bool) -> Iterat
     yield from _top_keys(keyspace, show_key, len(keyspace.biggest) if everything else _MOST_KEYS)
 
 
-def _kinds(families: Sequence[FamilyStats], everything: bool) -> Iterator[Block]:
+def _kinds(families: Sequence[FamilySummary], everything: bool) -> Iterator[Block]:
     names: dict[tuple[str, str], list[str]] = {}
     for stats in sorted(families, key=lambda stats: stats.family.kind):
         names.setdefault((stats.family.kind, stats.family.evidence), []).append(
@@ -68,7 +68,7 @@ def _kinds(families: Sequence[FamilyStats], everything: bool) -> Iterator[Block]
     )
 
 
-def _family_row(stats: FamilyStats, keyspace: Keyspace) -> tuple[str, ...]:
+def _family_row(stats: FamilySummary, keyspace: Keyspace) -> tuple[str, ...]:
     margin = keyspace.margin(stats.keys)
     error = f"±{max(margin / stats.keys, 0.01):.0%}" if margin else ""
     kind = next(iter(stats.types), "unknown")

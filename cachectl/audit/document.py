@@ -9,7 +9,7 @@ from cachectl.audit.details import keyspace_blocks, server_blocks
 from cachectl.audit.judge import Audit
 from cachectl.audit.rule import Finding
 from cachectl.audit.snapshot import Snapshot
-from cachectl.keyspace.masking import ShowKey
+from cachectl.keynames.masking import ShowKey
 from cachectl.report.model import Block, Callout, Document, Facts, Heading, Paragraph, Table
 from cachectl.traffic.document import traffic_blocks
 from cachectl.units import format_duration, format_percent, plural

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from cachectl.audit import fixes
 from cachectl.audit.rule import Unchecked
 from cachectl.audit.snapshot import NodeSnapshot, Resident, Snapshot
-from cachectl.keyspace.kinds import Role
-from cachectl.keyspace.summary import FamilyStats
+from cachectl.keynames.kinds import Role
+from cachectl.keyspace.summary import FamilySummary
 from cachectl.servers.policies import Reach
 from cachectl.units import format_size
 
@@ -21,7 +21,7 @@ _MOST_LASTING = 0.5  # of the limit, for a volatile policy to have room to work
 _COME_AND_GO = (Role.LOCK, Role.QUEUE, Role.SESSION, Role.LIMIT, Role.TOKEN, Role.RESULT)
 
 
-def evictable(stats: FamilyStats, reach: Reach | None) -> int:
+def evictable(stats: FamilySummary, reach: Reach | None) -> int:
     """How many of the family's keys a policy can drop."""
     if reach is Reach.EXPIRING:
         return stats.keys - stats.without_ttl

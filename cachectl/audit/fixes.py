@@ -7,9 +7,9 @@ from collections.abc import Iterable, Sequence
 
 from cachectl.audit.snapshot import NodeSnapshot, Snapshot
 from cachectl.bloom.health import FilterHealth
-from cachectl.bloom.layout import Origin
-from cachectl.keyspace import globs
-from cachectl.keyspace.summary import FamilyStats
+from cachectl.keynames import globs
+from cachectl.keyspace.summary import FamilySummary
+from cachectl.protocol.filters.layout import Origin
 from cachectl.text import printable
 
 _MIB = 1 << 20
@@ -68,7 +68,7 @@ def megabytes(size_bytes: float) -> str:
     return f"{math.ceil(size_bytes / _MIB)}mb"
 
 
-def selectors(stats: FamilyStats) -> list[str]:
+def selectors(stats: FamilySummary) -> list[str]:
     """Globs for the family. A pattern with no word of its own, such as `*`, would match any key."""
     if re.search(rb"[0-9A-Za-z\x80-\xfe]", globs.to_shape(stats.pattern)):
         return [stats.pattern]
@@ -82,7 +82,7 @@ def selectors(stats: FamilyStats) -> list[str]:
     return [digit * min(length, 8) + "?" * (length - 8) for length in lengths]
 
 
-def rejitter(snapshot: Snapshot, stats: FamilyStats, *options: str) -> list[str]:
+def rejitter(snapshot: Snapshot, stats: FamilySummary, *options: str) -> list[str]:
     """The commands for one family alone, though its glob may match others too."""
     if stats.family.kind == "state":
         options = ("--include-state", *options)
@@ -100,7 +100,7 @@ def rejitter(snapshot: Snapshot, stats: FamilyStats, *options: str) -> list[str]
     return commands
 
 
-def set_missing(snapshot: Snapshot, stats: FamilyStats, ttl: str = "DURATION") -> list[str]:
+def set_missing(snapshot: Snapshot, stats: FamilySummary, ttl: str = "DURATION") -> list[str]:
     """The commands that give a TTL to the family's keys that have none, and move no other."""
     return rejitter(snapshot, stats, "--set-missing", ttl, "--missing-only")
 

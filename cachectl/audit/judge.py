@@ -11,8 +11,8 @@ from cachectl.audit.questions import question
 from cachectl.audit.rule import SEVERITIES, Finding, Limits, Rule, Severity, Unchecked, all_rules
 from cachectl.audit.snapshot import NodeSnapshot, Snapshot
 from cachectl.config import Config, Waiver
-from cachectl.keyspace import globs
-from cachectl.keyspace.summary import FamilyStats
+from cachectl.keynames import globs
+from cachectl.keyspace.summary import FamilySummary
 
 # Among findings of one severity these come first: nothing else would have warned of them.
 _LEADING = ("expiry-cliff", "lock-without-ttl", "evictable-state", "missing-ttl")
@@ -36,7 +36,7 @@ class Audit:
         return any(f.severity in SEVERITIES[SEVERITIES.index(severity) :] for f in self.findings)
 
     @property
-    def asked(self) -> list[FamilyStats]:
+    def asked(self) -> list[FamilySummary]:
         """The families whose kinds some fix waits for."""
         return list({s.pattern: s for finding in self.findings for s in finding.asks}.values())
 

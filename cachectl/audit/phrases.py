@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from cachectl.audit.rule import Unchecked
 from cachectl.audit.snapshot import Snapshot
-from cachectl.keyspace.summary import FamilyStats, Keyspace
+from cachectl.keyspace.summary import FamilySummary, Keyspace
 from cachectl.units import format_percent, plural
 
 
@@ -14,7 +14,7 @@ def about(count: float, keyspace: Keyspace) -> str:
     return f"about {count:,.0f} (±{margin:,})" if margin else f"{count:,.0f}"
 
 
-def lacking_ttl(stats: FamilyStats, keyspace: Keyspace) -> str:
+def lacking_ttl(stats: FamilySummary, keyspace: Keyspace) -> str:
     name, count = label(stats.pattern), about(stats.without_ttl, keyspace)
     if stats.keys == 1:
         return f"{name} has no TTL"
@@ -32,7 +32,7 @@ def listed(names: list[str], most: int | None) -> str:
     return f"{', '.join(names[:most])} and {len(names) - most} more"
 
 
-def ttl_evidence(stats: FamilyStats, keyspace: Keyspace) -> dict[str, object]:
+def ttl_evidence(stats: FamilySummary, keyspace: Keyspace) -> dict[str, object]:
     return {
         "keys": stats.keys,
         "without_ttl": stats.without_ttl,

@@ -6,9 +6,9 @@ from collections.abc import Iterable, Mapping
 
 from cachectl.audit import fixes
 from cachectl.audit.snapshot import Snapshot
-from cachectl.keyspace import globs
-from cachectl.keyspace.kinds import Kind
-from cachectl.keyspace.summary import FamilyStats
+from cachectl.keynames import globs
+from cachectl.keynames.kinds import Kind
+from cachectl.keyspace.summary import FamilySummary
 
 
 def quoted(text: str) -> str:
@@ -41,7 +41,7 @@ def entries(
     ]
 
 
-def question(asked: Iterable[FamilyStats], snapshot: Snapshot) -> list[str]:
+def question(asked: Iterable[FamilySummary], snapshot: Snapshot) -> list[str]:
     """Steps of a fix. Each family is offered as state, the answer that loses nothing."""
     families = list(asked)
     new = [

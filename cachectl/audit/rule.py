@@ -9,7 +9,7 @@ from typing import Literal
 
 from cachectl.audit import rules
 from cachectl.audit.snapshot import NodeSnapshot, Snapshot
-from cachectl.keyspace.summary import FamilyStats
+from cachectl.keyspace.summary import FamilySummary
 
 Severity = Literal["info", "warning", "critical"]
 SEVERITIES: tuple[Severity, ...] = ("info", "warning", "critical")
@@ -34,7 +34,7 @@ class Finding:
     fix: Sequence[str]  # steps that are safe to paste, made with `fixes`
     family: str | None = None
     cause: Cause | None = None
-    asks: Sequence[FamilyStats] = ()  # whose kinds the fix waits for
+    asks: Sequence[FamilySummary] = ()  # whose kinds the fix waits for
     limit_bytes: float | None = None  # the maxmemory that it advises for a shard
     # `judge` fills these in.
     rule: str = ""

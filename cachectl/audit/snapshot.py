@@ -2,19 +2,16 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
 from cachectl.bloom.health import FilterHealth
-from cachectl.keyspace.kinds import Family, Kind, Role
-from cachectl.keyspace.summary import FamilyStats, Keyspace
-from cachectl.servers.address import Endpoint
+from cachectl.keynames.kinds import Family, Kind, Role
+from cachectl.keyspace.summary import FamilySummary, Keyspace
+from cachectl.protocol.address import Endpoint
+from cachectl.protocol.reports import ClientReport
 from cachectl.servers.info import Info, to_number
 from cachectl.servers.pasteable import Pasteable
 from cachectl.servers.policies import Reach, reach_of
 from cachectl.traffic.result import FamilyTraffic, Signs, Traffic
-
-if TYPE_CHECKING:
-    from cachectl.client.published import ClientReport
 
 _HOUSEKEEPING = frozenset(
     {"auth", "dbsize", "hello", "info", "ping", "psync", "pttl", "randomkey", "replconf", "scan"}
@@ -53,7 +50,7 @@ class Resident:
     """A family in any of the server's databases."""
 
     db: int
-    stats: FamilyStats
+    stats: FamilySummary
 
     @property
     def family(self) -> Family:
@@ -151,7 +148,7 @@ class Snapshot:
     unassigned_slots: int = 0
     took_s: float = 0.0
     observed: Traffic | None = None
-    reports: tuple["ClientReport", ...] = ()  # of the running cachectl.client processes
+    reports: tuple[ClientReport, ...] = ()  # of the running cachectl.client processes
     published: tuple[FamilyTraffic, ...] = ()  # their counters, since each began
     filters: tuple[FilterHealth, ...] = ()
     filters_problem: str | None = None
@@ -181,7 +178,7 @@ class Snapshot:
     def db(self) -> int:
         return self.paste.address.db
 
-    def families(self, *roles: Role) -> Iterator[FamilyStats]:
+    def families(self, *roles: Role) -> Iterator[FamilySummary]:
         """Those with one of `roles`, or all of the application's."""
         wanted = set(roles) or set(Role) - {Role.OWN}
         return (stats for stats in self.keyspace.families if stats.family.role in wanted)

@@ -7,8 +7,8 @@ from cachectl import units
 from cachectl.audit import fixes
 from cachectl.audit.questions import entries, narrowest_first, quoted
 from cachectl.audit.snapshot import Snapshot
-from cachectl.keyspace.kinds import Kind
-from cachectl.keyspace.summary import FamilyStats
+from cachectl.keynames.kinds import Kind
+from cachectl.keyspace.summary import FamilySummary
 
 _MOST_FAMILIES = 60
 
@@ -17,7 +17,7 @@ def answer_lines(answers: Mapping[str, Kind], snapshot: Snapshot, table: str = "
     return "".join("\n".join(["", *entry, ""]) for entry in entries(answers, snapshot, table))
 
 
-def summary(stats: FamilyStats) -> str:
+def summary(stats: FamilySummary) -> str:
     facts = [units.plural(stats.keys, "key"), "/".join(stats.types)]
     facts += [units.format_size(stats.bytes)] if stats.bytes else []
     facts += [f"{stats.without_ttl:,} without a TTL"] * bool(stats.without_ttl)
@@ -68,7 +68,7 @@ version = 1
 """
 
 
-def _commented(glob: str, stats: FamilyStats) -> str:
+def _commented(glob: str, stats: FamilySummary) -> str:
     lines = [
         f"[[families]]  # {summary(stats)}",
         f"pattern = {quoted(glob)}",

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from cachectl.bloom.health import FilterHealth, health_of
-from cachectl.bloom.layout import Filter
 from cachectl.bloom.store import FilterStore
-from cachectl.bloom.values import describe_kinds, spell
 from cachectl.errors import UsageError
+from cachectl.keynames.ids import describe_kinds, spell
+from cachectl.protocol.filters.layout import Filter
 
 _ATTEMPTS = 3
 

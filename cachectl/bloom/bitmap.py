@@ -7,8 +7,15 @@ import numpy as np
 from numpy.typing import NDArray
 from xxhash import xxh3_64_digest
 
-from cachectl.bloom.hashing import MASK, MIXING, MULTIPLIER, WEAK_BITS, slicing
-from cachectl.bloom.sizing import Scheme, Shape
+from cachectl.protocol.filters.hashing import (
+    MASK,
+    MIXING,
+    MULTIPLIER,
+    WEAK_BITS,
+    Scheme,
+    Shape,
+    slicing,
+)
 
 Bytes = NDArray[np.uint8]
 Positions = NDArray[np.int64]

@@ -7,11 +7,12 @@ from dataclasses import dataclass, replace
 from cachectl.bloom import scan
 from cachectl.bloom.bitmap import Bitmap
 from cachectl.bloom.draft import Draft, Publishing
-from cachectl.bloom.layout import Filter
-from cachectl.bloom.sizing import Shape, capacity_for, shape_for
+from cachectl.bloom.sizing import capacity_for, shape_for
 from cachectl.bloom.source import Source
 from cachectl.bloom.store import FilterStore
 from cachectl.errors import UsageError
+from cachectl.protocol.filters.hashing import Shape
+from cachectl.protocol.filters.layout import Filter
 from cachectl.servers.postgres import Connection
 
 Progress = Callable[[int, int], None]

@@ -6,9 +6,10 @@ from dataclasses import asdict
 
 from cachectl.bloom.answers import Answers
 from cachectl.bloom.health import FilterHealth
-from cachectl.bloom.layout import Filter
-from cachectl.bloom.sizing import MAX_BITS, Scheme, Shape
-from cachectl.bloom.values import KIND_NAMES, describe_kinds
+from cachectl.bloom.sizing import MAX_BITS
+from cachectl.keynames.ids import KIND_NAMES, describe_kinds
+from cachectl.protocol.filters.hashing import Scheme, Shape
+from cachectl.protocol.filters.layout import Filter
 from cachectl.report.model import Block, Code, Document, Facts, Paragraph, Table
 from cachectl.units import format_duration, format_percent, format_size, plural
 

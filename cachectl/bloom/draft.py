@@ -13,11 +13,11 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 
 from cachectl.bloom.bitmap import Bitmap
-from cachectl.bloom.layout import HEADER_BYTES, NO_CAPTURE, Filter, Origin
-from cachectl.bloom.protocol import token
 from cachectl.bloom.sizing import DEFAULT_ERROR_RATE, capacity_for, require_one_string, shape_for
 from cachectl.bloom.store import PIECE_BYTES, FilterStore
 from cachectl.errors import CannotFinish
+from cachectl.protocol.filters.commands import token
+from cachectl.protocol.filters.layout import HEADER_BYTES, NO_CAPTURE, Filter, Origin
 from cachectl.servers.info import Info
 from cachectl.servers.throttle import DEFAULT_MAX_LOAD, Throttle
 from cachectl.servers.topology import Node

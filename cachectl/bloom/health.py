@@ -6,9 +6,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
-from cachectl.bloom.layout import NO_CAPTURE, PREFIX, Filter, FilterKeys, Unusable
 from cachectl.bloom.store import FilterStore, indexed_names
 from cachectl.errors import UsageError
+from cachectl.protocol.filters.layout import NO_CAPTURE, PREFIX, Filter, FilterKeys, Unusable
 from cachectl.servers.policies import Reach, reach_of
 from cachectl.servers.scan import scan
 from cachectl.servers.throttle import Throttle

@@ -10,10 +10,10 @@ import numpy as np
 from xxhash import xxh128
 
 from cachectl.bloom.bitmap import Bitmap, Bytes
-from cachectl.bloom.hashing import slicing
-from cachectl.bloom.layout import Filter, Origin
-from cachectl.bloom.sizing import Scheme, Shape, require_one_string
+from cachectl.bloom.sizing import require_one_string
 from cachectl.errors import CannotFinish, UsageError
+from cachectl.protocol.filters.hashing import Scheme, Shape, slicing
+from cachectl.protocol.filters.layout import Filter, Origin
 
 _HEADER = struct.Struct("<dQQQQ")  # the error rate, slices, bits a slice, capacity, count
 _MIRRORED = np.array([int(f"{byte:08b}"[::-1], 2) for byte in range(256)], np.uint8)

@@ -11,7 +11,7 @@ from cachectl.bloom.bitmap import Batch
 from cachectl.bloom.source import SQL, Source, kinds_of, reading
 from cachectl.errors import CannotFinish
 from cachectl.servers.postgres import Connection, scalar
-from cachectl.servers.postgres_catalog import Table, describe
+from cachectl.servers.postgres_catalog import Relation, describe
 
 _PAGES_PER_CALL = 512
 _ROWS_PER_FETCH = 20_000
@@ -55,19 +55,19 @@ def batches(db: Connection, source: Source) -> Generator[Batch, None, None]:
             yield from _by_cursor(db, source)
 
 
-def _is_plain(table: Table) -> bool:
+def _is_plain(table: Relation) -> bool:
     return table.kind == "r" and table.heap and table.readable and len(table.members) == 1
 
 
-def _pages(db: Connection, table: Table) -> int:
+def _pages(db: Connection, table: Relation) -> int:
     return int(scalar(db, SQL["pages"].format(table=table.label)))
 
 
-def _altered(table: Table) -> CannotFinish:
+def _altered(table: Relation) -> CannotFinish:
     return CannotFinish(f"{table.label} was altered just now", "Run the command again.")
 
 
-def _unchanged(db: Connection, source: Source, table: Table) -> Table:
+def _unchanged(db: Connection, source: Source, table: Relation) -> Relation:
     """The table as it is now that a lock holds it still."""
     now = describe(db, [table.key]).get(table.key)
     if not now or kinds_of([now.column(name) for name in source.origin.columns]) != source.kinds:
@@ -102,7 +102,7 @@ def _one_ahead(
             yield rows
 
 
-def _by_pages(db: Connection, source: Source, table: Table) -> Iterator[Batch]:
+def _by_pages(db: Connection, source: Source, table: Relation) -> Iterator[Batch]:
     """The server joins each range's keys into one value, which spares Python a step a row."""
     if source.kinds == "i":
         separator, joined = b"", sql.SQL("string_agg({}, '')").format(_spelled(source))

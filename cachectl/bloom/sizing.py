@@ -1,10 +1,9 @@
 """How many bits and hashes a filter needs, and how it behaves as it fills."""
 
 import math
-from dataclasses import dataclass
-from enum import IntEnum
 
 from cachectl.errors import UsageError
+from cachectl.protocol.filters.hashing import Scheme, Shape
 from cachectl.units import format_size
 
 DEFAULT_ERROR_RATE = 0.01
@@ -13,31 +12,6 @@ MAX_BITS = 2**32 - 2**23
 _LEAST_ERROR_RATE = 1e-9  # near this, collisions of the 64-bit hash start to count
 _ROOM_TO_GROW = 1.5
 _LEAST_CAPACITY = 10_000
-
-
-class Scheme(IntEnum):
-    TEXT = 1
-    INTEGER = 2  # for one integer column, whose keys then never become Python objects
-    PYBLOOM = 3
-
-
-@dataclass(frozen=True)
-class Shape:
-    """All that decides which bits a value sets."""
-
-    bits: int
-    hashes: int
-    scheme: Scheme = Scheme.TEXT
-
-    @property
-    def size_bytes(self) -> int:
-        return (self.bits + 7) // 8
-
-    def error_rate_at(self, entries: float) -> float:
-        return (-math.expm1(-self.hashes * entries / self.bits)) ** self.hashes
-
-    def error_rate_with(self, bits_set: int) -> float:
-        return (bits_set / self.bits) ** self.hashes
 
 
 def parse_error_rate(text: str) -> float:

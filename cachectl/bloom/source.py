@@ -8,12 +8,12 @@ from dataclasses import dataclass
 
 from psycopg import sql
 
-from cachectl.bloom.layout import Origin
-from cachectl.bloom.values import KIND_OF_TYPE, MAX_COLUMNS
 from cachectl.errors import UsageError
+from cachectl.keynames.ids import KIND_OF_TYPE, MAX_COLUMNS
+from cachectl.protocol.filters.layout import Origin
 from cachectl.servers import postgres
 from cachectl.servers.postgres import Connection, scalar
-from cachectl.servers.postgres_catalog import Column, Table, find_column, find_table
+from cachectl.servers.postgres_catalog import Column, Relation, find_column, find_table
 
 SQL = {
     name: sql.SQL(text)
@@ -34,7 +34,7 @@ _AS_TEXT = (
 class Source:
     origin: Origin
     kinds: str
-    table: Table | None
+    table: Relation | None
 
     @property
     def rows(self) -> sql.Composable:
@@ -85,7 +85,7 @@ def kinds_of(columns: Sequence[Column]) -> str:
     return "".join(KIND_OF_TYPE[column.type] for column in columns)
 
 
-def key_columns(table: Table, typed: Sequence[str], option: str = "--column") -> list[Column]:
+def key_columns(table: Relation, typed: Sequence[str], option: str = "--column") -> list[Column]:
     if not typed and not table.primary_key:
         names = ", ".join(column.name for column in table.columns[:12])
         raise UsageError(

@@ -4,17 +4,18 @@ import hashlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
-from cachectl.bloom import protocol
-from cachectl.bloom.layout import HEADER_BYTES, PREFIX, Filter, FilterKeys
-from cachectl.bloom.protocol import Argument, Generations
 from cachectl.errors import CannotFinish, UsageError, did_you_mean
-from cachectl.servers.link import Link, Refusal, pack
+from cachectl.protocol.faults import Refusal
+from cachectl.protocol.filters import commands
+from cachectl.protocol.filters.commands import Argument, Generations
+from cachectl.protocol.filters.layout import HEADER_BYTES, PREFIX, Filter, FilterKeys
+from cachectl.protocol.names import FILTERS_KEY, step
+from cachectl.servers.link import Link, pack
 from cachectl.servers.throttle import Throttle
 from cachectl.servers.topology import Deployment
 
-INDEX_KEY = b"cachectl:blooms"  # a set of the filters' names, so that nobody need SCAN
 PIECE_BYTES = 256 * 1024
-_SHA = hashlib.sha1(protocol.SCRIPT, usedforsecurity=False).hexdigest()
+_SHA = hashlib.sha1(commands.SCRIPT, usedforsecurity=False).hexdigest()
 _ATTEMPTS = 10
 
 
@@ -50,12 +51,12 @@ class FilterStore:
     def _call(self, name: str, arguments: Sequence[Argument]) -> tuple[Argument, ...]:
         live = self.keys.live
         keys = [live, self.keys.draft, *([live + b":a", live + b":b"] if name == "upload" else [])]
-        return (len(keys), *keys, f"cachectl:{name}", *arguments)
+        return (len(keys), *keys, step(name), *arguments)
 
     def _outcome(self, link: Link, call: tuple[Argument, ...]) -> Any:
         command, (reply,) = "EVALSHA", link.read(1)
         if isinstance(reply, Refusal) and reply.code == "NOSCRIPT":
-            command, reply = "EVAL", link.attempt("EVAL", protocol.SCRIPT, *call)
+            command, reply = "EVAL", link.attempt("EVAL", commands.SCRIPT, *call)
         if isinstance(reply, Refusal) and "OOM " in str(reply):
             raise OutOfMemory(f"{link.endpoint} is out of memory", "Raise its maxmemory.")
         return link.expect(command, reply)
@@ -89,10 +90,10 @@ class FilterStore:
     def look_up(self, live: Filter, spelled: Sequence[bytes]) -> list[bool] | None:
         """Whether each value's bits are set; None if `live` was replaced or spoiled meanwhile."""
         found: list[bool] = []
-        for share in protocol.chunks(len(spelled), [live]):
-            command = protocol.lookup_command(self.keys.live, live, spelled[share])
+        for share in commands.chunks(len(spelled), [live]):
+            command = commands.lookup_command(self.keys.live, live, spelled[share])
             reply = self.node.link.expect("BITFIELD_RO", self.node.link.attempt(*command))
-            lookup = protocol.parse_lookup(live, reply)
+            lookup = commands.parse_lookup(live, reply)
             if lookup is None or lookup.spoiled != live.spoiled:
                 return None
             found += lookup.found
@@ -107,9 +108,9 @@ class FilterStore:
             most = max([1, *map(len, spelled.values())])
             shares = (
                 {generation: values[share] for generation, values in spelled.items()}
-                for share in protocol.chunks(most, seen.usable)
+                for share in commands.chunks(most, seen.usable)
             )
-            if self._steps("add", (protocol.add_arguments(seen, share) for share in shares)):
+            if self._steps("add", (commands.add_arguments(seen, share) for share in shares)):
                 return seen
             seen = self.read()
         raise CannotFinish(f"the filter '{self.keys.name}' keeps being replaced")
@@ -130,17 +131,17 @@ class FilterStore:
 
     def enlist(self) -> None:
         if self.keys.prefix == PREFIX:
-            self.deployment.node_for(INDEX_KEY).link.call("SADD", INDEX_KEY, self.keys.name)
+            self.deployment.node_for(FILTERS_KEY).link.call("SADD", FILTERS_KEY, self.keys.name)
 
     def drop(self) -> bool:
         """Whether there was anything to drop. A build under way fails."""
         deleted = self.node.link.call("DEL", self.keys.live, self.keys.draft)
         if self.keys.prefix == PREFIX:
-            index = self.deployment.node_for(INDEX_KEY).link
-            deleted += index.call("SREM", INDEX_KEY, self.keys.name)
+            index = self.deployment.node_for(FILTERS_KEY).link
+            deleted += index.call("SREM", FILTERS_KEY, self.keys.name)
         return bool(deleted)
 
 
 def indexed_names(deployment: Deployment) -> list[str]:
-    names = deployment.node_for(INDEX_KEY).link.call("SMEMBERS", INDEX_KEY)
+    names = deployment.node_for(FILTERS_KEY).link.call("SMEMBERS", FILTERS_KEY)
     return sorted(name.decode(errors="replace") for name in names)

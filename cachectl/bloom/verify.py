@@ -13,12 +13,12 @@ from cachectl.bloom import scan, source
 from cachectl.bloom.bitmap import Bitmap, as_text
 from cachectl.bloom.build import Progress
 from cachectl.bloom.health import health_of
-from cachectl.bloom.layout import Filter
-from cachectl.bloom.sizing import Scheme
 from cachectl.bloom.source import Source
 from cachectl.bloom.store import FilterStore
-from cachectl.bloom.values import describe_kinds
 from cachectl.errors import CannotFinish, UsageError
+from cachectl.keynames.ids import describe_kinds
+from cachectl.protocol.filters.hashing import Scheme
+from cachectl.protocol.filters.layout import Filter
 from cachectl.servers.postgres import Connection
 from cachectl.servers.throttle import Throttle
 
@@ -28,7 +28,7 @@ _RETRY_S = 0.1
 
 
 @dataclass(frozen=True)
-class Verdict:
+class Verification:
     rows: int
     missing: int
     examples: Sequence[str]  # only of integers: other keys can be addresses or tokens
@@ -59,7 +59,7 @@ def verify(
     rows_of: Source,
     max_load: float,
     progress: Progress,
-) -> Verdict:
+) -> Verification:
     from_a_text_file = live.shape.scheme == Scheme.PYBLOOM and live.kinds == "t"
     if rows_of.kinds != live.kinds and not (from_a_text_file and rows_of.kinds in ("i", "u")):
         raise UsageError(
@@ -86,7 +86,7 @@ def verify(
     store.reconnect()
     missing = _still_missing(store, live, suspects) if suspects else []
     examples = [value.decode() for value in missing[:5]] if rows_of.kinds == "i" else []
-    return Verdict(rows, len(missing) + beyond, examples)
+    return Verification(rows, len(missing) + beyond, examples)
 
 
 def _still_missing(store: FilterStore, live: Filter, suspects: list[bytes]) -> list[bytes]:

@@ -9,7 +9,7 @@ from cachectl.audit.document import coverage, title
 from cachectl.checklist.evidence import Evidence, Status, Verdict
 from cachectl.checklist.gate import Checklist, GateResult
 from cachectl.config import Attestation, Waiver
-from cachectl.keyspace.masking import mask
+from cachectl.keynames.masking import mask
 from cachectl.report.ci import Case, Suite
 from cachectl.report.model import Block, Callout, Document, Heading, Paragraph, Table, Tone
 from cachectl.units import format_duration, plural

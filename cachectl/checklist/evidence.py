@@ -8,11 +8,11 @@ from cachectl.audit import causes, fixes
 from cachectl.audit.judge import Audit
 from cachectl.audit.snapshot import Snapshot
 from cachectl.config import Config
+from cachectl.protocol.settings import Settings
 from cachectl.traffic.result import LEAST_OBSERVED_S, Signs
 from cachectl.units import plural
 
 if TYPE_CHECKING:
-    from cachectl.client import Settings
     from cachectl.follow.status import Status as FollowerStatus
     from cachectl.stampede.result import Run
 
@@ -41,12 +41,14 @@ class Evidence:
     audit: Audit
     config: Config
     everything: bool = False  # whether the report names every family
-    app: "Settings | None" = None
+    app: Settings | None = None
     probes: Mapping[str, "Run"] = field(default_factory=dict)  # of the app, by scenario
     follower: "FollowerStatus | None" = None
     # By table: a template, and whether it names keys that are known to be cache.
     suggested_templates: Mapping[str, tuple[str, bool]] = field(default_factory=dict)
     exporter_problem: str | None = None  # with the config's metrics_url
+    exported_setup_fault: bool = False
+    app_setup_fault: str | None = None
 
     @property
     def snapshot(self) -> Snapshot:
@@ -69,7 +71,7 @@ class Evidence:
 
     def settings(
         self,
-        holds: Callable[["Settings"], object],
+        holds: Callable[[Settings], object],
         good: str,
         bad: str,
         fix: str,

@@ -10,12 +10,13 @@ from http.client import HTTPException
 from cachectl.checklist.evidence import Evidence
 from cachectl.checklist.gate import Gate
 from cachectl.errors import UsageError
-from cachectl.keyspace.kinds import Family, Role
+from cachectl.keynames.kinds import Family, Role
 from cachectl.keyspace.survey import Progress
 from cachectl.servers.topology import Deployment
 
 PROBE_PROCESSES, PROBE_CALLERS = 2, 25
 _BY_FAMILY = re.compile(rb"^\w*hits\w*\{[^\n]*\b(?:family|prefix)=", re.MULTILINE)
+_SETUP_FAULT = re.compile(rb"^\w+_setup_fault(?:\{.*\})? 1", re.MULTILINE)
 _MOST_METRICS_BYTES = 20 << 20
 
 
@@ -32,12 +33,14 @@ def with_probes(
         replace(SCENARIOS["race"], rate=300, duration_s=1),
         replace(SCENARIOS["outage"], rate=100),
     ]
-    rig = Rig(PROBE_PROCESSES, PROBE_CALLERS, pool=200, app=app)
+    rig = Rig(PROBE_PROCESSES, PROBE_CALLERS, pool=200, app=app, check_setup=True)
     wanted = {gate.probe for gate in gates}
     pairs = [(scenario, APP) for scenario in scenarios if scenario.name in wanted]
     outcome = run_all(deployment, rig, pairs, progress)
     probes = {run.scenario.name: run for run in outcome.runs}
-    return replace(evidence, app=outcome.app_settings, probes=probes)
+    return replace(
+        evidence, app=outcome.app_settings, probes=probes, app_setup_fault=outcome.app_setup_fault
+    )
 
 
 def with_follower(evidence: Evidence, deployment: Deployment, dsn: str) -> Evidence:
@@ -77,6 +80,7 @@ def with_exporter(evidence: Evidence, url: str, timeout_s: float) -> Evidence:
         # Not its text, which can quote the URL and a password in it.
         why = getattr(error, "reason", None) or type(error).__name__
         return replace(evidence, exporter_problem=f"cannot be read ({why})")
+    evidence = replace(evidence, exported_setup_fault=bool(_SETUP_FAULT.search(metrics)))
     if b"\ncachectl_hitrate_up 0" in metrics:
         return replace(evidence, exporter_problem="says that its last sample failed")
     found = _BY_FAMILY.search(metrics)

@@ -1,7 +1,7 @@
 """click's classes, with options in sections and help that ends in examples."""
 
 from collections.abc import Sequence
-from enum import IntEnum
+from dataclasses import dataclass, field
 from typing import Any
 
 import click
@@ -11,13 +11,32 @@ from cachectl.errors import UsageError, did_you_mean
 Examples = Sequence[tuple[str, str]]  # what it does, and the command line
 
 
-class Exit(IntEnum):
-    DONE = 0
-    GATE_FAILED = 1
-    USAGE = 2
-    UNFINISHED = 3
-    INTERRUPTED = 130
-    READER_LEFT = 141  # what a shell reports for a program that SIGPIPE ended
+@dataclass(slots=True)
+class SharedOptions:
+    """The options of many commands. One that a command does not take keeps its default."""
+
+    url: str | None = field(default=None, repr=False)
+    host: str | None = None
+    port: int | None = None
+    socket: str | None = None
+    db: int | None = None
+    user: str | None = None
+    password: str | None = field(default=None, repr=False)
+    tls: bool = False
+    cacert: str | None = None
+    cert: str | None = None
+    key: str | None = None
+    sni: str | None = None
+    insecure: bool = False
+    timeout: float | None = None
+    dsn: str | None = field(default=None, repr=False)
+    max_load: float = 1
+    reveal_keys: bool = False
+    yes: bool = False
+    dry_run: bool = False
+    format: str = "text"
+    output: str | None = None
+    config: str | None = None
 
 
 class SharedOption(click.Option):
@@ -28,7 +47,8 @@ class SharedOption(click.Option):
         self.section = section
 
     def _store(self, ctx: click.Context, _: click.Parameter, value: object) -> None:
-        ctx.meta[f"cachectl.{self.name}"] = value
+        if value is not None:
+            setattr(ctx.ensure_object(SharedOptions), self.name or "", value)
 
 
 class Command(click.Command):

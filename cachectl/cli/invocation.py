@@ -7,23 +7,24 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import click
 
-from cachectl.cli.config_file import FILE_NAME, find_config, load_config
+from cachectl.checklist.names import GATE_IDS
+from cachectl.cli.command import SharedOptions
+from cachectl.config.file import FILE_NAME, Vocabulary, find_config, load_config
 from cachectl.errors import CannotFinish, UsageError
-from cachectl.keyspace.masking import mask, reveal
+from cachectl.keynames.masking import mask, reveal
+from cachectl.protocol.address import DEFAULT_URL, Endpoint, RedisAddress, Tls, parse_url
 from cachectl.report.formats import FORMATS, Output
 from cachectl.report.model import Document
-from cachectl.servers.address import DEFAULT_URL, Endpoint, RedisAddress, Tls, parse_url
 from cachectl.servers.pasteable import Pasteable
 from cachectl.servers.topology import Deployment, connect
 
 if TYPE_CHECKING:
     from cachectl.report.ci import Suite
 
-_ADDRESS_OPTIONS = ("url", "host", "port", "socket", "db", "user", "tls")
 _TLS_OPTIONS = ("cacert", "cert", "key", "sni", "insecure")
 
 
@@ -44,20 +45,26 @@ def _short(path: Path) -> str:
     return f"{str(path)[:100]}..." if len(str(path)) > 200 else str(path)
 
 
+def _thresholds() -> dict[str, dict[str, Callable[[str], float]]]:
+    from cachectl.audit.rule import all_rules
+
+    return {id_: {n: t.parse for n, t in r.thresholds.items()} for id_, r in all_rules().items()}
+
+
+VOCABULARY = Vocabulary(_thresholds, GATE_IDS)
+
+
 class Invocation:
     """Made first thing, so that a bad config or output path stops the run before any work."""
 
     def __init__(self) -> None:
-        self._meta = click.get_current_context().meta
-        self.config = load_config(self.option("config"))
-        self.format: str = self.option("format")
-        output = self.option("output")
+        self.options = click.get_current_context().ensure_object(SharedOptions)
+        self.config = load_config(self.options.config, VOCABULARY)
+        self.format = self.options.format
+        output = self.options.output
         self._output = Path(output) if output and output != "-" else None
         if self._output:
             require_writable("--output", self._output)
-
-    def option(self, name: str) -> Any:
-        return self._meta.get(f"cachectl.{name}")
 
     @property
     def writes_a_file(self) -> bool:
@@ -66,17 +73,17 @@ class Invocation:
 
     @property
     def config_name(self) -> str:
-        return os.path.relpath(self.option("config") or find_config() or FILE_NAME)
+        return os.path.relpath(self.options.config or find_config() or FILE_NAME)
 
     @cached_property
     def address(self) -> RedisAddress:
-        option = self.option
-        host, port, socket = option("host"), option("port"), option("socket")
+        given = self.options
+        host, port, socket = given.host, given.port, given.socket
         # A server named here must not be sent the password of the one in the environment.
         default = None if host or port or socket else os.environ.get("REDIS_URL") or self.config.url
-        if option("url") == "":
+        if given.url == "":
             raise UsageError("-u is empty", "Is the variable that should hold the URL set?")
-        address = parse_url(option("url") or default or DEFAULT_URL)
+        address = parse_url(given.url or default or DEFAULT_URL)
         first = address.endpoints[0]
         if socket:
             address = replace(address, endpoints=(Endpoint(str(Path(socket).absolute())),))
@@ -85,32 +92,32 @@ class Invocation:
             address = replace(
                 address, endpoints=(Endpoint(host or first.host, port or first.port),)
             )
-        tls = {name: option(name) for name in _TLS_OPTIONS if option(name)}
+        tls = {name: value for name in _TLS_OPTIONS if (value := getattr(given, name))}
         return replace(
             address,
-            db=address.db if option("db") is None else option("db"),
-            username=option("user") or address.username,
-            password=option("password") or address.password or os.environ.get("REDISCLI_AUTH"),
-            tls=replace(address.tls or Tls(), **tls) if tls or option("tls") else address.tls,
+            db=address.db if given.db is None else given.db,
+            username=given.user or address.username,
+            password=given.password or address.password or os.environ.get("REDISCLI_AUTH"),
+            tls=replace(address.tls or Tls(), **tls) if tls or given.tls else address.tls,
         )
 
     @cached_property
     def pasteable(self) -> Pasteable:
-        typed = any(
-            self.option(name) not in (None, False) for name in _ADDRESS_OPTIONS + _TLS_OPTIONS
-        )
-        if dsn := self.option("dsn"):
+        given = self.options
+        named = (given.url, given.host, given.port, given.socket, given.user, given.tls)
+        typed = given.db is not None or any((*named, *(getattr(given, n) for n in _TLS_OPTIONS)))
+        if dsn := self.options.dsn:
             from cachectl.servers.postgres import without_password
 
             dsn = without_password(dsn)
-        return Pasteable(self.address, typed or self.option("db") == 0, self.option("config"), dsn)
+        return Pasteable(self.address, typed, self.options.config, dsn)
 
     def connect(self) -> Deployment:
-        return connect(self.address, self.option("timeout"))
+        return connect(self.address, self.options.timeout)
 
     def consent(self, question: str, data: Mapping[str, object], plan: Document) -> bool:
         """Show the plan and ask. False for a dry run; a refusal ends the command."""
-        agreed, dry_run = self.option("yes"), self.option("dry_run")
+        agreed, dry_run = self.options.yes, self.options.dry_run
         if dry_run or not (agreed or sys.stdin.isatty()):
             self.emit({**data, "dry_run": True}, lambda: plan)
             if dry_run:
@@ -137,7 +144,7 @@ class Invocation:
         return click.confirm(question, err=True)
 
     def show_key(self, name: bytes, pattern: str) -> str:
-        return (reveal if self.option("reveal_keys") else mask)(name, pattern)
+        return (reveal if self.options.reveal_keys else mask)(name, pattern)
 
     def emit(
         self,

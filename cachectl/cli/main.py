@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import pkgutil
 import re
 import sys
 from pathlib import Path
@@ -10,8 +11,8 @@ from typing import NoReturn
 import click
 
 from cachectl import __version__
-from cachectl.cli.command import Exit, Group
-from cachectl.errors import CachectlError, UsageError
+from cachectl.cli.command import Group
+from cachectl.errors import CachectlError, Exit, UsageError
 from cachectl.text import printable
 
 # In the order of a first day with the tool. A command that is not named here comes last.
@@ -21,9 +22,9 @@ _PASSWORD = re.compile(r"(?<=://)\S*@|(?<=password=)[^\s&)']+")
 
 class _LazyGroup(Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
-        modules = Path(__file__).with_name("commands").glob("[a-z]*.py")
+        modules = pkgutil.iter_modules([str(Path(__file__).with_name("commands"))])
         order = _ORDER.split()
-        names = sorted(module.stem.replace("_", "-") for module in modules)
+        names = sorted(module.name.replace("_", "-") for module in modules)
         return sorted(names, key=lambda name: order.index(name) if name in order else len(order))
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
@@ -105,5 +106,7 @@ def _fail(code: Exit, message: str, hint: str = "") -> Exit:
 def main() -> NoReturn:
     # numpy would start a thread for each core, for linear algebra that nothing here does.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    if sys.stdout is None:
+        sys.exit(_fail(Exit.UNFINISHED, "cannot write: standard output is closed"))
     sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]
     sys.exit(run(sys.argv[1:]))

@@ -104,9 +104,7 @@ def redis_options(function: F) -> F:
         _redis(
             "--timeout",
             type=DURATION.at_most("1h"),
-            default="5s",
-            show_default=True,
-            help="Longest wait for an answer.",
+            help="Longest wait for an answer.  [default: the URL's socket_timeout, or 5s]",
         ),
     )(function)
 

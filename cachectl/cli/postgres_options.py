@@ -28,6 +28,6 @@ def both_servers(function: F) -> F:
 
 def dsn_of(run: "Invocation") -> str:
     """Empty where nothing names a server, which leaves the choice to libpq."""
-    if run.option("dsn") == "":
+    if run.options.dsn == "":
         raise UsageError("--dsn is empty", "Is the variable that should hold the address set?")
-    return run.option("dsn") or os.environ.get("DATABASE_URL") or run.config.dsn or ""
+    return run.options.dsn or os.environ.get("DATABASE_URL") or run.config.dsn or ""

@@ -1,9 +1,10 @@
 """A Redis cache for Python applications that protects the database behind it."""
 
 from cachectl.client.async_cache import AsyncCache
+from cachectl.client.bloom_guard import BloomGuard, GuardedId
 from cachectl.client.cache import Cache
 from cachectl.client.codec import Codec, JsonCodec
-from cachectl.client.errors import (
+from cachectl.errors import (
     CacheError,
     CacheUsageError,
     EncodeError,
@@ -11,10 +12,11 @@ from cachectl.client.errors import (
     LoadFailed,
     LoadTimeout,
     RecursiveLoad,
+    RedisUnavailable,
+    SetupError,
 )
-from cachectl.client.guard import BloomGuard, GuardedId
-from cachectl.client.settings import Settings
-from cachectl.client.telemetry import FamilyStats, Stats
+from cachectl.protocol.reports import FamilyStats, Stats
+from cachectl.protocol.settings import Settings
 
 __all__ = [
     "AsyncCache",
@@ -31,6 +33,8 @@ __all__ = [
     "LoadFailed",
     "LoadTimeout",
     "RecursiveLoad",
+    "RedisUnavailable",
     "Settings",
+    "SetupError",
     "Stats",
 ]

@@ -15,13 +15,14 @@ from collections.abc import (
 from typing import Any, ParamSpec, Self, TypeVar
 
 from cachectl.client.base import NO_COPY, BaseCache, checked_keys, one_id
+from cachectl.client.bloom_guard import BloomGuard, GuardedId, NewIds, checked_ids
 from cachectl.client.codec import Decoder
 from cachectl.client.decorator import CachedFunction, Recipe
-from cachectl.client.errors import CacheUsageError, InvalidationFailed
-from cachectl.client.guard import BloomGuard, GuardedId, NewIds, checked_ids
-from cachectl.client.settings import Duration, seconds
+from cachectl.client.reading import Request
 from cachectl.client.telemetry import Telemetry
 from cachectl.client.transport.target import AsyncServer
+from cachectl.errors import CacheUsageError, InvalidationFailed
+from cachectl.protocol.settings import Duration, seconds
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -45,6 +46,9 @@ class AsyncCache(BaseCache[AsyncServer]):
     async def close(self) -> None:
         self._enter_loop()
         await self._core.close()
+
+    async def check(self) -> None:
+        await self._check()
 
     async def get_or_load(
         self,
@@ -75,8 +79,10 @@ class AsyncCache(BaseCache[AsyncServer]):
     ) -> dict[str, T | None]:
         self._enter_loop()
         decode = self._values.decoder_for_batch(loader, type)
-        request = self._request(loader, True, ttl, decode, timeout, family, id_of=guard)
-        return await self._read_many(keys, request)
+        request = Request.checked(
+            self._settings, loader, ttl, decode, timeout, family, guard, batch=True
+        )
+        return await self._core.reader.read_many(checked_keys(keys), request)
 
     async def invalidate(
         self, *keys: str, again_after: Duration | None = None, guard: NewIds = None
@@ -122,6 +128,7 @@ class AsyncCache(BaseCache[AsyncServer]):
                 function, template, ignore, type, self._values, guard, asynchronous=True
             )
             key_of, family = recipe.template.key, recipe.template.family
+            self._example_keys.add(recipe.template.example_key)
 
             @functools.wraps(function)
             async def read(*args: P.args, **kwargs: P.kwargs) -> Any:
@@ -154,8 +161,10 @@ class AsyncCache(BaseCache[AsyncServer]):
         self._enter_loop()
         value = self._copy_of(key, decode, ttl)
         if value is NO_COPY:
-            request = self._request(loader, False, ttl, decode, timeout, family, borrows, id_of)
-            value = (await self._read(checked_keys([key]), request))[key]
+            request = Request.checked(
+                self._settings, loader, ttl, decode, timeout, family, id_of, borrows=borrows
+            )
+            value = (await self._core.reader.read(checked_keys([key]), request))[key]
         return value
 
     def _enter_loop(self) -> None:

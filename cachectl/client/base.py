@@ -6,18 +6,20 @@ import weakref
 from collections.abc import Callable, Iterable, Sequence
 from datetime import timedelta
 from time import perf_counter
-from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, TypeVar, Unpack
 
+from cachectl.client.bloom_guard import GuardedId, checked_ids
 from cachectl.client.codec import Codec, Decoder, JsonCodec, Values
 from cachectl.client.core import Core
-from cachectl.client.entry import NOT_FOUND
-from cachectl.client.errors import CacheUsageError
-from cachectl.client.guard import GuardedId, checked_ids
-from cachectl.client.loading import Request
 from cachectl.client.runtime import Runtime, Tasks, Threads
-from cachectl.client.settings import LONGEST_S, Duration, Settings, seconds
-from cachectl.client.telemetry import Stats, Telemetry
+from cachectl.client.setup_check import check_setup
+from cachectl.client.telemetry import Telemetry
 from cachectl.client.transport.target import target_of
+from cachectl.errors import CacheUsageError
+from cachectl.protocol.address import RedisAddress
+from cachectl.protocol.entries import NOT_FOUND
+from cachectl.protocol.reports import Stats
+from cachectl.protocol.settings import LONGEST_S, Duration, SettingChanges, Settings, seconds
 
 if TYPE_CHECKING:
     from cachectl.client.prometheus import CacheCollector
@@ -55,6 +57,17 @@ def one_id(guard: GuardedId | None) -> Callable[[str], GuardedId] | None:
     return lambda _: checked
 
 
+def _settings_in(address: RedisAddress) -> SettingChanges:
+    found: SettingChanges = {}
+    if address.timeout_s is not None:
+        found["redis_timeout"] = address.timeout_s
+    if address.max_connections is not None:
+        found["max_connections"] = address.max_connections
+    if address.health_check_interval_s is not None:
+        found["health_check_interval"] = address.health_check_interval_s
+    return found
+
+
 class BaseCache(Generic[ServerT]):
     _asynchronous: ClassVar[bool]
 
@@ -64,11 +77,12 @@ class BaseCache(Generic[ServerT]):
         *,
         codec: Codec | None = None,
         rng: random.Random | None = None,
-        **settings: Any,
+        **settings: Unpack[SettingChanges],
     ) -> None:
-        self._settings = Settings().changed(**settings)
-        self._server = server
+        self._server, self._given = server, settings
         self._target = target_of(server, asynchronous=self._asynchronous)
+        self._settings = Settings().changed(_settings_in(self._target.address) | settings)
+        self._example_keys: set[str] = set()  # one for each decorated function
         self._values = Values(codec or JsonCodec())
         self._rng = rng
         self._core = self._new_core(Telemetry())
@@ -78,11 +92,17 @@ class BaseCache(Generic[ServerT]):
     def settings(self) -> Settings:
         return self._settings
 
-    def clone(self, server: ServerT | None = None, **changes: Any) -> Self:
-        """A new cache with this one's codec and settings, but for `server` and `changes`."""
-        settings = {name: getattr(self._settings, name) for name in Settings.__dataclass_fields__}
-        options = {"codec": self._values.codec, **settings, **changes}
-        return type(self)(self._server if server is None else server, **options)
+    def clone(
+        self,
+        server: ServerT | None = None,
+        *,
+        codec: Codec | None = None,
+        rng: random.Random | None = None,
+        **changes: Unpack[SettingChanges],
+    ) -> Self:
+        """A new cache that differs from this one only as given."""
+        server, codec = self._server if server is None else server, codec or self._values.codec
+        return type(self)(server, codec=codec, rng=rng or self._rng, **self._given | changes)
 
     def stats(self) -> Stats:
         """This process's counters since the cache was made. It asks Redis nothing."""
@@ -93,6 +113,10 @@ class BaseCache(Generic[ServerT]):
         from cachectl.client.prometheus import CacheCollector
 
         return CacheCollector(self.stats, namespace)
+
+    async def _check(self) -> None:
+        runtime = Tasks() if self._asynchronous else Threads()
+        await check_setup(self._target, self._settings, runtime, self._example_keys)
 
     def _new_core(self, telemetry: Telemetry) -> Core:
         runtime: Runtime = Tasks() if self._asynchronous else Threads()
@@ -127,50 +151,10 @@ class BaseCache(Generic[ServerT]):
         copy.family.local_hits += 1
         return value
 
-    def _request(
-        self,
-        loader: Callable[..., Any],
-        batch: bool,
-        ttl: Duration,
-        decode: Decoder,
-        timeout: Duration | None,
-        family: str | None,
-        borrows: bool = False,
-        id_of: Callable[[str], GuardedId] | None = None,
-    ) -> Request:
-        """A loader that `borrows` its caller's database session must not run after the call."""
-        if not callable(loader):
-            raise CacheUsageError(
-                f"the loader must be a function, not {type(loader).__name__}",
-                "Pass it without calling it, as in lambda: load(7).",
-            )
-        if family is not None and not isinstance(family, str):
-            raise CacheUsageError(f"family must be a str, not {type(family).__name__}")
-        timeout_s = self._settings.load_timeout if timeout is None else seconds("timeout", timeout)
-        background = self._settings.background_refresh and not borrows
-        if id_of is not None and not callable(id_of):
-            raise CacheUsageError(
-                "guard= must be a function from a key to its id",
-                "As in lambda key: users.id(key.removeprefix('user:')).",
-            )
-        ttl_s = seconds("ttl", ttl)
-        return Request(loader, batch, ttl_s, decode, timeout_s, family, background, id_of)
-
     def _again_s(self, again_after: Duration | None) -> float:
         if again_after is None:
             return self._settings.invalidate_again_after
         return seconds("again_after", again_after, zero=True)
-
-    async def _read(self, keys: Sequence[str], request: Request) -> dict[str, Any]:
-        core = self._core
-        if not core.ready:
-            await core.start()
-        return await core.reader.read(keys, request)
-
-    async def _read_many(self, keys: Iterable[str], request: Request) -> dict[str, Any]:
-        wanted = checked_keys(keys)
-        values = await self._read(wanted, request)
-        return {key: values[key] for key in wanted}
 
     async def _invalidate(
         self,

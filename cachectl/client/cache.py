@@ -7,12 +7,13 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any, ParamSpec, Self, TypeVar
 
 from cachectl.client.base import LIVE_CACHES, NO_COPY, BaseCache, checked_keys, one_id
+from cachectl.client.bloom_guard import BloomGuard, GuardedId, NewIds, checked_ids
 from cachectl.client.decorator import CachedFunction, Recipe
-from cachectl.client.errors import InvalidationFailed
-from cachectl.client.guard import BloomGuard, GuardedId, NewIds, checked_ids
+from cachectl.client.reading import Request
 from cachectl.client.runtime import run_blocking
-from cachectl.client.settings import Duration, seconds
 from cachectl.client.transport.target import Server
+from cachectl.errors import InvalidationFailed
+from cachectl.protocol.settings import Duration, seconds
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -37,6 +38,13 @@ class Cache(BaseCache[Server]):
         """Send any outstanding evictions, then end the cache's threads and connections."""
         run_blocking(self._core.close())
 
+    def check(self) -> None:
+        """For start-up: raises `SetupError` or `RedisUnavailable` with the cause, if there is one.
+
+        It leaves no key, thread or connection behind, so it can run before a fork.
+        """
+        run_blocking(self._check())
+
     def get_or_load(
         self,
         key: str,
@@ -58,10 +66,10 @@ class Cache(BaseCache[Server]):
         decode = values.decoder_for(loader) if type is None else values.decoder(type)
         value: T = self._copy_of(key, decode, ttl)
         if value is NO_COPY:
-            request = self._request(
-                loader, False, ttl, decode, timeout, family, id_of=one_id(guard)
+            request = Request.checked(
+                self._settings, loader, ttl, decode, timeout, family, one_id(guard)
             )
-            value = run_blocking(self._read(checked_keys([key]), request))[key]
+            value = run_blocking(self._core.reader.read(checked_keys([key]), request))[key]
         return value
 
     def get_or_load_many(
@@ -77,8 +85,10 @@ class Cache(BaseCache[Server]):
     ) -> dict[str, T | None]:
         """A value for each key. The loader gets the missing keys and leaves out those not found."""
         decode = self._values.decoder_for_batch(loader, type)
-        request = self._request(loader, True, ttl, decode, timeout, family, id_of=guard)
-        return run_blocking(self._read_many(keys, request))
+        request = Request.checked(
+            self._settings, loader, ttl, decode, timeout, family, guard, batch=True
+        )
+        return run_blocking(self._core.reader.read_many(checked_keys(keys), request))
 
     def invalidate(
         self, *keys: str, again_after: Duration | None = None, guard: NewIds = None
@@ -129,6 +139,7 @@ class Cache(BaseCache[Server]):
                 function, template, ignore, type, self._values, guard, asynchronous=False
             )
             key_of, family = recipe.template.key, recipe.template.family
+            self._example_keys.add(recipe.template.example_key)
 
             @functools.wraps(function)
             def read(*args: P.args, **kwargs: P.kwargs) -> Any:
@@ -137,10 +148,17 @@ class Cache(BaseCache[Server]):
                 if value is NO_COPY:
                     loader = functools.partial(function, *args, **kwargs)
                     id_of = recipe.id_of(args, kwargs)
-                    request = self._request(
-                        loader, False, ttl_s, recipe.decode, timeout_s, family, bool(ignore), id_of
+                    request = Request.checked(
+                        self._settings,
+                        loader,
+                        ttl_s,
+                        recipe.decode,
+                        timeout_s,
+                        family,
+                        id_of,
+                        borrows=bool(ignore),
                     )
-                    value = run_blocking(self._read(checked_keys([key]), request))[key]
+                    value = run_blocking(self._core.reader.read(checked_keys([key]), request))[key]
                 return value
 
             def invalidate(*args: Any, **kwargs: Any) -> bool:

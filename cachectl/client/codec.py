@@ -9,7 +9,7 @@ from typing import Any, Protocol
 
 import msgspec
 
-from cachectl.client.errors import CacheUsageError, EncodeError
+from cachectl.errors import CacheUsageError, EncodeError
 
 Decoder = Callable[[bytes], Any]
 

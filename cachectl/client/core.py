@@ -5,22 +5,22 @@ import logging
 import random
 from collections.abc import Awaitable, Callable
 
+from cachectl.client.bloom_lookup import Guards
 from cachectl.client.bus import Bus
 from cachectl.client.codec import Values
-from cachectl.client.errors import CacheUsageError
-from cachectl.client.guarding import Guards
 from cachectl.client.invalidation import Invalidator
-from cachectl.client.loading import Loader
 from cachectl.client.local import LocalState
 from cachectl.client.published import Publisher
-from cachectl.client.reading import Reader
+from cachectl.client.reading import Loader, Reader
 from cachectl.client.refresh import Refresher
 from cachectl.client.runtime import STATE_LOCK, Job, Runtime, Signal
-from cachectl.client.settings import Settings
 from cachectl.client.store import Store
-from cachectl.client.telemetry import Stats, Telemetry, summed
+from cachectl.client.telemetry import Telemetry, summed
 from cachectl.client.transport.router import Router
 from cachectl.client.transport.target import Target
+from cachectl.errors import CacheUsageError
+from cachectl.protocol.reports import Stats
+from cachectl.protocol.settings import Settings
 
 log = logging.getLogger("cachectl.client")
 
@@ -43,23 +43,31 @@ class Core:
         self._settings = settings
         self._runtime = runtime
         self.telemetry = telemetry
-        self.router = router = Router(target, settings, runtime)
+        self.router = router = Router(target, settings, runtime, telemetry)
         self.local = local = LocalState(settings, runtime)
-        self._bus = bus = Bus(target.db, settings, runtime, local, telemetry)
-        self._store = store = Store(router, target.db, settings, local, telemetry)
+        self._bus = bus = Bus(target.address.db, settings, runtime, local, telemetry)
+        self._store = store = Store(router, target.address.db, settings, local, telemetry)
         self.guards = guards = Guards(router, settings)
         self.invalidator = Invalidator(settings, runtime, router, local, bus, guards, telemetry)
         loader = Loader(settings, runtime, store, local, values, rng)
         refresher = Refresher(settings, runtime, store, local, loader, telemetry, rng)
         pending = self.invalidator.pending
         self.reader = Reader(
-            settings, runtime, store, local, loader, refresher, guards, pending, telemetry
+            settings,
+            runtime,
+            store,
+            local,
+            loader,
+            refresher,
+            guards,
+            pending,
+            telemetry,
+            self._start,
         )
         self._publisher = Publisher(bus.origin, settings, router, self.stats, telemetry)
         self.stop = runtime.signal()
         self._finished: Signal | None = None
         self.closed = False
-        self.ready = False
 
     def launch(self) -> None:
         if self.closed:
@@ -72,15 +80,15 @@ class Core:
             # An empty context, or the first caller's request would live as long as the cache.
             contextvars.Context().run(self._runtime.spawn, self._run())
 
-    async def start(self) -> None:
+    async def _start(self) -> None:
         self.launch()
         if self._settings.bus:
             # Or the first values would miss the in-process tier.
             await self._bus.tried.wait(self._settings.redis_timeout)
-        self.ready = not self.closed
+        self.reader.start = self._start if self.closed else None
 
     async def close(self) -> None:
-        self.closed, self.ready = True, False
+        self.closed, self.reader.start = True, self._start
         self.stop.set()
         if self._finished:
             await self._finished.wait(_CLOSING_S)
@@ -97,10 +105,11 @@ class Core:
             pending_invalidations=len(self.invalidator.pending),
             local_entries=len(self.local.copies),
             local_bytes=self.local.size_bytes,
+            setup_fault=str(fault) if (fault := self.telemetry.setup_fault()) else None,
         )
 
     async def _run(self) -> None:
-        """Separate loops, so that a frozen shard's probes never make a lease lapse."""
+        """Separate loops, so that a frozen shard's probes never make a lock lapse."""
         settings = self._settings
         jobs = [
             self._every(min(_TICK_S, settings.lease / 6), self._store.renew_due),

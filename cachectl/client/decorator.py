@@ -6,11 +6,10 @@ from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from functools import cached_property
 from typing import Any, ParamSpec, Protocol, Self, TypeVar, overload
 
+from cachectl.client.bloom_guard import BloomGuard, GuardedId
 from cachectl.client.codec import Decoder, Values, return_type
-from cachectl.client.errors import CacheUsageError
-from cachectl.client.guard import BloomGuard, GuardedId
 from cachectl.client.templates import KeyTemplate
-from cachectl.errors import did_you_mean
+from cachectl.errors import CacheUsageError, did_you_mean
 
 P = ParamSpec("P")
 R_co = TypeVar("R_co", covariant=True)

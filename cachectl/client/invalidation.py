@@ -6,18 +6,17 @@ import logging
 from collections.abc import Sequence
 from time import perf_counter
 
-from redis.exceptions import NoPermissionError
-
-from cachectl.client import bus
-from cachectl.client.errors import InvalidationFailed
-from cachectl.client.guard import GuardedId
-from cachectl.client.guarding import Guards
+from cachectl.client.bloom_guard import GuardedId
+from cachectl.client.bloom_lookup import Guards
+from cachectl.client.bus import Bus, bus_denied
 from cachectl.client.local import LocalState
 from cachectl.client.runtime import STATE_LOCK, Runtime
-from cachectl.client.settings import Settings
-from cachectl.client.telemetry import Telemetry
-from cachectl.client.transport.node import Lane, describe
+from cachectl.client.telemetry import Telemetry, describe
+from cachectl.client.transport.pool import Lane, has_code
 from cachectl.client.transport.router import Router
+from cachectl.errors import InvalidationFailed
+from cachectl.protocol import bus
+from cachectl.protocol.settings import Settings
 
 log = logging.getLogger("cachectl.client")
 
@@ -32,7 +31,7 @@ class Invalidator:
         runtime: Runtime,
         router: Router,
         local: LocalState,
-        channel: bus.Bus,
+        channel: Bus,
         guards: Guards,
         telemetry: Telemetry,
     ) -> None:
@@ -149,9 +148,9 @@ class Invalidator:
         if deleted:
             message = bus.message("evict", deleted, self._bus.origin)
             reply = await self._router.publish(self._bus.channel, message, deleted[0].encode())
-            if isinstance(reply, NoPermissionError):
-                # Nor can this user subscribe, so its processes keep no copies.
-                self._telemetry.warn("Evictions are not announced: grant +publish &cachectl:bus:*")
+            if has_code(reply, "NOPERM"):  # nor can this user subscribe, so it keeps no copies
+                if self._settings.bus:
+                    self._telemetry.setup_failed(bus_denied())
             elif isinstance(reply, Exception):
                 faults.update(dict.fromkeys(deleted, reply))
         return faults

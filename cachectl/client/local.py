@@ -5,10 +5,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from time import perf_counter
 
-from cachectl.client.entry import Entry
 from cachectl.client.runtime import STATE_LOCK, Runtime, Signal
-from cachectl.client.settings import Settings
-from cachectl.client.telemetry import Family
+from cachectl.client.telemetry import FamilyCounters
+from cachectl.protocol.entries import Entry
+from cachectl.protocol.settings import Settings
 
 _OVERHEAD_BYTES = 500  # the Python objects around a copy
 # XFetch fires this many β·δ before expiry on one read in 160,000.
@@ -20,7 +20,7 @@ class Copy:
     """Holds bytes, so that no two callers share an object. Times are `perf_counter` readings."""
 
     entry: Entry
-    family: Family
+    family: FamilyCounters
     quiet_until: float  # until then a hit needs no thought about refreshing
     usable_until: float
     expires_at: float
@@ -37,7 +37,7 @@ class Flight:
         *("may_keep", "name", "true_at", "wake"),
     )
 
-    def __init__(self, key: str, family: Family, landed: Signal, give_up_at: float) -> None:
+    def __init__(self, key: str, family: FamilyCounters, landed: Signal, give_up_at: float) -> None:
         self.key = key
         self.name = key.encode()
         self.family = family
@@ -64,7 +64,9 @@ class LocalState:
         self._flights: dict[str, list[Flight]] = {}
         self._trusted = not settings.bus
 
-    def board(self, key: str, family: Family, now: float, give_up_at: float) -> tuple[Flight, bool]:
+    def board(
+        self, key: str, family: FamilyCounters, now: float, give_up_at: float
+    ) -> tuple[Flight, bool]:
         """The flight to wait for, and whether the caller must lead it."""
         with STATE_LOCK:
             flights = self._flights.get(key)

@@ -11,7 +11,7 @@ from prometheus_client.core import (
 )
 from prometheus_client.registry import Collector
 
-from cachectl.client.telemetry import BUCKETS_S, COUNTERS, LATENCIES, Stats
+from cachectl.protocol.reports import BUCKETS_S, COUNTERS, LATENCIES, Stats
 
 _GAUGES = ("breaker_open", "bus_connected", "pending_invalidations", "local_entries", "local_bytes")
 _BOUNDS = (*map(str, BUCKETS_S), "+Inf")
@@ -48,3 +48,4 @@ class CacheCollector(Collector):
             yield histogram
         for field in _GAUGES:
             yield GaugeMetricFamily(*self._about(field), value=getattr(stats, field))
+        yield GaugeMetricFamily(*self._about("setup_fault"), value=bool(stats.setup_fault))

@@ -1,5 +1,5 @@
 -- Lists a process in the index of running clients, and drops those that went silent.
--- ARGV: 'cachectl:announce', the process's key, its lifetime in ms.
+-- ARGV: the step, the process's key, its lifetime in ms.
 local time = redis.call('TIME')
 local now = tonumber(time[1]) * 1000 + math.floor(tonumber(time[2]) / 1000)
 redis.call('ZADD', KEYS[1], string.format('%d', now + ARGV[3]), ARGV[2])

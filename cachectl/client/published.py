@@ -2,43 +2,22 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
 from time import perf_counter
-from typing import Literal
 
 import msgspec
 
 from cachectl import __version__
-from cachectl.client.errors import CacheUsageError
-from cachectl.client.settings import Settings
-from cachectl.client.telemetry import Stats, Telemetry
-from cachectl.client.transport.node import describe
+from cachectl.client.telemetry import Telemetry, describe
 from cachectl.client.transport.router import Router
 from cachectl.client.transport.script import Script
+from cachectl.protocol import names
+from cachectl.protocol.reports import ClientReport, Stats, parse_report
+from cachectl.protocol.settings import Settings
 
-INDEX_KEY = b"cachectl:clients"  # a sorted set of the reports' keys, so that nobody need SCAN
-_ANNOUNCE = Script.named("published.lua")
+__all__ = ["ANNOUNCE", "Publisher", "parse_report"]
+
+ANNOUNCE = Script(names.script("cachectl.client", "published.lua"))
 _INTERVALS_TO_EXPIRY = 5
-
-
-@dataclass(frozen=True)
-class ClientReport:
-    """Counters only grow. Two reports with one `id` give rates over their `uptime_s`."""
-
-    v: Literal[1]
-    id: str
-    library_version: str
-    uptime_s: float
-    settings: Settings
-    stats: Stats
-
-
-def parse_report(raw: bytes) -> ClientReport | None:
-    """None for anything but a report in this format version."""
-    try:
-        return msgspec.json.decode(raw, type=ClientReport)
-    except (msgspec.DecodeError, UnicodeDecodeError, CacheUsageError):
-        return None
 
 
 class Publisher:
@@ -51,7 +30,7 @@ class Publisher:
         telemetry: Telemetry,
     ) -> None:
         self._id = process_id
-        self._key = f"cachectl:client:{process_id}".encode()
+        self._key = f"{names.OWN}client:{process_id}".encode()
         self._settings = settings
         self._router = router
         self._stats = stats
@@ -67,11 +46,13 @@ class Publisher:
         (reply,) = await self._router.execute([write])
         if not isinstance(reply, Exception):
             self._published = True
-            listing = (INDEX_KEY, "cachectl:announce", self._key, life_ms)
-            (reply,) = await _ANNOUNCE.run(self._router, [listing])
+            listing = (names.CLIENTS_KEY, names.step("announce"), self._key, life_ms)
+            (reply,) = await ANNOUNCE.run(self._router, [listing])
         if isinstance(reply, Exception):
             self._telemetry.warn(f"Counters are not published under cachectl: {describe(reply)}")
 
     async def withdraw(self) -> None:
         if self._published:
-            await self._router.execute([(b"DEL", self._key), (b"ZREM", INDEX_KEY, self._key)])
+            await self._router.execute(
+                [(b"DEL", self._key), (b"ZREM", names.CLIENTS_KEY, self._key)]
+            )

@@ -1,19 +1,17 @@
-"""Refresh-ahead: XFetch picks the moment, and the lease picks the process."""
+"""Refresh-ahead: XFetch picks the moment, and the lock picks the process."""
 
 import math
 import random
 from dataclasses import dataclass, field, replace
 from time import perf_counter
 
-from cachectl.client.entry import AWAITED, LOADING, Entry
-from cachectl.client.loading import Loader, Request
 from cachectl.client.local import Flight, LocalState
+from cachectl.client.reading import Due, Loader, Request
 from cachectl.client.runtime import STATE_LOCK, Runtime
-from cachectl.client.settings import Settings
 from cachectl.client.store import Store
-from cachectl.client.telemetry import Family, Telemetry
-
-Due = dict[str, tuple[Entry, Family]]
+from cachectl.client.telemetry import Telemetry
+from cachectl.protocol.entries import AWAITED, LOADING, Entry, Step
+from cachectl.protocol.settings import Settings
 
 
 @dataclass(eq=False, repr=False)
@@ -29,7 +27,7 @@ class Refresher:
 
     def is_due(self, entry: Entry, left_s: float) -> bool:
         """The nearer the expiry and the slower the loader, the likelier."""
-        if self._settings.lock and entry.lease in (LOADING, AWAITED):
+        if self._settings.lock and entry.lock in (LOADING, AWAITED):
             return False
         return -self._settings.beta * entry.load_s * math.log(1 - self._rng.random()) > left_s
 
@@ -67,24 +65,24 @@ class Refresher:
                     self._local.drop_copy(flight.key)
 
     async def _refresh(self, flights: list[Flight], request: Request) -> None:
-        answers = await self._store.acquire("refresh", flights, request.replacing)
-        leases = {
+        answers = await self._store.acquire(Step.REFRESH, flights, request.replacing)
+        locks = {
             flight: answer.token
             for flight, answer in zip(flights, answers, strict=True)
             if answer.status == "granted"
         }
-        if not leases:
+        if not locks:
             return
-        for flight in leases:
+        for flight in locks:
             flight.family.refreshes += 1
         try:
-            await self._loader.commit(await self._loader.load(leases, request))
+            await self._loader.commit(await self._loader.load(locks, request))
         except Exception as error:
             # Only its type: a database's message can quote a row.
             self._telemetry.warn(
                 f"A refresh of {flights[0].family.pattern} failed with {type(error).__name__}"
             )
-            await self._store.release(leases, pause_s=self._settings.failure_pause)
+            await self._store.release(locks, pause_s=self._settings.failure_pause)
         except BaseException:
-            await self._store.release(leases)
+            await self._store.release(locks)
             raise

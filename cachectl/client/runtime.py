@@ -13,7 +13,7 @@ import threading
 from collections.abc import Callable, Coroutine
 from typing import Any, Protocol, TypeVar
 
-from cachectl.client.errors import CacheUsageError, LoadFailed, LoadTimeout
+from cachectl.errors import CacheUsageError, LoadFailed, LoadTimeout
 
 T = TypeVar("T")
 Job = Coroutine[Any, Any, None]

@@ -1,4 +1,4 @@
-"""The entry protocol as calls to Redis: read, take a lease, renew it, commit or release."""
+"""The entry protocol as calls to Redis: read, take a lock, renew it, commit or release."""
 
 import math
 import os
@@ -7,24 +7,26 @@ from dataclasses import dataclass
 from time import perf_counter
 from typing import Any, Literal
 
-from cachectl.client import bus
-from cachectl.client.entry import Entry, pack, parse
 from cachectl.client.local import Flight, LocalState
 from cachectl.client.runtime import STATE_LOCK
-from cachectl.client.settings import Settings
 from cachectl.client.telemetry import Telemetry
-from cachectl.client.transport.links import Command
+from cachectl.client.transport.connections import Command
+from cachectl.client.transport.pool import has_code
 from cachectl.client.transport.router import Router
 from cachectl.client.transport.script import Script
+from cachectl.protocol import bus, names
+from cachectl.protocol.entries import HEADER_BYTES, PREFIX, Entry, Step, pack, parse
+from cachectl.protocol.settings import Settings
 
-SCRIPT = Script.named("leases.lua")
+SCRIPT = Script(
+    names.script("cachectl.client", "entries.lua", PREFIX=PREFIX, HEADER_BYTES=HEADER_BYTES)
+)
 Status = Literal["granted", "fresh", "busy", "failed", "foreign", "unavailable"]
-Step = Literal["acquire", "wait", "refresh"]
 
 
 @dataclass(frozen=True)
 class Answer:
-    """To a request for a lease. `entry` comes with "fresh", and `token` is the lease holder's."""
+    """To a request for a lock. `entry` comes with "fresh", and `token` is the lock holder's."""
 
     status: Status
     token: bytes = b""
@@ -40,7 +42,7 @@ class Store:
         self, router: Router, db: int, settings: Settings, local: LocalState, telemetry: Telemetry
     ) -> None:
         self._router = router
-        self._channel = bus.channel(db)
+        self._channel = names.bus_channel(db)
         self._settings = settings
         self._local = local
         self._telemetry = telemetry
@@ -58,7 +60,7 @@ class Store:
         for index, flight in enumerate(flights):
             raw, pttl_ms = replies[2 * index], replies[2 * index + 1]
             fault = raw if isinstance(raw, Exception) else pttl_ms
-            if isinstance(fault, Exception) and getattr(raw, "status_code", "") != "WRONGTYPE":
+            if isinstance(fault, Exception) and not has_code(raw, "WRONGTYPE"):
                 self._telemetry.redis_failed(flight.family, fault)
                 found.append(fault)
                 continue
@@ -84,8 +86,8 @@ class Store:
         settings, token = self._settings, os.urandom(8)
         if not settings.lock and not settings.refuse_stale_sets:
             return [Answer("granted", token)] * len(flights)
-        lease_ms, exclusive = _ms(settings.lease), int(settings.lock)
-        calls = [(f, (token, lease_ms, replacing.get(f.key, b""), exclusive)) for f in flights]
+        lock_ms, exclusive = _ms(settings.lease), int(settings.lock)
+        calls = [(f, (token, lock_ms, replacing.get(f.key, b""), exclusive)) for f in flights]
         answers = []
         for flight, reply in zip(flights, await self._run(step, calls), strict=True):
             if reply is None:
@@ -108,19 +110,19 @@ class Store:
                 elif now >= renew_at:
                     self._held[flight] = (token, now + self._settings.lease / 3)
                     due.append((flight, (token, _ms(self._settings.lease))))
-        for (flight, _), reply in zip(due, await self._run("renew", due), strict=True):
+        for (flight, _), reply in zip(due, await self._run(Step.RENEW, due), strict=True):
             if reply == 0 and self._let_go(flight):
                 self._local.evict([flight.key])  # someone's DEL, which the bus does not carry
 
     async def commit(self, entries: dict[Flight, Entry]) -> list[bool]:
-        """Whether each entry was stored. It carries the token of its lease, and its TTL."""
+        """Whether each entry was stored. It carries the token of its lock, and its TTL."""
         grace_s = self._settings.stale_if_error
         calls = []
         for flight, entry in entries.items():
             raw = pack(entry.kind, entry.load_s, grace_s, entry.token, entry.payload)
             ttl_ms = _ms(entry.fresh_s) + round(grace_s * 1000)
             calls.append((flight, (entry.token, *self._wake_up(flight), ttl_ms, raw)))
-        step = "commit" if self._settings.refuse_stale_sets else "overwrite"
+        step = Step.COMMIT if self._settings.refuse_stale_sets else Step.OVERWRITE
         try:
             replies = await self._run(step, calls)
         finally:  # not sooner: the commit may have to queue for a connection
@@ -139,12 +141,12 @@ class Store:
     async def release(
         self, tokens: dict[Flight, bytes], *, pause_s: float = 0, discard: bool = False
     ) -> None:
-        """Give leases back, marking a failure for `pause_s`. Only `discard` drops a value."""
+        """Give locks back, marking a failure for `pause_s`. Only `discard` drops a value."""
         calls = []
         for flight, token in tokens.items():
             self._let_go(flight)
             calls.append((flight, (token, *self._wake_up(flight), _ms(pause_s))))
-        await self._run("discard" if discard else "release", calls)
+        await self._run(Step.DISCARD if discard else Step.RELEASE, calls)
 
     def _let_go(self, flight: Flight) -> bool:
         with STATE_LOCK:
@@ -153,12 +155,12 @@ class Store:
     def _wake_up(self, flight: Flight) -> tuple[bytes, bytes]:
         return self._channel, bus.message("loaded", [flight.key])
 
-    async def _run(self, step: str, calls: Sequence[tuple[Flight, Command]]) -> list[Any]:
+    async def _run(self, step: Step, calls: Sequence[tuple[Flight, Command]]) -> list[Any]:
         """The replies, with None where Redis failed."""
-        label = f"cachectl:{step}"
+        label = names.step(step)
         commands = [(flight.name, label, *rest) for flight, rest in calls]
         replies = await SCRIPT.run(
-            self._router, commands, "renewal" if step == "renew" else "normal"
+            self._router, commands, "renewal" if step is Step.RENEW else "normal"
         )
         for index, (flight, _) in enumerate(calls):
             if isinstance(replies[index], Exception):

@@ -3,20 +3,16 @@
 import logging
 import re
 from bisect import bisect_left
-from dataclasses import dataclass, fields
 from time import perf_counter
 from typing import Any
 
 from cachectl.client.runtime import STATE_LOCK
-from cachectl.client.transport.node import describe
-from cachectl.keyspace.shapes import pattern_of
+from cachectl.keynames.shapes import pattern_of
+from cachectl.protocol.faults import Refusal, SetupFault
+from cachectl.protocol.reports import BUCKETS_S, COUNTERS, LATENCIES, FamilyStats, Latency
 
 log = logging.getLogger("cachectl.client")
 
-BUCKETS_S = (
-    *(0.00001, 0.00005, 0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005),
-    *(0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 10.0),
-)
 MAX_FAMILIES = 100
 OTHER = "*"
 
@@ -25,61 +21,6 @@ _MAX_CANDIDATES = 1000
 _WARNING_INTERVAL_S = 60
 _PREFIX = re.compile(r"[A-Za-z_][A-Za-z0-9_.-]{0,39}:")
 _PLAIN_PATTERN = re.compile(r"[A-Za-z0-9_.:/{}*-]{1,100}")
-
-
-@dataclass(frozen=True)
-class Latency:
-    """`counts[i]` took at most `BUCKETS_S[i]` and more than the bound before; the last, longer."""
-
-    counts: tuple[int, ...]
-    total_s: float
-
-
-@dataclass(frozen=True)
-class FamilyStats:
-    """Each read is one local hit, one Redis hit or one miss. A not-found entry is a hit."""
-
-    local_hits: int
-    redis_hits: int
-    misses: int
-    turned_away: int
-    loads: int
-    refreshes: int
-    load_errors: int
-    redis_errors: int
-    timeouts: int
-    unreadable: int
-    stale_sets_refused: int
-    stale_served: int
-    invalidations: int
-    failed_invalidations: int
-    redis_latency: Latency
-    decode_latency: Latency
-    load_latency: Latency
-    encode_errors: int = 0  # of the load errors; an older process's report has no such count
-
-    @property
-    def hits(self) -> int:
-        return self.local_hits + self.redis_hits
-
-    @property
-    def hit_rate(self) -> float | None:
-        return self.hits / (self.hits + self.misses) if self.hits or self.misses else None
-
-
-COUNTERS = tuple(field.name for field in fields(FamilyStats) if field.type is int)
-LATENCIES = tuple(field.name for field in fields(FamilyStats) if field.type is Latency)
-
-
-@dataclass(frozen=True)
-class Stats:
-    total: FamilyStats
-    families: dict[str, FamilyStats]
-    breaker_open: bool
-    bus_connected: bool
-    pending_invalidations: int
-    local_entries: int
-    local_bytes: int
 
 
 class Histogram:
@@ -95,7 +36,7 @@ class Histogram:
         self.total_s += duration_s
 
 
-class Family:
+class FamilyCounters:
     """The live form of `FamilyStats`. It takes no lock: the GIL does not split an `+= 1`."""
 
     def __init__(self, pattern: str) -> None:
@@ -109,7 +50,7 @@ class Family:
         self.load_latency = Histogram()
 
 
-def summed(families: list[Family]) -> FamilyStats:
+def summed(families: list[FamilyCounters]) -> FamilyStats:
     totals: dict[str, Any] = {n: sum(getattr(family, n) for family in families) for n in COUNTERS}
     for name in LATENCIES:
         parts = [Histogram(), *(getattr(family, name) for family in families)]
@@ -118,21 +59,30 @@ def summed(families: list[Family]) -> FamilyStats:
     return FamilyStats(**totals)
 
 
+def describe(fault: Exception) -> str:
+    """A cause that is safe to log. An error reply can quote keys and values, so only its code."""
+    return f"Redis answered {fault.code}" if isinstance(fault, Refusal) else str(fault)
+
+
 class Telemetry:
-    def __init__(self) -> None:
-        self.families: dict[str, Family] = {}
+    def __init__(self, *, quiet: bool = False) -> None:
+        self._quiet = quiet
+        self._setup_faults: dict[object, tuple[SetupFault, float]] = {}  # by source, and when
+        self.families: dict[str, FamilyCounters] = {}
         self._candidates: dict[str, set[int]] = {}
         self._warned_at: dict[str, float] = {}
 
-    def named(self, pattern: str) -> Family:
+    def named(self, pattern: str) -> FamilyCounters:
         family = self.families.get(pattern)
         if family is None:
             with STATE_LOCK:
                 name = pattern if len(self.families) < MAX_FAMILIES - 1 else OTHER
-                family = self.families.get(name) or self.families.setdefault(name, Family(name))
+                family = self.families.get(name) or self.families.setdefault(
+                    name, FamilyCounters(name)
+                )
         return family
 
-    def family_for(self, key: str, given: str | None) -> Family:
+    def family_for(self, key: str, given: str | None) -> FamilyCounters:
         """A word in a key may be a user's text, so it is published only once many keys share it.
 
         Until then the key counts under its first segment.
@@ -155,15 +105,28 @@ class Telemetry:
         prefix = _PREFIX.match(pattern)
         return self.named(prefix[0] + "*" if prefix else OTHER)
 
-    def redis_failed(self, family: Family, fault: Exception) -> None:
+    def redis_failed(self, family: FamilyCounters, fault: Exception) -> None:
         family.redis_errors += 1
-        self.warn(f"Loading without the cache: {describe(fault)}")
+        if not isinstance(fault, SetupFault):
+            self.warn(f"Loading without the cache: {describe(fault)}")
 
-    def warn(self, message: str) -> None:
+    def setup_failed(self, fault: SetupFault, source: object = None) -> None:
+        """It stands until its `source` is mended, or it has not recurred for a minute."""
+        self._setup_faults[source] = fault, perf_counter()
+        self.warn(f"The cache is set up wrongly: {fault}. {fault.hint}".strip(), logging.ERROR)
+
+    def setup_mended(self, source: object = None) -> None:
+        self._setup_faults.pop(source, None)
+
+    def setup_fault(self) -> SetupFault | None:
+        since = perf_counter() - _WARNING_INTERVAL_S
+        return next((f for f, at in list(self._setup_faults.values()) if at > since), None)
+
+    def warn(self, message: str, level: int = logging.WARNING) -> None:
         """Once a minute for each message, since an outage repeats it on every call."""
         now = perf_counter()
         if message not in self._warned_at or now - self._warned_at[message] > _WARNING_INTERVAL_S:
             if len(self._warned_at) >= _MAX_CANDIDATES:
                 self._warned_at = {}
             self._warned_at[message] = now
-            log.warning("%s", message)
+            log.log(logging.DEBUG if self._quiet else level, "%s", message)

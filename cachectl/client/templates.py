@@ -1,58 +1,17 @@
 """Builds a key from a template such as `user:{id}` and a call's arguments."""
 
 import contextlib
-import datetime
-import decimal
-import enum
 import functools
 import inspect
 import re
-import string
-import uuid
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from cachectl.client.errors import CacheUsageError
-from cachectl.errors import did_you_mean
+from cachectl.errors import CacheUsageError, did_you_mean
+from cachectl.keynames.templates import key_part, separator_after, split
 
-_NUMERAL = re.compile(r"-?(?:\d+(?:\.\d+)?(?:e[+-]?\d+)?|inf|nan)", re.IGNORECASE)
-_SEPARATOR = re.compile(r"[^%0-9A-Za-z]")
-_SPELLED_OUT = (float, decimal.Decimal, uuid.UUID, datetime.date, datetime.time)
 _ONE_TYPE = (int, str, "int", "str", int | None, str | None, "int | None", "str | None")
-
-
-def _escaped(text: str) -> str:
-    return "".join(f"%{byte:02X}" for byte in text.encode())
-
-
-def key_part(value: Any, separator: str = ":", *, mixed_types: bool = False) -> str:
-    """`value` as text with no colon or `separator`, and different for different values.
-
-    With `mixed_types` the string "7" also differs from the number 7.
-    """
-    if isinstance(value, enum.Enum):
-        value = value.value
-    marker = ""
-    if isinstance(value, str):
-        text = value
-        if mixed_types and _NUMERAL.fullmatch(value):
-            marker = "%s"
-    elif value is None or isinstance(value, bool):
-        marker, text = "%", str(value).lower()
-    elif isinstance(value, (int, *_SPELLED_OUT)):
-        text = str(value)
-    elif isinstance(value, bytes):
-        marker, text = "%x", value.hex()
-    else:
-        raise CacheUsageError(
-            f"a {type(value).__name__} cannot be part of a key",
-            "Name one of its attributes in the template, as in {user.id}.",
-        )
-    text = text.replace("%", "%25").replace(":", "%3A")
-    if separator != ":" and separator in text:
-        text = text.replace(separator, _escaped(separator))
-    return marker + text
 
 
 @dataclass(frozen=True, slots=True)
@@ -100,6 +59,7 @@ class KeyTemplate:
                     f"Add {{{name}}}, or pass ignore=['{name}'] if it never changes the result.",
                 )
         self.family = "*".join(re.sub(r"[\\*?\[\]]", r"\\\g<0>", text) for text in literals)
+        self.example_key = "0".join(literals)
         plain = all(each.kind <= each.POSITIONAL_OR_KEYWORD for each in parameters.values())
         self._positional = tuple(parameters) if plain else None
         self._ignored = [name for name in parameters if name in ignored]
@@ -153,30 +113,3 @@ class KeyTemplate:
                 key += field.before
                 key += key_part(value, field.separator, mixed_types=field.mixed_types)
         return key + self._tail
-
-
-def separator_after(literals: Sequence[str], index: int) -> str | None:
-    """The character that a field's value must not hold, or two calls could share a key."""
-    found = _SEPARATOR.search(literals[index + 1] if index + 2 < len(literals) else ":")
-    return found[0] if found else None
-
-
-def split(template: str) -> tuple[list[str], list[str]]:
-    """The literal texts, and the one fewer fields between them."""
-    if not isinstance(template, str) or not template:
-        raise CacheUsageError("cached() needs a key template, as in cached('user:{id}', ttl=300)")
-    try:
-        pieces = list(string.Formatter().parse(template))
-    except ValueError as error:
-        raise CacheUsageError(f"the key template '{template}' is malformed: {error}") from None
-    literals, paths = [""], []
-    for literal, path, spec, conversion in pieces:
-        literals[-1] += literal
-        if spec or conversion:
-            raise CacheUsageError(
-                f"the key template '{template}' has a format, which can give two values one key"
-            )
-        if path is not None:
-            paths.append(path)
-            literals.append("")
-    return literals, paths

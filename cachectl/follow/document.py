@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from cachectl.bloom.document import Data, Paste, health_data
 from cachectl.follow import keys
-from cachectl.follow.install import Plan
-from cachectl.follow.setup import Followed
+from cachectl.follow.install import InstallPlan
+from cachectl.follow.state import Followed
 from cachectl.follow.status import MOST_COUNTED, Status
 from cachectl.report.model import Block, Code, Document, Facts, Heading, Paragraph
 from cachectl.units import format_duration, format_percent, plural
@@ -31,7 +31,7 @@ def _script(script: str | None) -> Block:
 
 
 def install_plan(
-    plan: Plan, script: str | None, lock_timeout_s: float, warnings: Sequence[str]
+    plan: InstallPlan, script: str | None, lock_timeout_s: float, warnings: Sequence[str]
 ) -> Document:
     duties = _duties(plan.after)
     ended = [duty for duty in _duties(plan.before) if duty not in duties] if plan.before else []

@@ -5,10 +5,11 @@ import logging
 from collections.abc import Collection
 from functools import cached_property
 
-from cachectl.client import bus
-from cachectl.follow.setup import Setup
-from cachectl.keyspace.kinds import OWN_PREFIX
-from cachectl.servers.link import Argument, Refusal
+from cachectl.follow.state import Installation
+from cachectl.protocol import bus
+from cachectl.protocol.faults import Refusal
+from cachectl.protocol.names import BUS_GRANT, OWN, OWN_PREFIX, bus_channel
+from cachectl.servers.link import Argument
 from cachectl.servers.topology import Deployment, Node
 
 log = logging.getLogger("cachectl.follow")
@@ -19,7 +20,7 @@ _KEYS_PER_CALL = 500
 class Evictor:
     def __init__(self, deployment: Deployment, installation: str) -> None:
         self._deployment = deployment
-        self._prefix = f"cachectl:follow:{installation}:".encode()
+        self._prefix = f"{OWN}follow:{installation}:".encode()
         self.batches = 0
         self._warned = False
 
@@ -46,12 +47,12 @@ class Evictor:
     def _announce(self, keys: list[bytes]) -> None:
         link = self._deployment.nodes[0].link
         message = bus.message("evict", [key.decode(errors="replace") for key in keys])
-        reply = link.attempt("PUBLISH", bus.channel(self._deployment.address.db), message)
+        reply = link.attempt("PUBLISH", bus_channel(self._deployment.address.db), message)
         if not (isinstance(reply, Refusal) and reply.code == "NOPERM"):
             link.expect("PUBLISH", reply)
         elif not self._warned:
             self._warned = True
-            log.warning("Evictions are not announced: grant +publish &cachectl:bus:*")
+            log.warning("Evictions are not announced: %s", BUS_GRANT)
 
     def ping(self) -> None:
         """A restart must be noticed even while no row changes."""
@@ -70,7 +71,7 @@ class Evictor:
             node.link.attempt("SET", key, self.batches)
         return self.batches
 
-    def has_forgotten(self, found: Setup) -> bool:
+    def has_forgotten(self, found: Installation) -> bool:
         """Whether a server lacks evictions that it confirmed. Counts on from the highest mark."""
         forgot, self.batches = False, found.batches
         for node, key in self._marks.items():

@@ -10,14 +10,14 @@ from contextlib import contextmanager
 from cachectl.bloom.draft import Capture
 from cachectl.bloom.source import Source
 from cachectl.errors import UsageError
-from cachectl.follow import coverage, setup
-from cachectl.follow.setup import Followed, KeptFilter, Setup
+from cachectl.follow import state, trigger_health
+from cachectl.follow.state import Followed, Installation, KeptFilter
 from cachectl.servers.postgres import Connection, transaction
 from cachectl.servers.postgres_catalog import describe
 
 
 def keeper_of(
-    found: Setup | None, name: str, source: Source | None
+    found: Installation | None, name: str, source: Source | None
 ) -> tuple[Followed, KeptFilter] | None:
     """Who follows the filter `name`. Refuses rows other than those that are followed."""
     keeper = found.keeper_of(name) if found else None
@@ -35,9 +35,9 @@ def keeper_of(
     return keeper
 
 
-def visible_setup(db: Connection) -> Setup | None:
+def visible_setup(db: Connection) -> Installation | None:
     """A role that may not read it builds a filter with no lease, which the follower replaces."""
-    return setup.find(db) if setup.is_readable(db) else None
+    return state.find(db) if state.is_readable(db) else None
 
 
 @contextmanager
@@ -46,11 +46,11 @@ def handover(db: Connection, name: str, source: Source) -> Iterator[Capture]:
         yield Capture()
         return
     with transaction(db, lock_timeout="30s", idle_in_transaction_session_timeout="10s"):
-        db.execute("SELECT pg_advisory_xact_lock(%s)", [setup.LOCK])
+        db.execute("SELECT pg_advisory_xact_lock(%s)", [state.LOCK])
         found = visible_setup(db)
         if found and (keeper := keeper_of(found, name, source)):
             followed, kept = keeper
             table = describe(db, [followed.key]).get(followed.key)
-            yield Capture(coverage.capture(followed, kept, table, found), kept.batches)
+            yield Capture(trigger_health.capture(followed, kept, table, found), kept.batches)
         else:
             yield Capture()

@@ -11,14 +11,14 @@ from dataclasses import dataclass, replace
 from psycopg import sql
 
 from cachectl.bloom import source
-from cachectl.bloom.layout import Filter, FilterKeys, Origin
 from cachectl.bloom.store import FilterStore
 from cachectl.errors import UsageError, did_you_mean
-from cachectl.follow import coverage, keys, setup
+from cachectl.follow import keys, state, trigger_health
 from cachectl.follow.evictor import Evictor
-from cachectl.follow.setup import Followed, KeptFilter, Setup
+from cachectl.follow.state import Followed, Installation, KeptFilter
+from cachectl.protocol.filters.layout import Filter, FilterKeys, Origin
 from cachectl.servers.postgres import Connection, statements
-from cachectl.servers.postgres_catalog import Table, find_table, resolve
+from cachectl.servers.postgres_catalog import Relation, find_table, resolve
 from cachectl.servers.topology import Deployment
 
 _SQL = {name: sql.SQL(text) for name, text in statements("cachectl.follow", "install.sql").items()}
@@ -26,7 +26,7 @@ _MOST_COLUMNS = 50  # a function takes 100 arguments
 
 
 @dataclass(frozen=True)
-class Request:
+class InstallRequest:
     table: str
     blooms: Sequence[str]  # NAME, or NAME=COLUMN,COLUMN
     evict: Sequence[str]
@@ -34,25 +34,27 @@ class Request:
 
 
 @dataclass(frozen=True)
-class Plan:
-    table: Table
+class InstallPlan:
+    table: Relation
     before: Followed | None
     after: Followed
 
 
-def make_plan(db: Connection, request: Request, built: Callable[[str], Filter | None]) -> Plan:
+def make_plan(
+    db: Connection, request: InstallRequest, built: Callable[[str], Filter | None]
+) -> InstallPlan:
     """`built` finds a filter in Redis, whose columns are the default for its name."""
-    found = setup.find(db)
+    found = state.find(db)
     table = find_table(db, request.table)
     if table.schema == "cachectl":
         raise UsageError("cachectl's own tables cannot be followed")
-    if why := coverage.unfollowable(table):
+    if why := trigger_health.unfollowable(table):
         raise UsageError(
             f"{table.label} cannot be followed: {why}", "Follow the tables that hold its rows."
         )
     before = found.table(table.key) if found else None
     kept = before if before and not request.replace else Followed.anew(table.key)
-    if gone := coverage.missing_columns(kept.columns, table):
+    if gone := trigger_health.missing_columns(kept.columns, table):
         raise UsageError(
             f"the followed column '{gone[0]}' is gone from {table.label}",
             "Give every --bloom and --evict that you want now, with --replace.",
@@ -86,11 +88,11 @@ def make_plan(db: Connection, request: Request, built: Callable[[str], Filter | 
         columns=tuple(column.name for column in table.columns if column.name in needed),
         filters=tuple(filters.values()),
     )
-    return Plan(table, before, after)
+    return InstallPlan(table, before, after)
 
 
 def _filter(
-    typed: str, table: Table, found: Setup | None, built: Callable[[str], Filter | None]
+    typed: str, table: Relation, found: Installation | None, built: Callable[[str], Filter | None]
 ) -> KeptFilter:
     name, _, listed = typed.partition("=")
     name = FilterKeys(name.strip()).name
@@ -100,7 +102,7 @@ def _filter(
             raise UsageError(
                 f"the filter '{name}' already follows {keeper[0].label}", "Choose another name."
             )
-        if not coverage.missing_columns(keeper[1].columns, table):
+        if not trigger_health.missing_columns(keeper[1].columns, table):
             names = names or keeper[1].columns
     elif not names and (live := built(name)):
         names = live.origin.columns
@@ -123,12 +125,12 @@ def _common(followed: Followed, lock_timeout_s: float) -> dict[str, object]:
     return {
         "id": followed.id,
         "function": sql.SQL(f"cachectl.capture_{followed.id}"),
-        "lock": setup.LOCK,
+        "lock": state.LOCK,
         "lock_timeout": f"{max(round(lock_timeout_s * 1000), 1)}ms",
     }
 
 
-def install_script(plan: Plan, lock_timeout_s: float) -> str:
+def install_script(plan: InstallPlan, lock_timeout_s: float) -> str:
     followed = plan.after
 
     def fields(record: str) -> sql.Composed:
@@ -152,7 +154,7 @@ def install_script(plan: Plan, lock_timeout_s: float) -> str:
         **_common(followed, lock_timeout_s),
         quote=sql.SQL(f"${tag}$"),
         inner_quote=sql.SQL(f"${tag}_body$"),
-        version=setup.VERSION,
+        version=state.VERSION,
         table=plan.table.identifier,
         label=plan.table.label,
         schema=followed.schema,
@@ -174,7 +176,7 @@ def uninstall_script(followed: Followed, lock_timeout_s: float) -> str:
     return _SQL["uninstall"].format(**_common(followed, lock_timeout_s)).as_string()
 
 
-def find_followed(db: Connection, found: Setup | None, typed: str) -> Followed | None:
+def find_followed(db: Connection, found: Installation | None, typed: str) -> Followed | None:
     """Also by the name of a table that is gone."""
     if found is None:
         return None
@@ -185,7 +187,7 @@ def find_followed(db: Connection, found: Setup | None, typed: str) -> Followed |
     return named[0] if len(named) == 1 else None
 
 
-def require_table(db: Connection, found: Setup | None, typed: str) -> None:
+def require_table(db: Connection, found: Installation | None, typed: str) -> None:
     """Tells a typo from a table that is simply not followed."""
     if not resolve(db, typed):
         tables = found.tables if found else ()
@@ -194,7 +196,7 @@ def require_table(db: Connection, found: Setup | None, typed: str) -> None:
 
 
 def release(
-    deployment: Deployment, found: Setup, filters: Sequence[KeptFilter], last: bool
+    deployment: Deployment, found: Installation, filters: Sequence[KeptFilter], last: bool
 ) -> None:
     """End the leases of filters that are no longer followed. `last` also removes the marks."""
     for kept in filters:

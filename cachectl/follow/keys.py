@@ -5,12 +5,12 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 
-from cachectl.bloom.values import KIND_OF_TYPE
-from cachectl.client.templates import key_part, separator_after, split
 from cachectl.errors import UsageError
-from cachectl.keyspace import globs
-from cachectl.keyspace.kinds import OWN_PREFIX
-from cachectl.servers.postgres_catalog import Column, Table
+from cachectl.keynames import globs
+from cachectl.keynames.ids import KIND_OF_TYPE
+from cachectl.keynames.templates import key_part, separator_after, split
+from cachectl.protocol.names import OWN_PREFIX
+from cachectl.servers.postgres_catalog import Column, Relation
 
 Row = Mapping[str, str | None]  # as the trigger prints it; a column that is gone is left out
 Kinds = Mapping[str, str]  # by column name
@@ -29,7 +29,7 @@ _ANY_VALUE = {
 }
 
 
-def kinds_of(table: Table) -> dict[str, str]:
+def kinds_of(table: Relation) -> dict[str, str]:
     return {column.name: _KIND_OF_TYPE.get(column.type, "t") for column in table.columns}
 
 
@@ -121,7 +121,7 @@ def parse(text: str) -> Template:
     return Template(text, (*literals[:-1], last), tuple(columns), tuple(separators), star + rest)
 
 
-def checked(typed: str, table: Table) -> Template:
+def checked(typed: str, table: Relation) -> Template:
     """The template with each column's real name."""
     template = parse(typed.strip())
     names = [_evictable(table.column(name)).name for name in template.columns]

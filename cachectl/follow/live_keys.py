@@ -5,8 +5,8 @@ from collections.abc import Iterable
 
 from cachectl.errors import CannotFinish
 from cachectl.follow import keys
-from cachectl.keyspace import globs
-from cachectl.servers.postgres_catalog import Table
+from cachectl.keynames import globs
+from cachectl.servers.postgres_catalog import Relation
 from cachectl.servers.scan import BATCH, scan
 from cachectl.servers.throttle import DEFAULT_MAX_LOAD, Throttle
 from cachectl.servers.topology import Deployment
@@ -14,12 +14,14 @@ from cachectl.servers.topology import Deployment
 _MOST_CALLS = 200  # for each node, so that a health check stays quick
 
 
-def template_warnings(deployment: Deployment, templates: Iterable[str], table: Table) -> list[str]:
+def template_warnings(
+    deployment: Deployment, templates: Iterable[str], table: Relation
+) -> list[str]:
     found = (_warning(deployment, text, table) for text in templates)
     return [warning for warning in found if warning]
 
 
-def _warning(deployment: Deployment, text: str, table: Table) -> str | None:
+def _warning(deployment: Deployment, text: str, table: Relation) -> str | None:
     template = keys.parse(text)
     glob = b"*".join(globs.quote(literal.encode()) for literal in template.literals) + b"*"
     fits, whole = template.any_row_matcher(keys.kinds_of(table)), not deployment.unreachable

@@ -2,12 +2,10 @@
 
 import time
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, start_http_server
-
-from cachectl.errors import CannotFinish
+from prometheus_client import CollectorRegistry, Counter, Gauge
 
 
-class Metrics:
+class FollowerMetrics:
     def __init__(self) -> None:
         self.registry = CollectorRegistry()
         self.changes = self._counter("changes", "Rows taken from the outbox")
@@ -36,11 +34,3 @@ class Metrics:
         """It runs down by itself, as the lease does when the follower is stuck."""
         until = time.monotonic() + left_s
         self._leases.labels(name).set_function(lambda: max(until - time.monotonic(), 0))
-
-    def serve(self, host: str, port: int) -> None:
-        try:
-            start_http_server(port, host, self.registry)
-        except OSError as error:
-            raise CannotFinish(
-                f"cannot serve metrics on {host}:{port}: {error.strerror}"
-            ) from error

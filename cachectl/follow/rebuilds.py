@@ -8,15 +8,15 @@ from dataclasses import replace
 
 from cachectl.bloom import build, source
 from cachectl.bloom.draft import Publishing
-from cachectl.bloom.layout import FilterKeys
 from cachectl.bloom.sizing import DEFAULT_ERROR_RATE, shape_for
 from cachectl.bloom.store import FilterStore
 from cachectl.errors import CachectlError
 from cachectl.follow.handover import handover
-from cachectl.follow.metrics import Metrics
-from cachectl.follow.setup import KeptFilter
+from cachectl.follow.metrics import FollowerMetrics
+from cachectl.follow.state import KeptFilter
+from cachectl.protocol.filters.layout import FilterKeys
 from cachectl.servers import postgres
-from cachectl.servers.postgres_catalog import Table
+from cachectl.servers.postgres_catalog import Relation
 from cachectl.servers.topology import Deployment
 from cachectl.units import plural
 
@@ -33,14 +33,14 @@ class _Stopped(Exception):
 
 class Rebuilder:
     def __init__(
-        self, dsn: str, connect: Callable[[], Deployment], how: Publishing, metrics: Metrics
+        self, dsn: str, connect: Callable[[], Deployment], how: Publishing, metrics: FollowerMetrics
     ) -> None:
         self._dsn, self._connect, self._how, self._metrics = dsn, connect, how, metrics
         self._thread: threading.Thread | None = None
         self._rests: dict[str, tuple[float, float]] = {}  # by filter: how long, and until when
         self._stopping = False
 
-    def request(self, table: Table, kept: KeptFilter, because: str) -> None:
+    def request(self, table: Relation, kept: KeptFilter, because: str) -> None:
         """Does nothing while busy or resting: the follower asks again at its next check."""
         _, until = self._rests.get(kept.name, (0, 0))
         if time.monotonic() < until or (self._thread and self._thread.is_alive()):
@@ -54,7 +54,7 @@ class Rebuilder:
         if self._thread:
             self._thread.join(patience_s)
 
-    def _run(self, table: Table, kept: KeptFilter) -> None:
+    def _run(self, table: Relation, kept: KeptFilter) -> None:
         began = time.monotonic()
         try:
             rows = self._build(table, kept)
@@ -74,7 +74,7 @@ class Rebuilder:
             owed_s = min(max(rest_s, (now - began) * _REST_PER_SECOND_OF_WORK), _LONGEST_REST_S)
             self._rests[kept.name] = min(rest_s, _LONGEST_REST_S), now + owed_s
 
-    def _build(self, table: Table, kept: KeptFilter) -> int:
+    def _build(self, table: Relation, kept: KeptFilter) -> int:
         with postgres.connect(self._dsn) as db, self._connect() as deployment:
             rows = source.from_table(db, table.label, kept.columns)
             planned = build.plan(db, rows, kept.error_rate or DEFAULT_ERROR_RATE)

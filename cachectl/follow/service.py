@@ -11,9 +11,11 @@ from collections.abc import Callable
 
 from cachectl.bloom.draft import Publishing
 from cachectl.errors import CachectlError, UsageError
-from cachectl.follow import setup
-from cachectl.follow.follower import Follower, Options
-from cachectl.follow.metrics import Metrics
+from cachectl.follow import state
+from cachectl.follow.applier import Applier, FollowOptions
+from cachectl.follow.follower import Follower
+from cachectl.follow.metrics import FollowerMetrics
+from cachectl.follow.outbox import Outbox
 from cachectl.follow.rebuilds import Rebuilder
 from cachectl.servers import postgres
 from cachectl.servers.topology import Deployment
@@ -29,10 +31,10 @@ _SYSLOG_PRIORITIES = {logging.INFO: 6, logging.WARNING: 4, logging.ERROR: 3}
 
 
 class Service:
-    def __init__(self, dsn: str, connect: Callable[[], Deployment], options: Options) -> None:
+    def __init__(self, dsn: str, connect: Callable[[], Deployment], options: FollowOptions) -> None:
         self._dsn, self._connect, self._options = dsn, connect, options
         self._name = secrets.token_hex(8)
-        self.metrics = Metrics()
+        self.metrics = FollowerMetrics()
         how = Publishing(options.max_load, options.allow_eviction)
         self._rebuilder = Rebuilder(dsn, connect, how, self.metrics)
         self.stop = threading.Event()
@@ -63,26 +65,27 @@ class Service:
 
     def _follow(self) -> None:
         with postgres.connect(self._dsn) as db:
-            if setup.find(db) is None:
+            if state.find(db) is None:
                 raise UsageError(
                     f"no table is followed in the database {db.info.dbname}",
                     "Run 'cachectl follow install' first.",
                 )
             with self._connect() as deployment:
-                follower = Follower(
-                    self._name, db, deployment, self._options, self._rebuilder, self.metrics
-                )
+                deployment.require_writable()
+                options, metrics = self._options, self.metrics
+                applier = Applier(db, deployment, options, self._rebuilder, metrics)
+                follower = Follower(self._name, db, Outbox(db), applier, options.lease_s, metrics)
                 try:
                     while not self.stop.is_set():
-                        self._step(follower)
+                        self._step(follower, applier)
                 finally:
                     follower.resign()
 
-    def _step(self, follower: Follower) -> None:
+    def _step(self, follower: Follower, applier: Applier) -> None:
         next_at = time.monotonic() + self._options.poll_s
         more = follower.poll()
         self._polls += 1
-        while follower.sweep() and time.monotonic() < next_at:
+        while applier.sweep() and time.monotonic() < next_at:
             pass
         if not more:
             self.stop.wait(next_at - time.monotonic())

@@ -4,15 +4,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from cachectl.bloom.health import FilterHealth, health_of
-from cachectl.bloom.layout import FilterKeys
 from cachectl.bloom.store import FilterStore
-from cachectl.follow import coverage, keeping, setup
+from cachectl.follow import filter_upkeep, state, trigger_health
 from cachectl.follow.evictor import Evictor
 from cachectl.follow.install import find_followed
 from cachectl.follow.live_keys import template_warnings
-from cachectl.follow.setup import SQL, Followed, KeptFilter, Setup
+from cachectl.follow.state import SQL, Followed, Installation, KeptFilter
+from cachectl.protocol.filters.layout import FilterKeys
 from cachectl.servers.postgres import Connection, scalar
-from cachectl.servers.postgres_catalog import Table, describe
+from cachectl.servers.postgres_catalog import Relation, describe
 from cachectl.servers.topology import Deployment
 from cachectl.units import format_duration
 
@@ -56,7 +56,7 @@ class Status:
 
 def read_status(db: Connection, deployment: Deployment, names: Sequence[str] = ()) -> Status:
     """Of the named tables, or of all that are followed."""
-    found = setup.find(db)
+    found = state.find(db)
     if found is None:
         missing = tuple(TableStatus(name, followed=False) for name in names)
         return Status(missing, follower_problems=("no table is followed in this database",))
@@ -74,8 +74,8 @@ def read_status(db: Connection, deployment: Deployment, names: Sequence[str] = (
         backlog, oldest_s = db.execute(SQL["backlog"], [MOST_COUNTED]).fetchall()[0]
         # A row from a long transaction is older than its commit, and a follower is not late for it.
         lag_s = max(min(oldest_s, found.behind_s or oldest_s), 0) if backlog else 0
-    promised_s = found.lease_s or setup.DEFAULT_LEASE_S
-    running = found.leader is not None and (found.silent_s or 0) < max(promised_s, setup.TAKEOVER_S)
+    promised_s = found.lease_s or state.DEFAULT_LEASE_S
+    running = found.leader is not None and (found.silent_s or 0) < max(promised_s, state.TAKEOVER_S)
     problems = []
     if not running:
         problems.append("no follower is running")
@@ -88,16 +88,16 @@ def read_status(db: Connection, deployment: Deployment, names: Sequence[str] = (
 
 
 def _table_status(
-    deployment: Deployment, found: Setup, followed: Followed, table: Table | None
+    deployment: Deployment, found: Installation, followed: Followed, table: Relation | None
 ) -> TableStatus:
     filters, problems = [], []
     for kept in followed.filters:
         store = FilterStore(deployment, FilterKeys(kept.name))
         filters.append(health := health_of(store))
-        problem = table and keeping.conflict(store.read(), kept, table)
+        problem = table and filter_upkeep.conflict(store.read(), kept, table)
         if problem := problem or _lease_problem(health, followed, kept, table, found):
             problems.append(f"the filter '{kept.name}' is not trusted: {problem}")
-    broken = tuple(coverage.problems(followed, table, found))
+    broken = tuple(trigger_health.problems(followed, table, found))
     warnings = tuple(template_warnings(deployment, followed.evict, table)) if table else ()
     return TableStatus(
         followed.label, True, followed.evict, tuple(filters), broken, tuple(problems), warnings
@@ -105,13 +105,17 @@ def _table_status(
 
 
 def _lease_problem(
-    health: FilterHealth, followed: Followed, kept: KeptFilter, table: Table | None, found: Setup
+    health: FilterHealth,
+    followed: Followed,
+    kept: KeptFilter,
+    table: Relation | None,
+    found: Installation,
 ) -> str | None:
     live, building = health.filter, "; it is being built" if health.building else ""
     if live is None:
         return f"it is {health.state}{building}"
     if live.spoiled:
         return f"{live.spoiled.reason}{building}"
-    if live.capture != coverage.capture(followed, kept, table, found):
+    if live.capture != trigger_health.capture(followed, kept, table, found):
         return f"it was not built under the triggers as they are now{building}"
     return None if health.lease_left_s else "it has no lease"

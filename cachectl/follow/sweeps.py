@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 from cachectl.follow import keys
 from cachectl.follow.evictor import Evictor
-from cachectl.follow.setup import SQL, Followed
-from cachectl.keyspace import globs
+from cachectl.follow.state import SQL, Followed
+from cachectl.keynames import globs
 from cachectl.servers.link import Link
 from cachectl.servers.postgres import Connection
 from cachectl.servers.scan import scan

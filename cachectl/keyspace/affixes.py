@@ -4,8 +4,8 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping
 
-from cachectl.keyspace.shapes import drop_stems
-from cachectl.keyspace.words import ID, NUMBERED_NAME, OPEN, STEM, is_term
+from cachectl.keynames.shapes import drop_stems
+from cachectl.keynames.words import ID, NUMBERED_NAME, OPEN, STEM, is_term
 
 _HEAD = re.compile(rb"[0-9A-Za-z\x80-\xff]*[^0-9A-Za-z\x80-\xff](?=.)", re.DOTALL)
 _STEMMED = re.compile(rb"(.*?)([A-Za-z]*)\xfd(.*)", re.DOTALL)

@@ -11,13 +11,14 @@ from functools import lru_cache
 from typing import TYPE_CHECKING
 
 from cachectl.config import DeclaredFamily
-from cachectl.keyspace import globs
-from cachectl.keyspace.frameworks import convention_of
-from cachectl.keyspace.kinds import OWN_PREFIX, Basis, Family, Role
-from cachectl.keyspace.markers import ends_in_secret_marker, is_lock_of_a_name, marker_in
+from cachectl.keynames import globs
+from cachectl.keynames.frameworks import convention_of
+from cachectl.keynames.kinds import Basis, Family, Role
+from cachectl.keynames.markers import ends_in_secret_marker, is_lock_of_a_name, marker_in
+from cachectl.protocol.names import OWN_PREFIX
 
 if TYPE_CHECKING:  # it loads numpy, which masking a name does not need
-    from cachectl.keyspace.summary import FamilyStats
+    from cachectl.keyspace.summary import FamilySummary
 
 NEARLY_ALL = 0.95
 _ENOUGH_EVENTS = 10
@@ -77,7 +78,7 @@ def library_family(pattern: str) -> Family:
     return Family(pattern, Role.CACHE, "library", _LIBRARY)
 
 
-def classified(stats: "FamilyStats", usage: Usage | None = None) -> "FamilyStats":
+def classified(stats: "FamilySummary", usage: Usage | None = None) -> "FamilySummary":
     """`stats` with its family judged anew, from all that is now known."""
     old = stats.family
     if old.basis == "config":
@@ -90,7 +91,7 @@ def classified(stats: "FamilyStats", usage: Usage | None = None) -> "FamilyStats
     return replace(stats, family=family)
 
 
-def _from_keys(family: Family, stats: "FamilyStats", usage: Usage | None) -> Family:
+def _from_keys(family: Family, stats: "FamilySummary", usage: Usage | None) -> Family:
     def found(role: Role, basis: Basis, evidence: str, *, certain: bool = True) -> Family:
         return Family(family.pattern, role, basis, evidence, certain)
 
@@ -138,7 +139,7 @@ def by_usage(family: Family, usage: Usage) -> Family:
     return family
 
 
-def _support(family: Family, stats: "FamilyStats") -> str | None:
+def _support(family: Family, stats: "FamilySummary") -> str | None:
     """What the keys show that bears the word out."""
     if family.role is Role.QUEUE and set(stats.types) & {"list", "stream", "zset"}:
         return "it holds lists, streams or sorted sets"

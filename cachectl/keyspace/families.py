@@ -5,12 +5,12 @@ from collections import Counter
 from collections.abc import Sequence
 
 from cachectl.config import DeclaredFamily
-from cachectl.keyspace import globs
+from cachectl.keynames import globs
+from cachectl.keynames.kinds import Family, Role
+from cachectl.keynames.shapes import MAX_NAME_BYTES, canonical, shape_of, squeeze, to_pattern
+from cachectl.keynames.words import ID, OPEN
 from cachectl.keyspace.classify import declared_family, named_family, role_of
 from cachectl.keyspace.grouping import coarsen, group
-from cachectl.keyspace.kinds import Family, Role
-from cachectl.keyspace.shapes import MAX_NAME_BYTES, canonical, shape_of, squeeze, to_pattern
-from cachectl.keyspace.words import ID, OPEN
 
 MAX_FAMILIES = 500
 _MAX_SLOTS = 2000

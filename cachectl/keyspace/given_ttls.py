@@ -6,10 +6,11 @@ It is a sorted set of patterns, each scored with its last deadline, and expires 
 from collections.abc import Sequence
 
 from cachectl.errors import CannotFinish
-from cachectl.keyspace import globs
+from cachectl.keynames import globs
+from cachectl.protocol.names import OWN_PREFIX
 from cachectl.servers.topology import Deployment
 
-KEY = b"cachectl:given-ttls:1"
+KEY = OWN_PREFIX + b"given-ttls:1"
 _MOST_PATTERNS = 1000
 
 

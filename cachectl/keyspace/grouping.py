@@ -10,9 +10,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from statistics import median
 
+from cachectl.keynames.words import ID, OPEN, TEXT
 from cachectl.keyspace.affixes import resolve_numbers, resolve_stems, templates_for
 from cachectl.keyspace.classify import role_of
-from cachectl.keyspace.words import ID, OPEN, TEXT
 
 _LARGE_CROWD = 200
 _WILDCARD = re.compile(rb"[\xfd-\xff]")

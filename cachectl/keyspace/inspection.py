@@ -6,15 +6,17 @@ from dataclasses import replace
 from typing import Any
 
 from cachectl.errors import CannotFinish
-from cachectl.keyspace import given_ttls, globs
+from cachectl.keynames import globs
+from cachectl.keyspace import given_ttls
 from cachectl.keyspace.classify import classified
-from cachectl.keyspace.summary import FamilyStats, Key
-from cachectl.servers.link import Argument, Link, Refusal
+from cachectl.keyspace.summary import FamilySummary, Key
+from cachectl.protocol.entries import MAGIC
+from cachectl.protocol.faults import Refusal
+from cachectl.protocol.names import CLIENTS_KEY
+from cachectl.servers.link import Argument, Link
 from cachectl.servers.throttle import Throttle
 from cachectl.servers.topology import Deployment, Node
 
-_ENTRY_MAGIC = b"\xffCC"
-_CLIENTS_KEY = b"cachectl:clients"
 _MOST_FIELDS = 20
 _FIELD_TTL_COUNTS = ("subexpiry", "keys_with_volatile_items")  # Redis's name, and Valkey's
 
@@ -44,20 +46,20 @@ class _Inspector:
         """The library stores entries through a script, and lists its running processes."""
         deployment = self._deployment
         scripted = [n for n in deployment.nodes if n.info.number("number_of_cached_scripts")]
-        return bool(scripted) and (self._link(scripted[0])[1] or deployment.may_hold(_CLIENTS_KEY))
+        return bool(scripted) and (self._link(scripted[0])[1] or deployment.may_hold(CLIENTS_KEY))
 
-    def holds_entries(self, stats: FamilyStats) -> bool:
+    def holds_entries(self, stats: FamilySummary) -> bool:
         if list(stats.types) != ["string"]:
             return False
         seen = False
         for key in stats.examples:
-            head = self._ask("GETRANGE", key, 0, len(_ENTRY_MAGIC) - 1)
-            if head not in (_ENTRY_MAGIC, b""):  # empty if it has gone since
+            head = self._ask("GETRANGE", key, 0, len(MAGIC) - 1)
+            if head not in (MAGIC, b""):  # empty if it has gone since
                 return False
             seen |= bool(head)
         return seen
 
-    def fields_expire(self, stats: FamilyStats) -> bool | None:
+    def fields_expire(self, stats: FamilySummary) -> bool | None:
         """None if the server would not say."""
         examples = stats.examples_without_ttl
         if not examples or any(key.type != "hash" for key in examples):
@@ -79,8 +81,8 @@ def _has_field_ttls(deployment: Deployment) -> bool:
 
 
 def inspected(
-    deployment: Deployment, families: Sequence[FamilyStats], max_load: float
-) -> tuple[FamilyStats, ...]:
+    deployment: Deployment, families: Sequence[FamilySummary], max_load: float
+) -> tuple[FamilySummary, ...]:
     """The families, classified with what was found. A lost server adds no evidence."""
     found = list(families)
     inspector = _Inspector(deployment, max_load)

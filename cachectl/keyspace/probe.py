@@ -8,7 +8,7 @@ import numpy as np
 from cachectl.errors import CannotFinish
 from cachectl.keyspace.forecast import Integers
 from cachectl.keyspace.tally import UNKNOWN, Probed
-from cachectl.servers.link import Refusal
+from cachectl.protocol.faults import Refusal
 from cachectl.servers.scan import bulk_strings, for_each
 from cachectl.servers.topology import Node
 

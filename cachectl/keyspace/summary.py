@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from cachectl.keynames.kinds import Family
 from cachectl.keyspace.forecast import Cliff, Forecast, Integers
-from cachectl.keyspace.kinds import Family
 from cachectl.keyspace.sampling import wilson
 
 
@@ -20,7 +20,7 @@ class Percentiles:
 
 
 @dataclass(frozen=True)
-class FamilyStats:
+class FamilySummary:
     family: Family
     keys: int
     examined: int
@@ -78,7 +78,7 @@ class Keyspace:
     keys: int
     examined: int
     complete: bool
-    families: tuple[FamilyStats, ...]  # biggest first
+    families: tuple[FamilySummary, ...]  # biggest first
     forecast: Forecast
     expiry_sample: ExpirySample
     biggest: tuple[Key, ...] = ()

@@ -12,9 +12,9 @@ from cachectl.keyspace.inspection import inspected
 from cachectl.keyspace.probe import Prober
 from cachectl.keyspace.summary import Keyspace
 from cachectl.keyspace.tally import Tally
+from cachectl.protocol.faults import Refusal
 from cachectl.servers import scan
 from cachectl.servers.interrupts import deferred_interrupt
-from cachectl.servers.link import Refusal
 from cachectl.servers.throttle import DEFAULT_MAX_LOAD, Throttle
 from cachectl.servers.topology import Deployment, Node
 from cachectl.units import plural

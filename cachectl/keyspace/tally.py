@@ -7,13 +7,13 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from cachectl.config import DeclaredFamily
+from cachectl.keynames.kinds import Family
 from cachectl.keyspace.classify import classified
 from cachectl.keyspace.examples import Examples
 from cachectl.keyspace.families import FamilyIndex
 from cachectl.keyspace.forecast import ExpiryCounter, Integers
 from cachectl.keyspace.histograms import SlotHistogram, SlotSums
-from cachectl.keyspace.kinds import Family
-from cachectl.keyspace.summary import ExpirySample, FamilyStats, Key, Keyspace
+from cachectl.keyspace.summary import ExpirySample, FamilySummary, Key, Keyspace
 
 UNKNOWN = -1
 _FLUSH_ROWS = 20_000
@@ -164,7 +164,7 @@ class Tally:
             weight=weight,
         )
 
-    def _stats(self, slot: int, family: Family, weight: float, sized: bool) -> FamilyStats:
+    def _stats(self, slot: int, family: Family, weight: float, sized: bool) -> FamilySummary:
         observed = self._sums.table[slot].tolist()
         sums = [round(total * weight) for total in observed]
         counts = self._types.table[slot].tolist()
@@ -173,7 +173,7 @@ class Tally:
             for name, column in sorted(self._type_ids.items(), key=lambda item: -counts[item[1]])
             if counts[column]
         }
-        stats = FamilyStats(
+        stats = FamilySummary(
             family,
             keys=sums[_KEYS],
             examined=observed[_KEYS],

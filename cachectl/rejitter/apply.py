@@ -14,7 +14,7 @@ from cachectl.keyspace import given_ttls
 from cachectl.keyspace.forecast import ExpiryCounter, Forecast, Integers
 from cachectl.rejitter.deadlines import Deadlines, Outcome
 from cachectl.rejitter.journal import Changes, Journal
-from cachectl.rejitter.plan import Plan
+from cachectl.rejitter.plan import RejitterPlan
 from cachectl.rejitter.request import decide
 from cachectl.report.progress import ProgressLine
 from cachectl.servers.interrupts import deferred_interrupt
@@ -45,7 +45,11 @@ class _Prepared:
 
 
 def apply(
-    deployment: Deployment, plan: Plan, journal: Journal, max_lag_s: float, progress: ProgressLine
+    deployment: Deployment,
+    plan: RejitterPlan,
+    journal: Journal,
+    max_lag_s: float,
+    progress: ProgressLine,
 ) -> Result:
     request, start_ms = plan.request, plan.nodes[0].node.now_ms()
     before, after = ExpiryCounter(start_ms), ExpiryCounter(start_ms)

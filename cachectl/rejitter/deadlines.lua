@@ -1,6 +1,7 @@
 -- Reads or swaps the deadlines of KEYS, in Unix milliseconds; -1 is no TTL and -2 no key.
 -- No shebang: Redis 6.2 rejects one, and without it this also runs on a full server.
-local call, step = redis.call, ARGV[1]
+-- deadlines.py gives it `step`, the outcomes and the other names in capitals.
+local call = redis.call
 
 local function clock()
   local time = call('TIME')
@@ -25,20 +26,21 @@ if ARGV[2] == 'PTTL' then
 end
 
 local results = {}
-if step == 'cachectl:read' then
+if step == 'read' then
   for i = 1, #KEYS do results[i] = deadline(KEYS[i]) end
   return results
 end
 
 -- ARGV[3] holds two doubles for each key: the deadline that it must have, and its new one.
-local CHANGED, VANISHED, REWRITTEN, EXPIRING, LEASE, STATE, IN_PLACE = 0, 1, 2, 3, 4, 5, 8
-local pairs_of_doubles, longest_lease, least_ttl = ARGV[3], tonumber(ARGV[4]), tonumber(ARGV[5])
-local spare_streams, unpack = ARGV[6] == '1', struct.unpack
+local pairs_of_doubles, spare_streams, unpack = ARGV[3], ARGV[4] == '1', struct.unpack
 
--- cachectl.client keeps its lease in the first six bytes of an entry.
-local function lease_check(key)
-  local head = redis.pcall('GETRANGE', key, 0, 5)
-  if type(head) == 'string' then return string.find(head, '^\255CC..[^%-]') and LEASE end
+-- cachectl.client keeps its load lock in the first bytes of an entry.
+local function lock_check(key)
+  local head = redis.pcall('GETRANGE', key, 0, LOCK_OFFSET)
+  if type(head) == 'string' then
+    local ours = #head > LOCK_OFFSET and string.sub(head, 1, #MAGIC) == MAGIC
+    return ours and string.sub(head, -1) ~= FREE and LEASE
+  end
   return not string.find(head.err, 'WRONGTYPE') and EXPIRING -- denied, so there is no telling
 end
 
@@ -47,15 +49,15 @@ for i = 1, #KEYS do
   local old, new = unpack('<dd', pairs_of_doubles, i * 16 - 15)
   local actual, result = deadline(key), CHANGED
   if actual ~= old then
-    result = actual == -2 and VANISHED or actual == new and IN_PLACE or REWRITTEN
+    result = actual == -2 and VANISHED or actual == new and ALREADY_SPREAD or REWRITTEN
   elseif new == -1 then
     call('PERSIST', key)
-  elseif new < now + least_ttl then
+  elseif new < now + LEAST_TTL_MS then
     result = EXPIRING
   elseif old == -1 and spare_streams and call('TYPE', key).ok == 'stream' then
     result = STATE
   else
-    result = old ~= -1 and old <= now + longest_lease and lease_check(key) or CHANGED
+    result = old ~= -1 and old <= now + LONGEST_LOCK_MS and lock_check(key) or CHANGED
     if result == CHANGED then call('PEXPIREAT', key, new) end
   end
   results[i] = result

@@ -3,29 +3,27 @@
 import secrets
 from collections.abc import Callable
 from enum import IntEnum
-from importlib.resources import files
 from typing import Any
 
 import numpy as np
 
 from cachectl.errors import CannotFinish
 from cachectl.keyspace.forecast import Integers
-from cachectl.servers.link import Link, Refusal, pack
+from cachectl.protocol import entries
+from cachectl.protocol.faults import Refusal
+from cachectl.protocol.names import OWN, script, step
+from cachectl.servers.link import Link, pack
 from cachectl.servers.throttle import Throttle
 from cachectl.servers.topology import Node
 
 NO_TTL, GONE, DENIED, MOVED = -1, -2, -3, -4
 LEAST_TTL_MS = 1000
-# A key that lives longer than any lease is not there for the lease's sake, so its first bytes
-# need not be read.
-_LONGEST_LEASE_MS = 60_000
 _KEYS_A_CALL = 250
 _KEYS_A_TURN = 1000
-_SCRIPT = files(__package__).joinpath("deadlines.lua").read_bytes()
 
 
 class Outcome(IntEnum):
-    """deadlines.lua returns these numbers. All but the first are reasons for a skip."""
+    """All but the first are reasons for a skip."""
 
     CHANGED = 0
     VANISHED = 1
@@ -50,6 +48,19 @@ class Outcome(IntEnum):
         return self.name.lower().replace("_", "-")
 
 
+_SCRIPT = script(
+    __package__,
+    "deadlines.lua",
+    MAGIC=entries.MAGIC,
+    LOCK_OFFSET=entries.LOCK_OFFSET,
+    FREE=entries.FREE,
+    LONGEST_LOCK_MS=entries.LONGEST_LOCK_S * 1000,
+    LEAST_TTL_MS=LEAST_TTL_MS,
+    **{outcome.name: outcome.value for outcome in Outcome},
+)
+_READ, _SWAP = step("read"), step("swap")
+
+
 class Deadlines:
     """Checks at once that the server allows everything that a swap will need."""
 
@@ -64,7 +75,7 @@ class Deadlines:
         link.call("TIME")
         self.require("PTTL")
         # Some servers refuse a script that names no key.
-        reply = link.attempt("EVALSHA", self._sha, 1, _absent_key(), "cachectl:read", "PTTL")
+        reply = link.attempt("EVALSHA", self._sha, 1, _absent_key(), _READ, "PTTL")
         link.expect("EVALSHA", _of_the_command(reply))
         self._reader = "PTTL" if self._refusal("PEXPIRETIME") else "PEXPIRETIME"
         self.require(self._reader)
@@ -78,18 +89,22 @@ class Deadlines:
 
     def read(self, names: list[bytes]) -> Integers:
         """Each key's deadline, or NO_TTL, GONE, DENIED or MOVED."""
-        return self._run(self._reading_link, names, lambda *_: ("cachectl:read", self._reader))
+        return self._run(self._reading_link, names, lambda *_: (_READ, self._reader))
 
     def swap(
         self, names: list[bytes], old_ms: Integers, new_ms: Integers, *, spare_streams: bool
     ) -> Integers:
         """The `Outcome` of giving each key its new deadline, if it still has the old one."""
         pairs = np.column_stack([old_ms, new_ms]).astype("<f8")
-        rest = (_LONGEST_LEASE_MS, LEAST_TTL_MS, int(spare_streams))
         outcomes = self._run(
             self._link,
             names,
-            lambda start, stop: ("cachectl:swap", self._reader, pairs[start:stop].tobytes(), *rest),
+            lambda start, stop: (
+                _SWAP,
+                self._reader,
+                pairs[start:stop].tobytes(),
+                int(spare_streams),
+            ),
         )
         outcomes[outcomes == DENIED] = Outcome.DENIED
         outcomes[outcomes == MOVED] = Outcome.MOVED
@@ -127,7 +142,7 @@ class Deadlines:
 
 
 def _absent_key() -> str:
-    return f"cachectl:{secrets.token_hex(16)}"
+    return f"{OWN}{secrets.token_hex(16)}"
 
 
 def _of_the_command(reply: object) -> Refusal | None:

@@ -10,7 +10,7 @@ from cachectl.keyspace.chart import compared
 from cachectl.keyspace.summary import Keyspace
 from cachectl.rejitter.apply import Result
 from cachectl.rejitter.deadlines import Outcome
-from cachectl.rejitter.plan import FamilyPlan, Plan
+from cachectl.rejitter.plan import FamilyPlan, RejitterPlan
 from cachectl.report.model import Block, Code, Document, Facts, Paragraph, Table
 from cachectl.servers.pasteable import Pasteable
 from cachectl.units import format_duration, plural
@@ -46,7 +46,7 @@ def _skip_facts(outcomes: Counter[Outcome], estimated: Container[Outcome] = ()) 
         yield Facts([(f"{'~' * (why in estimated)}{n:,} skipped", _WHY[why]) for why, n in skips])
 
 
-def plan_data(plan: Plan) -> dict[str, object]:
+def plan_data(plan: RejitterPlan) -> dict[str, object]:
     spread = plan.request.spread
     return {
         "command": "rejitter",
@@ -75,7 +75,7 @@ def plan_data(plan: Plan) -> dict[str, object]:
     }
 
 
-def plan_document(plan: Plan) -> Document:
+def plan_document(plan: RejitterPlan) -> Document:
     request, planned = plan.request, plan.expected[Outcome.CHANGED]
     actions = [] if request.missing_only else [f"Each deadline moves {request.spread}."]
     summary = f"{'About ' * plan.sampled}{planned:,} of {plural(plan.matched, 'key')} will change."
@@ -104,7 +104,7 @@ def plan_document(plan: Plan) -> Document:
     return Document(f"Plan for {request.pattern} on {plan.nodes[0].node.address}", blocks)
 
 
-def _deletions(plan: Plan) -> Iterator[Paragraph]:
+def _deletions(plan: RejitterPlan) -> Iterator[Paragraph]:
     keys = sum(each.getting_ttl for each in plan.families)
     if plan.request.set_missing_s and not plan.idle and (keys or plan.sampled):
         soonest, latest = map(format_duration, plan.given_for_s)

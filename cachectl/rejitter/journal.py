@@ -32,20 +32,20 @@ _BYTES_A_KEY = 20
 
 
 @dataclass(frozen=True)
-class Origin:
+class JournalServer:
     url: str
     db: int
     ids: list[str]
 
     @classmethod
-    def of(cls, deployment: Deployment) -> "Origin":
+    def of(cls, deployment: Deployment) -> "JournalServer":
         # A replication id outlasts a failover, which a run id does not.
         fields = ("run_id", "master_replid", "master_replid2")
         ids = {node.info.text(name) for node in deployment.nodes for name in fields}
         address = deployment.address
         return cls(str(address), address.db, sorted(each for each in ids if each.strip("0")))
 
-    def same_as(self, other: "Origin") -> bool:
+    def same_as(self, other: "JournalServer") -> bool:
         return self.db == other.db and bool(self.url == other.url or set(self.ids) & set(other.ids))
 
 
@@ -80,7 +80,7 @@ class Journal:
             descriptor = os.open(path, os.O_RDWR | os.O_CREAT if create else os.O_RDONLY, 0o600)
         except OSError as error:
             raise UsageError(f"cannot open the journal {path}: {error.strerror}") from error
-        journal, here = cls(path, descriptor), Origin.of(deployment)
+        journal, here = cls(path, descriptor), JournalServer.of(deployment)
         try:
             journal._lock()
             if create and not os.fstat(descriptor).st_size:
@@ -132,7 +132,7 @@ class Journal:
         self._frames.append(self._end)
         self._end += len(frame)
 
-    def _check(self) -> Origin:
+    def _check(self) -> JournalServer:
         header = os.pread(self._fd, _HEADER.size, 0)
         if len(header) < _HEADER.size or not header.startswith(_MAGIC):
             raise UsageError(f"{self.path} is not a cachectl journal", "Nothing was changed.")
@@ -146,7 +146,7 @@ class Journal:
             self._end += _FRAME.size + len(payload)
         if self._end != whole:
             raise self._damaged(0)
-        return Origin(**json.loads(self._read(self._frames[0])))
+        return JournalServer(**json.loads(self._read(self._frames[0])))
 
     def _read(self, offset: int) -> bytes:
         frame = os.pread(self._fd, _FRAME.size, offset).ljust(_FRAME.size, b"\xff")

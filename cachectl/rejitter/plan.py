@@ -8,13 +8,13 @@ from itertools import compress
 import numpy as np
 
 from cachectl.errors import CannotFinish
-from cachectl.keyspace import globs
+from cachectl.keynames import globs
 from cachectl.keyspace.forecast import ExpiryCounter, Forecast, Integers
-from cachectl.keyspace.summary import FamilyStats
+from cachectl.keyspace.summary import FamilySummary
 from cachectl.keyspace.survey import Progress, count_keys
 from cachectl.rejitter.deadlines import DENIED, NO_TTL, Deadlines, Outcome
 from cachectl.rejitter.rate import window_for
-from cachectl.rejitter.request import Request, decide
+from cachectl.rejitter.request import RejitterRequest, decide
 from cachectl.rejitter.selection import Selection
 from cachectl.rejitter.spool import Spool
 from cachectl.servers.scan import BATCH, scan
@@ -46,14 +46,14 @@ class _Sample:
 
 @dataclass(frozen=True)
 class FamilyPlan:
-    stats: FamilyStats
+    stats: FamilySummary
     changing: int
     getting_ttl: int  # of those
 
 
 @dataclass(frozen=True)
-class Plan:
-    request: Request  # with its window chosen
+class RejitterPlan:
+    request: RejitterRequest  # with its window chosen
     nodes: list[Deadlines]
     spool: Spool[tuple[int, list[bytes]]]  # a node's place, and names that may change
     matched: int
@@ -87,7 +87,7 @@ class Plan:
         return ttl_s - back_ms[0] / 1000, ttl_s + (width_ms[0] - back_ms[0]) / 1000
 
 
-def make_plan(deployment: Deployment, request: Request, progress: Progress) -> Plan:
+def make_plan(deployment: Deployment, request: RejitterRequest, progress: Progress) -> RejitterPlan:
     deployment.require_writable()
     clustered = deployment.mode == "cluster"
     nodes = [Deadlines(node, request.max_load, clustered=clustered) for node in deployment.nodes]
@@ -127,7 +127,7 @@ def make_plan(deployment: Deployment, request: Request, progress: Progress) -> P
     expected = Counter({outcome: round(drawn[outcome] * sample.weight) for outcome in Outcome})
     families = np.array([family for kept in sample.by_node for _, family in kept], np.int64)
     changing = predicted == Outcome.CHANGED
-    return Plan(
+    return RejitterPlan(
         request,
         nodes,
         spool,
@@ -173,11 +173,11 @@ def _forecast(deadlines_ms: Integers, now_ms: int, weight: float) -> Forecast:
 
 
 def _for_rate(
-    request: Request, names: list[bytes], old_ms: Integers, now_ms: int, weight: float
-) -> Request:
+    request: RejitterRequest, names: list[bytes], old_ms: Integers, now_ms: int, weight: float
+) -> RejitterRequest:
     hashes = request.spread.hashes(names)
 
-    def with_window(seconds: int) -> Request:
+    def with_window(seconds: int) -> RejitterRequest:
         # With no window, only keys that have no TTL can change.
         spread = replace(request.spread, seconds=seconds or 1)
         return replace(request, spread=spread, missing_only=request.missing_only or not seconds)
@@ -190,8 +190,8 @@ def _for_rate(
 
 
 def _by_family(
-    request: Request,
-    families: list[FamilyStats],
+    request: RejitterRequest,
+    families: list[FamilySummary],
     candidates: Integers,
     sampled: tuple[Integers, Integers, Integers],
 ) -> list[FamilyPlan]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from cachectl.config import DeclaredFamily
-from cachectl.keyspace import globs
+from cachectl.keynames import globs
 from cachectl.keyspace.forecast import Integers
 from cachectl.rejitter import deadlines
 from cachectl.rejitter.deadlines import Outcome
@@ -17,7 +17,7 @@ _FARTHEST_MS = 1 << 50  # Lua holds whole numbers up to 2^53; nothing so late ne
 
 
 @dataclass(frozen=True)
-class Request:
+class RejitterRequest:
     pattern: str
     spread: Spread
     excepted: Sequence[str] = ()
@@ -29,7 +29,7 @@ class Request:
     max_load: float = DEFAULT_MAX_LOAD
 
 
-def lasting(request: Request, names: list[bytes]) -> list[int]:
+def lasting(request: RejitterRequest, names: list[bytes]) -> list[int]:
     """The places of the keys that the config says need no TTL."""
     families = request.families
     if request.set_missing_s is None or not any(family.no_ttl_reason for family in families):
@@ -43,7 +43,7 @@ def lasting(request: Request, names: list[bytes]) -> list[int]:
 
 
 def decide(
-    request: Request, names: list[bytes], hashes: Hashes, old_ms: Integers, now_ms: int
+    request: RejitterRequest, names: list[bytes], hashes: Hashes, old_ms: Integers, now_ms: int
 ) -> tuple[Integers, Integers]:
     """Each key's outcome if nothing interferes, and its deadline afterwards."""
     persistent = old_ms == deadlines.NO_TTL

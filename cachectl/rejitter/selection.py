@@ -6,19 +6,19 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from cachectl.keyspace import globs
+from cachectl.keynames import globs
+from cachectl.keynames.frameworks import convention_of
+from cachectl.keynames.kinds import Family, Role
+from cachectl.keynames.shapes import squeeze
 from cachectl.keyspace.classify import classified, named_family
 from cachectl.keyspace.examples import Examples
 from cachectl.keyspace.families import FamilyIndex, OwnRoles
 from cachectl.keyspace.forecast import Integers
-from cachectl.keyspace.frameworks import convention_of
 from cachectl.keyspace.inspection import inspected
-from cachectl.keyspace.kinds import Family, Role
 from cachectl.keyspace.probe import Prober
-from cachectl.keyspace.shapes import squeeze
-from cachectl.keyspace.summary import FamilyStats, Key
+from cachectl.keyspace.summary import FamilySummary, Key
 from cachectl.rejitter.deadlines import Deadlines, Outcome
-from cachectl.rejitter.request import Request
+from cachectl.rejitter.request import RejitterRequest
 from cachectl.rejitter.spool import Spool
 from cachectl.servers.scan import BATCH, exchange
 from cachectl.servers.topology import Deployment
@@ -34,7 +34,7 @@ _EXAMPLES = 12
 class Selection:
     """`add` every match, `classify` once, then take the `outcomes`."""
 
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: RejitterRequest) -> None:
         self._request = request
         self._index, self._own_roles = FamilyIndex(request.families), OwnRoles()
         self._is_excepted = globs.first_match(list(request.excepted))
@@ -43,7 +43,7 @@ class Selection:
         self._moves: list[Integers] = []  # of each regrouping
         self._spool = Spool[tuple[int, list[bytes], bytes, bytes, int]]()
         self._unprobed = Outcome.VANISHED  # why no key of a family could be probed
-        self.families: list[FamilyStats] = []  # by final slot
+        self.families: list[FamilySummary] = []  # by final slot
 
     def add(self, place: int, names: list[bytes]) -> None:
         squeezed = squeeze(names)
@@ -110,7 +110,7 @@ class Selection:
                 found |= {place: row.keys} if row and row.needs_keys else {}
         return found
 
-    def _row(self, stats: FamilyStats) -> Iterator[Outcome]:
+    def _row(self, stats: FamilySummary) -> Iterator[Outcome]:
         """By the role that a key's own name shows, which can be stricter than its family's."""
         usual, named = self._for_role(stats.family.role), named_family(stats.pattern).role
         if usual is Outcome.UNKNOWN and not stats.examined:
@@ -147,11 +147,11 @@ def _probe(
     node.node.close_link(link)
 
 
-def _stats(family: Family, keys: int, probed: list[tuple[Key, bool]]) -> FamilyStats:
+def _stats(family: Family, keys: int, probed: list[tuple[Key, bool]]) -> FamilySummary:
     if not probed:
-        return FamilyStats(family, keys, 0, without_ttl=keys)
+        return FamilySummary(family, keys, 0, without_ttl=keys)
     lasting = [key for key, expires in probed if not expires]
-    stats = FamilyStats(
+    stats = FamilySummary(
         family,
         keys,
         len(probed),

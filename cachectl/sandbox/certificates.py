@@ -6,7 +6,8 @@ from pathlib import Path
 
 from cachectl.sandbox.binaries import openssl_program
 
-SERVER_NAME = "cache.test"
+# A name and no address, as managed services have, while the servers announce 127.0.0.1.
+SERVER_NAME = "localhost"
 _CONFIG = f"""
 [req]
 distinguished_name = name
@@ -16,7 +17,7 @@ basicConstraints = critical, CA:true
 keyUsage = keyCertSign
 subjectKeyIdentifier = hash
 [leaf]
-subjectAltName = IP:127.0.0.1, DNS:{SERVER_NAME}
+subjectAltName = DNS:{SERVER_NAME}
 authorityKeyIdentifier = keyid
 """
 

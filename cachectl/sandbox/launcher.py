@@ -23,8 +23,8 @@ class SentinelGroup:
 
     @property
     def url(self) -> str:
-        login = f":{self.primary.password}@" if self.primary.password else ""
-        return f"redis+sentinel://{login}{HOST}:{self.sentinel.port}/{SERVICE}/0"
+        scheme, _, rest = self.primary.url.partition("://")
+        return f"{scheme}+sentinel://{rest.rpartition(':')[0]}:{self.sentinel.port}/{SERVICE}/0"
 
 
 @dataclass(frozen=True)
@@ -81,9 +81,15 @@ class Sandbox:
         _wait_for_sync(server)
         return server
 
-    def sentinel(self, *directives: str, password: str | None = None) -> SentinelGroup:
+    def sentinel(
+        self,
+        *directives: str,
+        password: str | None = None,
+        own_password: str | None = None,
+        tls: bool = False,
+    ) -> SentinelGroup:
         """A primary, a replica and one Sentinel that fails over after a second."""
-        primary = self.redis(*directives, password=password)
+        primary = self.redis(*directives, password=password, tls=tls)
         replica = self.replica(primary, *directives)
         lines = [
             f"sentinel monitor {SERVICE} {HOST} {primary.port} 1",
@@ -91,7 +97,13 @@ class Sandbox:
             f"sentinel failover-timeout {SERVICE} 3000",
             *([f"sentinel auth-pass {SERVICE} {password}"] if password else []),
         ]
-        sentinel = RedisServer(self._workspace, lines, sentinel=True)
+        sentinel = RedisServer(
+            self._workspace,
+            lines,
+            password=own_password,
+            certificates=primary.certificates,
+            sentinel=True,
+        )
         wait_until(
             lambda: (
                 "master-link-status', 'ok" in str(_ask(sentinel, "SENTINEL", "SLAVES", SERVICE))

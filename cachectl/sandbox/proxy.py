@@ -9,10 +9,10 @@ from cachectl.sandbox.processes import HOST
 
 
 class FaultProxy:
-    """`upstream` is a host and port, or the path of a unix socket."""
+    """`upstream` is a host and port, or the path of a unix socket. New connections follow it."""
 
     def __init__(self, upstream: tuple[str, int] | str) -> None:
-        self._upstream = upstream
+        self.upstream = upstream
         self._listener = socket.create_server((HOST, 0), backlog=512)
         self.port: int = self._listener.getsockname()[1]
         self._flowing = threading.Event()
@@ -72,11 +72,11 @@ class FaultProxy:
             self._sockets.difference_update((client, server))
 
     def _connect(self) -> socket.socket:
-        if isinstance(self._upstream, str):
+        if isinstance(self.upstream, str):
             server = socket.socket(socket.AF_UNIX)
-            server.connect(self._upstream)
+            server.connect(self.upstream)
         else:
-            server = socket.create_connection(self._upstream)
+            server = socket.create_connection(self.upstream)
             server.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         return server
 

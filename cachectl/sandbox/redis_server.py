@@ -10,7 +10,7 @@ from redis.retry import Retry
 
 from cachectl.errors import CannotFinish
 from cachectl.sandbox.binaries import redis_program
-from cachectl.sandbox.certificates import Certificates
+from cachectl.sandbox.certificates import SERVER_NAME, Certificates
 from cachectl.sandbox.processes import HOST, Workspace, free_port, log_tail, wait_until
 
 
@@ -48,7 +48,7 @@ class RedisServer:
         if not self._flags:
             lines += ['save ""', "repl-diskless-sync-delay 0"]
         if self.password:
-            lines += [f'requirepass "{self.password}"', f'masterauth "{self.password}"']
+            lines += [f'{name} "{self.password}"' for name in ("requirepass", "masterauth")]
         if not self.certificates:
             return [*lines, f"port {self.port}"]
         return [
@@ -66,7 +66,8 @@ class RedisServer:
     @property
     def url(self) -> str:
         login = f":{self.password}@" if self.password else ""
-        return f"{'rediss' if self.certificates else 'redis'}://{login}{HOST}:{self.port}/0"
+        scheme, host = ("rediss", SERVER_NAME) if self.certificates else ("redis", HOST)
+        return f"{scheme}://{login}{host}:{self.port}/0"
 
     def client(self, **options: Any) -> redis.Redis:
         """A RESP2 client on the unix socket, which needs no certificate and never retries."""

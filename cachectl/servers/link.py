@@ -5,40 +5,19 @@ a pipeline as one array is several times faster.
 """
 
 import socket
-import ssl
 from collections.abc import Iterable
-from functools import cache
-from pathlib import Path
 from typing import Any
 
 import hiredis
 
 from cachectl.errors import CannotFinish, UsageError
-from cachectl.servers.address import Endpoint, RedisAddress, Tls
+from cachectl.protocol import connecting, faults
+from cachectl.protocol.address import Endpoint, RedisAddress
+from cachectl.protocol.faults import ConnectionFault, Refusal
 
 CLIENT_NAME = "cachectl"
 Argument = str | bytes | int | float
 _PENDING = object()
-
-
-class LinkError(CannotFinish):
-    """The server could not be reached, or the connection was lost."""
-
-
-class Refusal(Exception):
-    """An error reply. Pipelines return it as a value."""
-
-    @property
-    def code(self) -> str:
-        return str(self).partition(" ")[0]
-
-    def reason(self, command: str) -> str:
-        """Why `command`, such as "MEMORY USAGE", cannot be used, naming the grant if one helps."""
-        if self.code == "NOPERM":
-            return f"the ACL denies {command} (grant +{command.lower().replace(' ', '|')})"
-        if "unknown" in str(self).lower():
-            return f"the server has no {command}"
-        return f"the server refused {command}: {self}"
 
 
 def pack(*command: Argument) -> bytes:
@@ -55,7 +34,7 @@ class Link:
         self._answered = False
         self.socket = self._connect()
         try:
-            self._log_in()
+            self._log_in(address)
         except BaseException:
             self.close()
             raise
@@ -126,104 +105,45 @@ class Link:
         return reply
 
     def _connect(self) -> socket.socket:
-        tls = self._address.tls
-        context = _tls_context(tls) if tls else None
-        host, port = self.endpoint.host, self.endpoint.port
+        address, host, port = self._address, self.endpoint.host, self.endpoint.port
+        context = address.tls and connecting.tls_context(address.tls)
         try:
             if port:
-                connection = socket.create_connection((host, port), self._timeout_s)
+                patience_s = address.connect_timeout_s or self._timeout_s
+                connection = socket.create_connection((host, port), patience_s)
                 connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, address.keepalive)
+                connection.settimeout(self._timeout_s)
             else:
                 connection = socket.socket(socket.AF_UNIX)
                 connection.settimeout(self._timeout_s)
                 connection.connect(host)
-        except (OSError, UnicodeError) as error:
-            why = getattr(error, "strerror", None) or error
-            raise LinkError(
-                f"cannot connect to Redis at {self.endpoint}: {str(why).lower()}",
-                "Check the address (-u URL or REDIS_URL), and that the server is running.",
-            ) from error
-        if not (tls and context):
-            return connection
-        try:
-            return context.wrap_socket(connection, server_hostname=tls.sni or host)
+            if address.tls and context:
+                return context.wrap_socket(connection, server_hostname=address.tls.sni or host)
         except (OSError, ValueError) as error:
             raise self._explain(error) from error
+        return connection
 
-    def _log_in(self) -> None:
-        address = self._address
-        if address.username or address.password:
-            user = [address.username] if address.username else []
-            reply = self.attempt("AUTH", *user, address.password or "")
-            # A reply can quote its command, so it is not shown.
-            if isinstance(reply, Refusal) and "without any password" not in str(reply):
-                self._check_accepted(reply)
-                raise LinkError(
-                    f"{self.endpoint} rejected the user name or password",
-                    "Check -a, REDISCLI_AUTH and the URL, where a password follows a colon.",
-                )
-        self._check_accepted(self.attempt("CLIENT", "SETNAME", CLIENT_NAME))
+    def _log_in(self, address: RedisAddress) -> None:
+        login = [*filter(None, [address.username]), address.password or ""]
+        greeting = [("AUTH", *login)] * any(login)
+        greeting.append(("CLIENT", "SETNAME", address.client_name or CLIENT_NAME))
+        for command in greeting:
+            if isinstance(reply := self.attempt(*command), Refusal):
+                if other := connecting.after_refusal(address, str(reply)):
+                    return self._log_in(other)
+                refused = "WRONGPASS" * (command[0] == "AUTH")
+                turned = (faults.turned_away(text, self.endpoint) for text in (str(reply), refused))
+                if fault := next(filter(None, turned), None):
+                    raise fault
         if address.db and isinstance(reply := self.attempt("SELECT", address.db), Refusal):
             raise UsageError(
                 f"cannot use database {address.db} on {self.endpoint}: {reply.reason('SELECT')}"
             )
+        return None
 
-    def _check_accepted(self, reply: object) -> None:
-        if not isinstance(reply, Refusal):
-            return
-        if reply.code == "NOAUTH":
-            raise LinkError(
-                f"{self.endpoint} needs a password", "Give it in REDISCLI_AUTH or in the URL."
-            )
-        if reply.code in ("DENIED", "BUSY") or "max number of clients" in str(reply):
-            raise LinkError(f"{self.endpoint} turned the connection away: {str(reply)[:160]}")
-
-    def _explain(self, error: Exception) -> LinkError:
-        where, tls = self.endpoint, self._address.tls
-        if isinstance(error, ssl.SSLCertVerificationError):
-            wrong_name = "mismatch" in error.verify_message
-            return LinkError(
-                f"cannot verify the certificate of {where}: {error.verify_message}",
-                "Give the name that is on the certificate with --sni NAME."
-                if wrong_name
-                else "Give the authority that signed it with --cacert FILE.",
-            )
-        if isinstance(error, TimeoutError):
-            hint = "The server is frozen or overloaded; --timeout waits longer."
-            if tls and not self._answered:
-                hint += " Or this port does not use TLS."
-            return LinkError(f"{where} did not answer within {self._timeout_s:g} s", hint)
+    def _explain(self, error: Exception) -> ConnectionFault:
+        where = self.endpoint
         if isinstance(error, hiredis.ProtocolError):
-            return LinkError(f"{where} does not speak the Redis protocol", "Check the port.")
-        why = getattr(error, "reason", None) or getattr(error, "strerror", None) or error
-        why = str(why).lower().replace("_", " ")
-        if self._answered:
-            return LinkError(f"lost the connection to {where}: {why}")
-        return LinkError(
-            f"{where} ended the connection before answering: {why}",
-            "The server may want a client certificate (--cert, --key), or not use TLS."
-            if tls
-            else "If this port uses TLS, add --tls or use a rediss:// URL.",
-        )
-
-
-@cache
-def _tls_context(tls: Tls) -> ssl.SSLContext:
-    for option, path in (("--cacert", tls.cacert), ("--cert", tls.cert), ("--key", tls.key)):
-        if path and not Path(path).is_file():
-            raise UsageError(f"{option}: there is no file {path}")
-    if tls.key and not tls.cert:
-        raise UsageError("--key needs --cert")
-    try:
-        context = ssl.create_default_context(cafile=tls.cacert)
-    except OSError as error:
-        raise UsageError(f"--cacert: {tls.cacert} is not a readable PEM certificate") from error
-    if tls.insecure:
-        context.check_hostname = False
-        context.verify_mode = ssl.CERT_NONE
-    if tls.cert:
-        try:
-            context.load_cert_chain(tls.cert, tls.key)
-        except OSError as error:
-            raise UsageError("--cert and --key are not a PEM certificate and its key") from error
-    return context
+            return ConnectionFault(f"{where} does not speak the Redis protocol", "Check the port.")
+        return faults.explain(error, where, self._address, self._timeout_s, self._answered)

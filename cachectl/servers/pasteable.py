@@ -1,8 +1,9 @@
 """Command lines that reach the same server as this run. They never hold a password."""
 
 from dataclasses import dataclass
+from urllib.parse import urlencode
 
-from cachectl.servers.address import Endpoint, RedisAddress
+from cachectl.protocol.address import Endpoint, RedisAddress
 from cachectl.text import shell
 
 _BLOOM_ON_POSTGRES = (("bloom", "build"), ("bloom", "verify"))
@@ -17,7 +18,7 @@ class Pasteable:
 
     def cachectl(self, *words: str, operand: str | None = None) -> str:
         """`operand` is a pattern, which goes after `--` if it could be taken for an option."""
-        options = ["-u", str(self.address), *self._tls()] if self.typed else []
+        options = ["-u", self._url(), *self._tls()] if self.typed else []
         options += ["--config", self.config_path] if self.config_path else []
         if self.dsn and (words[0] == "follow" or words[:2] in _BLOOM_ON_POSTGRES):
             options += ["--dsn", self.dsn]
@@ -33,6 +34,17 @@ class Pasteable:
         where += ["--user", self.address.username] if self.address.username else []
         where += ["--tls", *self._tls()] if self.address.tls else []
         return shell("redis-cli", *where, *words)
+
+    def _url(self) -> str:
+        """With the options that have no flag, and that it cannot connect without."""
+        tls, options = self.address.tls, {"sentinel_username": self.address.sentinel_username}
+        if tls:
+            options |= {
+                "ssl_ca_path": tls.capath,
+                "ssl_check_hostname": "false" * (not tls.check_hostname),
+            }
+        query = urlencode({name: value for name, value in options.items() if value})
+        return f"{self.address}?{query}" if query else str(self.address)
 
     def _tls(self) -> list[str]:
         tls = self.address.tls

@@ -43,7 +43,7 @@ class Member:
 
 
 @dataclass(frozen=True)
-class Table:
+class Relation:
     database: str
     schema: str
     name: str
@@ -77,11 +77,11 @@ def find_column(columns: Sequence[Column], typed: str, owner: str) -> Column:
     raise UsageError(f"{owner} has no column '{typed}'", did_you_mean(typed, by_name))
 
 
-def describe(db: Connection, names: Sequence[TableName]) -> dict[TableName, Table]:
+def describe(db: Connection, names: Sequence[TableName]) -> dict[TableName, Relation]:
     """Those of the tables that exist."""
     schemas, tables = [schema for schema, _ in names], [name for _, name in names]
     rows = db.execute(_SQL["describe"], (schemas, tables))
-    found = (msgspec.json.decode(row[0], type=Table) for row in rows)
+    found = (msgspec.json.decode(row[0], type=Relation) for row in rows)
     return {table.key: table for table in found}
 
 
@@ -101,7 +101,7 @@ def resolve(db: Connection, typed: str) -> TableName | None:
     return (row[0], row[1]) if row else None
 
 
-def find_table(db: Connection, typed: str) -> Table:
+def find_table(db: Connection, typed: str) -> Relation:
     name = resolve(db, typed)
     if name and (table := describe(db, [name]).get(name)):
         return table

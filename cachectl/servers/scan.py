@@ -7,7 +7,8 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import lru_cache
 from typing import Any
 
-from cachectl.servers.link import Link, Refusal, pack
+from cachectl.protocol.faults import Refusal
+from cachectl.servers.link import Link, pack
 from cachectl.servers.throttle import Throttle
 
 BATCH = 1000

@@ -1,16 +1,17 @@
 """Finds the servers behind an address: one node, Sentinel's primary, or a whole cluster."""
 
-import ipaddress
 import time
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, Literal, Self
 
 from cachectl.errors import CannotFinish, UsageError, did_you_mean
-from cachectl.servers.address import Endpoint, RedisAddress
+from cachectl.protocol.address import Endpoint, RedisAddress
+from cachectl.protocol.cluster import SLOTS, shards, slot_of
+from cachectl.protocol.connecting import of_member, of_sentinel, primary_query
+from cachectl.protocol.faults import ConnectionFault, Refusal
 from cachectl.servers.info import Info
-from cachectl.servers.link import Link, LinkError, Refusal
-from cachectl.servers.slots import SLOTS, slot_of
+from cachectl.servers.link import Link
 
 DEFAULT_TIMEOUT_S = 5.0
 
@@ -37,7 +38,9 @@ class Node:
         self._clock_offset_s = server_s - asked_at
         if self.info.number("loading"):
             self.close()
-            raise LinkError(f"{endpoint} is still loading its data", "Try again when it is up.")
+            raise ConnectionFault(
+                f"{endpoint} is still loading its data", "Try again when it is up."
+            )
         self.round_trips_s = sorted(self._ping() for _ in range(5))
 
     def _ping(self) -> float:
@@ -80,7 +83,7 @@ class Deployment:
     def require_writable(self) -> None:
         """For commands that change keys, which must reach every one of them."""
         if self.unreachable:
-            raise LinkError(f"a shard is down: {next(iter(self.unreachable.values()))}")
+            raise ConnectionFault(f"a shard is down: {next(iter(self.unreachable.values()))}")
         for node in self.nodes:
             if node.is_replica:
                 primary = f"{node.info.text('master_host')}:{node.info.text('master_port')}"
@@ -93,7 +96,7 @@ class Deployment:
         for node in self.nodes:
             if any(slot in owned for owned in node.slots):
                 return node
-        raise LinkError(f"no shard that can be reached serves slot {slot}")
+        raise ConnectionFault(f"no shard that can be reached serves slot {slot}")
 
     def may_hold(self, key: bytes) -> bool:
         """A check that the server counts as neither a hit nor a miss, where it allows that."""
@@ -109,7 +112,8 @@ class Deployment:
             node.close()
 
 
-def connect(address: RedisAddress, timeout_s: float = DEFAULT_TIMEOUT_S) -> Deployment:
+def connect(address: RedisAddress, timeout_s: float | None = None) -> Deployment:
+    timeout_s = timeout_s or address.timeout_s or DEFAULT_TIMEOUT_S
     if address.service is not None:
         return Deployment(address, "sentinel", [_ask_sentinels(address, timeout_s)])
     node = Node(address.endpoints[0], address, timeout_s)
@@ -133,13 +137,11 @@ def connect(address: RedisAddress, timeout_s: float = DEFAULT_TIMEOUT_S) -> Depl
 
 
 def _join_cluster(address: RedisAddress, slots: list[Any], timeout_s: float) -> Deployment:
-    entry_host = address.endpoints[0].host if address.endpoints[0].port else "127.0.0.1"
+    entry = address.endpoints[0]
     ranges: dict[Endpoint, list[range]] = {}
     replicas: dict[Endpoint, list[Endpoint]] = {}
-    for first, last, *members in sorted(slots, key=lambda row: row[0]):
-        # A node that announces no address is reached the way the entry node was.
-        primary, *others = (Endpoint((m[0] or b"").decode() or entry_host, m[1]) for m in members)
-        ranges.setdefault(primary, []).append(range(first, last + 1))
+    for owned, (primary, *others) in shards(slots, entry):
+        ranges.setdefault(primary, []).append(owned)
         replicas[primary] = others
     if not ranges:
         raise CannotFinish(f"the cluster at {address.endpoints[0]} has no slots assigned")
@@ -147,37 +149,21 @@ def _join_cluster(address: RedisAddress, slots: list[Any], timeout_s: float) -> 
     deployment.unassigned_slots = SLOTS - sum(len(r) for owned in ranges.values() for r in owned)
     # Together, so that several dead shards cost one timeout.
     with ThreadPoolExecutor(16) as pool:
-        joining = {e: pool.submit(Node, e, member_address(address, e), timeout_s) for e in ranges}
+        joining = {e: pool.submit(Node, e, of_member(address, e, entry), timeout_s) for e in ranges}
     for endpoint, future in joining.items():
         try:
             node = future.result()
-        except LinkError as error:
+        except ConnectionFault as error:
             deployment.unreachable[endpoint] = str(error)
         else:
             node.slots, node.replica_endpoints = ranges[endpoint], replicas[endpoint]
             deployment.nodes.append(node)
     if not deployment.nodes:
-        raise LinkError(
+        raise ConnectionFault(
             f"no primary of the cluster answers: {next(iter(deployment.unreachable.values()))}",
             "The addresses that the cluster announces must be reachable from here.",
         )
     return deployment
-
-
-def member_address(address: RedisAddress, member: Endpoint) -> RedisAddress:
-    """Nodes announce IP addresses, while their certificates carry the name that was typed."""
-    typed = address.endpoints[0].host
-    if address.tls and not address.tls.sni and _is_ip(member.host) and not _is_ip(typed):
-        return replace(address, tls=replace(address.tls, sni=typed))
-    return address
-
-
-def _is_ip(host: str) -> bool:
-    try:
-        ipaddress.ip_address(host)
-    except ValueError:
-        return False
-    return True
 
 
 def _ask_sentinels(address: RedisAddress, timeout_s: float) -> Node:
@@ -185,29 +171,23 @@ def _ask_sentinels(address: RedisAddress, timeout_s: float) -> Node:
     for sentinel in address.endpoints:
         try:
             primary = _primary_according_to(sentinel, address, timeout_s)
-            node = Node(primary, member_address(address, primary), timeout_s)
-        except LinkError as error:
+            node = Node(primary, of_member(address, primary, sentinel), timeout_s)
+        except ConnectionFault as error:
             problems.append(error)
             continue
         if not node.is_replica:
             return node
         node.close()
-        problems.append(LinkError(f"{primary} is not a primary now", "A failover is under way."))
-    raise LinkError("; ".join(dict.fromkeys(map(str, problems))), problems[-1].hint)
+        problems.append(
+            ConnectionFault(f"{primary} is not a primary now", "A failover is under way.")
+        )
+    raise ConnectionFault("; ".join(dict.fromkeys(map(str, problems))), problems[-1].hint)
 
 
 def _primary_according_to(sentinel: Endpoint, address: RedisAddress, timeout_s: float) -> Endpoint:
-    own = replace(
-        address, db=0, username=address.sentinel_username, password=address.sentinel_password
-    )
+    link = Link(sentinel, of_sentinel(address), timeout_s)
     try:
-        link = Link(sentinel, own, timeout_s)
-    except LinkError as error:
-        if own.password or not address.password or "needs a password" not in str(error):
-            raise
-        link = Link(sentinel, replace(address, db=0), timeout_s)  # often the same login
-    try:
-        reply = link.attempt("SENTINEL", "GET-MASTER-ADDR-BY-NAME", address.service or "")
+        reply = link.attempt(*primary_query(address))
         if isinstance(reply, Refusal):
             raise UsageError(f"{sentinel} is not a usable Sentinel: {reply.reason('SENTINEL')}")
         if reply is None:

@@ -7,7 +7,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
-from cachectl.servers.address import RedisAddress
+from cachectl.protocol.address import RedisAddress
 from cachectl.stampede.scenarios import Strategy
 from cachectl.stampede.schedule import Schedule
 
@@ -27,6 +27,11 @@ class Job:
     threads: int  # for an application's blocking cache
     racing: bool
     bloom: tuple[str, str] | None = None  # the filter's name and key prefix
+
+
+@dataclass(frozen=True)
+class CheckSetup:
+    """Of the application's cache, on its own server. The answer is the fault, or None."""
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,7 @@ def simulated(latency_s: float) -> Query:
     return lambda _: asyncio.sleep(latency_s)
 
 
-class Origin:
+class OriginPool:
     """For one run. The query is only load: rows and their versions are decided here."""
 
     def __init__(self, query: Query, pool: int, timeout_s: float, *, racing: bool) -> None:

@@ -8,21 +8,31 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from cachectl.bloom.draft import put_values
-from cachectl.bloom.layout import FilterKeys
 from cachectl.bloom.store import FilterStore
 from cachectl.client import Settings
 from cachectl.errors import CachectlError, CannotFinish
+from cachectl.protocol.address import Endpoint, RedisAddress
+from cachectl.protocol.filters.layout import FilterKeys
+from cachectl.protocol.names import OWN
 from cachectl.sandbox.processes import HOST
 from cachectl.sandbox.proxy import FaultProxy
-from cachectl.servers.address import Endpoint, RedisAddress
 from cachectl.servers.scan import BATCH
 from cachectl.servers.topology import Deployment
-from cachectl.stampede.crew import Crew, hired
-from cachectl.stampede.messages import WARM_CONNECTIONS, Channel, Go, Job, OriginCall, Report, Warm
-from cachectl.stampede.origin import Origin, Query, simulated
+from cachectl.stampede.messages import (
+    WARM_CONNECTIONS,
+    Channel,
+    CheckSetup,
+    Go,
+    Job,
+    OriginCall,
+    Report,
+    Warm,
+)
+from cachectl.stampede.origin import OriginPool, Query, simulated
 from cachectl.stampede.result import Run, conclude
 from cachectl.stampede.scenarios import Scenario, Strategy
 from cachectl.stampede.schedule import Schedule, present_ids, schedules, warm_ids
+from cachectl.stampede.worker_pool import WorkerPool, hired
 
 _LEAD_S = 0.03
 _GRACE_S = 5  # beyond the origin's timeout; what has not finished by then is counted as such
@@ -37,12 +47,14 @@ class Rig:
     timeout_s: float = 2.0
     app: str = ""
     query: Query | None = None  # None simulates the origin
+    check_setup: bool = False  # of the application's own connection
 
 
 @dataclass(frozen=True)
-class Outcome:
+class RunResults:
     runs: list[Run]
     app_settings: Settings | None = None
+    app_setup_fault: str | None = None
 
 
 def run_all(
@@ -50,12 +62,16 @@ def run_all(
     rig: Rig,
     pairs: Sequence[tuple[Scenario, Strategy]],
     progress: Callable[[int, int], None] = lambda *_: None,
-) -> Outcome:
-    async def run() -> Outcome:
-        async with hired(rig.processes, rig.app) as crew:
-            outcome = Outcome([], (await crew.answers(rig.processes))[0])
+) -> RunResults:
+    async def run() -> RunResults:
+        async with hired(rig.processes, rig.app) as workers:
+            settings, *_ = await workers.answers(rig.processes)
+            (fault,) = await workers.order([CheckSetup()]) if rig.check_setup else [None]
+            outcome = RunResults([], settings, fault)
             for scenario, strategy in pairs:
-                outcome.runs.append(await _Trial(deployment, rig, crew, scenario, strategy).run())
+                outcome.runs.append(
+                    await _Trial(deployment, rig, workers, scenario, strategy).run()
+                )
                 progress(len(outcome.runs), len(pairs))
             return outcome
 
@@ -65,47 +81,52 @@ def run_all(
 
 class _Trial:
     def __init__(
-        self, deployment: Deployment, rig: Rig, crew: Crew, scenario: Scenario, strategy: Strategy
+        self,
+        deployment: Deployment,
+        rig: Rig,
+        workers: WorkerPool,
+        scenario: Scenario,
+        strategy: Strategy,
     ) -> None:
-        self._deployment, self._rig, self._crew = deployment, rig, crew
+        self._deployment, self._rig, self._workers = deployment, rig, workers
         self._scenario, self._strategy = scenario, strategy
         self._token = secrets.token_hex(8)
         # One hash tag puts every key on one shard, which one proxy can then stand in for.
-        self._prefix = f"cachectl:test:{{{self._token}}}:"
+        self._prefix = f"{OWN}test:{{{self._token}}}:"
         self._node = deployment.node_for(self._prefix.encode())
-        self._filter = FilterKeys(self._token, f"cachectl:test:{self._token}:")
+        self._filter = FilterKeys(self._token, f"{OWN}test:{self._token}:")
         self._schedules = schedules(scenario, rig.processes, rig.callers, rig.seed)
 
     async def run(self) -> Run:
-        scenario, rig, crew = self._scenario, self._rig, self._crew
+        scenario, rig, workers = self._scenario, self._rig, self._workers
         query = rig.query or simulated(scenario.latency_s)
-        origin = Origin(query, rig.pool, rig.timeout_s, racing=scenario.name == "race")
+        origin = OriginPool(query, rig.pool, rig.timeout_s, racing=scenario.name == "race")
         serving: set[asyncio.Task[None]] = set()
 
         async def serve(call: OriginCall, channel: Channel) -> None:
             try:
                 channel.send(await origin.serve(call))
             except CachectlError as error:
-                crew.fail(error)
+                workers.fail(error)
 
         def on_call(call: OriginCall, channel: Channel) -> None:
             serving.add(task := asyncio.create_task(serve(call, channel)))
             task.add_done_callback(serving.discard)
 
-        crew.on_call = on_call
+        workers.on_call = on_call
         with self._keys(), self._route() as (address, proxy):
-            await crew.order([self._job(address, *each) for each in enumerate(self._schedules)])
+            await workers.order([self._job(address, *each) for each in enumerate(self._schedules)])
             if ids := warm_ids(scenario):
-                await crew.order([Warm(ids, scenario.latency_s)], scenario.latency_s)
+                await workers.order([Warm(ids, scenario.latency_s)], scenario.latency_s)
             start_at = time.monotonic() + _LEAD_S
             if proxy:
                 _break_on_schedule(proxy, scenario.duration_s)
             length_s = scenario.duration_s + rig.timeout_s + scenario.latency_s + _GRACE_S
             go = Go(start_at, start_at + length_s)
-            reports: list[Report] = await crew.order([go] * rig.processes, length_s)
+            reports: list[Report] = await workers.order([go] * rig.processes, length_s)
             while serving:  # refreshes in the background
                 await asyncio.wait(serving)
-            await crew.order([None] * rig.processes)
+            await workers.order([None] * rig.processes)
         requests = sum(len(each.ids) for each in self._schedules)
         failed = sum(report.redis_errors for report in reports)
         if not proxy and failed > 0.2 * requests:
@@ -147,7 +168,7 @@ class _Trial:
                 put_values(store, present_ids(self._scenario), ttl_s=ttl_s)
             yield
         except BaseException:
-            self._crew.dismiss()  # or they would go on writing
+            self._workers.dismiss()  # or they would go on writing
             raise
         finally:
             with contextlib.suppress(CannotFinish):  # they all expire anyway
@@ -158,7 +179,9 @@ class _Trial:
     @contextlib.contextmanager
     def _route(self) -> Iterator[tuple[RedisAddress, FaultProxy | None]]:
         endpoint = self._node.endpoint
-        address = replace(self._node.address, endpoints=(endpoint,), service=None)
+        # The URL's tuning is this command's, and must not pass for the application's.
+        own = self._node.address
+        address = RedisAddress((endpoint,), own.db, own.username, own.password, own.tls)
         if self._scenario.name != "outage":
             yield address, None
             return

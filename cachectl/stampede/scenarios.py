@@ -1,7 +1,9 @@
 """The scenarios and the strategies. Light, because --help and completion list them."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import cast
+
+from cachectl.protocol.settings import SettingChanges
 
 
 @dataclass(frozen=True)
@@ -20,9 +22,7 @@ class Scenario:
 @dataclass(frozen=True)
 class Strategy:
     name: str
-    settings: Mapping[str, object] = field(
-        default_factory=dict
-    )  # changes to the library's defaults
+    settings: SettingChanges = field(default_factory=SettingChanges)
     guarded: bool = False
 
 
@@ -76,16 +76,25 @@ SCENARIOS = {
 }
 
 # Plain cache-aside, with redis-py's timeout, that falls back to the origin when Redis fails.
-_NAIVE = {
-    **dict.fromkeys(("singleflight", "lock", "refuse_stale_sets", "bus"), False),
-    **dict.fromkeys(("beta", "jitter", "not_found_ttl", "local_ttl", "failure_pause"), 0),
-    **dict.fromkeys(("max_loads", "breaker_failures", "health_check_interval"), 0),
-    "redis_timeout": 5,
-}
+_NAIVE = SettingChanges(
+    singleflight=False,
+    lock=False,
+    refuse_stale_sets=False,
+    bus=False,
+    beta=0,
+    jitter=0,
+    not_found_ttl=0,
+    local_ttl=0,
+    failure_pause=0,
+    max_loads=0,
+    breaker_failures=0,
+    health_check_interval=0,
+    redis_timeout=5,
+)
 
 
-def _only(*names: str) -> dict[str, object]:
-    return {name: value for name, value in _NAIVE.items() if name not in names}
+def _only(*names: str) -> SettingChanges:
+    return cast(SettingChanges, {name: v for name, v in _NAIVE.items() if name not in names})
 
 
 STRATEGIES = {

@@ -1,6 +1,7 @@
 """A process that sends its share of the requests through the real client library."""
 
 import asyncio
+import contextlib
 import gc
 import itertools
 import os
@@ -15,14 +16,15 @@ from typing import Any
 
 from hdrh.histogram import HdrHistogram
 
-from cachectl.client import AsyncCache, BloomGuard, Cache
-from cachectl.errors import CachectlError, UsageError
+from cachectl.client import AsyncCache, BloomGuard, Cache, JsonCodec
+from cachectl.errors import CachectlError, RedisUnavailable, SetupError, UsageError
 from cachectl.stampede.app import import_app
 from cachectl.stampede.callers import Caller
 from cachectl.stampede.messages import (
     HISTOGRAM,
     WARM_CONNECTIONS,
     Channel,
+    CheckSetup,
     Failure,
     Go,
     Job,
@@ -67,9 +69,12 @@ class _Run:
     def __init__(self, job: Job, app: Cache | AsyncCache | None, origin: _Origin) -> None:
         self._job, self._origin = job, origin
         # It must not show up among the application's processes, and its values are plain numbers.
-        own: dict[str, Any] = {"publish_interval": 0, "rng": random.Random(job.seed), "codec": None}
-        settings = {**job.strategy.settings, **own}
-        cache = app.clone(job.address, **settings) if app else AsyncCache(job.address, **settings)
+        own, rng = job.strategy.settings | {"publish_interval": 0}, random.Random(job.seed)
+        cache = (
+            app.clone(job.address, codec=JsonCodec(), rng=rng, **own)
+            if app
+            else AsyncCache(job.address, rng=rng, **own)
+        )
         self._caller = Caller(cache, job.threads)
         # Another instance, since the writer is usually another process.
         self._writer = Caller(cache.clone(), job.threads) if job.racing else None
@@ -170,13 +175,26 @@ def _microseconds(seconds: float) -> int:
     return min(max(round(seconds * 1e6), 1), HISTOGRAM[1])
 
 
+async def _setup_fault(app: Cache | AsyncCache) -> str | None:
+    # In CI the application's own server may well be out of reach.
+    with contextlib.suppress(RedisUnavailable):
+        try:
+            await Caller(app, 1).call("check")
+        except SetupError as error:
+            return str(error)
+    return None
+
+
 async def _obey(
     orders: asyncio.Queue[Any], channel: Channel, origin: _Origin, app: Cache | AsyncCache | None
 ) -> None:
     """Answers every order, so that the coordinator can keep the workers in step."""
     channel.send(app.settings if app else None)
     while True:
-        run = _Run(await orders.get(), app, origin)
+        if isinstance(job := await orders.get(), CheckSetup):
+            channel.send(await _setup_fault(app) if app else None)
+            continue
+        run = _Run(job, app, origin)
         await run.connect()
         gc.freeze()  # a full collection would stall the schedule
         channel.send(None)

@@ -2,33 +2,29 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from cachectl.config import DeclaredFamily
 from cachectl.errors import CannotFinish
-from cachectl.keyspace import globs
+from cachectl.keynames import globs
 from cachectl.keyspace.classify import declared_family, library_family
+from cachectl.protocol.names import CLIENTS_KEY
+from cachectl.protocol.reports import ClientReport, parse_report
 from cachectl.servers.topology import Deployment
 from cachectl.traffic.result import FamilyTraffic
 
-if TYPE_CHECKING:
-    from cachectl.client.published import ClientReport
-
-_INDEX = b"cachectl:clients"
 MOST_REPORTS = 2000
 
 
-def read_reports(deployment: Deployment) -> list["ClientReport"]:
+def read_reports(deployment: Deployment) -> list[ClientReport]:
     """None are found where the keys cannot be read, or their shard is down."""
     try:
-        if not deployment.may_hold(_INDEX):
+        if not deployment.may_hold(CLIENTS_KEY):
             return []
-        names = deployment.node_for(_INDEX).link.attempt("ZREVRANGE", _INDEX, 0, MOST_REPORTS - 1)
+        names = deployment.node_for(CLIENTS_KEY).link.attempt(
+            "ZREVRANGE", CLIENTS_KEY, 0, MOST_REPORTS - 1
+        )
         if not isinstance(names, list) or not names:
             return []
-        # Only now, because it loads redis-py.
-        from cachectl.client.published import parse_report
-
         raws = (deployment.node_for(name).link.attempt("GET", name) for name in names)
         return [report for raw in raws if isinstance(raw, bytes) and (report := parse_report(raw))]
     except CannotFinish:
@@ -36,8 +32,8 @@ def read_reports(deployment: Deployment) -> list["ClientReport"]:
 
 
 def counted(
-    now: Sequence["ClientReport"],
-    earlier: Sequence["ClientReport"],
+    now: Sequence[ClientReport],
+    earlier: Sequence[ClientReport],
     declared: Sequence[DeclaredFamily],
 ) -> tuple[FamilyTraffic, ...]:
     """What each process has counted since its `earlier` report, or else since it began."""

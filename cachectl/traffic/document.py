@@ -4,12 +4,12 @@ from collections.abc import Iterator
 from dataclasses import asdict, astuple
 from operator import attrgetter
 
-from cachectl.keyspace.masking import ShowKey
+from cachectl.keynames.masking import ShowKey
+from cachectl.protocol.address import Endpoint
 from cachectl.report.model import Block, Code, Document, Heading, Paragraph, Table
-from cachectl.servers.address import Endpoint
 from cachectl.servers.pasteable import Pasteable
-from cachectl.traffic.flags import SETTING
 from cachectl.traffic.result import FamilyTraffic, Traffic
+from cachectl.traffic.watchdog.flags import SETTING
 from cachectl.units import format_duration, format_percent, plural
 
 _MOST_FAMILIES = 25

@@ -9,19 +9,20 @@ from typing import Literal
 
 from cachectl.config import DeclaredFamily
 from cachectl.errors import CachectlError, CannotFinish
-from cachectl.servers.address import Endpoint
+from cachectl.protocol.address import Endpoint
+from cachectl.protocol.connecting import of_member
+from cachectl.protocol.faults import Refusal
 from cachectl.servers.info import Info
 from cachectl.servers.interrupts import deferred_interrupt
-from cachectl.servers.link import Refusal
 from cachectl.servers.policies import Reach, reach_of
 from cachectl.servers.throttle import DEFAULT_MAX_LOAD
-from cachectl.servers.topology import Deployment, Node, member_address
+from cachectl.servers.topology import Deployment, Node
 from cachectl.traffic.counters import counted, read_reports
-from cachectl.traffic.flags import NEEDED, SETTING, hides_flags, read_flags
+from cachectl.traffic.monitor_window import NoNotifications, NotAllowed
 from cachectl.traffic.observer import Observer
 from cachectl.traffic.result import Traffic
 from cachectl.traffic.tally import TrafficTally
-from cachectl.traffic.tap import NoNotifications, NotAllowed
+from cachectl.traffic.watchdog.flags import NEEDED, SETTING, hides_flags, read_flags
 from cachectl.units import format_duration, format_size, plural
 
 Wanted = Literal["best", "exact", "estimated", "counters"]
@@ -33,14 +34,14 @@ _LEAST_ROOM_BYTES = 40 << 20  # what the server itself lets a subscriber's buffe
 
 
 @dataclass(frozen=True)
-class Options:
+class MeasureOptions:
     duration_s: float
     method: Wanted = "best"
     max_load: float = DEFAULT_MAX_LOAD
     families: Sequence[DeclaredFamily] = ()
 
 
-def measure(deployment: Deployment, options: Options, ask: Ask) -> Traffic:
+def measure(deployment: Deployment, options: MeasureOptions, ask: Ask) -> Traffic:
     replicas, gaps = _replicas(deployment)
     gaps += [f"a shard was not observed: {why}" for why in deployment.unreachable.values()]
     nodes, notes = [*replicas, *deployment.nodes], list[str]()
@@ -69,7 +70,7 @@ def _replicas(deployment: Deployment) -> tuple[list[Node], list[str]]:
 
     def join(endpoint: Endpoint) -> Node | str:
         try:
-            address = member_address(deployment.address, endpoint)
+            address = of_member(deployment.address, endpoint, deployment.address.endpoints[0])
             node = Node(endpoint, address, min(deployment.nodes[0].timeout_s, 2))
         except CachectlError as error:
             return f"reads on a replica were not observed: {error}"
@@ -113,7 +114,7 @@ def lacks_room(node: Node) -> str | None:
 
 
 def _monitor(
-    deployment: Deployment, nodes: list[Node], options: Options, ask: Ask, notes: list[str]
+    deployment: Deployment, nodes: list[Node], options: MeasureOptions, ask: Ask, notes: list[str]
 ) -> Traffic | None:
     try:
         if problem := next(filter(None, map(lacks_room, nodes)), None):
@@ -168,7 +169,7 @@ def flag_changes(deployment: Deployment) -> dict[Endpoint, str]:
 def _observe(
     deployment: Deployment,
     nodes: list[Node],
-    options: Options,
+    options: MeasureOptions,
     notes: list[str],
     *,
     exact: bool,
@@ -200,7 +201,7 @@ def _observe(
     )
 
 
-def _counters_or_info(deployment: Deployment, options: Options, notes: list[str]) -> Traffic:
+def _counters_or_info(deployment: Deployment, options: MeasureOptions, notes: list[str]) -> Traffic:
     earlier = read_reports(deployment)
     if not earlier and options.method == "counters":
         raise CannotFinish("no cachectl.client process publishes its counters in this database")

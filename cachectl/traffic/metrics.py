@@ -7,14 +7,14 @@ from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from cachectl.keyspace import globs
+from cachectl.keynames import globs
 from cachectl.traffic.result import Traffic
 
 _MOST_FAMILIES = 200
 _NAME = "cachectl_hitrate"
 
 
-class Metrics(Collector):
+class HitRateMetrics(Collector):
     def __init__(self) -> None:
         self.registry = CollectorRegistry()
         # Replaced whole, never changed, since another thread serves it.

@@ -10,10 +10,10 @@ from dataclasses import astuple, dataclass, field
 
 from cachectl.servers.info import Info
 from cachectl.servers.topology import Node
-from cachectl.traffic.guard import Guard
+from cachectl.traffic.monitor_window import MonitorWindow
 from cachectl.traffic.result import Check
 from cachectl.traffic.tally import TrafficTally
-from cachectl.traffic.tap import Tap
+from cachectl.traffic.watchdog.handle import Watchdog
 
 _MOST_BACKLOG_BYTES = 24 << 20
 _LOAD_EVERY_S = 0.25
@@ -76,13 +76,13 @@ class Observer:
 
     def observe(self, duration_s: float) -> Observation:
         result = Observation()
-        with Guard() as guard:
+        with Watchdog() as watchdog:
             loads = [_Load(node) for node in self.nodes]
             rest_s, end_at = _LOAD_EVERY_S, None
             while True:
                 rested_at = min(time.monotonic() + rest_s, end_at or float("inf"))
                 while time.monotonic() < rested_at and not self.stopped():
-                    guard.beat()
+                    watchdog.beat()
                     time.sleep(0.02)
                 if self.stopped() or (end_at and time.monotonic() >= end_at):
                     return result
@@ -90,7 +90,7 @@ class Observer:
                     load.set_baseline()
                 began = time.monotonic()
                 left_s = end_at - began if end_at else duration_s
-                reason, opened_at = self._window(guard, loads, left_s, result)
+                reason, opened_at = self._window(watchdog, loads, left_s, result)
                 end_at = end_at or opened_at + duration_s
                 if reason is None:
                     return result
@@ -101,52 +101,52 @@ class Observer:
                 rest_s = max(took_s * (1 / self.max_load - 1), _SHORTEST_REST_S)
 
     def _window(
-        self, guard: Guard, loads: list[_Load], length_s: float, result: Observation
+        self, watchdog: Watchdog, loads: list[_Load], length_s: float, result: Observation
     ) -> tuple[str | None, float]:
         """Why it ended early, if it did, and when it opened."""
-        taps: list[Tap] = []
+        windows: list[MonitorWindow] = []
         with ExitStack() as closing:
-            closing.callback(guard.cut)
+            closing.callback(watchdog.cut)
             for node in self.nodes:
-                taps.append(Tap(node, self.tally, exact=self.exact))
-                closing.callback(taps[-1].close)
-                taps[-1].start(guard, consent=self.consent)
-                _pump(taps, guard, 0)
+                windows.append(MonitorWindow(node, self.tally, exact=self.exact))
+                closing.callback(windows[-1].close)
+                windows[-1].start(watchdog, consent=self.consent)
+                _pump(windows, watchdog, 0)
             opened_at = time.monotonic()
-            reason = self._listen(taps, guard, loads, opened_at + length_s)
-            for tap in taps:
-                tap.ask_to_end()
+            reason = self._listen(windows, watchdog, loads, opened_at + length_s)
+            for window in windows:
+                window.ask_to_end()
             give_up_at = time.monotonic() + 1
-            while any(tap.open for tap in taps) and time.monotonic() < give_up_at:
-                _pump(taps, guard, 0.01)
-        for tap in taps:
-            while tap.backlog_bytes:
-                tap.count()
-                guard.beat()
-            if check := tap.finish():
+            while any(window.open for window in windows) and time.monotonic() < give_up_at:
+                _pump(windows, watchdog, 0.01)
+        for window in windows:
+            while window.backlog_bytes:
+                window.count()
+                watchdog.beat()
+            if check := window.finish():
                 sums = zip(astuple(result.check or Check()), astuple(check), strict=True)
                 result.check = Check(*map(sum, sums))
             else:
                 result.all_checked = False
-        result.seconds += max(tap.stream.seconds for tap in taps)
+        result.seconds += max(window.stream.seconds for window in windows)
         return reason, opened_at
 
     def _listen(
-        self, taps: list[Tap], guard: Guard, loads: list[_Load], end_at: float
+        self, windows: list[MonitorWindow], watchdog: Watchdog, loads: list[_Load], end_at: float
     ) -> str | None:
         load_at = time.monotonic() + _LOAD_EVERY_S
         while time.monotonic() < end_at and not self.stopped():
-            _pump(taps, guard, 0 if any(tap.backlog_bytes for tap in taps) else 0.01)
-            if not all(tap.open for tap in taps):
+            _pump(windows, watchdog, 0 if any(window.backlog_bytes for window in windows) else 0.01)
+            if not all(window.open for window in windows):
                 return _CUT
-            if sum(tap.backlog_bytes for tap in taps) > _MOST_BACKLOG_BYTES:
+            if sum(window.backlog_bytes for window in windows) > _MOST_BACKLOG_BYTES:
                 return "commands came faster than they could be counted"
-            for tap, load in zip(taps, loads, strict=True):
-                if tap.stream.guesser:
-                    tap.stream.guesser.evicting = load.evicting
-                if tap.backlog_bytes:
-                    tap.count()
-                tap.probe()
+            for window, load in zip(windows, loads, strict=True):
+                if window.stream.estimator:
+                    window.stream.estimator.evicting = load.evicting
+                if window.backlog_bytes:
+                    window.count()
+                window.probe()
             if time.monotonic() >= load_at:
                 load_at = time.monotonic() + _LOAD_EVERY_S
                 if any([load.exceeds(self.max_load) for load in loads]):  # noqa: C419
@@ -154,10 +154,10 @@ class Observer:
         return None
 
 
-def _pump(taps: list[Tap], guard: Guard, wait_s: float) -> None:
-    guard.beat()
-    listening = [tap for tap in taps if tap.open]
+def _pump(windows: list[MonitorWindow], watchdog: Watchdog, wait_s: float) -> None:
+    watchdog.beat()
+    listening = [window for window in windows if window.open]
     if wait_s:
-        select.select([tap.socket for tap in listening], [], [], wait_s)
-    for tap in listening:
-        tap.drain()
+        select.select([window.socket for window in listening], [], [], wait_s)
+    for window in listening:
+        window.drain()

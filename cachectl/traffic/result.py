@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
+from cachectl.keynames.kinds import Family
 from cachectl.keyspace.classify import Usage
-from cachectl.keyspace.kinds import Family
 from cachectl.keyspace.sampling import wilson
 
 Method = Literal["exact", "estimated", "counters", "info"]

@@ -10,17 +10,19 @@ from collections.abc import Callable
 
 import hiredis
 
+from cachectl.protocol.entries import MAGIC, Step
+from cachectl.protocol.names import OWN_PREFIX
 from cachectl.traffic.commands import EFFECTS, Effect
-from cachectl.traffic.episodes import Episodes
-from cachectl.traffic.guesser import Guesser, ttl_of
+from cachectl.traffic.miss_estimator import MissEstimator, ttl_of
+from cachectl.traffic.miss_tracker import MissTracker
 from cachectl.traffic.tally import TrafficTally
 
 _ARGUMENT = re.compile(rb'"((?:[^"\\]++|\\.)*+)"')
 # cachectl's scripts name their step in the first argument after the keys.
-_OWN_STEP = re.compile(rb'"cachectl:([a-z-]+)"')
+_OWN_STEP = re.compile(rb'"%b[a-z-]+"' % OWN_PREFIX)
 # What applications store to say that a row does not exist.
 _NOT_FOUND = re.compile(rb'(?i) (?:"\d+" )?"_*(?:|null|nil|none|N;|not.?found|missing)_*"(?: |$)')
-_AUDITS_PEEK = b' "0" "2"'  # at an entry's magic
+_AUDITS_PEEK = b' "0" "%d"' % (len(MAGIC) - 1)
 _READ, _OTHER = Effect.READ, Effect.OTHER
 
 
@@ -41,24 +43,24 @@ class Stream:
         self._tally = tally
         self._db = b" [%d " % db
         self._reader = hiredis.Reader()
-        self._episodes = Episodes(tally, replica=replica)
-        self.guesser = None if exact else Guesser(self._episodes, tally)
+        self._tracker = MissTracker(tally, replica=replica)
+        self.estimator = None if exact else MissEstimator(self._tracker, tally)
         self.markers: dict[bytes, Callable[[], None]] = {start: self._begin, end: self._end}
         self.counting = self.ended = False
         self.lookups = self.miss_events = self.commands = 0
         self._missed: list[bytes] = []
         self._reads: list[bytes] = []
         self._own_script = False
-        self._step: tuple[bytes, bytes] | None = None  # and its key, until the script proves to run
+        self._step: tuple[str, bytes] | None = None  # and its key, until the script proves to run
         self._just_checked: dict[bytes, bytes] = {}  # by client, the key of its last EXISTS
 
     @property
     def seconds(self) -> float:
-        return self._episodes.now_s - self._episodes.began_s if self._episodes.began_s else 0
+        return self._tracker.now_s - self._tracker.began_s if self._tracker.began_s else 0
 
     def _begin(self) -> None:
         self.counting = True
-        self._episodes.began_s = self._episodes.now_s
+        self._tracker.began_s = self._tracker.now_s
 
     def _end(self) -> None:
         self.counting, self.ended = False, True
@@ -66,7 +68,7 @@ class Stream:
     def feed(self, data: bytes) -> None:
         self._reader.feed(data)
         items = list(iter(self._reader.gets, False))
-        missed, db, effects, guesser = self._missed, self._db, EFFECTS, self.guesser
+        missed, db, effects, estimator = self._missed, self._db, EFFECTS, self.estimator
         note_read, checked = self._reads.append, self._just_checked
         for place, line in enumerate(items):
             if type(line) is not bytes:
@@ -88,12 +90,12 @@ class Stream:
                 and db in parts[0]
             ):
                 note_read(parts[3])
-                if guesser:
-                    if parts[3] in guesser.ends_at_s:
+                if estimator:
+                    if parts[3] in estimator.ends_at_s:
                         self._set_clock(line)
-                    guesser.read(parts[3])
+                    estimator.read(parts[3])
                 elif missed:
-                    self._episodes.miss(parts[3])
+                    self._tracker.miss(parts[3])
             elif effect is not _OTHER or self._own_script:
                 self._command(line, parts, effect)
             if missed:
@@ -102,15 +104,15 @@ class Stream:
         self.lookups += len(self._reads)
         self._tally.reads.update(self._reads)
         self._reads.clear()
-        self._episodes.sweep()
+        self._tracker.sweep()
         self._tally.settle()
 
     def finish(self) -> None:
-        self._episodes.sweep(final=True)
+        self._tracker.sweep(final=True)
 
     def _set_clock(self, line: bytes) -> None:
         if line[:1].isdigit() and not self.ended:
-            self._episodes.now_s = float(line[: line.index(b" ")])
+            self._tracker.now_s = float(line[: line.index(b" ")])
 
     def _command(self, line: bytes, parts: list[bytes], effect: Effect) -> None:
         client, key = parts[0].partition(b" ")[2], parts[3]
@@ -138,10 +140,10 @@ class Stream:
                 self._read(_arguments(line), client)
             case Effect.READ_AND_CHANGE:
                 self._read([key], client)
-                if self.guesser:
-                    self.guesser.set_ttl(key, None)
+                if self.estimator:
+                    self.estimator.set_ttl(key, None)
                     if parts[1].lower() != b"getex":
-                        self.guesser.delete(key)
+                        self.estimator.delete(key)
                 if parts[1].lower() == b"getset":
                     self._write(key, False, None)
             case Effect.EXISTS:
@@ -157,7 +159,7 @@ class Stream:
                 options = [option.rstrip(b'"') for option in options]
                 if b"get" in options and parts[1].lower() == b"set":
                     self._read([key], client)
-                ttl_s = ttl_of(parts[1], parts[4]) if self.guesser else None
+                ttl_s = ttl_of(parts[1], parts[4]) if self.estimator else None
                 self._write(key, b"nx" not in options, ttl_s)
                 if _NOT_FOUND.match(parts[4]):
                     self._tally.not_found_stores[key] += 1
@@ -169,18 +171,18 @@ class Stream:
             case Effect.CHANGE:
                 self._tally.changes[key] += 1
                 self._tally.writes[key] += 1
-                if self.guesser:
-                    self.guesser.write(key, None)
-                self._episodes.close(key)
+                if self.estimator:
+                    self.estimator.write(key, None)
+                self._tracker.close(key)
             case Effect.DELETE:
                 for each in _arguments(line):
                     self._tally.deletes[each] += 1
-                    if self.guesser:
-                        self.guesser.delete(each)
-            case Effect.SET_TTL if self.guesser:
-                self.guesser.set_ttl(key, ttl_of(parts[1], parts[4]))
-            case Effect.FLUSH if self.guesser:
-                self.guesser.forget_all()
+                    if self.estimator:
+                        self.estimator.delete(each)
+            case Effect.SET_TTL if self.estimator:
+                self.estimator.set_ttl(key, ttl_of(parts[1], parts[4]))
+            case Effect.FLUSH if self.estimator:
+                self.estimator.forget_all()
             case Effect.SCRIPT:
                 self._script(line)
 
@@ -195,41 +197,44 @@ class Stream:
             self.lookups += 1  # EXISTS and then GET are one read
             keys = keys[1:]
         self._reads += keys
-        if self.guesser:
+        if self.estimator:
             for key in keys:
-                self.guesser.read(key)
+                self.estimator.read(key)
         else:
             for key in self._missed:
-                self._episodes.miss(key)
+                self._tracker.miss(key)
 
     def _write(self, key: bytes, whole: bool, ttl_s: float | None) -> None:
         self._tally.writes[key] += 1
         if not whole:
             self._tally.additions[key] += 1
-        explained = self.guesser.write(key, ttl_s) if self.guesser else False
-        self._episodes.write(key, whole=whole, explained=explained)
+        explained = self.estimator.write(key, ttl_s) if self.estimator else False
+        self._tracker.write(key, whole=whole, explained=explained)
 
     def _script(self, line: bytes) -> None:
         if not _OWN_STEP.search(line):
             return
         _, count, *rest = _arguments(line)
         step = rest[int(count) :][:1] if count.isdigit() else []
-        if step and step[0].startswith(b"cachectl:"):
+        if step and step[0].startswith(OWN_PREFIX):
             # A NOSCRIPT call is shown too, and is then repeated.
-            self._own_script, self._step = True, (step[0].removeprefix(b"cachectl:"), rest[0])
+            self._own_script, self._step = (
+                True,
+                (step[0].removeprefix(OWN_PREFIX).decode("latin-1"), rest[0]),
+            )
 
-    def _library_step(self, step: bytes, key: bytes) -> None:
+    def _library_step(self, step: str, key: bytes) -> None:
         self._step = None
-        if self.guesser:  # its scripts write the key in ways that are not followed here
-            self.guesser.set_ttl(key, None)
-        if step == b"acquire":
-            if self.guesser and self.guesser.take_read(key):
-                self._episodes.miss(key)
-            self._episodes.claim(key)
-        elif step == b"refresh":
-            self._episodes.close(key)
-        elif step in (b"commit", b"overwrite"):
-            if self.guesser and step == b"overwrite":
-                self.guesser.write(key, None)
+        if self.estimator:  # its scripts write the key in ways that are not followed here
+            self.estimator.set_ttl(key, None)
+        if step == Step.ACQUIRE:
+            if self.estimator and self.estimator.take_read(key):
+                self._tracker.miss(key)
+            self._tracker.claim(key)
+        elif step == Step.REFRESH:
+            self._tracker.close(key)
+        elif step in (Step.COMMIT, Step.OVERWRITE):
+            if self.estimator and step == Step.OVERWRITE:
+                self.estimator.write(key, None)
             self._tally.writes[key] += 1
-            self._episodes.write(key, whole=True, explained=True)
+            self._tracker.write(key, whole=True, explained=True)

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, fields, replace
 
 from cachectl.config import DeclaredFamily
+from cachectl.keynames.kinds import Family, Role
+from cachectl.keynames.shapes import MAX_NAME_BYTES
 from cachectl.keyspace.classify import by_usage
 from cachectl.keyspace.families import FamilyIndex
-from cachectl.keyspace.kinds import Family, Role
-from cachectl.keyspace.shapes import MAX_NAME_BYTES
 from cachectl.traffic.result import FamilyTraffic, Signs
 
 _FLUSH_KEYS = 30_000

@@ -5,7 +5,7 @@ import numpy as np
 from cachectl.audit.snapshot import NodeSnapshot, Snapshot
 from cachectl.config import DeclaredFamily
 from cachectl.keyspace.tally import Probed, Tally
-from cachectl.servers.address import Endpoint, parse_url
+from cachectl.protocol.address import Endpoint, parse_url
 from cachectl.servers.info import Info
 from cachectl.servers.pasteable import Pasteable
 

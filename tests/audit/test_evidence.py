@@ -172,7 +172,8 @@ def test_hashes_whose_fields_expire(server, report, tmp_path):
     for name in [*numbered("geo:%d", 50), *numbered("half:%d", 50)]:
         client.hset(name, mapping={"a": 1, "b": 2})
         if expiring := version(client) >= (7, 4) or "valkey_version" in client.info():
-            client.hexpire(name, 86_400, *"ab"[: 1 + name.startswith("geo")])
+            fields = "ab"[: 1 + name.startswith("geo")]
+            client.execute_command("HEXPIRE", name, 86_400, "FIELDS", len(fields), *fields)
     lasting = {"half:*", *["geo:*"] * (not expiring)}
     assert set(by_rule(report(server))["missing-ttl"]["families"]) == lasting
     done = report(server, "rejitter", "*", "--set-missing", "1h", "--include-unknown", "-y")

@@ -8,8 +8,8 @@ import time
 
 import pytest
 
+from cachectl.demo import faults
 from cachectl.keyspace.probe import Prober
-from cachectl.sandbox import shop
 from cachectl.sandbox.binaries import redis_program
 from cachectl.sandbox.processes import wait_until
 from cachectl.sandbox.proxy import FaultProxy
@@ -48,8 +48,8 @@ def as_user(server, *rules):
 
 
 def test_the_shops_planted_faults_are_found(sandbox, audit, cachectl):
-    server = sandbox.redis(*shop.SETTINGS)
-    shop.fill(server.client())
+    server = sandbox.redis(*faults.SETTINGS)
+    faults.fill(server.client())
     report = audit(server, "--fail-on", "critical", code=1)
     assert report["schema"] == 1
     assert found(report) >= {
@@ -60,12 +60,12 @@ def test_the_shops_planted_faults_are_found(sandbox, audit, cachectl):
         ("missing-ttl", "search:*"),
         ("big-key", "page:sitemap"),
     }
-    assert report["findings"][0]["evidence"]["keys"] == shop.PRODUCTS
+    assert report["findings"][0]["evidence"]["keys"] == faults.PRODUCTS
     assert len(families(report)) == 9
     products = families(report)["product:*"]
     assert products["ttl_seconds"]["p50"] == pytest.approx(3600, abs=60)
     assert products["bytes"] == pytest.approx(
-        shop.PRODUCTS * server.client().memory_usage("product:30000"), rel=0.05
+        faults.PRODUCTS * server.client().memory_usage("product:30000"), rel=0.05
     )
     lines = cachectl("audit", "-u", server.url, "--max-load", 100).out.splitlines()
     assert "critical" in lines[1]

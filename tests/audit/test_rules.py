@@ -8,7 +8,7 @@ from cachectl.audit.judge import judge
 from cachectl.audit.rule import all_rules
 from cachectl.audit.snapshot import Client, SlowCall
 from cachectl.config import Config, Waiver
-from cachectl.servers.address import Endpoint
+from cachectl.protocol.address import Endpoint
 from cachectl.servers.info import Info
 from tests.audit.snapshots import MIB, keys, node, snapshot
 

@@ -4,6 +4,7 @@ import os
 import shlex
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -56,10 +57,11 @@ CACHE = [
 
 def write(client, names, type_, expiring, size, ttl_s):
     pipe = client.pipeline(transaction=False)
+    now_ms = int(time.time()) * 1000 + 500  # mid-second, so that no cliff straddles two
     for place, name in enumerate(names):
         WRITERS[type_](pipe, name, size)
         if place < expiring * len(names):
-            pipe.expire(name, ttl_s())
+            pipe.pexpireat(name, now_ms + ttl_s() * 1000)
     pipe.execute()
 
 

@@ -10,9 +10,9 @@ from psycopg import sql
 
 from cachectl.bloom import build
 from cachectl.bloom.health import health_of
-from cachectl.bloom.layout import FilterKeys
 from cachectl.bloom.store import FilterStore
-from cachectl.servers.address import parse_url
+from cachectl.protocol.address import parse_url
+from cachectl.protocol.filters.layout import FilterKeys
 from cachectl.servers.topology import connect
 from tests.support import ROOT
 

@@ -8,8 +8,8 @@ from cachectl.bloom import draft
 from cachectl.bloom.answers import lines_of
 from cachectl.bloom.draft import put_values
 from cachectl.bloom.health import list_filters
-from cachectl.bloom.layout import FilterKeys
 from cachectl.bloom.store import FilterStore
+from cachectl.protocol.filters.layout import FilterKeys
 from cachectl.sandbox.processes import free_port, wait_until
 from cachectl.sandbox.proxy import FaultProxy
 from tests.bloom.support import DRAFT, KEY, STRANGER, after_the_scan, granted, limited_url

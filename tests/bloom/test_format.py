@@ -11,13 +11,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cachectl.bloom import layout
 from cachectl.bloom.answers import lines_of
 from cachectl.bloom.bitmap import Bitmap
-from cachectl.bloom.hashing import positions
-from cachectl.bloom.layout import Filter, Origin
-from cachectl.bloom.sizing import Scheme, Shape, shape_for
-from cachectl.bloom.values import spell
+from cachectl.bloom.sizing import shape_for
+from cachectl.keynames.ids import spell
+from cachectl.protocol.filters import layout
+from cachectl.protocol.filters.hashing import Scheme, Shape, positions
+from cachectl.protocol.filters.layout import Filter, Origin
 from tests.bloom.support import KEY, STRANGER, blocks
 
 

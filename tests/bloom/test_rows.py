@@ -6,7 +6,7 @@ import uuid
 import pytest
 
 from cachectl.bloom import scan, source
-from cachectl.bloom.values import spell
+from cachectl.keynames.ids import spell
 from cachectl.report.progress import ProgressLine
 from cachectl.sandbox.processes import wait_until
 from cachectl.servers import postgres as connections

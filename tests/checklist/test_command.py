@@ -8,8 +8,9 @@ import pytest
 
 from cachectl.checklist.gate import all_gates
 from cachectl.checklist.names import GATE_IDS
-from cachectl.cli.config_file import load_config
+from cachectl.cli.invocation import VOCABULARY
 from cachectl.client import Cache, EncodeError
+from cachectl.config.file import load_config
 from cachectl.sandbox.processes import free_port, wait_until
 from tests.support import fill, finish, numbered, spawn
 from tests.traffic.load import CacheAside, Load
@@ -197,7 +198,7 @@ def test_init_writes_a_config_that_loads_and_never_overwrites(server, cachectl, 
     assert cachectl("init", "-u", server.url).code == 0
     path = tmp_path / "cachectl.toml"
     text = path.read_text()
-    assert load_config(None).families == ()
+    assert load_config(None, VOCABULARY).families == ()
     assert (cachectl("init", "-u", server.url).code, path.read_text()) == (2, text)
     settings = (
         "[",
@@ -218,7 +219,7 @@ def test_init_writes_a_config_that_loads_and_never_overwrites(server, cachectl, 
     families = cachectl("audit", "-u", server.url, "--format", "json").json["keyspace"]["families"]
     assert [family["keys"] for family in families] == [1] * 5
     assert {family["pattern"] for family in families} == {
-        f.pattern for f in load_config(None).families
+        f.pattern for f in load_config(None, VOCABULARY).families
     }
 
 

@@ -11,14 +11,14 @@ from types import SimpleNamespace
 import psycopg
 import pytest
 
-from cachectl import example
+from cachectl import demo
 from cachectl.checklist.names import GATE_IDS
 from cachectl.sandbox import Sandbox
 from cachectl.sandbox.processes import free_port, wait_until
 from tests.support import fill, finish, numbered, spawn
 
-FOLDER = Path(example.__file__).parent
-SHOP = "cachectl.example.shop"
+FOLDER = Path(demo.__file__).parent
+SHOP = "cachectl.demo.shop"
 pytestmark = pytest.mark.xdist_group("example")
 
 

@@ -7,7 +7,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 
 from cachectl.client import AsyncCache
-from cachectl.client.entry import parse
+from cachectl.protocol.entries import parse
 
 PATIENCE_S = 60
 # So that a busy machine is not taken for an outage.
@@ -136,7 +136,7 @@ def stored(client, key):
 
 def lease_of(client, key):
     entry = stored(client, key)
-    return entry and entry.lease
+    return entry and entry.lock
 
 
 def calls(client, command):

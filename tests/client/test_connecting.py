@@ -1,4 +1,4 @@
-"""Every way to name a server."""
+"""Connecting as an application's own client does. tests/protocol has every kind of URL."""
 
 import pytest
 import redis
@@ -22,20 +22,15 @@ def assert_caches(cache):
     assert cache.stats().total.redis_errors == 0
 
 
-def test_a_unix_socket_and_another_database(open_cache, shared_server):
-    assert_caches(open_cache(f"unix://{shared_server.socket_path}?db=3"))
-    with shared_server.client(db=3) as client:
-        assert client.exists("a")
-        assert client.pubsub_channels("*:3") == [b"cachectl:bus:3"]
+def test_the_bus_of_another_database(open_cache, shared_server):
+    assert_caches(open_cache(shared_server.url[:-1] + "3"))
+    assert shared_server.client().pubsub_channels("*:3") == [b"cachectl:bus:3"]
 
 
-def test_tls_with_a_private_authority(open_cache, api, shared_sandbox):
+def test_a_tls_client(open_cache, api, shared_sandbox):
     server, ca = shared_sandbox.redis(tls=True, password="pw"), shared_sandbox.certificates.ca
-    assert_caches(open_cache(f"{server.url}?ssl_ca_certs={ca}"))
     options = {"ssl": True, "ssl_ca_certs": str(ca), "password": "pw", "db": 1}
-    assert_caches(open_cache(api.Redis(host="127.0.0.1", port=server.port, **options)))
-    distrustful = open_cache(server.url)
-    assert distrustful.get_or_load("a", lambda: "loaded", 300) == "loaded"
+    assert_caches(open_cache(api.Redis(host="localhost", port=server.port, **options)))
 
 
 def test_a_client_lends_its_address_but_not_its_habits(open_cache, api, shared_server, proxy):

@@ -7,7 +7,7 @@ import fakeredis
 import pytest
 import redis
 
-from cachectl.client.entry import AWAITED
+from cachectl.protocol.entries import AWAITED
 from cachectl.sandbox.processes import wait_until
 from tests.client.support import Address, Origin, User, lease_of, never, start
 

@@ -6,9 +6,10 @@ from pathlib import Path
 
 import psycopg
 
-from cachectl.client import Settings, bus
-from cachectl.client.entry import VALUE, pack
+from cachectl.client import Settings
 from cachectl.client.telemetry import COUNTERS, LATENCIES
+from cachectl.protocol import bus
+from cachectl.protocol.entries import VALUE, pack
 from cachectl.sandbox.processes import wait_until
 from tests.client.support import never
 

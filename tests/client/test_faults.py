@@ -126,7 +126,7 @@ def test_missing_grants_and_passwords_are_logged_without_secrets(open_sync, serv
     locked_out = open_sync(server.url.replace("//", "//app:hunter3@"))
     assert locked_out.get_or_load("user:7", lambda: 1, 300) == 1
     assert "NOPERM" in caplog.text
-    assert "invalid username-password" in caplog.text
+    assert "rejected the user name or password" in caplog.text
     assert "hunter" not in caplog.text
     assert "opensesame" not in caplog.text
 

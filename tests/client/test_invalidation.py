@@ -2,11 +2,12 @@
 
 import pytest
 
-from cachectl.client import InvalidationFailed, Settings, bus
-from cachectl.client.entry import FREE, VALUE, Entry
+from cachectl.client import InvalidationFailed, Settings
 from cachectl.client.local import LocalState
 from cachectl.client.runtime import Threads
-from cachectl.client.telemetry import Family
+from cachectl.client.telemetry import FamilyCounters
+from cachectl.protocol import bus
+from cachectl.protocol.entries import FREE, VALUE, Entry
 from cachectl.sandbox.processes import wait_until
 from tests.client.support import Origin, calls, never
 
@@ -154,7 +155,7 @@ def test_no_failed_eviction_goes_unmentioned(open_sync, proxy, caplog):
 )
 def test_a_reply_that_an_eviction_overtook_is_not_kept(meanwhile, kept):
     local = LocalState(Settings(bus=False), Threads())
-    flight, _ = local.board("k", Family("*"), now=0, give_up_at=1)
+    flight, _ = local.board("k", FamilyCounters("*"), now=0, give_up_at=1)
     meanwhile(local)
     local.land(flight, Entry(VALUE, FREE, 0, b"", b"1", fresh_s=300), true_at=0, keep=True)
     assert list(local.copies) == kept

@@ -8,8 +8,8 @@ import time
 import pytest
 
 from cachectl.client import CacheUsageError, LoadFailed, LoadTimeout, RecursiveLoad
-from cachectl.client.entry import AWAITED, FAILED, FREE, LOADING, VALUE, pack
 from cachectl.client.runtime import run_blocking
+from cachectl.protocol.entries import AWAITED, FAILED, FREE, LOADING, VALUE, pack
 from cachectl.sandbox.processes import wait_until
 from tests.client.support import PATIENCE_S, Origin, calls, lease_of, never, start, stored
 

@@ -7,7 +7,7 @@ import textwrap
 
 import pytest
 
-from cachectl.client.entry import AWAITED
+from cachectl.protocol.entries import AWAITED
 from cachectl.sandbox.processes import wait_until
 from tests.client.support import PATIENCE_S, Origin, lease_of, start
 

@@ -3,8 +3,9 @@
 import pytest
 from prometheus_client import CollectorRegistry
 
-from cachectl.client.published import INDEX_KEY, parse_report
+from cachectl.client.published import parse_report
 from cachectl.client.telemetry import MAX_FAMILIES, Telemetry
+from cachectl.protocol.names import CLIENTS_KEY
 from cachectl.sandbox.processes import wait_until
 from tests.client.support import Origin, never
 
@@ -63,8 +64,8 @@ def test_a_process_publishes_an_expiring_report_until_it_closes(open_cache, admi
     seen = {}
 
     def published():
-        for key in admin.zrange(INDEX_KEY, 0, -1):
-            seen.update(raw=admin.get(key), lives=(admin.pttl(key), admin.pttl(INDEX_KEY)))
+        for key in admin.zrange(CLIENTS_KEY, 0, -1):
+            seen.update(raw=admin.get(key), lives=(admin.pttl(key), admin.pttl(CLIENTS_KEY)))
         return seen.get("raw") and parse_report(seen["raw"]).stats.total.hits == 1
 
     wait_until(published, "a report")

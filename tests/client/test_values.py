@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from cachectl.client import Cache, CacheUsageError, EncodeError, JsonCodec
 from cachectl.client.codec import Values
-from cachectl.client.entry import FREE, NOT_FOUND, PREFIX, VALUE, Entry, pack, parse
+from cachectl.protocol.entries import FREE, NOT_FOUND, PREFIX, VALUE, Entry, pack, parse
 from tests.client.support import Address, never
 
 json_values = st.recursive(
@@ -96,7 +96,7 @@ def test_the_codec_is_pluggable(open_sync, admin):
     assert admin.get("k")[30:] == b"\xc4\x01\x00"
     with cache.clone(local_ttl=0) as copy:
         assert copy.get_or_load("k", never, 300) == b"\x00"
-        assert copy.settings == cache.settings.changed(local_ttl=0)
+        assert copy.settings == cache.settings.changed({"local_ttl": 0})
 
 
 @pytest.mark.parametrize("ttl", [0, -1, math.nan, math.inf, None, "300", datetime.timedelta()])

@@ -1,8 +1,10 @@
 """A follower that takes a step only when a test says so, and one in a process of its own."""
 
 from cachectl.bloom.draft import Publishing
-from cachectl.follow.follower import Follower, Options
-from cachectl.follow.metrics import Metrics
+from cachectl.follow.applier import Applier, FollowOptions
+from cachectl.follow.follower import Follower
+from cachectl.follow.metrics import FollowerMetrics
+from cachectl.follow.outbox import Outbox
 from cachectl.follow.rebuilds import Rebuilder
 from cachectl.sandbox.processes import wait_until
 from cachectl.servers.postgres import open_connection
@@ -44,8 +46,10 @@ class Stepped:
         shop = self.shop
         db, deployment = open_connection(shop.dsn), shop.enter_context(shop.connect())
         shop.callback(db.close)
-        options = Options(poll_s=0.01, lease_s=600, max_load=1)
-        self.inner = Follower(self.name, db, deployment, options, self.requests, Metrics())
+        options = FollowOptions(poll_s=0.01, lease_s=600, max_load=1)
+        metrics = FollowerMetrics()
+        self.applier = Applier(db, deployment, options, self.requests, metrics)
+        self.inner = Follower(self.name, db, Outbox(db), self.applier, options.lease_s, metrics)
 
     def check(self):
         """Read the catalog, and finish the outbox and sweeps. Returns its reasons to rebuild."""
@@ -55,14 +59,14 @@ class Stepped:
         self.inner._check_at = 0
         while self.inner.poll():
             pass
-        while self.inner.sweep():
+        while self.applier.sweep():
             pass
         return [because for _, _, because in self.requests]
 
     def settle(self):
         reasons = self.check()
         for table, kept, _ in list(self.requests):
-            Rebuilder(self.shop.dsn, self.shop.connect, Publishing(1), Metrics())._build(
+            Rebuilder(self.shop.dsn, self.shop.connect, Publishing(1), FollowerMetrics())._build(
                 table, kept
             )
         assert self.check() == []

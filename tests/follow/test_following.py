@@ -3,7 +3,7 @@
 import pytest
 
 from cachectl.client import BloomGuard, Cache
-from cachectl.follow import follower as following
+from cachectl.follow import outbox
 from cachectl.follow.evictor import Evictor
 from cachectl.follow.status import read_status
 from cachectl.sandbox.processes import wait_until
@@ -45,7 +45,7 @@ def test_old_and_new_keys_go_after_the_commit(shop, follower):
 
 
 def test_a_late_commit_of_an_early_id_is_delivered(shop, follower, monkeypatch):
-    monkeypatch.setattr(following, "BATCH", 2)
+    monkeypatch.setattr(outbox, "BATCH", 2)
     install(shop)
     follower.settle()
     slow = shop.session(autocommit=False)
@@ -125,7 +125,7 @@ def test_truncate_evicts_the_templates_keys_and_no_others(shop, follower):
 
 
 def test_no_lease_before_the_triggers_or_while_behind(shop, follower, monkeypatch):
-    monkeypatch.setattr(following, "BATCH", 10)
+    monkeypatch.setattr(outbox, "BATCH", 10)
     shop.build()
     shop.sql("INSERT INTO users VALUES (500)")
     install(shop)

@@ -46,7 +46,7 @@ def test_it_builds_serves_metrics_reconnects_and_stops(shop):
         metrics = opener.open(f"http://127.0.0.1:{port}/metrics").read().decode()
         for line in ("leader 1.0", "rebuilds_total 1.0", 'lease_seconds{filter="users"}'):
             assert f"cachectl_follow_{line}" in metrics
-        assert "cannot serve metrics" in shop.run("follow", "run", "--metrics", port).err
+        assert "cannot listen on" in shop.run("follow", "run", "--metrics", port).err
         process.terminate()
         log = process.stderr.read()
     assert (process.wait(), log.endswith("<6>Stopped\n")) == (0, True)

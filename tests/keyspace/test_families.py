@@ -5,10 +5,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cachectl.config import DeclaredFamily
-from cachectl.keyspace import globs
+from cachectl.keynames import globs
+from cachectl.keynames.masking import mask
+from cachectl.keynames.shapes import pattern_of
 from cachectl.keyspace.families import MAX_FAMILIES, FamilyIndex, group_names
-from cachectl.keyspace.masking import mask
-from cachectl.keyspace.shapes import pattern_of
 from tests.keyspace.keyspaces import STYLES, Names, make_keys
 
 

@@ -6,11 +6,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cachectl.config import DeclaredFamily
+from cachectl.keynames.frameworks import convention_of, conventions
+from cachectl.keynames.masking import mask
+from cachectl.keynames.shapes import canonical, shape_of, squeeze
 from cachectl.keyspace.classify import Usage, classified
 from cachectl.keyspace.examples import Examples
-from cachectl.keyspace.frameworks import convention_of, conventions
-from cachectl.keyspace.masking import mask
-from cachectl.keyspace.shapes import canonical, shape_of, squeeze
 from cachectl.keyspace.tally import Probed, Tally
 from tests.keyspace.keyspaces import BASE64, Names
 

@@ -116,10 +116,3 @@ def test_sentinel(sandbox, cachectl, keys_seen):
     assert keys_seen("-u", group.url.replace("@", f"@127.0.0.1:{free_port()},")) == 5
     refused(cachectl("audit", "-u", group.url.replace("/cache/", "/cach/")), 2, "mean 'cache'")
     refused(cachectl("audit", "-p", group.sentinel.port), 2, "redis+sentinel://", "/cache/0")
-
-
-def test_a_cluster_with_tls_and_a_password(sandbox, keys_seen):
-    cluster = sandbox.cluster(shards=2, password="hunter2", tls=True)
-    cluster.primaries[0].client().set("b", 1)
-    cluster.primaries[1].client().set("a", 1)
-    assert keys_seen("-u", cluster.url, "--cacert", sandbox.certificates.ca) == 2

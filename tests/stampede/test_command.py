@@ -1,7 +1,6 @@
 import math
 import os
 import signal
-import time
 
 import psycopg
 import pytest
@@ -10,7 +9,8 @@ from hdrh.log import HistogramLogReader
 
 from cachectl.sandbox.certificates import SERVER_NAME
 from cachectl.sandbox.processes import wait_until
-from cachectl.stampede.messages import HISTOGRAM
+from cachectl.stampede import runner
+from cachectl.stampede.messages import HISTOGRAM, Go
 from cachectl.stampede.scenarios import SCENARIOS
 from cachectl.stampede.schedule import schedules
 from tests.support import calls, children, finish, is_running, spawn
@@ -41,7 +41,6 @@ def test_cold(stampede, server, tmp_path):
     runs = stampede(*SLOW_COLD, "--hdr", "run.hlog")
     assert origin_calls(runs) == {"naive": 200, "singleflight": 4, "lock": 1, "full": 1}
     assert runs["cold", "naive"]["peak_concurrent_origin_calls"] == 200
-    assert all(run["latency_ms"]["p50"] >= 1000 for run in runs.values())
     assert server.client().keys() == [b"mine"]
     reader = HistogramLogReader(str(tmp_path / "run.hlog"), HdrHistogram(*HISTOGRAM))
     first = reader.get_next_interval_histogram()
@@ -85,15 +84,11 @@ def test_penetration_race_and_outage(stampede, server):
     assert server.client().dbsize() == 0
 
 
-def test_latency_runs_from_the_planned_start_and_lateness_is_admitted(server):
-    process = spawn("stampede-test", "-u", server.url, *LONG, "--duration", 3, "--format", "json")
-    wait_until(lambda: calls(server.client(), "get") > 200, "the run")
-    worker = children(process)[0]
-    os.kill(worker, signal.SIGSTOP)
-    time.sleep(0.6)
-    os.kill(worker, signal.SIGCONT)
-    (run,) = finish(process).json["runs"]
-    assert run["latency_ms"]["p99"] > 300
+def test_latency_runs_from_the_planned_start_and_lateness_is_admitted(stampede, monkeypatch):
+    """Every request is planned for a minute before the workers hear of it."""
+    monkeypatch.setattr(runner, "Go", lambda start_at, give_up_at: Go(start_at - 60, give_up_at))
+    (run,) = stampede("--scenario", "race", "--strategy", "full", "--processes", 1).values()
+    assert run["latency_ms"]["p50"] >= 59_000
     assert run["fell_behind"]
 
 

@@ -9,7 +9,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from cachectl.client import Cache
 from cachectl.sandbox.processes import wait_until
-from cachectl.traffic import guesser
+from cachectl.traffic import miss_estimator
 from tests.support import by_pattern, calls, cluster_client, fill, finish, numbered, spawn, version
 from tests.traffic.load import CacheAside, Load
 
@@ -69,7 +69,7 @@ def test_rates_match_the_generators_own_count(sandbox, hitrate, options, method,
 
 
 def test_an_estimate_from_a_sample_of_probes(server, hitrate, monkeypatch):
-    monkeypatch.setattr(guesser, "PROBES_A_TURN", 100)
+    monkeypatch.setattr(miss_estimator, "PROBES_A_TURN", 100)
     client, turns = server.client(), itertools.count()
     fill(client, numbered("a:%d", 5000))
 

@@ -173,6 +173,6 @@ def test_memory_is_bounded_and_the_hottest_key_is_still_found():
     for start in range(0, 250_000, 1000):
         cold = (template.replace(b"k:0000000", b"k:%07d" % n) for n in range(start, start + 1000))
         stream.feed(b"".join(cold) + line("GET", "k:7"))
-    assert len(stream._episodes._open) + len(tally.reads) < 135_000
+    assert len(stream._tracker._open) + len(tally.reads) < 135_000
     (family,) = tally.families(1)
     assert (family.reads, family.hottest[0]) == (250_250, (b"k:7", 250))

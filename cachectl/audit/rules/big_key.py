@@ -2,8 +2,8 @@ from cachectl import units
 from cachectl.audit import phrases
 from cachectl.audit.rule import Finding, Limits, Rule, Threshold, Verdicts
 from cachectl.audit.snapshot import Snapshot
-from cachectl.keyspace.kinds import Family
-from cachectl.keyspace.masking import mask
+from cachectl.keynames.kinds import Family
+from cachectl.keynames.masking import mask
 from cachectl.keyspace.summary import Key
 from cachectl.text import escape
 from cachectl.units import format_size

@@ -1,7 +1,7 @@
 from cachectl.audit import eviction, fixes, phrases
 from cachectl.audit.rule import Cause, Finding, Limits, Rule, Severity, Verdicts
 from cachectl.audit.snapshot import NodeSnapshot, Resident, Snapshot
-from cachectl.keyspace.kinds import Role
+from cachectl.keynames.kinds import Role
 from cachectl.servers.policies import Reach
 
 _LOSSES: dict[Role, tuple[Severity, str]] = {

@@ -6,7 +6,7 @@ from cachectl.audit import fixes, phrases
 from cachectl.audit.rule import Finding, Limits, Rule, Threshold, Verdicts
 from cachectl.audit.snapshot import Snapshot
 from cachectl.keyspace.forecast import Cliff
-from cachectl.keyspace.summary import FamilyStats
+from cachectl.keyspace.summary import FamilySummary
 from cachectl.units import format_duration, plural
 
 
@@ -34,7 +34,7 @@ def check(snapshot: Snapshot, limits: Limits) -> Verdicts:
 
 
 def _finding(
-    stats: FamilyStats, cliffs: list[Cliff], snapshot: Snapshot, limits: Limits
+    stats: FamilySummary, cliffs: list[Cliff], snapshot: Snapshot, limits: Limits
 ) -> Finding:
     keyspace = snapshot.keyspace
     worst = max(cliffs, key=lambda cliff: cliff.peak_per_s)

@@ -1,8 +1,8 @@
 from cachectl.audit import fixes, phrases
 from cachectl.audit.rule import Finding, Limits, Rule, Verdicts
 from cachectl.audit.snapshot import Snapshot
-from cachectl.keyspace.kinds import Role
-from cachectl.keyspace.masking import mask
+from cachectl.keynames.kinds import Role
+from cachectl.keynames.masking import mask
 
 
 def check(snapshot: Snapshot, limits: Limits) -> Verdicts:

@@ -4,8 +4,8 @@ from cachectl import units
 from cachectl.audit import fixes, phrases
 from cachectl.audit.rule import Cause, Finding, Limits, Rule, Threshold, Unchecked, Verdicts
 from cachectl.audit.snapshot import Snapshot
-from cachectl.keyspace.kinds import Role
-from cachectl.keyspace.summary import FamilyStats
+from cachectl.keynames.kinds import Role
+from cachectl.keyspace.summary import FamilySummary
 from cachectl.units import format_duration, format_size, plural
 
 _ASK = (
@@ -31,7 +31,7 @@ def check(snapshot: Snapshot, limits: Limits) -> Verdicts:
         yield from phrases.unseen_without_ttl(snapshot)
 
 
-def _finding(stats: FamilyStats, snapshot: Snapshot, limits: Limits) -> Finding:
+def _finding(stats: FamilySummary, snapshot: Snapshot, limits: Limits) -> Finding:
     keyspace, family, size = snapshot.keyspace, stats.family, stats.bytes_without_ttl
     matters = stats.without_ttl >= limits["keys"] or (size or 0) >= limits["bytes"]
     ttl = format_duration(max(round(stats.ttl_s.max / 60), 1) * 60) if stats.ttl_s else "1h"

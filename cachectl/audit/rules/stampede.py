@@ -26,7 +26,7 @@ RULE = Rule(
     what="Several callers load the same key after it goes missing. Needs --observe.",
     why="When a hot key expires, every reader that arrives before the first fill queries the "
     "database. The slower the database gets, the more of them there are.",
-    fix="Share one load within each process, take a lease across processes, and refresh hot keys "
+    fix="Share one load within each process, take a lock across processes, and refresh hot keys "
     "shortly before they expire.",
     check=check,
     parts=("signs",),

@@ -1,7 +1,7 @@
 from cachectl.audit import fixes, phrases
 from cachectl.audit.rule import Finding, Limits, Rule, Verdicts
 from cachectl.audit.snapshot import Snapshot
-from cachectl.keyspace.kinds import Role
+from cachectl.keynames.kinds import Role
 
 # A denylist is not here: an entry that lasts is safe, and one that ends too soon is not.
 _HARM = {

@@ -1,7 +1,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
-from cachectl.checklist.evidence import Evidence, Verdict
+from cachectl.checklist.evidence import Evidence, Source, Verdict
 from cachectl.checklist.gate import Gate
 from cachectl.units import plural
 
@@ -32,7 +32,19 @@ def _own_errors(evidence: Evidence) -> Iterator[Verdict]:
                 yield Verdict("fail", "clients", reason, advice)
 
 
+def _setup_faults(evidence: Evidence) -> Iterator[Verdict]:
+    running = dict.fromkeys(report.stats.setup_fault for report in evidence.snapshot.reports)
+    exported = "its metrics say so, and its log says why" * evidence.exported_setup_fault
+    faults: list[tuple[Source, str | None]] = [("clients", fault) for fault in running]
+    faults += [("app", evidence.app_setup_fault), ("exporter", exported)]
+    for source, fault in faults:
+        if fault:
+            reason = f"The application's cache is set up wrongly: {fault.rstrip('.')}."
+            yield Verdict("fail", source, reason, "Mend that, and call cache.check() at start-up.")
+
+
 def judge(evidence: Evidence) -> Iterator[Verdict]:
+    yield from _setup_faults(evidence)
     yield from _own_errors(evidence)
     if outage := evidence.probes.get("outage"):
         lost = outage.errors.total() + outage.unfinished

@@ -2,7 +2,7 @@ from collections.abc import Iterator
 
 from cachectl.checklist.evidence import Evidence, Verdict
 from cachectl.checklist.gate import Gate
-from cachectl.keyspace.kinds import Role
+from cachectl.keynames.kinds import Role
 from cachectl.units import plural
 
 

@@ -4,7 +4,8 @@ from typing import TYPE_CHECKING
 import click
 
 from cachectl.cli import options
-from cachectl.cli.command import Command, Exit
+from cachectl.cli.command import Command
+from cachectl.errors import Exit
 from cachectl.report.formats import FORMATS
 
 if TYPE_CHECKING:
@@ -63,8 +64,8 @@ def command(
     from cachectl.audit.document import audit_document
     from cachectl.audit.judge import judge
     from cachectl.audit.suite import audit_suite
+    from cachectl.cli.collect import take_snapshot
     from cachectl.cli.invocation import Invocation
-    from cachectl.cli.surveying import take_snapshot
     from cachectl.errors import CannotFinish
 
     run = Invocation()

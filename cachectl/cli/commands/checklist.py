@@ -2,8 +2,9 @@ import click
 
 from cachectl.checklist.names import GATE_IDS
 from cachectl.cli import options
-from cachectl.cli.command import Command, Exit
+from cachectl.cli.command import Command
 from cachectl.cli.postgres_options import dsn_of, postgres_options
+from cachectl.errors import Exit
 from cachectl.report.formats import FORMATS
 
 
@@ -48,8 +49,8 @@ def command(
     from cachectl.checklist import document, gather
     from cachectl.checklist.evidence import Evidence
     from cachectl.checklist.gate import all_gates, check
+    from cachectl.cli.collect import take_whole_snapshot
     from cachectl.cli.invocation import Invocation
-    from cachectl.cli.surveying import take_whole_snapshot
     from cachectl.keyspace.survey import DEFAULT_SAMPLE
     from cachectl.report.progress import ProgressLine
 
@@ -63,7 +64,9 @@ def command(
         if wants_postgres and "outbox-invalidation" in (only or GATE_IDS):
             evidence = gather.with_follower(evidence, deployment, dsn)
         if config.metrics_url:
-            evidence = gather.with_exporter(evidence, config.metrics_url, run.option("timeout"))
+            evidence = gather.with_exporter(
+                evidence, config.metrics_url, deployment.nodes[0].timeout_s
+            )
         if app:
             with ProgressLine("Probing", "probes") as progress:
                 evidence = gather.with_probes(evidence, deployment, app, all_gates(only), progress)

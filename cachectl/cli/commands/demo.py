@@ -22,6 +22,6 @@ def command(keep: bool, pause: bool) -> None:
     It uses no server of yours, and leaves nothing running. A server that is not installed is
     downloaded from conda-forge into your cache folder.
     """
-    from cachectl.cli.tour import run_tour
+    from cachectl.demo.tour import run_tour
 
     run_tour(keep=keep, pause=pause and sys.stdin.isatty())

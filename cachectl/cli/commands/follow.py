@@ -4,16 +4,16 @@ from typing import TYPE_CHECKING
 import click
 
 from cachectl.cli import options
-from cachectl.cli.command import Exit, Group
+from cachectl.cli.command import Group
 from cachectl.cli.options import F
 from cachectl.cli.postgres_options import both_servers, dsn_of
-from cachectl.errors import CachectlError, UsageError
+from cachectl.errors import CachectlError, Exit, UsageError
 
 if TYPE_CHECKING:
-    from cachectl.bloom.layout import Filter
     from cachectl.cli.invocation import Invocation
-    from cachectl.follow.install import Plan
-    from cachectl.follow.setup import KeptFilter, Setup
+    from cachectl.follow.install import InstallPlan
+    from cachectl.follow.state import Installation, KeptFilter
+    from cachectl.protocol.filters.layout import Filter
 
 _INSTALL = "cachectl follow install --table users --bloom users --evict 'user:{id}'"
 
@@ -90,13 +90,15 @@ def install(
     It shows its SQL and asks. Running it again adds to what is followed, and repairs the triggers.
     """
     from cachectl.cli.invocation import Invocation
-    from cachectl.follow import document, setup
-    from cachectl.follow.install import Request, install_script, make_plan
+    from cachectl.follow import document, state
+    from cachectl.follow.install import InstallRequest, install_script, make_plan
     from cachectl.servers import postgres
 
     run = Invocation()
     with postgres.connect(dsn_of(run)) as db:
-        plan = make_plan(db, Request(table, blooms, evict, replace), lambda name: _built(run, name))
+        plan = make_plan(
+            db, InstallRequest(table, blooms, evict, replace), lambda name: _built(run, name)
+        )
         script = install_script(plan, lock_timeout)
         warnings = [] if only_sql else _template_warnings(run, plan)
         data = document.followed_data(plan.after) | {"sql": script, "warnings": warnings}
@@ -105,7 +107,7 @@ def install(
             run.emit(data, lambda: shown, text=lambda: script + "\n")
         elif run.consent("Run this SQL?", data, shown):
             db.execute(script)
-            found, names = setup.read(db), {each.name for each in plan.after.filters}
+            found, names = state.read(db), {each.name for each in plan.after.filters}
             ended = [f for f in plan.before.filters if f.name not in names] if plan.before else []
             if ended and (why := _release(run, found, ended, last=False)):
                 click.echo(f"A lease was left to end by itself: {why}", err=True)
@@ -115,10 +117,10 @@ def install(
 
 
 def _to_review(run: "Invocation", script: str) -> str | None:
-    return None if run.option("yes") and not run.option("dry_run") else script
+    return None if run.options.yes and not run.options.dry_run else script
 
 
-def _template_warnings(run: "Invocation", plan: "Plan") -> list[str]:
+def _template_warnings(run: "Invocation", plan: "InstallPlan") -> list[str]:
     from cachectl.follow.live_keys import template_warnings
 
     if not plan.after.evict:
@@ -132,22 +134,22 @@ def _template_warnings(run: "Invocation", plan: "Plan") -> list[str]:
 
 def _built(run: "Invocation", name: str) -> "Filter | None":
     """A migration may be written where there is no Redis."""
-    from cachectl.bloom.layout import Filter, FilterKeys
     from cachectl.bloom.store import FilterStore
-    from cachectl.servers.link import LinkError
+    from cachectl.protocol.faults import ConnectionFault
+    from cachectl.protocol.filters.layout import Filter, FilterKeys
     from cachectl.text import printable
 
     try:
         with run.connect() as deployment:
             live = FilterStore(deployment, FilterKeys(name)).read().live
-    except LinkError as error:
+    except ConnectionFault as error:
         click.echo(printable(f"The filter '{name}' gets the primary key: {error}."), err=True)
         return None
     return live if isinstance(live, Filter) else None
 
 
 def _release(
-    run: "Invocation", found: "Setup", filters: Sequence["KeptFilter"], last: bool
+    run: "Invocation", found: "Installation", filters: Sequence["KeptFilter"], last: bool
 ) -> str | None:
     """Why Redis could not be told. That must not stop anyone from removing triggers."""
     from cachectl.follow.install import release
@@ -182,12 +184,14 @@ def _release(
     show_default=True,
     help="The promised lag: how long filters are trusted after the outbox was found empty.",
 )
-@click.option("--metrics", metavar="[HOST:]PORT", help="Serve metrics here; the host is 127.0.0.1.")
+@click.option("--metrics", type=options.LISTEN, help="Serve metrics here; the host is 127.0.0.1.")
 @click.option("--allow-eviction", is_flag=True, help="Build filters even if Redis must evict keys.")
 @options.max_load_option
 @options.shared("-y", "--yes", is_flag=True, hidden=True)
 @both_servers
-def run_service(poll: float, lease: float, metrics: str | None, allow_eviction: bool) -> Exit:
+def run_service(
+    poll: float, lease: float, metrics: tuple[str, int] | None, allow_eviction: bool
+) -> Exit:
     """Apply the outbox to Redis until SIGTERM, reconnecting to either server as needed.
 
     It builds filters that are missing, overfull or invalid. A second follower stands by.
@@ -195,19 +199,17 @@ def run_service(poll: float, lease: float, metrics: str | None, allow_eviction: 
     import signal
 
     from cachectl.cli.invocation import Invocation
-    from cachectl.follow.follower import Options
+    from cachectl.follow.applier import FollowOptions
     from cachectl.follow.service import Service, run_in_foreground
+    from cachectl.report.exporter import serve_metrics
 
     run = Invocation()
     if lease < 2 * poll:
         raise UsageError("--lease must be at least twice --poll")
-    chosen = Options(poll, lease, run.option("max_load"), allow_eviction)
+    chosen = FollowOptions(poll, lease, run.options.max_load, allow_eviction)
     service = Service(dsn_of(run), run.connect, chosen)
-    if metrics is not None:
-        host, _, port = metrics.rpartition(":")
-        if not (port.isdecimal() and 0 < int(port) < 65536):
-            raise UsageError("--metrics takes a port, or a host and a port, as in 0.0.0.0:9188")
-        service.metrics.serve(host.strip("[]") or "127.0.0.1", int(port))
+    if metrics:
+        serve_metrics(service.metrics.registry, *metrics)
     return Exit.INTERRUPTED if run_in_foreground(service) == signal.SIGINT else Exit.DONE
 
 
@@ -244,14 +246,14 @@ def status(tables: tuple[str, ...]) -> Exit:
 def uninstall(table: str, only_sql: bool, lock_timeout: float) -> Exit:
     """Remove a table's triggers and end its filters' leases. The last table takes the schema."""
     from cachectl.cli.invocation import Invocation
-    from cachectl.follow import document, setup
+    from cachectl.follow import document, state
     from cachectl.follow.install import find_followed, require_table, uninstall_script
     from cachectl.report.model import Document, Paragraph
     from cachectl.servers import postgres
 
     run = Invocation()
     with postgres.connect(dsn_of(run)) as db:
-        found = setup.find(db)
+        found = state.find(db)
         followed = find_followed(db, found, table)
         if not (found and followed):
             require_table(db, found, table)

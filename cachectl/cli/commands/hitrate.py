@@ -5,12 +5,12 @@ from typing import TYPE_CHECKING
 import click
 
 from cachectl.cli import options
-from cachectl.cli.command import Command, Exit
-from cachectl.errors import CannotFinish, UsageError
+from cachectl.cli.command import Command
+from cachectl.errors import CannotFinish, Exit, UsageError
 
 if TYPE_CHECKING:
+    from cachectl.cli.collect import Observing
     from cachectl.cli.invocation import Invocation
-    from cachectl.cli.observing import Observing
     from cachectl.traffic.measure import Wanted
 
 
@@ -62,21 +62,21 @@ def command(
 ) -> Exit:
     """Measure the hit rate of each key family, with no change to the application.
 
-    It watches commands with MONITOR, under a guard that protects the server. Exact rates also
+    It watches commands with MONITOR, under a watchdog that protects the server. Exact rates also
     need keymiss notifications, which it turns on for the time being if you agree; otherwise it
     estimates. Where MONITOR is not allowed it reads what cachectl.client publishes.
     """
+    from cachectl.cli.collect import Observing
     from cachectl.cli.invocation import Invocation
-    from cachectl.cli.observing import Observing
 
     run = Invocation()
-    if (watch or serve) and (run.format != "text" or run.option("output") or (watch and serve)):
+    if (watch or serve) and (run.format != "text" or run.options.output or (watch and serve)):
         raise UsageError("--watch and --serve go with neither each other, --format nor --output")
     if every and not serve:
         raise UsageError("--every needs --serve")
     duration = duration or (3 if watch or serve else 10)
     observing = Observing(run, duration, method)
-    if run.option("dry_run"):
+    if run.options.dry_run:
         return _show_plan(run, changing=method in ("best", "exact"))
     if serve:
         return _serve(run, observing, serve, max((every or 20 * duration) - duration, 0))
@@ -100,9 +100,9 @@ def _report(run: "Invocation", observing: "Observing", *, clear: bool) -> Exit:
     from cachectl.traffic.document import traffic_data, traffic_document
 
     def prometheus() -> str:
-        from cachectl.traffic.metrics import Metrics
+        from cachectl.traffic.metrics import HitRateMetrics
 
-        metrics = Metrics()
+        metrics = HitRateMetrics()
         metrics.add(traffic)
         return metrics.text()
 
@@ -127,9 +127,9 @@ def _serve(
 
     from cachectl.report.exporter import serve_metrics
     from cachectl.text import printable
-    from cachectl.traffic.metrics import Metrics
+    from cachectl.traffic.metrics import HitRateMetrics
 
-    metrics, worked = Metrics(), False
+    metrics, worked = HitRateMetrics(), False
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(Exit.DONE))
     click.echo(f"Serving {serve_metrics(metrics.registry, *where)}", err=True)
     while True:

@@ -10,7 +10,7 @@ from cachectl.errors import CannotFinish, UsageError
 
 if TYPE_CHECKING:
     from cachectl.audit.judge import Audit
-    from cachectl.keyspace.kinds import Kind
+    from cachectl.keynames.kinds import Kind
 
 _ANSWERS: dict[str, "Kind"] = {"c": "cache", "s": "state", "i": "index"}
 
@@ -43,9 +43,9 @@ def command(name: str) -> None:
 
     from cachectl.audit.judge import judge
     from cachectl.audit.starter import answer_lines, starter_config
-    from cachectl.cli.config_file import FILE_NAME, add_families, find_config
+    from cachectl.cli.collect import take_whole_snapshot
     from cachectl.cli.invocation import Invocation, require_writable
-    from cachectl.cli.surveying import take_whole_snapshot
+    from cachectl.config.file import FILE_NAME, add_families, find_config
     from cachectl.report.model import Document, Paragraph
     from cachectl.units import plural
 
@@ -79,7 +79,7 @@ def command(name: str) -> None:
 def _ask(audit: "Audit") -> dict[str, "Kind"]:
     from cachectl.audit import fixes
     from cachectl.audit.starter import summary
-    from cachectl.keyspace.masking import mask
+    from cachectl.keynames.masking import mask
 
     unknown = [each.stats for each in audit.snapshot.residents() if each.family.kind == "unknown"]
     doubtful = {s.pattern: s for s in (*unknown, *audit.asked) if not s.family.declared}

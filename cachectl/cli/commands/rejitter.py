@@ -1,17 +1,18 @@
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import click
 
 from cachectl import units
 from cachectl.cli import options
-from cachectl.cli.command import Command, Exit
-from cachectl.errors import CannotFinish, UsageError
+from cachectl.cli.command import Command
+from cachectl.errors import CannotFinish, Exit, UsageError
 
 if TYPE_CHECKING:
     from cachectl.cli.invocation import Invocation
     from cachectl.rejitter.apply import Result
-    from cachectl.rejitter.request import Request
+    from cachectl.rejitter.request import RejitterRequest
+    from cachectl.rejitter.spread import Direction, Spread
 
 
 @click.command(
@@ -65,40 +66,37 @@ if TYPE_CHECKING:
 @options.consent_options
 @options.output_options()
 @options.redis_options
-def command(journal: str | None, undo: str | None, max_lag: float, **asked: Any) -> Exit:
+def command(
+    patterns: tuple[str, ...],
+    window: str | None,
+    max_rate: float | None,
+    direction: "Direction",
+    excepted: tuple[str, ...],
+    include_state: bool,
+    include_unknown: bool,
+    set_missing: float | None,
+    missing_only: bool,
+    journal: str | None,
+    undo: str | None,
+    max_lag: float,
+) -> Exit:
     """Spread the deadlines of the keys that match PATTERN, so that they do not expire together.
 
     It shows its plan and asks. It leaves alone keys without a TTL, keys that are not known to be
     cache, and any key that the application rewrites meanwhile. A second run changes nothing.
     """
     from cachectl.cli.invocation import Invocation
+    from cachectl.rejitter.request import RejitterRequest
 
     run = Invocation()
-    output, kept = run.option("output"), journal or undo
+    output, kept = run.options.output, journal or undo
     if output and kept and Path(output).resolve() == Path(kept).resolve():
         raise UsageError("--output would overwrite the journal")
-    if undo is None:
-        return _rejitter(run, _request(run, **asked), journal, max_lag)
-    if journal or any(value for name, value in asked.items() if name != "direction"):
-        raise UsageError("--undo takes no pattern, window or --journal")
-    return _undo(run, Path(undo), max_lag)
-
-
-def _request(
-    run: "Invocation",
-    patterns: tuple[str, ...],
-    window: str | None,
-    max_rate: float | None,
-    direction: Any,
-    excepted: tuple[str, ...],
-    include_state: bool,
-    include_unknown: bool,
-    set_missing: float | None,
-    missing_only: bool,
-) -> "Request":
-    from cachectl.rejitter.request import Request
-    from cachectl.rejitter.spread import Spread
-
+    if undo is not None:
+        choices = (window, max_rate, excepted, include_state, include_unknown, set_missing)
+        if any((patterns, journal, missing_only, *choices)):
+            raise UsageError("--undo takes no pattern, window or --journal")
+        return _undo(run, Path(undo), max_lag)
     if not patterns:
         raise UsageError("give a pattern, or --undo FILE", "As in: cachectl rejitter 'product:*'")
     if len(patterns) > 1 or _is_file(patterns[0]):
@@ -112,6 +110,23 @@ def _request(
         raise UsageError("--missing-only needs --set-missing")
     if set_missing is not None and set_missing < 10:
         raise UsageError("--set-missing must be at least 10s")
+    request = RejitterRequest(
+        patterns[0],
+        _spread(direction, window, max_rate),
+        excepted,
+        include_state,
+        include_unknown or include_state,
+        set_missing,
+        missing_only,
+        run.config.families,
+        run.options.max_load,
+    )
+    return _rejitter(run, request, journal, max_lag)
+
+
+def _spread(direction: "Direction", window: str | None, max_rate: float | None) -> "Spread":
+    from cachectl.rejitter.spread import Spread
+
     spread = Spread(direction, max_rate=max_rate)
     if window is not None and window.strip().endswith("%"):
         spread = Spread(direction, share=units.parse_percent(window))
@@ -122,24 +137,16 @@ def _request(
         if not 1 <= seconds <= 365 * 86_400:
             raise UsageError("--window must be more than zero: from 1s to 365d")
         spread = Spread(direction, seconds=seconds)
-    return Request(
-        patterns[0],
-        spread,
-        excepted,
-        include_state,
-        include_unknown or include_state,
-        set_missing,
-        missing_only,
-        run.config.families,
-        run.option("max_load"),
-    )
+    return spread
 
 
 def _is_file(name: str) -> bool:
     return not set(name) & set("*?[") and any(entry.name == name for entry in Path().iterdir())
 
 
-def _rejitter(run: "Invocation", request: "Request", named: str | None, max_lag_s: float) -> Exit:
+def _rejitter(
+    run: "Invocation", request: "RejitterRequest", named: str | None, max_lag_s: float
+) -> Exit:
     from cachectl.rejitter import document
     from cachectl.rejitter.apply import apply
     from cachectl.rejitter.journal import Journal, default_path
@@ -151,7 +158,7 @@ def _rejitter(run: "Invocation", request: "Request", named: str | None, max_lag_
             plan = make_plan(deployment, request, progress)
         data = document.plan_data(plan)
         if not plan.matched:
-            from cachectl.cli.surveying import examine
+            from cachectl.cli.collect import examine
 
             near = document.near_patterns(request.pattern, examine(run, deployment, 10_000))
             run.emit(
@@ -185,7 +192,7 @@ def _undo(run: "Invocation", path: Path, max_lag_s: float) -> Exit:
 
     with run.connect() as deployment, Journal.open(path, deployment, create=False) as journal:
         deployment.require_writable()
-        load, clustered = run.option("max_load"), deployment.mode == "cluster"
+        load, clustered = run.options.max_load, deployment.mode == "cluster"
         nodes = [Deadlines(node, load, clustered=clustered) for node in deployment.nodes]
         for node in nodes:
             node.require("PERSIST")

@@ -53,8 +53,8 @@ def command(
 
     from cachectl.audit.eviction import HEADROOM
     from cachectl.audit.judge import judge
+    from cachectl.cli.collect import take_whole_snapshot
     from cachectl.cli.invocation import Invocation
-    from cachectl.cli.surveying import take_whole_snapshot
     from cachectl.sizing import plan as sizing
 
     run = Invocation()

@@ -2,15 +2,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 
 import click
 
 from cachectl import units
 from cachectl.cli import options
-from cachectl.cli.command import Command, Exit
+from cachectl.cli.command import Command
 from cachectl.cli.postgres_options import dsn_of, postgres_options
-from cachectl.errors import CannotFinish, UsageError
+from cachectl.errors import CannotFinish, Exit, UsageError
 from cachectl.stampede.scenarios import APP, SCENARIOS, STRATEGIES, Scenario, Strategy
 
 if TYPE_CHECKING:
@@ -21,6 +21,21 @@ if TYPE_CHECKING:
 _MOST_REQUESTS = 3_000_000
 _MOST_CALLERS = 20_000
 _TIME = options.DURATION.at_most("10m")
+
+
+class _Load(TypedDict):
+    scenarios: tuple[str, ...]
+    strategies: tuple[str, ...]
+    processes: int
+    concurrency: int
+    rate: float | None
+    duration: float | None
+    ttl: float | None
+    beta: float | None
+    seed: int
+    origin_latency: float | None
+    origin_pool: int
+    origin_timeout: float
 
 
 @click.command(
@@ -109,7 +124,7 @@ def command(
     max_origin_calls: int | None,
     max_p99: float | None,
     hdr: str | None,
-    **load: Any,
+    **load: Unpack[_Load],
 ) -> Exit:
     """Put the client library through the loads that break caches, with and without each
     protection, and count the calls that reach the origin.
@@ -124,7 +139,7 @@ def command(
     from cachectl.stampede.runner import Rig, run_all
 
     run, pairs = Invocation(), _pairs(load, app)
-    if run.option("dsn") and not query:
+    if run.options.dsn and not query:
         raise UsageError("--dsn needs --query", "As in --query 'SELECT * FROM users WHERE id = $1'")
     if query and load["origin_latency"]:
         raise UsageError("--origin-latency is for the simulated origin, not for --query")
@@ -163,7 +178,7 @@ def command(
     return Exit.GATE_FAILED if failed else Exit.DONE
 
 
-def _pairs(load: dict[str, Any], app: str | None) -> list[tuple[Scenario, Strategy]]:
+def _pairs(load: _Load, app: str | None) -> list[tuple[Scenario, Strategy]]:
     if load["processes"] * load["concurrency"] > _MOST_CALLERS:
         raise UsageError(f"--processes times --concurrency can be at most {_MOST_CALLERS:,}")
     if app and load["strategies"]:
@@ -173,7 +188,9 @@ def _pairs(load: dict[str, Any], app: str | None) -> list[tuple[Scenario, Strate
     pairs = []
     for name in dict.fromkeys(load["scenarios"] or SCENARIOS):
         # `cold` has no rate or duration: all its callers come at once.
-        changes = {k: v for k, v in given.items() if v and getattr(SCENARIOS[name], k)}
+        changes: dict[str, Any] = {
+            k: v for k, v in given.items() if v and getattr(SCENARIOS[name], k)
+        }
         scenario = replace(SCENARIOS[name], **changes)
         if load["ttl"] and not load["duration"] and name in ("expiry", "avalanche"):
             lives = SCENARIOS[name].duration_s / SCENARIOS[name].ttl_s
@@ -184,8 +201,9 @@ def _pairs(load: dict[str, Any], app: str | None) -> list[tuple[Scenario, Strate
             STRATEGIES[each] for each in dict.fromkeys(load["strategies"] or scenario.strategies)
         ]
         for strategy in [APP] if app else chosen:
-            beta = {"beta": load["beta"]} if load["beta"] else {}
-            pairs.append((scenario, replace(strategy, settings={**beta, **strategy.settings})))
+            if load["beta"] and "beta" not in strategy.settings:
+                strategy = replace(strategy, settings=strategy.settings | {"beta": load["beta"]})
+            pairs.append((scenario, strategy))
     return pairs
 
 
@@ -201,7 +219,7 @@ def _agreed(
 ) -> bool:
     from cachectl.report.model import Block, Code, Document, Paragraph
 
-    if not (query or run.option("dry_run")):
+    if not (query or run.options.dry_run):
         return True
     most = round(
         sum(each.rate * each.duration_s or rig.processes * rig.callers for each, _ in pairs)
@@ -222,9 +240,9 @@ def _agreed(
 
 @contextmanager
 def _redis(run: "Invocation", sandbox: bool) -> Iterator["Deployment"]:
+    from cachectl.protocol.address import parse_url
+    from cachectl.protocol.faults import ConnectionFault
     from cachectl.sandbox import Sandbox
-    from cachectl.servers.address import parse_url
-    from cachectl.servers.link import LinkError
     from cachectl.servers.topology import connect
 
     if sandbox:
@@ -233,8 +251,10 @@ def _redis(run: "Invocation", sandbox: bool) -> Iterator["Deployment"]:
         return
     try:
         deployment = run.connect()
-    except LinkError as error:
-        raise LinkError(str(error), f"{error.hint} Or use a private one with --sandbox.") from error
+    except ConnectionFault as error:
+        raise ConnectionFault(
+            str(error), f"{error.hint} Or use a private one with --sandbox."
+        ) from error
     with deployment:
         yield deployment
 

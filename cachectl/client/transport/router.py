@@ -5,18 +5,20 @@ from collections.abc import Sequence
 from time import perf_counter
 from typing import Any
 
-from redis.crc import REDIS_CLUSTER_HASH_SLOTS, key_slot
-from redis.exceptions import AskError, MovedError
-
 from cachectl.client.runtime import STATE_LOCK, Runtime
-from cachectl.client.settings import Settings
-from cachectl.client.transport.links import Command
-from cachectl.client.transport.node import Lane, Node, Unavailable
+from cachectl.client.telemetry import Telemetry
+from cachectl.client.transport.connections import Command
+from cachectl.client.transport.pool import Lane, Pool, has_code, is_read_only
 from cachectl.client.transport.target import Target
-from cachectl.servers.address import Endpoint
+from cachectl.protocol import cluster, connecting
+from cachectl.protocol.address import Endpoint
+from cachectl.protocol.cluster import slot_of
+from cachectl.protocol.faults import ConnectionFault, Refusal, SetupFault
+from cachectl.protocol.settings import Settings
 
 _MAX_REDIRECTS = 3
 _DISCOVERY_INTERVAL_S = 0.5
+_LONGEST_FAILOVER_S = 10  # an address that leads to a replica for longer is the wrong one
 
 
 def _key_of(command: Command) -> bytes:
@@ -28,23 +30,29 @@ def _key_of(command: Command) -> bytes:
 class Router:
     """Takes a server for standalone until it answers MOVED, so a cluster needs no detection."""
 
-    def __init__(self, target: Target, settings: Settings, runtime: Runtime) -> None:
-        self._target = target
-        self._settings = settings
-        self._runtime = runtime
-        self._sentinels = [Node(*each, settings, runtime) for each in target.sentinels]
-        self._nodes: dict[Endpoint, Node] = {}
-        self._closed = False
-        seeds = [self._node(endpoint) for endpoint in target.seeds]
+    def __init__(
+        self, target: Target, settings: Settings, runtime: Runtime, telemetry: Telemetry
+    ) -> None:
+        self._target, self._telemetry = target, telemetry
+        self._parts = settings, runtime, telemetry
+        self._sentinels = [Pool(d.address.endpoints[0], d, *self._parts) for d in target.sentinels]
+        self._pools: dict[Endpoint, Pool] = {}
+        self._closed = self._troubled = False
+        seeds = [self._pool(each) for each in target.address.endpoints if not self._sentinels]
         self._primary = seeds[0] if seeds else None
-        self._owners: list[Node] = []  # by slot; empty unless this is a cluster
-        self._troubled = False
+        self._no_primary: Exception = ConnectionFault("no Sentinel has been asked")
+        self._owners: list[Pool] = []  # by slot; empty unless this is a cluster
         self._discovered_at = -_DISCOVERY_INTERVAL_S
+        self._read_only_at = (-float("inf"),) * 2  # first, and last
         self._turn = itertools.count()
 
     @property
+    def pools(self) -> list[Pool]:
+        return list(self._pools.values())
+
+    @property
     def breaker_open(self) -> bool:
-        return any(node.breaker_open for node in list(self._nodes.values()))
+        return any(pool.breaker_open for pool in self.pools)
 
     async def execute(self, commands: Sequence[Command], lane: Lane = "normal") -> list[Any]:
         """A reply or an exception for each command, whose first argument is bytes: its key.
@@ -54,133 +62,168 @@ class Router:
         """
         if self._owners:
             replies = await self._scatter(commands, lane)
-        elif node := self._primary or await self._ask_sentinels():
-            replies = await node.execute(commands, lane)
+        elif pool := self._primary or await self._ask_sentinels():
+            replies = await pool.execute(commands, lane)
         else:
-            return [Unavailable("no Sentinel names a primary for the service")] * len(commands)
+            return [self._no_primary] * len(commands)
         for reply in replies:
             if isinstance(reply, Exception):
-                return await self._redirect(commands, replies, lane)
+                return await self._recover(commands, replies, lane)
         return replies
 
     async def publish(self, channel: bytes, message: bytes, near_key: bytes) -> Any:
         """Any node of a cluster will do, so use that of a key which was just reached."""
-        node = self._owners[key_slot(near_key)] if self._owners else self._primary
-        assert node is not None
-        return (await node.execute([(b"PUBLISH", channel, message)]))[0]
+        pool = self._owners[slot_of(near_key)] if self._owners else self._primary
+        assert pool is not None
+        return (await pool.execute([(b"PUBLISH", channel, message)]))[0]
 
-    async def any_node(self) -> Node | None:
+    async def any_pool(self) -> Pool | None:
         """A server to subscribe on; another on each call, where there is a choice."""
         if self._sentinels:
             return self._primary or await self._ask_sentinels()
-        nodes = list(self._nodes.values())
-        return nodes[next(self._turn) % len(nodes)]
+        pools = self.pools
+        return pools[next(self._turn) % len(pools)]
 
     async def check_health(self) -> None:
-        for node in [*self._nodes.values(), *self._sentinels]:
-            await node.check()
+        for pool in [*self.pools, *self._sentinels]:
+            await pool.probe()
         if perf_counter() - self._discovered_at < _DISCOVERY_INTERVAL_S:
             return
         troubled, self._troubled = self._troubled or self.breaker_open, False
         if self._sentinels:
             # Even without trouble: after a planned failover the old primary still takes writes.
             await self._ask_sentinels()
-        elif troubled and (self._owners or len(self._nodes) > 1):
-            for node in list(self._nodes.values()):
-                if await self._read_slots(node):
+        elif troubled and (self._owners or len(self._pools) > 1):
+            for pool in self.pools:
+                if await self._read_slots(pool):
                     break
 
     def disown(self) -> None:
         """Stop using the connections, without touching them."""
         self._closed = True
-        for node in [*self._nodes.values(), *self._sentinels]:
-            node.closed = True
+        for pool in [*self.pools, *self._sentinels]:
+            pool.closed = True
 
     async def close(self) -> None:
         self.disown()
-        for node in [*self._nodes.values(), *self._sentinels]:
-            await node.close()
+        for pool in [*self.pools, *self._sentinels]:
+            await pool.close()
 
-    def _node(self, endpoint: Endpoint) -> Node:
+    def _pool(self, endpoint: Endpoint, sentinel: Endpoint | None = None) -> Pool:
         with STATE_LOCK:
-            if endpoint not in self._nodes:
-                node = Node(endpoint, self._target.dialer, self._settings, self._runtime)
-                node.closed = self._closed
-                self._nodes[endpoint] = node
-            return self._nodes[endpoint]
+            if endpoint not in self._pools:
+                entry = sentinel or self._target.address.endpoints[0]
+                pool = Pool(endpoint, self._target.dialer_for(endpoint, entry), *self._parts)
+                pool.closed = self._closed
+                self._pools[endpoint] = pool
+            return self._pools[endpoint]
 
-    def _announced(self, host: str, port: int, by: Node | None) -> Node:
-        # A node that does not know its own address announces none.
-        place = (by.endpoint.host if by and host in ("", "?") else host, port)
-        return self._node(Endpoint(*(self._target.remap(place) if self._target.remap else place)))
+    def _member(self, announced: Endpoint) -> Pool:
+        remap = self._target.remap
+        return self._pool(
+            Endpoint(*remap((announced.host, announced.port))) if remap else announced
+        )
 
-    async def _keep_only(self, nodes: set[Node]) -> None:
+    def _named_in(self, redirect: Refusal) -> Pool:
+        assert self._primary is not None
+        host, _, port = str(redirect).split()[2].rpartition(":")
+        return self._member(cluster.announced(host, port, self._primary.endpoint))
+
+    async def _keep_only(self, pools: set[Pool]) -> None:
         with STATE_LOCK:
-            gone = [node for node in self._nodes.values() if node not in nodes]
-            for node in gone:
-                del self._nodes[node.endpoint]
-        for node in gone:
-            await node.close()
+            gone = [self._pools.pop(pool.endpoint) for pool in self.pools if pool not in pools]
+        for pool in gone:
+            await pool.close()
 
     async def _scatter(self, commands: Sequence[Command], lane: Lane) -> list[Any]:
-        shares: dict[Node, list[int]] = {}
+        shares: dict[Pool, list[int]] = {}
         for index, command in enumerate(commands):
             if len(command) > 1:
-                share = shares.setdefault(self._owners[key_slot(_key_of(command))], [])
+                share = shares.setdefault(self._owners[slot_of(_key_of(command))], [])
             share.append(index)
         replies: list[Any] = [None] * len(commands)
-        for node, indexes in shares.items():
-            answers = await node.execute([commands[index] for index in indexes], lane)
+        for pool, indexes in shares.items():
+            answers = await pool.execute([commands[index] for index in indexes], lane)
             for index, answer in zip(indexes, answers, strict=True):
                 replies[index] = answer
         return replies
 
-    async def _redirect(
+    async def _recover(
         self, commands: Sequence[Command], replies: list[Any], lane: Lane
     ) -> list[Any]:
         self._troubled = True
+        if any(map(is_read_only, replies)):
+            old = self._primary
+            if self._sentinels and (new := await self._ask_sentinels()) and new is not old:
+                return await new.execute(commands, lane)
+            self._note_read_only()
         for _ in range(_MAX_REDIRECTS):
-            moved = [i for i, reply in enumerate(replies) if isinstance(reply, MovedError)]
-            if moved:
-                keyless = [
-                    i + 1 for i in moved if i + 1 < len(commands) and not commands[i + 1][1:]
-                ]
-                moved = sorted(moved + keyless)
-                first = replies[moved[0]]
-                owner = self._announced(first.host, first.port, self._primary)
-                # With that shard down, the map must come from the node that sent us there.
-                for source in (owner, self._primary):
-                    if source and await self._read_slots(source):
-                        again = await self._scatter([commands[i] for i in moved], lane)
-                        for index, reply in zip(moved, again, strict=True):
-                            replies[index] = reply
-                        break
-            for index, reply in enumerate(replies):
-                if type(reply) is AskError:
-                    node = self._announced(reply.host, reply.port, self._primary)
-                    _, replies[index] = await node.execute([(b"ASKING",), commands[index]], lane)
+            await self._follow_redirects(commands, replies, lane)
+        for command, reply in zip(commands, replies, strict=True):
+            if fault := setup_fault(command, reply):
+                self._telemetry.setup_failed(fault)
         return replies
 
-    async def _read_slots(self, source: Node) -> bool:
+    def _note_read_only(self) -> None:
+        now, (first, last) = perf_counter(), self._read_only_at
+        self._read_only_at = first, _ = (first if now - last < _LONGEST_FAILOVER_S else now), now
+        if now - first >= _LONGEST_FAILOVER_S:
+            self._telemetry.setup_failed(ON_A_REPLICA)
+
+    async def _follow_redirects(
+        self, commands: Sequence[Command], replies: list[Any], lane: Lane
+    ) -> None:
+        if moved := [index for index, reply in enumerate(replies) if has_code(reply, "MOVED")]:
+            keyless = [i + 1 for i in moved if i + 1 < len(commands) and not commands[i + 1][1:]]
+            # With that shard down, the map must come from the node that sent us there.
+            for source in (self._named_in(replies[moved[0]]), self._primary):
+                if source and await self._read_slots(source):
+                    moved = sorted(moved + keyless)
+                    again = await self._scatter([commands[index] for index in moved], lane)
+                    for index, reply in zip(moved, again, strict=True):
+                        replies[index] = reply
+                    break
+        for index, reply in enumerate(replies):
+            if has_code(reply, "ASK"):
+                asking = [(b"ASKING",), commands[index]]
+                _, replies[index] = await self._named_in(reply).execute(asking, lane)
+
+    async def _read_slots(self, source: Pool) -> bool:
         self._discovered_at = perf_counter()
         (ranges,) = await source.execute([(b"CLUSTER", b"SLOTS")])
+        if isinstance(ranges, Refusal) and (why := ranges.barred("CLUSTER SLOTS")):
+            self._telemetry.setup_failed(SetupFault(why))
         if isinstance(ranges, Exception) or not ranges:
             return False
-        owners = [source] * REDIS_CLUSTER_HASH_SLOTS
-        for first, last, (host, port, *_), *_ in ranges:
-            owner = self._announced((host or b"").decode(), port, source)
-            owners[first : last + 1] = [owner] * (last + 1 - first)
+        owners = [source] * cluster.SLOTS
+        for slots, (primary, *_) in cluster.shards(ranges, source.endpoint):
+            owners[slots.start : slots.stop] = [self._member(primary)] * len(slots)
         self._owners, self._primary = owners, source
         await self._keep_only({*owners, source})
         return True
 
-    async def _ask_sentinels(self) -> Node | None:
+    async def _ask_sentinels(self) -> Pool | None:
         self._discovered_at = perf_counter()
-        question = (b"SENTINEL", b"GET-MASTER-ADDR-BY-NAME", self._target.service or "")
+        query = connecting.primary_query(self._target.address)
         for sentinel in self._sentinels:
-            (answer,) = await sentinel.execute([question])
-            if answer and not isinstance(answer, Exception):
-                self._primary = self._node(Endpoint(answer[0].decode(), int(answer[1])))
+            (answer,) = await sentinel.execute([query])
+            if isinstance(answer, list):
+                primary = Endpoint(answer[0].decode(), int(answer[1]))
+                self._primary = self._pool(primary, sentinel.endpoint)
                 await self._keep_only({self._primary})
                 break
+            if not isinstance(answer, ConnectionFault):
+                why = answer.reason("SENTINEL") if answer else f"it has no service '{query[2]}'"
+                answer = SetupFault(f"cannot use the Sentinel at {sentinel.endpoint}: {why}")
+                self._telemetry.setup_failed(answer)
+            self._no_primary = answer
         return self._primary
+
+
+ON_A_REPLICA = SetupFault("the address leads to a replica", "Use the primary's.")
+
+
+def setup_fault(command: Command, reply: object) -> SetupFault | None:
+    assert isinstance(command[0], bytes)
+    why = reply.barred(command[0].decode()) if isinstance(reply, Refusal) else None
+    return SetupFault(why) if why else None

@@ -2,13 +2,10 @@
 
 import hashlib
 from collections.abc import Sequence
-from importlib.resources import files
 from typing import Any
 
-from redis.exceptions import NoScriptError
-
-from cachectl.client.transport.links import Command
-from cachectl.client.transport.node import Lane
+from cachectl.client.transport.connections import Command
+from cachectl.client.transport.pool import Lane, has_code
 from cachectl.client.transport.router import Router
 
 
@@ -19,10 +16,6 @@ class Script:
         self._source = source
         self._keys = keys
         self._sha = hashlib.sha1(self._source, usedforsecurity=False).hexdigest()
-
-    @classmethod
-    def named(cls, file_name: str) -> "Script":
-        return cls(files("cachectl.client").joinpath(file_name).read_bytes())
 
     async def run(
         self, router: Router, calls: Sequence[Command], lane: Lane = "normal"
@@ -35,7 +28,7 @@ class Script:
             answers = await router.execute([commands[index] for index in todo], lane)
             for index, answer in zip(todo, answers, strict=True):
                 replies[index] = answer
-            todo = [index for index in todo if isinstance(replies[index], NoScriptError)]
+            todo = [index for index in todo if has_code(replies[index], "NOSCRIPT")]
             if todo:  # one copy of the text teaches that server the hash for the rest
                 commands[todo[0]] = (b"EVAL", self._source, self._keys, *calls[todo[0]])
         return replies

@@ -1,0 +1,152 @@
+"""One redis-py connection, blocking or asyncio, behind one awaitable interface."""
+
+import asyncio
+import re
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+import hiredis
+from redis import exceptions
+
+from cachectl.protocol.faults import Refusal
+
+Command = tuple[bytes | str | int, ...]
+
+_TIMEOUT_STEPS = 10
+_PIECE_BYTES = 65_536
+# redis-py takes the code off the replies that it has a class for.
+_CODES: dict[type, str] = {
+    exceptions.NoScriptError: "NOSCRIPT",
+    exceptions.ReadOnlyError: "READONLY",
+    exceptions.NoPermissionError: "NOPERM",
+    exceptions.OutOfMemoryError: "OOM",
+    exceptions.MovedError: "MOVED",
+    exceptions.AskError: "ASK",
+}
+
+
+class RedisConnection(Protocol):
+    refused: bool  # whether the last exchange had an error reply
+
+    async def open(self) -> None: ...
+
+    async def exchange(self, commands: Sequence[Command]) -> list[Any]:
+        """One reply a command, in one round trip. An error reply is a `Refusal`, not raised."""
+
+    async def send(self, commands: Sequence[Command]) -> None: ...
+
+    async def receive(self, timeout_s: float) -> Any:
+        """The next message of a subscription, or None."""
+
+    async def close(self) -> None: ...
+
+
+def _pack(commands: Sequence[Any]) -> list[bytes]:
+    """In pieces, because a socket's timeout covers the whole of one write."""
+    packed = b"".join(map(hiredis.pack_command, commands))
+    if len(packed) <= _PIECE_BYTES:
+        return [packed]
+    return [packed[at : at + _PIECE_BYTES] for at in range(0, len(packed), _PIECE_BYTES)]
+
+
+def refusal(error: Exception) -> Refusal:
+    code = _CODES.get(type(error), "" if re.match("[A-Z]{3,} ", str(error)) else "ERR")
+    return Refusal(f"{code} {error}".lstrip())
+
+
+class BlockingConnection:
+    refused = False
+
+    def __init__(self, connection: Any) -> None:
+        self._connection = connection
+
+    async def open(self) -> None:
+        self._connection.connect()
+
+    async def exchange(self, commands: Sequence[Command]) -> list[Any]:
+        self._connection.send_packed_command(_pack(commands), check_health=False)
+        replies, self.refused = [], False
+        for _ in commands:
+            try:
+                replies.append(self._connection.read_response())
+            except exceptions.ResponseError as error:
+                replies.append(refusal(error))
+                self.refused = True
+        return replies
+
+    async def send(self, commands: Sequence[Command]) -> None:
+        self._connection.send_packed_command(_pack(commands), check_health=False)
+
+    async def receive(self, timeout_s: float) -> Any:
+        return self._connection.read_response() if self._connection.can_read(timeout_s) else None
+
+    async def close(self) -> None:
+        self._connection.disconnect()
+
+
+class AsyncConnection:
+    """Keeps the time itself, since redis-py takes a blocked event loop for a silent server.
+
+    Time runs in steps, so a stall of the loop uses up only one. A busy connection keeps one timer
+    going rather than setting one for each exchange.
+    """
+
+    refused = False
+
+    def __init__(self, connection: Any) -> None:
+        self._connection = connection
+        self._reply_timeout_s = connection.socket_timeout
+        self._timeout_s = connection.socket_connect_timeout
+        connection.socket_timeout = connection.socket_connect_timeout = None
+        self._limit: asyncio.Timeout | None = None
+        self._timer: asyncio.TimerHandle | None = None
+        self._quiet_steps = 0
+
+    async def open(self) -> None:
+        self._set_timer()
+        async with asyncio.timeout(None) as self._limit:
+            await self._connection.connect()
+        self._limit, self._timeout_s = None, self._reply_timeout_s
+
+    async def exchange(self, commands: Sequence[Command]) -> list[Any]:
+        replies: list[Any] = []
+        self._quiet_steps, self.refused = 0, False
+        if self._timer is None:
+            self._set_timer()
+        try:
+            async with asyncio.timeout(None) as self._limit:
+                await self._connection.send_packed_command(_pack(commands), check_health=False)
+                for _ in commands:
+                    try:
+                        replies.append(await self._connection.read_response())
+                    except exceptions.ResponseError as error:
+                        replies.append(refusal(error))
+                        self.refused = True
+                    self._quiet_steps = 0
+        finally:
+            self._limit = None
+        return replies
+
+    def _set_timer(self) -> None:
+        step_s = self._timeout_s / _TIMEOUT_STEPS
+        self._timer = asyncio.get_running_loop().call_later(step_s, self._step)
+
+    def _step(self) -> None:
+        self._timer = None
+        if self._limit is not None:
+            self._quiet_steps += 1
+            if self._quiet_steps < _TIMEOUT_STEPS:
+                self._set_timer()
+            else:
+                self._limit.reschedule(0)
+
+    async def send(self, commands: Sequence[Command]) -> None:
+        async with asyncio.timeout(self._timeout_s):
+            await self._connection.send_packed_command(_pack(commands), check_health=False)
+
+    async def receive(self, timeout_s: float) -> Any:
+        return await self._connection.read_response(timeout=timeout_s)
+
+    async def close(self) -> None:
+        self._limit = None
+        await self._connection.disconnect(nowait=True)

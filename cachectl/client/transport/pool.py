@@ -1,0 +1,162 @@
+"""One Redis server: a bounded pool of connections behind a circuit breaker."""
+
+import logging
+from collections.abc import Sequence
+from time import perf_counter
+from typing import Any, Literal
+
+import redis
+
+from cachectl.client.runtime import STATE_LOCK, Runtime, Slots
+from cachectl.client.telemetry import Telemetry
+from cachectl.client.transport.connections import Command, RedisConnection
+from cachectl.client.transport.dialer import Dialer
+from cachectl.protocol.address import Endpoint
+from cachectl.protocol.faults import ConnectionFault, Refusal, SetupFault
+from cachectl.protocol.settings import Settings
+
+log = logging.getLogger("cachectl.client")
+
+# An eviction may try an open breaker, one at a time, since skipping it costs more than a wait.
+# Renewals have a connection to themselves, or a queue for the pool would make every lock lapse.
+Lane = Literal["normal", "eviction", "renewal"]
+
+
+def has_code(reply: object, code: str) -> bool:
+    return isinstance(reply, Refusal) and reply.code == code
+
+
+def is_read_only(reply: object) -> bool:
+    return has_code(reply, "READONLY")
+
+
+class Pool:
+    def __init__(
+        self,
+        endpoint: Endpoint,
+        dialer: Dialer,
+        settings: Settings,
+        runtime: Runtime,
+        telemetry: Telemetry,
+    ) -> None:
+        self.endpoint = endpoint
+        self.breaker_open = self.closed = False
+        self.generation = 0  # rises when the address turns out to lead to another server
+        self._dialer, self._settings, self._telemetry = dialer, settings, telemetry
+        self._slots = runtime.slots(settings.max_connections)
+        self._renewal_slot = runtime.slots(1)
+        self._idle: list[RedisConnection] = []
+        self._failures = 0
+        self._last_call_at = perf_counter()
+        self._eviction_trying = False
+
+    async def dial(self) -> RedisConnection:
+        return await self._dialer.dial(self.endpoint, self._settings.redis_timeout)
+
+    def explain(self, error: Exception, *, answered: bool) -> ConnectionFault:
+        timeout_s = self._settings.redis_timeout
+        if not isinstance(error, ConnectionFault):
+            error = self._dialer.explain(error, self.endpoint, timeout_s, answered=answered)
+        if isinstance(error, SetupFault):
+            self._telemetry.setup_failed(error, self.endpoint)
+        return error
+
+    async def execute(self, commands: Sequence[Command], lane: Lane = "normal") -> list[Any]:
+        """A reply, a `Refusal` or a `ConnectionFault` for each command."""
+        trial = False
+        if self.breaker_open and lane == "eviction":
+            with STATE_LOCK:
+                trial, self._eviction_trying = not self._eviction_trying, True
+        try:
+            return await self._pooled(
+                commands, self._renewal_slot if lane == "renewal" else self._slots, trial
+            )
+        finally:
+            if trial:
+                self._eviction_trying = False
+
+    async def probe(self) -> None:
+        """The health check, and the half-open probe, which therefore delays no reader."""
+        settings = self._settings
+        rest_s = settings.breaker_cooldown if self.breaker_open else settings.health_check_interval
+        if rest_s and perf_counter() - self._last_call_at >= rest_s:
+            await self._pooled([(b"PING",)], self._slots, trial=True)
+
+    async def close(self) -> None:
+        self.closed = True
+        await self._drop_idle()
+
+    async def _pooled(self, commands: Sequence[Command], slots: Slots, trial: bool) -> list[Any]:
+        why = "the circuit breaker for {} is open"
+        if self.closed:
+            why = "the connection pool for {} is closed"
+        elif trial or not self.breaker_open:
+            # A busy pool is no outage: holders end within the timeout, or else open the breaker.
+            if await slots.take(self._settings.load_timeout):
+                try:
+                    if trial or not self.breaker_open:
+                        return await self._exchange(commands)
+                finally:
+                    slots.give()
+            else:
+                why = "every connection to {} is busy"
+        return [ConnectionFault(why.format(self.endpoint))] * len(commands)
+
+    async def _exchange(self, commands: Sequence[Command]) -> list[Any]:
+        """Every command of ours is safe to repeat."""
+        generation = self.generation
+        try:
+            connection, reused = self._idle.pop(), True
+        except IndexError:
+            try:
+                connection, reused = await self.dial(), False
+            except ConnectionFault as fault:
+                return [self._failed(fault, False)] * len(commands)
+        try:
+            replies = await connection.exchange(commands)
+        except BaseException as error:
+            # Unread replies must never reach the next caller.
+            await connection.close()
+            if not isinstance(error, Exception):
+                raise
+            await self._drop_idle()
+            if reused and isinstance(error, redis.ConnectionError):  # closed while it was idle
+                return await self._exchange(commands)
+            return [self._failed(error, reused)] * len(commands)
+        # After a failover behind one address, old connections still lead to the old primary.
+        demoted = connection.refused and any(map(is_read_only, replies))
+        if demoted or generation != self.generation or self.closed:
+            await connection.close()
+        else:
+            self._idle.append(connection)
+        if demoted and reused:
+            self.generation += generation == self.generation
+            await self._drop_idle()
+            return await self._exchange(commands)
+        self._last_call_at = perf_counter()
+        if self._failures:
+            self._recovered()
+        return replies
+
+    def _failed(self, error: Exception, answered: bool) -> ConnectionFault:
+        fault = self.explain(error, answered=answered)
+        self._last_call_at = perf_counter()
+        self._failures += 1
+        if 0 < self._settings.breaker_failures <= self._failures and not self.breaker_open:
+            self.breaker_open = True
+            log.warning("Reading without Redis: %s", fault)
+        return fault
+
+    def _recovered(self) -> None:
+        if self.breaker_open:
+            log.warning("Redis at %s answers again", self.endpoint)
+        self._failures, self.breaker_open = 0, False
+        self._telemetry.setup_mended(self.endpoint)
+
+    async def _drop_idle(self) -> None:
+        while True:
+            try:
+                connection = self._idle.pop()
+            except IndexError:
+                return
+            await connection.close()

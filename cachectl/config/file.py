@@ -1,0 +1,154 @@
+"""Finds and reads the config file. Nothing in it is ignored: a typo must not turn a check off."""
+
+import re
+import stat
+import tomllib
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from cachectl.config import Attestation, Config, DeclaredFamily, Waiver
+from cachectl.config.section import Section
+from cachectl.errors import UsageError
+from cachectl.units import parse_size
+
+FILE_NAME = "cachectl.toml"
+VERSION = 1
+_MAX_BYTES = 1 << 20
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    """What a config may name. `rules` gives each one's thresholds, and is slow to load."""
+
+    rules: Callable[[], Mapping[str, Mapping[str, Callable[[str], float]]]]
+    gates: Sequence[str]
+
+
+def load_config(named: str | None, known: Vocabulary) -> Config:
+    path = find_config() if named is None else Path(named)
+    if path is None:
+        return Config()
+    table = _read(path)
+    if table is None:
+        raise UsageError(f"{path} has no [tool.cachectl] table")
+    return _config(table, known)
+
+
+def find_config() -> Path | None:
+    for folder in (Path.cwd(), *Path.cwd().parents):
+        # Anyone can write to /tmp, and a config file chooses where passwords are sent.
+        if folder != Path.cwd() and folder.stat().st_mode & stat.S_ISVTX:
+            break
+        if (folder / FILE_NAME).is_file():
+            return folder / FILE_NAME
+        if (shared := folder / "pyproject.toml").is_file() and _read(shared) is not None:
+            return shared
+        if (folder / ".git").exists():
+            break
+    return None
+
+
+def add_families(path: Path, lines_for: Callable[[str], str]) -> None:
+    """Appends what `lines_for` gives for the name that the list of families has in this file."""
+    text = path.read_bytes().decode("utf-8-sig")
+    nested = "tool" in tomllib.loads(text)
+    spelled = re.search(r"(?im)^\s*\[\[\s*((?:tool\.cachectl\.)?families)\s*\]\]", text)
+    lines = lines_for(spelled[1] if spelled else "tool.cachectl." * nested + "families")
+    addition = ("\n" * (not text.endswith("\n")) + lines) if lines else ""
+    try:
+        tomllib.loads(text + addition)
+    except tomllib.TOMLDecodeError as error:
+        raise UsageError(
+            f"{path} lists its families in a form that cannot be added to",
+            "Add these by hand: " + " ".join(lines.split()),
+        ) from error
+    with path.open("a", encoding="utf-8", newline="\r\n" if "\r\n" in text else "\n") as file:
+        file.write(addition)
+
+
+def _read(path: Path) -> Section | None:
+    try:
+        with path.open("rb") as file:
+            raw = file.read(_MAX_BYTES + 1)
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}") from error
+    if path.name == "pyproject.toml" and b"cachectl" not in raw:
+        return None
+    if len(raw) > _MAX_BYTES:
+        raise UsageError(f"{path} is larger than 1 MiB")
+    try:
+        values: dict[str, Any] = tomllib.loads(raw.decode("utf-8-sig"))
+    except UnicodeDecodeError as error:
+        raise UsageError(f"{path} is not UTF-8", "Save it again as UTF-8.") from error
+    except tomllib.TOMLDecodeError as error:
+        raise UsageError(f"{path} is not valid TOML: {error}") from error
+    except (RecursionError, ValueError) as error:
+        raise UsageError(f"{path} nests too deeply, or has too long a number") from error
+    if path.name != "pyproject.toml" and list(values) != ["tool"]:
+        return Section(values, str(path))
+    tools = values.get("tool")
+    if not isinstance(tools, dict) or "cachectl" not in tools:
+        return None if path.name == "pyproject.toml" else Section(values, str(path))
+    return Section(tools["cachectl"], f"{path}, [tool.cachectl]")
+
+
+def _config(table: Section, known: Vocabulary) -> Config:
+    table.allow("version", *Config.__dataclass_fields__)
+    if str(table.values.get("version", VERSION)) != str(VERSION):
+        table.fail(f"this cachectl reads version {VERSION} only", "Upgrade cachectl.")
+    families = tuple(map(_family, table.tables("families")))
+    patterns = [family.pattern for family in families]
+    if len(set(patterns)) < len(patterns):
+        table.fail(f"the family '{max(patterns, key=patterns.count)}' is declared twice")
+    metrics_url = table.text("metrics_url")
+    if metrics_url and not metrics_url.lower().startswith(("http://", "https://")):
+        table.fail("'metrics_url' must start with http:// or https://")
+    return Config(
+        url=table.text("url"),
+        dsn=table.text("dsn"),
+        families=families,
+        thresholds=_thresholds(table.table("thresholds"), known),
+        waivers=tuple(_waiver(each, known) for each in table.tables("waivers")),
+        attestations=tuple(_attestation(each, known) for each in table.tables("attestations")),
+        critical_tables=table.texts("critical_tables"),
+        metrics_url=metrics_url,
+        machine_memory=table.quantity("machine_memory", parse_size),
+    )
+
+
+def _family(table: Section) -> DeclaredFamily:
+    table.allow("pattern", "kind", "no_ttl_reason")
+    kind: Any = table.choice("kind", ["cache", "state", "index", "unknown"])
+    return DeclaredFamily(table.required("pattern"), kind, table.text("no_ttl_reason"))
+
+
+def _thresholds(table: Section, known: Vocabulary) -> dict[str, dict[str, float]]:
+    if not table.values:
+        return {}
+    rules = {rule: parsers for rule, parsers in known.rules().items() if parsers}
+    table.allow(*rules)
+    thresholds = {}
+    for rule, parsers in rules.items():
+        given = table.table(rule)
+        given.allow(*parsers)
+        numbers = {name: given.quantity(name, parse) for name, parse in parsers.items()}
+        thresholds[rule] = {name: n for name, n in numbers.items() if n is not None}
+    return thresholds
+
+
+def _waiver(table: Section, known: Vocabulary) -> Waiver:
+    table.allow("rule", "gate", "family", "reason", "until")
+    if ("rule" in table.values) == ("gate" in table.values):
+        table.fail("a waiver names either a 'rule' or a 'gate'")
+    if "gate" in table.values and "family" in table.values:
+        table.fail("'family' goes with 'rule', since a gate is waived whole")
+    rule, gate = table.choice("rule", list(known.rules())), table.choice("gate", known.gates)
+    return Waiver(rule, table.required("reason"), table.date("until"), table.text("family"), gate)
+
+
+def _attestation(table: Section, known: Vocabulary) -> Attestation:
+    table.allow("gate", "reason", "until")
+    gate = table.choice("gate", known.gates) or table.required("gate")
+    return Attestation(gate, table.required("reason"), table.date("until"))

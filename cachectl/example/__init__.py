@@ -1,1 +1,0 @@
-"""A small shop that passes the whole checklist. The demo runs it."""

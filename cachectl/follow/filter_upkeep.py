@@ -1,0 +1,89 @@
+"""The follower's dealings with one filter: adds, the lease, and when to rebuild it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from cachectl.bloom.draft import is_vacant
+from cachectl.bloom.store import FilterStore, OutOfMemory
+from cachectl.follow.keys import Row
+from cachectl.follow.state import KeptFilter
+from cachectl.keynames.ids import spell
+from cachectl.protocol.filters.commands import Generations
+from cachectl.protocol.filters.layout import NO_CAPTURE, Filter, Origin
+from cachectl.servers.postgres_catalog import Relation
+
+
+@dataclass(frozen=True)
+class Review:
+    kept: KeptFilter
+    lease_left_s: float = 0
+    rebuild_because: str | None = None
+    problem: str | None = None  # that no rebuild would solve
+
+
+def apply(
+    store: FilterStore,
+    kept: KeptFilter,
+    rows: Sequence[Row],
+    capture: bytes | None,
+    lease_until_ms: int,
+) -> KeptFilter:
+    """Add the rows' keys. With a fresh `capture`, also spoil what does not match, or lease it."""
+    owner = bytes.fromhex(kept.owner)
+    # A row that lacks a column dates from a change to it, which `capture` accounts for.
+    columns = ([row.get(column) for row in rows] for column in kept.columns)
+    ids = [parts for parts in zip(*columns, strict=True) if None not in parts]
+
+    def spell_for(generation: Filter) -> list[bytes]:
+        if generation.owner != owner:
+            return []
+        # A key has no spelling only after a change of type, which `capture` accounts for too.
+        return [text for parts in ids if (text := spell(generation.kinds, parts)) is not None]
+
+    if capture == NO_CAPTURE:
+        capture, lease_until_ms = owner.ljust(len(NO_CAPTURE), b"\0"), 0
+    try:
+        if ids:
+            store.add(spell_for)
+        counts = int(bool(ids))
+        batches = store.step("advance", capture or owner, kept.batches, counts, lease_until_ms)
+    except OutOfMemory:
+        # Evictions must go on, and they free memory. The filter gets no lease again.
+        return replace(kept, epoch=kept.epoch + bool(ids))
+    return replace(kept, batches=batches)
+
+
+def conflict(seen: Generations, kept: KeptFilter, table: Relation) -> str | None:
+    """Why the filter under this name is not ours to replace."""
+    live = seen.live
+    if live == "unknown-version":
+        return "it is in a newer format; upgrade cachectl"
+    if not isinstance(live, Filter) or live.owner == bytes.fromhex(kept.owner):
+        return None
+    if not live.origin.same_columns(Origin(table.database, table.label, kept.columns)):
+        where = f" in the database {live.origin.database}" if live.origin.database else ""
+        return f"it was built from {live.origin}{where}; drop it, or follow under another name"
+    if live.lease_until_ms > seen.now_ms:
+        return "the follower of another database holds its lease; follow under another name"
+    return None
+
+
+def review(store: FilterStore, kept: KeptFilter, table: Relation | None, capture: bytes) -> Review:
+    if table is None or capture == NO_CAPTURE:
+        return Review(kept)
+    seen = store.read()
+    if problem := conflict(seen, kept, table):
+        return Review(kept, problem=problem)
+    live, lease_left_s, because = seen.live, 0.0, None
+    if not isinstance(live, Filter):
+        because = f"it is {live}"
+    else:
+        kept = replace(kept, error_rate=live.error_rate, capacity=live.capacity)
+        lease_left_s = max(live.lease_until_ms - seen.now_ms, 0) / 1000
+        if live.spoiled:
+            because = live.spoiled.reason
+        elif live.capture != capture:
+            because = "it was built without the triggers"
+        elif live.entries > live.capacity:
+            because = "it is over its capacity"
+    return Review(kept, lease_left_s, because if because and is_vacant(store) else None)

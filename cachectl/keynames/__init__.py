@@ -1,0 +1,1 @@
+"""Key names: templates, an id's one spelling, globs, shapes and masking."""

@@ -1,0 +1,117 @@
+"""Every switch of a cache. Durations are in seconds."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, fields, replace
+from datetime import timedelta
+from typing import Any, Literal, Self, TypedDict
+
+from cachectl.errors import CacheUsageError, did_you_mean
+from cachectl.protocol.entries import LONGEST_LOCK_S
+
+Duration = float | timedelta
+
+_DAY_S = 86_400
+LONGEST_S = 3650 * _DAY_S
+_NEVER_ZERO = ("lease", "load_timeout", "redis_timeout", "max_connections", "breaker_cooldown")
+# The grace ends up in the entry header's 32 bits of milliseconds.
+_CEILINGS = {"stale_if_error": 30 * _DAY_S, "lease": LONGEST_LOCK_S, "jitter": 1}
+
+
+def seconds(name: str, value: object, *, zero: bool = False, most: float = LONGEST_S) -> float:
+    """`value` as a number, or an error that names the argument."""
+    if isinstance(value, timedelta):
+        value = value.total_seconds()
+    if isinstance(value, bool) or not isinstance(value, int | float) or math.isnan(value):
+        raise CacheUsageError(f"{name} must be a number, not {value!r}")
+    if value < 0 or (value == 0 and not zero):
+        raise CacheUsageError(f"{name} must be {'0 or more' if zero else 'above 0'}, not {value}")
+    if value > most:
+        raise CacheUsageError(f"{name} must be at most {most:,}, not {value}")
+    return value
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Settings:
+    """The keyword arguments of `Cache` and `AsyncCache`. 0 or False turns a protection off."""
+
+    singleflight: bool = True
+    lock: bool = True
+    refuse_stale_sets: bool = True
+    lease: float = 2.0
+    beta: float = 1.0
+    background_refresh: bool = True
+    jitter: float = 0.15
+    jitter_mode: Literal["add", "centre"] = "add"
+    not_found_ttl: float = 30.0
+    stale_if_error: float = 0.0
+    failure_pause: float = 0.25
+    load_timeout: float = 30.0
+    max_loads: int = 32
+    local_ttl: float = 1.0
+    local_max_bytes: int = 32 * 1024 * 1024
+    bus: bool = True
+    invalidate_again_after: float = 0.0
+    raise_on_failed_invalidation: bool = True
+    max_pending_invalidations: int = 100_000
+    redis_timeout: float = 0.25
+    max_connections: int = 16
+    health_check_interval: float = 1.0
+    breaker_failures: int = 3
+    breaker_cooldown: float = 0.5
+    publish_interval: float = 2.0
+
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            name, value = field.name, getattr(self, field.name)
+            if field.type in (bool, int) and type(value) is not field.type:
+                wanted = "True or False" if field.type is bool else "a whole number"
+                raise CacheUsageError(f"{name} must be {wanted}, not {value!r}")
+            if field.type in (float, int):
+                most = _CEILINGS.get(name, 2**40 if field.type is int else 365 * _DAY_S)
+                number = seconds(name, value, zero=name not in _NEVER_ZERO, most=most)
+                object.__setattr__(self, name, number)
+        if self.jitter_mode not in ("add", "centre"):
+            raise CacheUsageError(
+                f"jitter_mode must be 'add' or 'centre', not {self.jitter_mode!r}"
+            )
+
+    def changed(self, changes: Mapping[str, Any]) -> Self:
+        names = [field.name for field in fields(self)]
+        for name in changes.keys() - names:
+            raise CacheUsageError(f"'{name}' is not a cache setting", did_you_mean(name, names))
+        return replace(self, **changes)
+
+    def jittered(self, ttl_s: float, draw: float) -> float:
+        """The TTL for a `draw` that is uniform in [0, 1)."""
+        return ttl_s * (1 + self.jitter * (draw - (0.5 if self.jitter_mode == "centre" else 0)))
+
+
+class SettingChanges(TypedDict, total=False):
+    """The fields of `Settings`, as a type checker sees them among keyword arguments."""
+
+    singleflight: bool
+    lock: bool
+    refuse_stale_sets: bool
+    lease: Duration
+    beta: float
+    background_refresh: bool
+    jitter: float
+    jitter_mode: Literal["add", "centre"]
+    not_found_ttl: Duration
+    stale_if_error: Duration
+    failure_pause: Duration
+    load_timeout: Duration
+    max_loads: int
+    local_ttl: Duration
+    local_max_bytes: int
+    bus: bool
+    invalidate_again_after: Duration
+    raise_on_failed_invalidation: bool
+    max_pending_invalidations: int
+    redis_timeout: Duration
+    max_connections: int
+    health_check_interval: Duration
+    breaker_failures: int
+    breaker_cooldown: Duration
+    publish_interval: Duration

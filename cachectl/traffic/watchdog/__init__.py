@@ -1,0 +1,1 @@
+"""Protects the servers from an observer that freezes or is killed."""
