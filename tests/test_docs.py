@@ -64,7 +64,7 @@ def rules_for(command, client):
     "words",
     [
         ["audit", "--sample", 50],
-        ["rejitter", "a:*", "--set-missing", "1h", "-y"],
+        ["rejitter", "a:*", "--set-missing", "1h", "--include-unknown", "-y"],
         ["hitrate", "--duration", 0.2, "-y"],
         ["stampede-test", "--scenario", "race", "--strategy", "full", "--processes", 2],
     ],

@@ -32,8 +32,8 @@ _MOST_CLIENTS_LISTED = 5000  # CLIENT LIST is one call, however many there are
 _LEAST_RATE_WINDOW_S = 1.0
 _MOST_DATABASES = 64
 _LEAST_SAMPLE = 1000
-# How long a high reading may take to pass. jemalloc returns free pages over ten seconds.
-_SETTLES_IN_S = {"allocator_frag": 3, "allocator_rss": 12}
+# How long a high reading may take to pass. jemalloc returns free pages in 10 to 15 seconds.
+_SETTLES_IN_S = {"allocator_frag": 3, "allocator_rss": 18}
 _SETTLES_WITHOUT_JEMALLOC_IN_S = {"mem_fragmentation": 3}
 _HIGH_RATIO, _HIGH_BYTES = 1.4, 20 << 20
 

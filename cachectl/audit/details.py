@@ -106,7 +106,7 @@ def _top_keys(keyspace: Keyspace, show_key: ShowKey, most: int) -> Iterator[Bloc
         rows = [
             (label(show_key(k.name, k.pattern)), k.type, format_size(k.bytes or 0)) for k in biggest
         ]
-        yield Table(("Key", "Type", "Memory"), rows, text_columns=2)
+        yield Table(("Key", "Type", "Memory"), list(dict.fromkeys(rows)), text_columns=2)
     if keyspace.hottest:
         yield Heading(f"Hottest keys{among}")
         hottest = keyspace.hottest[: max(most, _MOST_KEYS)]

@@ -33,6 +33,10 @@ def at_risk(snapshot: Snapshot, reach: Reach | None) -> list[Resident]:
     return [r for r in snapshot.residents() if not r.family.droppable and evictable(r.stats, reach)]
 
 
+def exposes_state(snapshot: Snapshot, reach: Reach | None) -> bool:
+    return any(resident.family.role.marked for resident in at_risk(snapshot, reach))
+
+
 def is_harmless(snapshot: Snapshot, reach: Reach | None) -> bool:
     if reach is Reach.NONE:
         return True
@@ -85,13 +89,16 @@ def _before_evicting(now: Reach, snapshot: Snapshot) -> Reach:
 def _while_evicting(now: Reach, snapshot: Snapshot) -> Reach:
     state = [resident for resident in at_risk(snapshot, now) if resident.family.role.marked]
     only_state = all(resident.family.role.marked for resident in snapshot.residents())
-    if state and only_state and snapshot.saw_every_key:
+    if any(r.family.certain for r in state) and only_state and snapshot.saw_every_key:
         return Reach.NONE
     if not suits_volatile(snapshot):
         widens = not snapshot.own_keys_last and is_harmless(snapshot, Reach.ALL)
         return Reach.ALL if widens else now
     spares = snapshot.own_keys_last or any(resident.stats.without_ttl for resident in state)
-    return Reach.EXPIRING if spares else now
+    # Cache that could no longer be evicted would grow, and push out the state that has a TTL.
+    crowds = any(not r.family.role.marked and r.stats.without_ttl for r in snapshot.residents())
+    shifts = crowds and exposes_state(snapshot, Reach.EXPIRING)
+    return Reach.EXPIRING if spares and not shifts else now
 
 
 def set_policy(node: NodeSnapshot, snapshot: Snapshot) -> list[str]:

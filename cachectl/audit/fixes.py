@@ -14,7 +14,7 @@ from cachectl.text import printable
 
 _MIB = 1 << 20
 _COMMENT_COLUMNS = 74  # 80, beside a report's indent
-_MOST_LENGTHS = 4
+_MOST_SPELLINGS = 4
 _MOST_ENTRIES = 4
 
 
@@ -73,13 +73,13 @@ def selectors(stats: FamilySummary) -> list[str]:
     if re.search(rb"[0-9A-Za-z\x80-\xfe]", globs.to_shape(stats.pattern)):
         return [stats.pattern]
     names = [key.name for key in stats.examples]
-    lengths = sorted(set(map(len, names)))
-    if len(lengths) > _MOST_LENGTHS or not all(
-        re.fullmatch(rb"\d{1,8}|[0-9a-f]{8}[0-9a-f-]{0,120}", name) for name in names
-    ):
+    if (schemes := {name.partition(b"://")[0] for name in names}) <= {b"http", b"https"}:
+        return sorted(f"{scheme.decode()}://*" for scheme in schemes)
+    if not all(re.fullmatch(rb"\d{1,8}|[0-9a-f]{8}[0-9a-f-]{0,56}", name) for name in names):
         return []
     digit = "[0-9]" if all(map(bytes.isdigit, names)) else "[0-9a-f]"
-    return [digit * min(length, 8) + "?" * (length - 8) for length in lengths]
+    spellings = sorted({re.sub("[^-]", digit, name.decode()) for name in names})
+    return spellings if len(spellings) <= _MOST_SPELLINGS else []
 
 
 def rejitter(snapshot: Snapshot, stats: FamilySummary, *options: str) -> list[str]:

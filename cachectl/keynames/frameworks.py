@@ -14,9 +14,9 @@ _IN_SHAPES = {
     "<any>": ".*",
     "<prefix>": "(?:.*[^A-Za-z0-9])?",
     "<number>": r"(?:\*|\d+)",
-    # `module:function`, told from an id such as `user:auth0|7` by a dot or a verb.
-    "<function>": r"(?:__main__:\w+|\w+(?:\.\w+)+:\w*_\w+"
-    r"|[\w.]+:(?:get|load|fetch|find|list|query|compute|render)_\w+)",
+    # `module:function`, told from an id such as `user:auth0|7` by a verb or a dot.
+    "<getter>": r"[\w.]+:(?:get|load|fetch|find|list|query|compute|render)_\w+",
+    "<function>": r"(?:__main__:\w+|\w+(?:\.\w+)+:\w*_\w+)",
 }
 # A shape does not show how its ids are spelled, so these are checked on real keys.
 _IDS = {
@@ -37,6 +37,7 @@ class Convention:
     source: str
     secret: str = ""
     type: str | None = None
+    loose: bool = False
 
     def _compiled(self, ids: Mapping[str, str]) -> re.Pattern[bytes]:
         parts = _PLACEHOLDER.split(self.pattern)

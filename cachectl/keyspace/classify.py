@@ -32,7 +32,6 @@ _RANDOM_ID = re.compile(rb"[\w+/=-]{16,}\Z")
 class Usage:
     """What observed traffic did to a family."""
 
-    hits: int
     fills: int  # values stored whole after a miss
     other_writes: int
     changes: int  # commands that build on the old value, such as INCR and LPOP
@@ -45,8 +44,8 @@ def _named(
         return Family(pattern, Role.OWN, "framework", "cachectl's own keys")
     row = convention_of(shape, examples, types)
     if row and not (row.role is Role.CACHE and is_lock_of_a_name(shape)):
-        what = row.role.value.replace("-", " ")
-        return Family(pattern, row.role, "framework", f"named like {row.framework}'s {what} keys")
+        evidence = f"named like the {row.role.value.replace('-', ' ')} keys of {row.framework}"
+        return Family(pattern, row.role, "framework", evidence, certain=not row.loose)
     if marker := marker_in(shape):
         role, word = marker
         return Family(pattern, role, "word", f"its name has the word '{word}'", certain=False)
@@ -87,8 +86,15 @@ def classified(stats: "FamilySummary", usage: Usage | None = None) -> "FamilySum
     family = _named(old.pattern, globs.to_shape(old.pattern), examples, stats.types)
     if family.basis != "framework":
         family = _from_keys(family, stats, usage)
+    elif family.role is Role.CACHE and not family.certain:
+        family = replace(family, certain=_expires_like_cache(stats))
     family = replace(family, declared=old.declared, no_ttl_reason=old.no_ttl_reason)
     return replace(stats, family=family)
+
+
+def _expires_like_cache(stats: "FamilySummary") -> bool:
+    marked = marker_in(globs.to_shape(stats.pattern))
+    return bool(stats.examined) and not (stats.without_ttl or stats.ttl_given or marked)
 
 
 def _from_keys(family: Family, stats: "FamilySummary", usage: Usage | None) -> Family:
@@ -132,10 +138,9 @@ def by_usage(family: Family, usage: Usage) -> Family:
         evidence = "its values were seen to be changed in place"
         return replace(family, role=Role.STATE, basis="traffic", evidence=evidence, certain=True)
     if usage.fills >= max(_ENOUGH_EVENTS, 0.9 * writes):
-        # A record of handled payments is also missed and then written, but is not read again.
-        reused = usage.hits >= usage.fills
-        evidence = "its misses were seen to be filled" + ", and then read again" * reused
-        return replace(family, role=Role.CACHE, basis="traffic", evidence=evidence, certain=reused)
+        # A cart that is made on first use looks the same.
+        evidence = "its misses were seen to be filled"
+        return replace(family, role=Role.CACHE, basis="traffic", evidence=evidence, certain=False)
     return family
 
 

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from cachectl.errors import CannotFinish
 from cachectl.keynames import globs
+from cachectl.protocol.faults import Refusal
 from cachectl.protocol.names import OWN_PREFIX
 from cachectl.servers.topology import Deployment
 
@@ -31,12 +32,12 @@ def patterns(deployment: Deployment) -> list[str]:
     return [pattern for pattern, until_ms in _read(deployment).items() if until_ms > now_ms]
 
 
-def record(deployment: Deployment, given: Sequence[str], until_ms: int) -> None:
+def record(deployment: Deployment, given: Sequence[str], until_ms: int) -> bool:
     """A server that refuses, being full, does not stop the change that would relieve it."""
     last_ms = max([until_ms, *_read(deployment).values()])
     scored = (word for pattern in given for word in (until_ms, pattern))
     commands = [("ZADD", KEY, "GT", *scored), ("PEXPIREAT", KEY, last_ms)]
-    deployment.node_for(KEY).link.pipeline(commands)
+    return not isinstance(deployment.node_for(KEY).link.pipeline(commands)[0], Refusal)
 
 
 def forget(deployment: Deployment, lasting_again: Sequence[bytes]) -> None:

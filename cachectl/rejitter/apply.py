@@ -53,6 +53,7 @@ def apply(
 ) -> Result:
     request, start_ms = plan.request, plan.nodes[0].node.now_ms()
     before, after = ExpiryCounter(start_ms), ExpiryCounter(start_ms)
+    last_ms = start_ms
 
     def prepare(place: int, names: list[bytes]) -> tuple[Deadlines, _Prepared]:
         node = plan.nodes[place]
@@ -66,6 +67,8 @@ def apply(
 
     def change(node: Deadlines, chunk: _Prepared) -> Integers:
         changes, outcomes, old_ms = chunk.changes, chunk.outcomes, chunk.old_ms
+        nonlocal last_ms
+        last_ms = int(changes.new_ms.max(initial=last_ms))
         outcomes[outcomes == Outcome.CHANGED] = node.swap(
             changes.names, changes.old_ms, changes.new_ms, spare_streams=not request.include_state
         )
@@ -76,14 +79,17 @@ def apply(
         return outcomes
 
     journal.reserve(plan.candidates, plan.spool.size_bytes)
-    if given := plan.given_ttls:
-        given_ttls.record(deployment, given, start_ms + round(plan.given_for_s[1] * 1000))
+    given, until_ms = plan.given_ttls, start_ms + round(plan.given_for_s[1] * 1000)
+    if given and not given_ttls.record(deployment, given, until_ms):
+        progress.notice("The server refused to record that these TTLs were given")
     result = Result(plan.matched, plan.left_alone.copy())
     chunks = (prepare(place, names) for place, names in plan.spool if names)
     # With no load limit, the next chunk is read and journalled while the server swaps this one.
     with closing(ahead(chunks) if request.max_load >= 1 else chunks) as ready:
         work(ready, change, result, max_lag_s, progress)
     result.before, result.after = before.forecast(), after.forecast()
+    if moved := [each.stats.pattern for each in plan.families if each.stats.ttl_given]:
+        given_ttls.record(deployment, moved, last_ms)
     return result
 
 

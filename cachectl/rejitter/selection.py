@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -83,6 +84,8 @@ class Selection:
             for family, keys, own in zip(families, self._keys.tolist(), drawn, strict=True)
         ]
         self.families = list(inspected(deployment, found, self._request.max_load))
+        if self._request.set_missing_s:
+            self.families = list(map(_unless_droppable, self.families))
 
     def outcomes(self) -> Iterator[tuple[int, list[bytes], Integers, Integers]]:
         """A node's place, names, their places in `families`, and CHANGED for those that may."""
@@ -104,7 +107,7 @@ class Selection:
         """Of the families that are cache by how their ids are spelled, which each key must show."""
         found: dict[int, re.Pattern[bytes]] = {}
         for place, stats in enumerate(self.families):
-            if stats.family.basis == "framework" and stats.family.droppable:
+            if stats.family.basis == "framework" and stats.family.role is Role.CACHE:
                 names = [key.name for key in stats.examples]
                 row = convention_of(globs.to_shape(stats.pattern), names, stats.types)
                 found |= {place: row.keys} if row and row.needs_keys else {}
@@ -131,6 +134,14 @@ class Selection:
             "state": Outcome.CHANGED if request.include_state else Outcome.STATE,
             "unknown": Outcome.CHANGED if request.include_unknown else Outcome.UNKNOWN,
         }[role.kind]
+
+
+def _unless_droppable(stats: FamilySummary) -> FamilySummary:
+    """Guests' carts expire and members' do not, so a hint of cache cannot give a key a TTL."""
+    doubtful = stats.family.role is Role.CACHE and not stats.family.droppable
+    if not doubtful or stats.fields_expire:
+        return stats
+    return replace(stats, family=replace(stats.family, role=Role.UNKNOWN))
 
 
 def _probe(

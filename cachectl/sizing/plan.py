@@ -3,8 +3,8 @@
 import math
 from dataclasses import dataclass, field
 
-from cachectl.audit.eviction import SLACK
-from cachectl.audit.fixes import megabytes
+from cachectl.audit.eviction import SLACK, is_harmless
+from cachectl.audit.fixes import megabytes, undecided
 from cachectl.audit.judge import Audit
 from cachectl.errors import CannotFinish
 from cachectl.report.model import Block, Code, Document, Paragraph, Table
@@ -29,6 +29,8 @@ class Demand:
     present_limit: tuple[float, str] | None = None
     least_limit: tuple[float, str] = (0, "")
     kinds: dict[str, str] = field(default_factory=dict)  # by step
+    shards: int = 1  # that there are already
+    turns_eviction_on: bool = False  # a first limit would, under a policy that can do harm
 
 
 @dataclass(frozen=True)
@@ -61,7 +63,7 @@ class Sizing:
 
     @property
     def shards(self) -> int:
-        return max(math.ceil(self.maxmemory_bytes / self.shard_bytes), 1)
+        return max(math.ceil(self.maxmemory_bytes / self.shard_bytes), self.demand.shards)
 
 
 def decimal(size_bytes: float) -> str:
@@ -113,6 +115,10 @@ def from_server(audit: Audit) -> Demand:
         notes,
         *_limits(audit),
         kinds={stats.pattern: stats.family.kind for stats in keyspace.families},
+        shards=len(nodes),
+        turns_eviction_on=any(
+            not node.limit_bytes and not is_harmless(audit.snapshot, node.reach) for node in nodes
+        ),
     )
 
 
@@ -168,9 +174,12 @@ def sizing_document(sizing: Sizing) -> Document:
         (f"{step} ({kinds[step]})" if step in kinds else step, how, decimal(size))
         for step, how, size in _steps(sizing)
     ]
+    limit = [f"maxmemory {megabytes(each)}"]
+    if sizing.demand.turns_eviction_on:
+        limit = undecided("A limit turns eviction on, so first follow cachectl audit. Then:", limit)
     blocks: list[Block] = [
         Paragraph(f"{machines} with {decimal(sizing.ram_bytes / shards)} of RAM, and:"),
-        Code([f"maxmemory {megabytes(each)}"]),
+        Code(limit),
         Table(("Step", "Arithmetic", "Size"), rows, 2),
         Paragraph(
             f"A shard holds at most {decimal(sizing.shard_bytes)} (--shard-size), to keep forks "

@@ -46,7 +46,7 @@ class FamilyTraffic:
     def usage(self) -> Usage:
         signs = self.signs or Signs()
         whole_fills = max(signs.fills - signs.additions, 0)
-        return Usage(self.hits, whole_fills, signs.overwrites + signs.additions, signs.changes)
+        return Usage(whole_fills, signs.overwrites + signs.additions, signs.changes)
 
     @property
     def hit_rate(self) -> float | None:

@@ -142,10 +142,8 @@ def test_traffic_tells_cache_from_counters_and_carts(sandbox, report):
         audit = report(server, "audit", "--observe", 3, "-y", "--max-load", 100)
     assert kinds(audit) == {"page:*": "cache", "views:*": "state", "basket:*": "unknown"}
     assert "penetration" not in by_rule(audit)
-    (command,) = [
-        line for f in audit["findings"] if f["rule"] == "missing-ttl" for line in ready(f)
-    ]
-    assert "'page:*' --include-unknown --set-missing" in command
+    # Carts that are made on first use look the same, so no command is ready.
+    assert not [line for f in audit["findings"] if f["rule"] == "missing-ttl" for line in ready(f)]
     hottest = by_pattern(audit["traffic"]["families"])["views:*"]["hottest"]
     assert hottest[0]["key"] == "views:1"
     assert hottest[0]["count"] > 50

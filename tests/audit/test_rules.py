@@ -14,6 +14,7 @@ from tests.audit.snapshots import MIB, keys, node, snapshot
 
 TODAY = datetime.date(2030, 6, 1)
 SESSIONS, QUEUE = keys("login:%d", 9), keys("queue:mail", 1, None)
+JOBS = keys("rq:job:%d", 3000, None)
 NO_TTL = keys("a:%d", 50, None)
 ROOMY = {"maxmemory_policy": "noeviction", "used_memory": 100 * MIB}
 
@@ -53,7 +54,7 @@ FAULTS = [
     ("eviction-policy", "warning", "allkeys-lru", snapshot(**ROOMY)),
     ("eviction-policy", "critical", "allkeys-lru", snapshot(maxmemory_policy="noeviction")),
     ("eviction-policy", "warning", "allkeys-lru", snapshot(maxmemory_policy="allkeys-random")),
-    ("memory-full", "critical", "maxmemory 2000mb", snapshot(QUEUE, maxmemory_policy="noeviction")),
+    ("memory-full", "critical", "maxmemory 2000mb", snapshot(JOBS, maxmemory_policy="noeviction")),
     ("no-maxmemory", "warning", "maxmemory 1980mb", snapshot(maxmemory=0)),
     (
         "lru-or-lfu",

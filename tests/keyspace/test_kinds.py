@@ -58,7 +58,8 @@ UNKNOWN = ("unknown", "none", False)
         (lambda n, r: f"flask_cache_{n}", {}, UNKNOWN),
         (lambda n, r: f"page:{n}", {"expiring": 0.9}, UNKNOWN),
         (lambda n, r: f"page:{n}", {"expiring": 0.96}, ("cache", "ttl", False)),
-        (lambda n, r: f"q:{r.hex()}", {}, ("cache", "framework", True)),
+        (lambda n, r: f"q:{r.hex()}", {}, ("cache", "framework", False)),
+        (lambda n, r: f"q:{r.hex()}", {"expiring": 1}, ("cache", "framework", True)),
         (lambda n, r: f"shop:get_session_count|{n}", {}, ("cache", "framework", True)),
         (lambda n, r: f":1:template.cache.x.{r.hex()}_lock", {}, ("state", "word", False)),
         (lambda n, r: f"get_session_count|{n}", {"expiring": 1}, ("state", "word", False)),
@@ -79,11 +80,11 @@ def test_evidence(make, facts, expected):
 @pytest.mark.parametrize(
     ("usage", "expiring", "expected"),
     [
-        (Usage(hits=90, fills=20, other_writes=0, changes=0), 0, ("cache", True)),
-        (Usage(hits=1, fills=20, other_writes=0, changes=0), 1, ("cache", False)),
-        (Usage(hits=90, fills=20, other_writes=9, changes=0), 0, ("unknown", False)),
-        (Usage(hits=90, fills=3, other_writes=0, changes=0), 0, ("unknown", False)),
-        (Usage(hits=90, fills=0, other_writes=0, changes=50), 1, ("state", True)),
+        (Usage(fills=20, other_writes=0, changes=0), 0, ("cache", False)),
+        (Usage(fills=20, other_writes=0, changes=0), 1, ("cache", False)),
+        (Usage(fills=20, other_writes=9, changes=0), 0, ("unknown", False)),
+        (Usage(fills=3, other_writes=0, changes=0), 0, ("unknown", False)),
+        (Usage(fills=0, other_writes=0, changes=50), 1, ("state", True)),
     ],
 )
 def test_traffic_counts(usage, expiring, expected):

@@ -152,17 +152,17 @@ def test_the_plan_says_what_will_be_deleted_and_lists_that_first(server, cachect
     assert "20 keys with no TTL will be deleted, in 1h to 1h9m" in words
     assert words.index("menu.* cache 20 20") < words.index("cart:* unknown 900 0")
     monkeypatch.setattr("cachectl.rejitter.plan._SAMPLE", 100)
-    fill(client, numbered("soon:%d", 500), ex=900)
+    fill(client, numbered(":1:template.cache.soon.%d", 500), ex=900)
     words = cachectl(*command, "--missing-only").words
     assert re.search(r"menu.* cache 20 ~\d+ .* 900 skipped .* ~\d+ skipped the TTL can stay", words)
 
 
 def test_a_key_that_only_sits_among_a_frameworks_cache_gets_no_ttl(server, rejitter):
     client, names = server.client(), Names(1)
-    fill(client, [*(f"q:{names.hex()}" for _ in range(5000)), "q:17"])
+    fill(client, [f"q:{names.hex()}" for _ in range(20_000)], ex=900)
+    fill(client, ["q:17"])
     rejitter(server, "q:*", "--set-missing", "1h")
     assert client.ttl("q:17") == -1
-    assert client.info("keyspace")["db0"]["expires"] in (0, 5000)  # 0 if it was an example
 
 
 def test_undo_counts_each_key_once_and_truly(server, rejitter, tmp_path, monkeypatch):

@@ -2,6 +2,8 @@ from cachectl import units
 from cachectl.audit import phrases
 from cachectl.audit.rule import Finding, Limits, Rule, Threshold, Verdicts
 from cachectl.audit.snapshot import Snapshot
+from cachectl.keynames import globs
+from cachectl.keynames.frameworks import convention_of
 from cachectl.keynames.kinds import Family
 from cachectl.keynames.masking import mask
 from cachectl.keyspace.summary import Key
@@ -44,7 +46,11 @@ def _remedy(key: Key, family: Family, snapshot: Snapshot) -> tuple[str, str]:
     if name != escape(key.name) or "\\" in name or name.startswith("-"):
         return "To see its full name:", snapshot.paste.cachectl("audit", "--full", "--reveal-keys")
     follow = ["-c"] if snapshot.mode == "cluster" else []
-    if family.droppable and key.type == "string":
+    # A family's name does not show how each id is spelled: `q:17` is not `q:<digest>`.
+    fits = family.basis != "framework" or convention_of(
+        globs.to_shape(key.pattern), [key.name], [key.type]
+    )
+    if family.droppable and fits and key.type == "string":
         return "It is cache, so this frees it now:", snapshot.paste.redis_cli(
             node, *follow, "UNLINK", name
         )

@@ -29,6 +29,7 @@ def check(snapshot: Snapshot, limits: Limits) -> Verdicts:
     node = max(evicting, key=lambda node: (bool(node.limit_bytes), node.reach))
     exposed = [r for r in eviction.at_risk(snapshot, node.reach) if r.family.role in _LOSSES]
     advice, fix = _remedy(node, exposed, snapshot)
+    by_words_alone = not any(resident.family.certain for resident in exposed)
     when = "" if node.limit_bytes else ", once a limit is set"
     headline = f"{node.policy} can evict keys of {{families}} that are not known to be cache{when}."
     for resident in sorted(exposed, key=lambda each: list(_LOSSES).index(each.family.role)):
@@ -52,7 +53,7 @@ def check(snapshot: Snapshot, limits: Limits) -> Verdicts:
             fix,
             stats.pattern,
             Cause(headline, loss.capitalize(), name),
-            asks=[stats] * (family.kind == "unknown"),
+            asks=[stats] * (family.kind == "unknown" or by_words_alone),
         )
     for keyspace in snapshot.keyspaces().values():
         yield from phrases.unseen(keyspace)

@@ -1,9 +1,11 @@
 from cachectl import units
 from cachectl.audit import eviction, fixes
-from cachectl.audit.rule import Finding, Limits, Rule, Threshold, Verdicts
+from cachectl.audit.rule import Finding, Limits, Rule, Severity, Threshold, Verdicts
 from cachectl.audit.snapshot import NodeSnapshot, Snapshot
 from cachectl.servers.policies import Reach
 from cachectl.units import format_percent
+
+_FILLING = 0.6
 
 
 def check_node(node: NodeSnapshot, snapshot: Snapshot, limits: Limits) -> Verdicts:
@@ -16,11 +18,14 @@ def check_node(node: NodeSnapshot, snapshot: Snapshot, limits: Limits) -> Verdic
         message = f"{node.policy} drops hot keys as readily as cold ones."
         yield Finding("warning", message, evidence, "Choose better:", ready)
     kinds = {resident.family.kind for resident in snapshot.residents()}
-    if node.reach is not Reach.NONE or "cache" not in kinds or snapshot.holds_state:
+    if node.reach is not Reach.NONE or "cache" not in kinds:
+        return
+    # Beside state noeviction is the lesser harm, until the cache is what fills the server.
+    if snapshot.holds_state and not (fill > _FILLING and _is_mostly_cache(snapshot)):
         return
     advice, fix, asks = "All that it would drop is known to be cache. Let it evict:", ready, []
     if not ready:
-        reach = Reach.EXPIRING if "unknown" in kinds or snapshot.own_keys_last else Reach.ALL
+        reach = Reach.EXPIRING if kinds != {"cache"} or snapshot.own_keys_last else Reach.ALL
         policy = eviction.policy_named(reach, node)
         asks = [resident.stats for resident in eviction.at_risk(snapshot, reach)]
         advice = f"{policy} would evict instead. "
@@ -28,12 +33,16 @@ def check_node(node: NodeSnapshot, snapshot: Snapshot, limits: Limits) -> Verdic
         advice += "A TTL alone does not show that a key may be dropped early." * bool(asks)
         steps = fixes.configure(node, snapshot, maxmemory_policy=policy)
         fix = eviction.if_all_cache(snapshot, policy, steps)
-    pressed = not ready and fill * eviction.SLACK > 1
+    if eviction.exposes_state(snapshot, Reach.EXPIRING):
+        advice = "Any other policy could evict its state, so give the cache a server of its own."
+        fix, asks = fixes.comment("Start a second server with allkeys-lru for the cache."), []
+    pressed = not (ready or snapshot.holds_state) and fill * eviction.SLACK > 1
     if pressed:
         fix = [*fixes.comment("To make room now:"), *eviction.raise_limit(node, snapshot), *fix]
+    severity: Severity = "critical" if fill >= limits["critical_fill"] else "warning"
     when = f"full. It is {format_percent(fill)} full" if node.limit_bytes else "at a limit"
     yield Finding(
-        "critical" if fill >= limits["critical_fill"] else "warning",
+        "info" if snapshot.holds_state else severity,  # memory-full then raises the alarm
         f"This server holds cache, yet noeviction will refuse writes when memory is {when}.",
         evidence,
         advice.strip(),
@@ -42,6 +51,12 @@ def check_node(node: NodeSnapshot, snapshot: Snapshot, limits: Limits) -> Verdic
         limit_bytes=eviction.larger_limit(node) if pressed else None,
     )
     yield from eviction.unjudged(snapshot)
+
+
+def _is_mostly_cache(snapshot: Snapshot) -> bool:
+    residents = list(snapshot.residents())
+    cache = sum(r.stats.keys for r in residents if r.family.kind == "cache")
+    return cache > sum(r.stats.keys for r in residents) / 2
 
 
 RULE = Rule(

@@ -1,10 +1,12 @@
 import datetime
 import math
+from dataclasses import replace
 
 from cachectl import units
 from cachectl.audit import fixes, phrases
 from cachectl.audit.rule import Finding, Limits, Rule, Threshold, Verdicts
 from cachectl.audit.snapshot import Snapshot
+from cachectl.keynames.kinds import Family, Role
 from cachectl.keyspace.forecast import Cliff
 from cachectl.keyspace.summary import FamilySummary
 from cachectl.units import format_duration, plural
@@ -18,7 +20,7 @@ def check(snapshot: Snapshot, limits: Limits) -> Verdicts:
         shares = {
             place: share
             for place, share in keyspace.expiry_sample.shares(cliff).items()
-            if not keyspace.families[place].family.role.marked
+            if _may_be_cache(keyspace.families[place].family)
         }
         if sum(shares.values()) * cliff.peak_per_s < least:
             continue
@@ -31,6 +33,12 @@ def check(snapshot: Snapshot, limits: Limits) -> Verdicts:
         yield _finding(keyspace.families[place], cliffs, snapshot, limits)
     if keyspace.gaps:
         yield from phrases.unseen(keyspace)
+
+
+def _may_be_cache(family: Family) -> bool:
+    """`conference:sessions:7` holds no login. Locks and limits are seldom named so by chance."""
+    by_chance = not family.certain and family.role not in (Role.LOCK, Role.LIMIT)
+    return by_chance or not family.role.marked
 
 
 def _finding(
@@ -46,7 +54,7 @@ def _finding(
     # Wide enough to end well under the threshold, up to what the forecast looks across.
     window_s = min(max(2 * worst.keys / limits["keys_per_second"], 0.15 * worst.start_s), 1800)
     window = f"{math.ceil(window_s / 60)}m" if window_s > 60 else f"{max(math.ceil(window_s), 20)}s"
-    return Finding(
+    finding = Finding(
         "critical" if worst.peak_per_s >= limits["critical_keys_per_second"] else "warning",
         f"{phrases.label(stats.pattern)}: {phrases.about(worst.keys, keyspace)} keys expire "
         f"{within}, in {format_duration(worst.start_s)} ({clock}).{more}",
@@ -64,6 +72,10 @@ def _finding(
         or fixes.comment("No pattern picks out these keys, so jitter them where they are written."),
         stats.pattern,
     )
+    if stats.family.role.marked:
+        advice = "Only a word in the name marks them as state. If they are cache, this is a cliff."
+        return replace(finding, severity="info", advice=advice, fix=[], asks=[stats])
+    return finding
 
 
 RULE = Rule(

@@ -63,7 +63,7 @@ RULE = Rule(
     why="The waste does not count towards maxmemory, so the machine can run out first. "
     "mem_fragmentation_ratio alone misleads: an empty server shows 12 or more. This rule judges "
     "by the allocator's own figures, and only when the wasted bytes matter. A high reading is "
-    "taken again for up to 12 seconds, since one large write upsets it for a while.",
+    "taken again for up to 18 seconds, since one large write upsets it for a while.",
     fix="Gaps between keys (allocator_frag) need active defragmentation. Pages that are free but "
     "kept (allocator_rss) need MEMORY PURGE. Without jemalloc, only a restart helps.",
     check_node=check_node,

@@ -45,8 +45,7 @@ def _finding(stats: FamilySummary, snapshot: Snapshot, limits: Limits) -> Findin
         or fixes.comment("No pattern picks out these keys, so set a TTL where they are written."),
         stats.pattern,
     )
-    # On traffic's word, the command would also reach any family that a sample has missed.
-    if family.droppable and (keyspace.complete or family.basis != "traffic"):
+    if family.droppable:
         return finding
     effect = "No key has one" if stats.without_ttl == stats.keys else "Some keys have none"
     headline = "Keys without a TTL are in {families} that may or may not be cache."
