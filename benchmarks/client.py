@@ -199,13 +199,13 @@ def main():
             return {name: Driver(name, url, **options) for name in names}
 
         others = drivers("cachectl", local_ttl=0)
-        hits("Redis hit (target 1.25×)", drivers("GET and json.loads", "dogpile.cache") | others)
+        hits("Redis hit (target 1.1×)", drivers("GET and json.loads", "dogpile.cache") | others)
         # cashews takes its lock on hits too, so they are timed without it.
         others = drivers("cashews", lock=False) | drivers("cachectl asyncio", local_ttl=0)
-        hits("Redis hit, asyncio (target 1.25×)", drivers("asyncio GET") | others)
+        hits("Redis hit, asyncio (target 1.1×)", drivers("asyncio GET") | others)
         others = drivers("cachectl", "cachectl decorator", "cachectl asyncio")
         others["cashews"] = Driver("cashews", "mem://", lock=False)
-        hits("In-process hit (target 1×)", drivers("dogpile memory") | others)
+        hits("In-process hit (target 0.5×)", drivers("dogpile memory") | others)
 
         compared.remove("cachectl decorator")
         print(f"\nCold key, {PROCESSES} × {CALLERS} callers (target: 1 load, p99 under 125 ms)")

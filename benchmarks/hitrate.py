@@ -58,8 +58,8 @@ def analysis(data: bytes) -> None:
         stream = Stream(tally, 0, b"start", b"end", exact=method == "exact", replica=False)
         for piece in pieces:
             stream.feed(piece)
-            if stream.guesser:
-                stream.guesser.apply(stream.guesser.plan_probe(), [])
+            if stream.estimator:
+                stream.estimator.apply(stream.estimator.plan_probe(), [])
         stream.finish()
         (family,) = tally.families(1)
         took_s = time.perf_counter() - started

@@ -7,7 +7,7 @@ from cachectl.audit.judge import Audit
 from cachectl.audit.rule import Finding
 from cachectl.audit.snapshot import NodeSnapshot, Snapshot
 from cachectl.keynames.masking import ShowKey
-from cachectl.keyspace.summary import FamilySummary, Key, Keyspace
+from cachectl.keyspace.summary import ExaminedKey, FamilySummary, Keyspace
 from cachectl.report.model import CHART_COLUMNS
 from cachectl.traffic.document import traffic_data
 
@@ -64,7 +64,7 @@ def finding_data(finding: Finding) -> dict[str, object]:
 def _keyspace(snapshot: Snapshot, show_key: ShowKey) -> dict[str, object]:
     keyspace, forecast = snapshot.keyspace, snapshot.keyspace.forecast
 
-    def listed(key: Key) -> dict[str, object]:
+    def listed(key: ExaminedKey) -> dict[str, object]:
         facts = {"type": key.type, "bytes": key.bytes, "frequency": key.frequency}
         return {"key": show_key(key.name, key.pattern), "family": key.pattern, **facts}
 

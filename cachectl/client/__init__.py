@@ -4,6 +4,7 @@ from cachectl.client.async_cache import AsyncCache
 from cachectl.client.bloom_guard import BloomGuard, GuardedId
 from cachectl.client.cache import Cache
 from cachectl.client.codec import Codec, JsonCodec
+from cachectl.client.keys import Key
 from cachectl.errors import (
     CacheError,
     CacheUsageError,
@@ -30,6 +31,7 @@ __all__ = [
     "GuardedId",
     "InvalidationFailed",
     "JsonCodec",
+    "Key",
     "LoadFailed",
     "LoadTimeout",
     "RecursiveLoad",

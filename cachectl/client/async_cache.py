@@ -14,15 +14,16 @@ from collections.abc import (
 )
 from typing import Any, ParamSpec, Self, TypeVar
 
-from cachectl.client.base import NO_COPY, BaseCache, checked_keys, one_id
-from cachectl.client.bloom_guard import BloomGuard, GuardedId, NewIds, checked_ids
-from cachectl.client.codec import Decoder
-from cachectl.client.decorator import CachedFunction, Recipe
-from cachectl.client.reading import Request
+from cachectl.client.base import NO_COPY, BaseCache, one_id
+from cachectl.client.bloom_guard import BloomGuard, GuardedId, NewIds
+from cachectl.client.decorator import CachedFunction
+from cachectl.client.forms import NotFound
+from cachectl.client.keys import checked_key, checked_keys
 from cachectl.client.telemetry import Telemetry
 from cachectl.client.transport.target import AsyncServer
+from cachectl.client.writing import AsyncWrittenKeys, Write
 from cachectl.errors import CacheUsageError, InvalidationFailed
-from cachectl.protocol.settings import Duration, seconds
+from cachectl.protocol.settings import Duration
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -31,7 +32,8 @@ T = TypeVar("T")
 class AsyncCache(BaseCache[AsyncServer]):
     """`Cache`, awaited, for one event loop at a time. Each method is described there.
 
-    A load runs in a task of its own, so cancelling one caller leaves the others their value.
+    A load runs in a task of its own, so cancelling one caller leaves the others their value. One
+    that uses its caller's database session ends with that caller, and a waiter takes over.
     """
 
     _asynchronous = True
@@ -60,10 +62,14 @@ class AsyncCache(BaseCache[AsyncServer]):
         timeout: Duration | None = None,
         family: str | None = None,
         guard: GuardedId | None = None,
+        not_found: NotFound = (),
     ) -> T:
-        values = self._values
-        decode = values.decoder_for(loader) if type is None else values.decoder(type)
-        value: T = await self._get(key, loader, ttl, decode, timeout, family, False, one_id(guard))
+        self._enter_loop()
+        form = self._form(loader, type, not_found)
+        value: T = self._copy_of(key, form, ttl)
+        if value is NO_COPY:
+            request = self._request(loader, form, ttl, timeout, family, one_id(guard))
+            value = await self._core.reader.read_one(checked_key(key), request)
         return value
 
     async def get_or_load_many(
@@ -78,35 +84,36 @@ class AsyncCache(BaseCache[AsyncServer]):
         guard: Callable[[str], GuardedId] | None = None,
     ) -> dict[str, T | None]:
         self._enter_loop()
-        decode = self._values.decoder_for_batch(loader, type)
-        request = Request.checked(
-            self._settings, loader, ttl, decode, timeout, family, guard, batch=True
-        )
+        form = self._forms.of_batch(loader, type)
+        request = self._request(loader, form, ttl, timeout, family, guard, batch=True)
         return await self._core.reader.read_many(checked_keys(keys), request)
 
     async def invalidate(
         self, *keys: str, again_after: Duration | None = None, guard: NewIds = None
     ) -> bool:
         self._enter_loop()
-        return await self._invalidate(
-            checked_keys(keys), self._again_s(again_after), ids=checked_ids(guard)
-        )
+        return await self._invalidate(keys, self._again_s(again_after), guard)
 
     @contextlib.asynccontextmanager
     async def invalidating(
         self, *keys: str, again_after: Duration | None = None, guard: NewIds = None
-    ) -> AsyncIterator[list[str]]:
-        evicted, again_s = checked_keys(keys), self._again_s(again_after)
-        checked_ids(guard)
+    ) -> AsyncIterator[AsyncWrittenKeys]:
+        self._enter_loop()
+        again_s, write = self._again_s(again_after), Write()
+        marking = self._marking(write, keys, guard)
+        evicted = AsyncWrittenKeys(keys, functools.partial(self._marking, write))
         try:
+            self._core.marks.begin(write)
+            await marking
             yield evicted
+            await evicted.settle()
         except BaseException as error:
             try:
-                await self.invalidate(*evicted, again_after=again_s, guard=guard)
+                await self._invalidate(evicted, again_s, guard, write)
             except InvalidationFailed as failure:
                 error.add_note(f"Also, {failure}")
             raise
-        await self.invalidate(*evicted, again_after=again_s, guard=guard)
+        await self._invalidate(evicted, again_s, guard, write)
 
     def cached(
         self,
@@ -117,55 +124,30 @@ class AsyncCache(BaseCache[AsyncServer]):
         timeout: Duration | None = None,
         ignore: Collection[str] = (),
         guard: BloomGuard | None = None,
+        not_found: NotFound = (),
+        name: str | None = None,
     ) -> Callable[
         [Callable[P, Awaitable[T]]], CachedFunction[P, Coroutine[Any, Any, T], Awaitable[bool]]
     ]:
-        ttl_s = seconds("ttl", ttl)
-        timeout_s = None if timeout is None else seconds("timeout", timeout)
+        recipe_for = self._recipes(template, ttl, type, timeout, ignore, guard, not_found, name)
 
         def decorate(function: Callable[P, Awaitable[T]]) -> Any:
-            recipe = Recipe(
-                function, template, ignore, type, self._values, guard, asynchronous=True
-            )
-            key_of, family = recipe.template.key, recipe.template.family
-            self._example_keys.add(recipe.template.example_key)
+            recipe = recipe_for(function)
+            key_of, varies, ttl_s = recipe.template.key, recipe.template.varies, recipe.ttl_s
 
-            @functools.wraps(function)
             async def read(*args: P.args, **kwargs: P.kwargs) -> Any:
-                key, loader = key_of(args, kwargs), functools.partial(function, *args, **kwargs)
-                id_of = recipe.id_of(args, kwargs)
-                return await self._get(
-                    key, loader, ttl_s, recipe.decode, timeout_s, family, bool(ignore), id_of
-                )
-
-            async def invalidate(*args: Any, **kwargs: Any) -> bool:
                 self._enter_loop()
-                keys, ids = checked_keys([key_of(args, kwargs)]), recipe.new_ids(args, kwargs)
-                return await self._invalidate(keys, self._again_s(None), family, ids)
+                key = key_of(args, kwargs)
+                form = recipe.form_for(args, kwargs) if varies else recipe.form
+                value = self._copy_of(key, form, ttl_s)
+                if value is NO_COPY:
+                    request = recipe.request(form, args, kwargs)
+                    value = await self._core.reader.read_one(checked_key(key), request)
+                return value
 
-            return recipe.finish(read, invalidate)
+            return recipe.finish(read, self.invalidate)
 
         return decorate
-
-    async def _get(
-        self,
-        key: str,
-        loader: Callable[[], Any],
-        ttl: Duration,
-        decode: Decoder,
-        timeout: Duration | None,
-        family: str | None,
-        borrows: bool,
-        id_of: Callable[[str], GuardedId] | None,
-    ) -> Any:
-        self._enter_loop()
-        value = self._copy_of(key, decode, ttl)
-        if value is NO_COPY:
-            request = Request.checked(
-                self._settings, loader, ttl, decode, timeout, family, id_of, borrows=borrows
-            )
-            value = (await self._core.reader.read(checked_keys([key]), request))[key]
-        return value
 
     def _enter_loop(self) -> None:
         """A module's cache can outlive a loop, as it does in a test suite."""

@@ -1,23 +1,31 @@
 """What `Cache` and `AsyncCache` share: configuration, argument checks and the in-process hit."""
 
+import inspect
 import os
 import random
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from datetime import timedelta
 from time import perf_counter
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, TypeVar, Unpack
 
-from cachectl.client.bloom_guard import GuardedId, checked_ids
-from cachectl.client.codec import Codec, Decoder, JsonCodec, Values
+from cachectl.client.authors import Authors
+from cachectl.client.bloom_guard import BloomGuard, GuardedId, NewIds, checked_ids
+from cachectl.client.codec import Codec, JsonCodec
 from cachectl.client.core import Core
-from cachectl.client.runtime import Runtime, Tasks, Threads
+from cachectl.client.decorator import Recipe
+from cachectl.client.forms import Form, Forms, NoRow, NotFound, checked_not_found
+from cachectl.client.keys import Eviction
+from cachectl.client.reading import Request
+from cachectl.client.runtime import Job, Runtime, Tasks, Threads
 from cachectl.client.setup_check import check_setup
 from cachectl.client.telemetry import Telemetry
+from cachectl.client.templates import KeyTemplate
 from cachectl.client.transport.target import target_of
+from cachectl.client.writing import WRITES, Write
 from cachectl.errors import CacheUsageError
 from cachectl.protocol.address import RedisAddress
-from cachectl.protocol.entries import NOT_FOUND
+from cachectl.protocol.entries import VALUE
 from cachectl.protocol.reports import Stats
 from cachectl.protocol.settings import LONGEST_S, Duration, SettingChanges, Settings, seconds
 
@@ -26,28 +34,11 @@ if TYPE_CHECKING:
 
 ServerT = TypeVar("ServerT")
 
+_MOST_TEMPLATES = 1000
 NO_COPY: Any = object()
 LIVE_CACHES: "weakref.WeakSet[BaseCache[Any]]" = weakref.WeakSet()
 # Never collected in a child: closing an asyncio socket would unregister the parent's too.
 _PARENT_CORES: list[Core] = []
-
-
-def checked_keys(keys: Iterable[str]) -> list[str]:
-    """The distinct keys, in order."""
-    if isinstance(keys, str | bytes):
-        raise CacheUsageError("expected a list of keys, not one string")
-    listed = list(keys)
-    for key in listed:
-        if not isinstance(key, str):
-            raise CacheUsageError(f"a key must be a str, not {type(key).__name__}")
-        if not key:
-            raise CacheUsageError("a key must not be empty")
-        if not key.isascii():
-            try:
-                key.encode()
-            except UnicodeEncodeError:
-                raise CacheUsageError("a key must be valid Unicode, with no surrogate") from None
-    return listed if len(listed) == 1 else list(dict.fromkeys(listed))
 
 
 def one_id(guard: GuardedId | None) -> Callable[[str], GuardedId] | None:
@@ -82,8 +73,9 @@ class BaseCache(Generic[ServerT]):
         self._server, self._given = server, settings
         self._target = target_of(server, asynchronous=self._asynchronous)
         self._settings = Settings().changed(_settings_in(self._target.address) | settings)
-        self._example_keys: set[str] = set()  # one for each decorated function
-        self._values = Values(codec or JsonCodec())
+        self._templates: dict[str, KeyTemplate] = {}  # of the decorated functions, by text
+        self._authors = Authors()
+        self._forms = Forms(codec or JsonCodec())
         self._rng = rng
         self._core = self._new_core(Telemetry())
         LIVE_CACHES.add(self)
@@ -101,7 +93,7 @@ class BaseCache(Generic[ServerT]):
         **changes: Unpack[SettingChanges],
     ) -> Self:
         """A new cache that differs from this one only as given."""
-        server, codec = self._server if server is None else server, codec or self._values.codec
+        server, codec = self._server if server is None else server, codec or self._forms.codec
         return type(self)(server, codec=codec, rng=rng or self._rng, **self._given | changes)
 
     def stats(self) -> Stats:
@@ -116,12 +108,13 @@ class BaseCache(Generic[ServerT]):
 
     async def _check(self) -> None:
         runtime = Tasks() if self._asynchronous else Threads()
-        await check_setup(self._target, self._settings, runtime, self._example_keys)
+        examples = [template.example_key for template in self._templates.values()]
+        await check_setup(self._target, self._settings, runtime, examples)
 
     def _new_core(self, telemetry: Telemetry) -> Core:
         runtime: Runtime = Tasks() if self._asynchronous else Threads()
         rng = self._rng or random.Random()
-        core = Core(self._target, self._settings, runtime, self._values, telemetry, rng)
+        core = Core(self._target, self._settings, runtime, telemetry, rng)
         if not self._asynchronous:
             # A cache that is dropped without `close` must not leave its threads behind.
             weakref.finalize(self, core.stop.set).atexit = False
@@ -133,10 +126,11 @@ class BaseCache(Generic[ServerT]):
         old.router.disown()
         new.closed = old.closed
         new.invalidator.pending.update(old.invalidator.pending)
+        new.invalidator.recent = old.invalidator.recent
         new.guards.known = old.guards.known
         self._core = new
 
-    def _copy_of(self, key: str, decode: Decoder, ttl: Any) -> Any:
+    def _copy_of(self, key: str, form: Form, ttl: Any) -> Any:
         """The in-process hit, kept clear of coroutines and locks; else `NO_COPY`."""
         try:
             copy = self._core.local.copies.get(key)
@@ -145,7 +139,10 @@ class BaseCache(Generic[ServerT]):
             if not 0 < (ttl.total_seconds() if type(ttl) is timedelta else ttl) <= LONGEST_S:
                 return NO_COPY
             entry = copy.entry
-            value = None if entry.kind == NOT_FOUND else decode(entry.payload)
+            if entry.stamp == form.stamp and entry.kind == VALUE and not entry.repairs:
+                value = form.decode(entry.payload)
+            elif type(value := form.value_of(entry)) is NoRow:
+                return NO_COPY
         except Exception:  # a bad argument or payload, which the full read deals with
             return NO_COPY
         copy.family.local_hits += 1
@@ -156,19 +153,89 @@ class BaseCache(Generic[ServerT]):
             return self._settings.invalidate_again_after
         return seconds("again_after", again_after, zero=True)
 
-    async def _invalidate(
+    def _request(
         self,
-        keys: list[str],
-        again_s: float,
-        family: str | None = None,
-        ids: Sequence[GuardedId] = (),
+        loader: Callable[..., Any],
+        form: Form,
+        ttl: Duration,
+        timeout: Duration | None,
+        family: str | None,
+        id_of: Callable[[str], GuardedId] | None,
+        batch: bool = False,
+    ) -> Request:
+        if not callable(loader):
+            raise CacheUsageError(
+                f"the loader must be a function, not {type(loader).__name__}",
+                "Pass it without calling it, as in lambda: load(7).",
+            )
+        if family is not None and not isinstance(family, str):
+            raise CacheUsageError(f"family must be a str, not {type(family).__name__}")
+        if id_of is not None and not callable(id_of):
+            raise CacheUsageError(
+                "guard= must be a function from a key to its id",
+                "As in lambda key: users.id(key.removeprefix('user:')).",
+            )
+        timeout_s = self._settings.load_timeout if timeout is None else seconds("timeout", timeout)
+        return Request(loader, form, seconds("ttl", ttl), timeout_s, family, id_of, batch)
+
+    def _form(self, loader: Any, type: Any, not_found: NotFound) -> Form:
+        form = self._forms.of_loader(loader) if type is None else self._forms.of_type(type)
+        return form if not_found == () else form.by(form.author, checked_not_found(not_found))
+
+    def _recipes(
+        self,
+        text: str,
+        ttl: Duration,
+        type: Any,
+        timeout: Duration | None,
+        ignore: Collection[str],
+        guard: BloomGuard | None,
+        not_found: NotFound,
+        name: str | None,
+    ) -> Callable[[Any], Recipe]:
+        timeout_s = self._settings.load_timeout if timeout is None else seconds("timeout", timeout)
+        options = checked_not_found(not_found), guard, seconds("ttl", ttl), timeout_s, bool(ignore)
+        if name is not None and not isinstance(name, str):
+            raise CacheUsageError("name= must be a str")
+
+        def recipe_for(function: Any) -> Recipe:
+            if inspect.iscoroutinefunction(function) != self._asynchronous:
+                raise CacheUsageError(
+                    "Cache.cached takes a plain function, and AsyncCache.cached an async one"
+                )
+            template = KeyTemplate(text, function, ignore)
+            author = name or self._authors.name_of(function, template.family)
+            recipe = Recipe(function, template, author, type, self._forms, *options)
+            if len(self._templates) < _MOST_TEMPLATES:
+                self._templates[text] = template
+            return recipe
+
+        return recipe_for
+
+    async def _invalidate(
+        self, keys: Sequence[str], again_s: float, guard: NewIds, write: Write | None = None
     ) -> bool:
         core = self._core
+        if write:
+            core.marks.end(write)
+        eviction = Eviction.of(keys, guard, self._templates)
         core.launch()
-        return await core.invalidator.invalidate(keys, again_s, family, ids)
+        done = await core.invalidator.invalidate(eviction, again_s, write.token if write else b"")
+        if eviction.mistake:
+            raise eviction.mistake
+        return done
+
+    def _marking(self, write: Write, keys: Sequence[str], guard: NewIds = None) -> Job:
+        """Raises for bad keys at once, before the write."""
+        eviction = Eviction.of(keys, guard, self._templates)
+        if eviction.mistake:
+            raise eviction.mistake
+        self._core.launch()
+        return self._core.marks.mark(write, eviction)
 
 
 def _after_fork() -> None:
+    WRITES.set(())
     for cache in list(LIVE_CACHES):
         _PARENT_CORES.append(cache._core)
         cache._replace_core(Telemetry())

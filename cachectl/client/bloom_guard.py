@@ -2,10 +2,11 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from enum import Enum
 from typing import Any
 
 from cachectl.errors import CacheUsageError, UsageError
-from cachectl.keynames.ids import spell
+from cachectl.keynames.ids import is_odd, spell
 from cachectl.protocol.filters.layout import PREFIX, Filter, FilterKeys
 
 
@@ -66,6 +67,17 @@ class GuardedId:
             part is None or (isinstance(part, str) and kind != "b" and spell(kind, [part]) is None)
             for kind, part in zip(kinds, parts, strict=True)
         )
+
+    def is_odd_in(self, generation: Filter | None) -> bool:
+        """Whether a key with this id in it would be missed when its row is evicted."""
+        parts = self._in_order(generation) if generation else ()
+        if not generation or len(parts) != len(generation.kinds):
+            return any(isinstance(part, str) and is_odd(part) for part in self.parts)
+        for kind, part in zip(generation.kinds, parts, strict=True):
+            usual, text = spell(kind, [part]), str(part.value if isinstance(part, Enum) else part)
+            if usual and kind != "b" and usual != text.encode() and (kind != "u" or is_odd(text)):
+                return True
+        return False
 
     def _in_order(self, generation: Filter) -> tuple[object, ...]:
         """Empty where the fields cannot be matched with the columns."""

@@ -70,6 +70,11 @@ class Guards:
                 self._doubt(known, str(fault))
         return [answers.get(each, False) for each in ids]
 
+    def is_odd(self, asked: GuardedId) -> bool:
+        """After `absent`, which finds out the types of the filter's columns."""
+        seen = self._known(asked.guard).seen
+        return asked.is_odd_in(seen.live if seen and isinstance(seen.live, Filter) else None)
+
     async def add(self, ids: Sequence[GuardedId]) -> str | None:
         """The problem, if Redis did not confirm every add. Those ids are tried again later."""
         problem, unsent = None, _by_guard(ids)

@@ -2,11 +2,14 @@
 
 import secrets
 from time import perf_counter
+from typing import Any, Self
+
+from redis import ResponseError
 
 from cachectl.client.local import LocalState
 from cachectl.client.runtime import Runtime, Signal
 from cachectl.client.telemetry import Telemetry, describe
-from cachectl.client.transport.connections import RedisConnection
+from cachectl.client.transport.connections import RedisConnection, refusal
 from cachectl.client.transport.pool import Pool
 from cachectl.client.transport.router import Router
 from cachectl.protocol import bus, names
@@ -19,6 +22,46 @@ _RECONNECT_S = 0.2
 
 def bus_denied() -> SetupFault:
     return SetupFault("the ACL denies the bus", f"Set bus=False, or {names.BUS_GRANT}.")
+
+
+class Subscription:
+    """A connection that only listens, and is pinged when it has been quiet."""
+
+    connection: RedisConnection
+
+    def __init__(self, pool: Pool, settings: Settings, stop: Signal) -> None:
+        self._pool, self._settings, self._stop = pool, settings, stop
+        self._generation = pool.generation
+        self._heard_at = perf_counter()
+        self._pinged_at: float | None = None
+
+    async def __aenter__(self) -> Self:
+        self.connection = await self._pool.dial()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.connection.close()
+
+    async def is_live(self) -> bool:
+        pool = self._pool
+        return not (pool.closed or pool.generation != self._generation or await self._stop.wait(0))
+
+    async def receive(self, timeout_s: float) -> Any:
+        # Read before the clock is judged: after a pause of ours the answer is already there.
+        now = perf_counter()
+        try:
+            reply = await self.connection.receive(timeout_s)
+        except ResponseError as error:
+            return refusal(error)
+        if reply is not None:
+            self._heard_at, self._pinged_at = now, None
+        elif self._pinged_at is not None:
+            if now - self._pinged_at > self._settings.redis_timeout:
+                raise TimeoutError
+        elif 0 < self._settings.health_check_interval < now - self._heard_at:
+            await self.connection.send([(b"PING",)])
+            self._pinged_at = perf_counter()
+        return reply
 
 
 class Bus:
@@ -38,46 +81,32 @@ class Bus:
     async def listen(self, router: Router, stop: Signal) -> None:
         while True:
             if pool := await router.any_pool():
-                connection, generation = None, pool.generation
                 try:
-                    connection = await pool.dial()
-                    await self._subscribe(pool, generation, connection, stop)
+                    async with Subscription(pool, self._settings, stop) as subscription:
+                        await self._subscribe(subscription)
                 except Exception as error:
                     fault = pool.explain(error, answered=self.connected)
                     self._telemetry.warn(f"The in-process tier is off for now: {fault}")
                 finally:
                     self.connected = False
                     self._local.reset(trusted=False)
-                    if connection:
-                        await connection.close()
             self.tried.set()
             if await stop.wait(_RECONNECT_S):
                 return
 
-    async def _subscribe(
-        self, pool: Pool, generation: int, connection: RedisConnection, stop: Signal
-    ) -> None:
-        (reply,) = await connection.exchange([(b"SUBSCRIBE", self.channel)])
+    async def _subscribe(self, subscription: Subscription) -> None:
+        (reply,) = await subscription.connection.exchange([(b"SUBSCRIBE", self.channel)])
         if isinstance(reply, Refusal):
             raise bus_denied() if reply.barred("SUBSCRIBE") else ConnectionFault(describe(reply))
         self._local.reset(trusted=True)
         self.connected = True
         self.tried.set()
-        interval_s = self._settings.health_check_interval
-        heard_at, pinged_at = perf_counter(), None
-        while not pool.closed and pool.generation == generation and not await stop.wait(0):
-            # Read before the clock is judged: after a pause of ours the answer is already there.
-            now = perf_counter()
-            if (reply := await connection.receive(_POLL_S)) is not None:
-                heard_at, pinged_at = now, None
-                if reply[0] == b"message":
-                    self._apply(reply[2])
-            elif pinged_at is not None:
-                if now - pinged_at > self._settings.redis_timeout:
-                    raise TimeoutError
-            elif interval_s and now - heard_at > interval_s:
-                await connection.send([(b"PING",)])
-                pinged_at = perf_counter()
+        while await subscription.is_live():
+            reply = await subscription.receive(_POLL_S)
+            if isinstance(reply, Refusal):
+                raise ConnectionFault(describe(reply))
+            if reply and reply[0] == b"message":
+                self._apply(reply[2])
 
     def _apply(self, raw: bytes) -> None:
         heard = bus.parse(raw)

@@ -2,18 +2,19 @@
 
 import atexit
 import contextlib
-import functools
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any, ParamSpec, Self, TypeVar
 
-from cachectl.client.base import LIVE_CACHES, NO_COPY, BaseCache, checked_keys, one_id
-from cachectl.client.bloom_guard import BloomGuard, GuardedId, NewIds, checked_ids
-from cachectl.client.decorator import CachedFunction, Recipe
-from cachectl.client.reading import Request
+from cachectl.client.base import LIVE_CACHES, NO_COPY, BaseCache, one_id
+from cachectl.client.bloom_guard import BloomGuard, GuardedId, NewIds
+from cachectl.client.decorator import CachedFunction
+from cachectl.client.forms import NotFound
+from cachectl.client.keys import checked_key, checked_keys
 from cachectl.client.runtime import run_blocking
 from cachectl.client.transport.target import Server
+from cachectl.client.writing import Write, WrittenKeys
 from cachectl.errors import InvalidationFailed
-from cachectl.protocol.settings import Duration, seconds
+from cachectl.protocol.settings import Duration
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -55,21 +56,20 @@ class Cache(BaseCache[Server]):
         timeout: Duration | None = None,
         family: str | None = None,
         guard: GuardedId | None = None,
+        not_found: NotFound = (),
     ) -> T:
         """The cached value, or else the loader's, which is stored. None means "not found".
 
         Values are decoded as `type`, by default the loader's return annotation. `timeout` bounds
         the wait for another caller's load. `family` names the key's group in the statistics.
         With `guard=users.id(7)`, a miss returns None without a load if that filter lacks the id.
+        `not_found` names the exceptions that mean "no such row"; they are cached as None is.
         """
-        values = self._values
-        decode = values.decoder_for(loader) if type is None else values.decoder(type)
-        value: T = self._copy_of(key, decode, ttl)
+        form = self._form(loader, type, not_found)
+        value: T = self._copy_of(key, form, ttl)
         if value is NO_COPY:
-            request = Request.checked(
-                self._settings, loader, ttl, decode, timeout, family, one_id(guard)
-            )
-            value = run_blocking(self._core.reader.read(checked_keys([key]), request))[key]
+            request = self._request(loader, form, ttl, timeout, family, one_id(guard))
+            value = run_blocking(self._core.reader.read_one(checked_key(key), request))
         return value
 
     def get_or_load_many(
@@ -84,10 +84,8 @@ class Cache(BaseCache[Server]):
         guard: Callable[[str], GuardedId] | None = None,
     ) -> dict[str, T | None]:
         """A value for each key. The loader gets the missing keys and leaves out those not found."""
-        decode = self._values.decoder_for_batch(loader, type)
-        request = Request.checked(
-            self._settings, loader, ttl, decode, timeout, family, guard, batch=True
-        )
+        form = self._forms.of_batch(loader, type)
+        request = self._request(loader, form, ttl, timeout, family, guard, batch=True)
         return run_blocking(self._core.reader.read_many(checked_keys(keys), request))
 
     def invalidate(
@@ -99,26 +97,30 @@ class Cache(BaseCache[Server]):
         that Redis does not confirm is queued, and raises `InvalidationFailed` or returns False.
         `guard=users.id(7)`, or a list of such, first adds the ids of new rows to their filters.
         """
-        return run_blocking(
-            self._invalidate(checked_keys(keys), self._again_s(again_after), ids=checked_ids(guard))
-        )
+        return run_blocking(self._invalidate(keys, self._again_s(again_after), guard))
 
     @contextlib.contextmanager
     def invalidating(
         self, *keys: str, again_after: Duration | None = None, guard: NewIds = None
     ) -> Iterator[list[str]]:
-        """Evict once the block has ended, however it ended. Append further keys to the list."""
-        evicted, again_s = checked_keys(keys), self._again_s(again_after)
-        checked_ids(guard)
+        """Keep the keys out of the cache from now until the block has ended, however it ends.
+
+        Put it around the transaction, and append further keys to the list before the commit.
+        """
+        again_s, write = self._again_s(again_after), Write()
+        marking = self._marking(write, keys, guard)
+        evicted = WrittenKeys(keys, lambda added: run_blocking(self._marking(write, added)))
         try:
+            self._core.marks.begin(write)
+            run_blocking(marking)
             yield evicted
         except BaseException as error:  # the write may have committed all the same
             try:
-                self.invalidate(*evicted, again_after=again_s, guard=guard)
+                run_blocking(self._invalidate(evicted, again_s, guard, write))
             except InvalidationFailed as failure:
                 error.add_note(f"Also, {failure}")
             raise
-        self.invalidate(*evicted, again_after=again_s, guard=guard)
+        run_blocking(self._invalidate(evicted, again_s, guard, write))
 
     def cached(
         self,
@@ -129,43 +131,29 @@ class Cache(BaseCache[Server]):
         timeout: Duration | None = None,
         ignore: Collection[str] = (),
         guard: BloomGuard | None = None,
+        not_found: NotFound = (),
+        name: str | None = None,
     ) -> Callable[[Callable[P, T]], CachedFunction[P, T, bool]]:
-        """Cache a function under keys such as `user:{id}`, decoded as its return annotation."""
-        ttl_s = seconds("ttl", ttl)
-        timeout_s = None if timeout is None else seconds("timeout", timeout)
+        """Cache a function under keys such as `user:{id}`, decoded as its return annotation.
+
+        Functions share entries only if they have the same `name`, by default their own.
+        """
+        recipe_for = self._recipes(template, ttl, type, timeout, ignore, guard, not_found, name)
 
         def decorate(function: Callable[P, T]) -> Any:
-            recipe = Recipe(
-                function, template, ignore, type, self._values, guard, asynchronous=False
-            )
-            key_of, family = recipe.template.key, recipe.template.family
-            self._example_keys.add(recipe.template.example_key)
+            recipe = recipe_for(function)
+            key_of, varies, ttl_s = recipe.template.key, recipe.template.varies, recipe.ttl_s
 
-            @functools.wraps(function)
             def read(*args: P.args, **kwargs: P.kwargs) -> Any:
                 key = key_of(args, kwargs)
-                value = self._copy_of(key, recipe.decode, ttl_s)
+                form = recipe.form_for(args, kwargs) if varies else recipe.form
+                value = self._copy_of(key, form, ttl_s)
                 if value is NO_COPY:
-                    loader = functools.partial(function, *args, **kwargs)
-                    id_of = recipe.id_of(args, kwargs)
-                    request = Request.checked(
-                        self._settings,
-                        loader,
-                        ttl_s,
-                        recipe.decode,
-                        timeout_s,
-                        family,
-                        id_of,
-                        borrows=bool(ignore),
-                    )
-                    value = run_blocking(self._core.reader.read(checked_keys([key]), request))[key]
+                    request = recipe.request(form, args, kwargs)
+                    value = run_blocking(self._core.reader.read_one(checked_key(key), request))
                 return value
 
-            def invalidate(*args: Any, **kwargs: Any) -> bool:
-                keys, ids = checked_keys([key_of(args, kwargs)]), recipe.new_ids(args, kwargs)
-                return run_blocking(self._invalidate(keys, self._again_s(None), family, ids))
-
-            return recipe.finish(read, invalidate)
+            return recipe.finish(read, self.invalidate)
 
         return decorate
 

@@ -7,7 +7,6 @@ from collections.abc import Awaitable, Callable
 
 from cachectl.client.bloom_lookup import Guards
 from cachectl.client.bus import Bus
-from cachectl.client.codec import Values
 from cachectl.client.invalidation import Invalidator
 from cachectl.client.local import LocalState
 from cachectl.client.published import Publisher
@@ -16,8 +15,10 @@ from cachectl.client.refresh import Refresher
 from cachectl.client.runtime import STATE_LOCK, Job, Runtime, Signal
 from cachectl.client.store import Store
 from cachectl.client.telemetry import Telemetry, summed
+from cachectl.client.tracking import Tracker
 from cachectl.client.transport.router import Router
 from cachectl.client.transport.target import Target
+from cachectl.client.writing import Marks
 from cachectl.errors import CacheUsageError
 from cachectl.protocol.reports import Stats
 from cachectl.protocol.settings import Settings
@@ -36,38 +37,33 @@ class Core:
         target: Target,
         settings: Settings,
         runtime: Runtime,
-        values: Values,
         telemetry: Telemetry,
         rng: random.Random,
     ) -> None:
         self._settings = settings
         self._runtime = runtime
         self.telemetry = telemetry
-        self.router = router = Router(target, settings, runtime, telemetry)
+        replay = self._replay if settings.replay_window else None
+        self.router = router = Router(target, settings, runtime, telemetry, replay)
         self.local = local = LocalState(settings, runtime)
         self._bus = bus = Bus(target.address.db, settings, runtime, local, telemetry)
         self._store = store = Store(router, target.address.db, settings, local, telemetry)
         self.guards = guards = Guards(router, settings)
         self.invalidator = Invalidator(settings, runtime, router, local, bus, guards, telemetry)
-        loader = Loader(settings, runtime, store, local, values, rng)
+        self.marks = Marks(settings, self.invalidator)
+        self._tracker = Tracker(settings, runtime, router, store, local)
+        loader = Loader(settings, runtime, store, local, rng)
         refresher = Refresher(settings, runtime, store, local, loader, telemetry, rng)
-        pending = self.invalidator.pending
         self.reader = Reader(
-            settings,
-            runtime,
-            store,
-            local,
-            loader,
-            refresher,
-            guards,
-            pending,
-            telemetry,
-            self._start,
+            settings, runtime, store, local, loader, refresher, guards, telemetry, self._start
         )
         self._publisher = Publisher(bus.origin, settings, router, self.stats, telemetry)
         self.stop = runtime.signal()
         self._finished: Signal | None = None
         self.closed = False
+
+    def _replay(self) -> None:
+        self.invalidator.doubt_recent()
 
     def launch(self) -> None:
         if self.closed:
@@ -106,6 +102,7 @@ class Core:
             local_entries=len(self.local.copies),
             local_bytes=self.local.size_bytes,
             setup_fault=str(fault) if (fault := self.telemetry.setup_fault()) else None,
+            tracking=self._tracker.active,
         )
 
     async def _run(self) -> None:
@@ -125,6 +122,7 @@ class Core:
                 pass
             for ended in ends:
                 await ended.wait(_CLOSING_S)
+            await self._tracker.finish(_CLOSING_S)
         finally:
             # Also reached when an event loop ends and cancels its tasks.
             try:
@@ -158,7 +156,11 @@ class Core:
                 log.exception("The cache's background work failed, and will run again")
 
     async def _upkeep(self) -> None:
+        await self.marks.renew_due()
         await self.router.check_health()
         await self.guards.catch_up()
         await self.invalidator.catch_up()
+        self.invalidator.forget_old()
         self.local.drop_expired()
+        if self._settings.tracking and self._settings.bus:
+            self._tracker.start_due(self.stop)

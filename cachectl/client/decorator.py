@@ -1,15 +1,21 @@
 """The parts of the `cached` decorator that do not depend on threads or asyncio."""
 
+import builtins
 import contextlib
+import functools
 import inspect
 from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
-from functools import cached_property
+from dataclasses import dataclass
 from typing import Any, ParamSpec, Protocol, Self, TypeVar, overload
 
 from cachectl.client.bloom_guard import BloomGuard, GuardedId
-from cachectl.client.codec import Decoder, Values, return_type
+from cachectl.client.codec import resolved
+from cachectl.client.forms import Form, Forms, digest
+from cachectl.client.keys import Key
+from cachectl.client.reading import Request
 from cachectl.client.templates import KeyTemplate
 from cachectl.errors import CacheUsageError, did_you_mean
+from cachectl.protocol.entries import ANY_AUTHOR
 
 P = ParamSpec("P")
 R_co = TypeVar("R_co", covariant=True)
@@ -20,6 +26,7 @@ class CachedFunction(Protocol[P, R_co, Done_co]):
     """`key` and `invalidate` take the function's arguments; ignored ones may be left out."""
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R_co: ...
+    def uncached(self, *args: P.args, **kwargs: P.kwargs) -> R_co: ...
     def key(self, *args: Any, **kwargs: Any) -> str: ...
     def invalidate(self, *args: Any, **kwargs: Any) -> Done_co: ...
 
@@ -29,54 +36,98 @@ class CachedFunction(Protocol[P, R_co, Done_co]):
     def __get__(self, instance: object, owner: type) -> "CachedFunction[..., R_co, Done_co]": ...
 
 
+@dataclass(eq=False)
 class Recipe:
     """How one decorated function's calls become keys, and its stored values results."""
 
-    def __init__(
-        self,
-        function: Callable[..., Any],
-        template: str,
-        ignore: Collection[str],
-        type: Any,
-        values: Values,
-        guard: BloomGuard | None,
-        asynchronous: bool,
-    ) -> None:
-        if inspect.iscoroutinefunction(function) != asynchronous:
-            raise CacheUsageError(
-                "Cache.cached takes a plain function, and AsyncCache.cached an async one"
-            )
-        self.template = KeyTemplate(template, function, ignore)
-        self._guard = guard
-        if guard is not None:
-            _check_guard(guard, self.template.paths)
-        self._function = function
-        self._type = type
-        self._values = values
+    function: Callable[..., Any]
+    template: KeyTemplate
+    name: str
+    type: Any
+    forms: Forms
+    not_found: tuple[builtins.type[Exception], ...]
+    guard: BloomGuard | None
+    ttl_s: float
+    timeout_s: float
+    borrows: bool
+
+    def __post_init__(self) -> None:
+        if self.guard is not None:
+            _check_guard(self.guard, self.template.paths)
         # Refuse an impossible type now, unless it is defined further down the module.
         with contextlib.suppress(NameError):
-            values.decoder(return_type(function) if type is None else type)
+            self.forms.of_type(resolved(self.function) if self.type is None else self.type)
 
-    @cached_property
-    def decode(self) -> Decoder:
-        if self._type is None:
-            return self._values.decoder_for(self._function)
-        return self._values.decoder(self._type)
+    @functools.cached_property
+    def form(self) -> Form:
+        forms = self.forms
+        form = forms.of_loader(self.function) if self.type is None else forms.of_type(self.type)
+        return form.by(digest(self.name, ANY_AUTHOR), self.not_found)
 
-    def new_ids(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[GuardedId]:
-        guard = self._guard
-        return [guard.id_among(self.template.fields(args, kwargs))] if guard else []
+    def form_for(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Form:
+        return self._variant(self.template.variant(args, kwargs))
 
-    def id_of(
-        self, args: Sequence[Any], kwargs: Mapping[str, Any]
-    ) -> Callable[[str], GuardedId] | None:
-        return (lambda _: self.new_ids(args, kwargs)[0]) if self._guard else None
+    @functools.cached_property
+    def _variant(self) -> Callable[[str], Form]:
+        @functools.lru_cache(maxsize=64)
+        def form_of(variant: str) -> Form:
+            return self.form.by(digest(f"{self.name} {variant}", ANY_AUTHOR), self.not_found)
 
-    def finish(self, wrapper: Any, invalidate: Callable[..., Any]) -> Any:
-        full, key = self.template.with_ignored, self.template.key
-        wrapper.key = lambda *args, **kwargs: key(full(args, kwargs), kwargs)
-        wrapper.invalidate = lambda *args, **kwargs: invalidate(*full(args, kwargs), **kwargs)
-        return wrapper
+        return form_of
+
+    def request(self, form: Form, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Request:
+        loader = functools.partial(self.function, *args, **kwargs)
+        id_of = (lambda _: self._ids(args, kwargs)[0]) if self.guard else None
+        family = self.template.family
+        return Request(
+            loader, form, self.ttl_s, self.timeout_s, family, id_of, False, self.borrows, self._odd
+        )
+
+    def _odd(self, key: str) -> bool:
+        """A filter knows its columns' types, so the ids in it are for the guard to judge."""
+        guarded: Collection[str] = (self.guard.by or self.template.paths) if self.guard else ()
+        return self.template.has_odd_id(key, guarded)
+
+    def _ids(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[GuardedId]:
+        return [self.guard.id_among(self.template.fields(args, kwargs))] if self.guard else []
+
+    def finish(self, wrapper: Any, invalidate: Callable[[str], Any]) -> Any:
+        def helpers(*bound: object) -> dict[str, Any]:
+            def key(*args: Any, **kwargs: Any) -> str:
+                given = args[1:] if bound and args and args[0] is bound[0] else args
+                full = self.template.with_ignored(bound, given, kwargs)
+                made = Key(self.template.key(full, kwargs))
+                made.template, made.ids = self.template, self._ids(full, kwargs)
+                return made
+
+            return {
+                "key": key,
+                "invalidate": lambda *args, **kwargs: invalidate(key(*args, **kwargs)),
+                "uncached": functools.partial(self.function, *bound) if bound else self.function,
+            }
+
+        vars(functools.update_wrapper(wrapper, self.function)).update(helpers())
+        if not self.template.is_method:
+            return wrapper
+        wrapper._helpers = helpers
+        return functools.update_wrapper(_Method(wrapper), wrapper)
+
+
+class _Method(functools.partial[Any]):
+    """Binds `self` in `key`, `invalidate` and `uncached` too. `inspect` sees through a partial."""
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        if self.args or instance is None:
+            return self if self.args else self.func
+        bound = _Method(self.func, instance)
+        bound.__doc__ = self.__doc__
+        return bound
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "__signature__":
+            return inspect.signature(functools.partial(self.func, *self.args))
+        helpers = vars(self.func)["_helpers"](*self.args)
+        return helpers.get(name) or getattr(self.func, name)
 
 
 def _check_guard(guard: BloomGuard, fields: list[str]) -> None:

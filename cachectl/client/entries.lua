@@ -1,5 +1,5 @@
 -- Every change to an entry, on one key and the server's clock. See docs/entry-format.md.
--- store.py gives it `step`, PREFIX and HEADER_BYTES. ARGV[2] is the caller's token.
+-- store.py gives it `step`, MAGIC and HEADER_BYTES. ARGV[2] is the caller's token.
 local key, token = KEYS[1], ARGV[2]
 
 -- fakeredis has no struct library.
@@ -20,8 +20,9 @@ end
 
 local key_type = redis.call('TYPE', key)['ok']
 local header = key_type == 'string' and redis.call('GETRANGE', key, 0, HEADER_BYTES - 1) or ''
-local ours = #header == HEADER_BYTES and string.find(header, '^' .. PREFIX .. '[VN%-][LWE%-]')
-if not ours then header = PREFIX .. '--' .. string.rep('\0', HEADER_BYTES - 6) end
+local ours = #header == HEADER_BYTES and string.find(header, '^' .. MAGIC .. '[\1\2][VN%-][LWEM%-]')
+-- With no content it is version 1, so that processes of that version respect its lock.
+if not ours then header = MAGIC .. '\1--' .. string.rep('\0', HEADER_BYTES - 6) end
 local kind, lock = string.sub(header, 5, 5), string.sub(header, 6, 6)
 local grace = to_number(string.sub(header, 11, 14))
 local holder, deadline = string.sub(header, 15, 22), to_number(string.sub(header, 23, 30))
@@ -37,7 +38,7 @@ local function hold(state, ms)
   -- The key must outlive its lock. The grace grows as much, so the value expires on time.
   local extend = kind ~= '-' and pttl >= 0 and pttl < ms
   if extend then grace = grace + ms - pttl end
-  local changed = PREFIX .. kind .. state .. string.sub(header, 7, 10)
+  local changed = string.sub(header, 1, 5) .. state .. string.sub(header, 7, 10)
     .. to_bytes(grace, 4) .. token .. to_bytes(now + ms, 8)
   if kind == '-' then
     redis.call('SET', key, changed, 'PX', string.format('%d', ms))
@@ -52,9 +53,33 @@ local function wake_waiters()
   if lock == 'W' then redis.pcall('PUBLISH', ARGV[3], ARGV[4]) end
 end
 
+-- peek: nothing. It tells whether a process's copy still stands.
+if step == 'peek' then return {header, redis.call('PTTL', key)} end
+
+-- mark, evict: the mark's life in ms, or 0 for none. Both drop all but other writers' marks.
+if step == 'mark' or step == 'evict' then
+  local marks, last, life = '', 0, tonumber(ARGV[3])
+  local found = lock == 'M' and redis.call('GETRANGE', key, HEADER_BYTES, -1) or ''
+  if life > 0 then marks, last = token .. to_bytes(now + life, 8), now + life end
+  for at = 1, #found, 16 do
+    local ends = to_number(string.sub(found, at + 8, at + 15))
+    if ends > now and string.sub(found, at, at + 7) ~= token then
+      marks, last = marks .. string.sub(found, at, at + 15), math.max(last, ends)
+    end
+  end
+  -- First, because a full server lets a script go on once it has written.
+  redis.call('DEL', key)
+  if marks ~= '' then
+    local marked = MAGIC .. '\1-M' .. string.rep('\0', HEADER_BYTES - 6) .. marks
+    redis.call('SET', key, marked, 'PX', string.format('%d', last - now))
+  end
+  return 1
+end
+
 -- acquire, wait, refresh: lock ms, the token of a fresh value to replace, 1 to exclude others.
 if step == 'acquire' or step == 'wait' or step == 'refresh' then
   if foreign then return {'foreign'} end
+  if lock == 'M' then return {'marked'} end
   if held then return {'granted', token} end
   local pttl = redis.call('PTTL', key)
   if kind ~= '-' and (pttl == -1 or pttl > grace) and holder ~= ARGV[4] then
@@ -82,7 +107,7 @@ end
 
 -- commit, overwrite: channel, message, TTL ms, entry. Only overwrite needs no lock.
 if step == 'commit' or step == 'overwrite' then
-  if foreign or not (held or step == 'overwrite') then return 0 end
+  if foreign or lock == 'M' or not (held or step == 'overwrite') then return 0 end
   redis.call('SET', key, ARGV[6], 'PX', ARGV[5])
   wake_waiters()
   return 1

@@ -3,19 +3,24 @@
 import heapq
 import itertools
 import logging
+from collections import OrderedDict
 from collections.abc import Sequence
 from time import perf_counter
 
 from cachectl.client.bloom_guard import GuardedId
 from cachectl.client.bloom_lookup import Guards
 from cachectl.client.bus import Bus, bus_denied
+from cachectl.client.keys import Eviction
 from cachectl.client.local import LocalState
 from cachectl.client.runtime import STATE_LOCK, Runtime
+from cachectl.client.store import SCRIPT
 from cachectl.client.telemetry import Telemetry, describe
 from cachectl.client.transport.pool import Lane, has_code
 from cachectl.client.transport.router import Router
 from cachectl.errors import InvalidationFailed
-from cachectl.protocol import bus
+from cachectl.protocol import bus, names
+from cachectl.protocol.entries import Step
+from cachectl.protocol.faults import Refusal
 from cachectl.protocol.settings import Settings
 
 log = logging.getLogger("cachectl.client")
@@ -42,15 +47,52 @@ class Invalidator:
         self._bus = channel
         self._guards = guards
         self._telemetry = telemetry
-        # Unconfirmed keys. Each failure leaves a new mark, so that a replay which began earlier
-        # does not clear it.
-        self.pending: dict[str, object] = {}
+        self.pending = local.distrusted
         self.delayed: list[tuple[float, str]] = []  # a heap
+        self.recent: OrderedDict[str, float] = OrderedDict()  # when each key was last evicted
 
-    async def invalidate(
-        self, keys: Sequence[str], again_s: float, family: str | None, ids: Sequence[GuardedId]
-    ) -> bool:
-        families = {key: self._telemetry.family_for(key, family) for key in keys}
+    def doubt_recent(self) -> None:
+        """A new primary may lack the last evictions, so they are sent again."""
+        with STATE_LOCK:
+            self.pending.update(dict.fromkeys(self.recent, object()))
+            self._local.reset()
+
+    def _remember(self, keys: Sequence[str]) -> None:
+        now, recent = perf_counter(), self.recent
+        with STATE_LOCK:
+            for key in keys if self._settings.replay_window else ():
+                recent[key] = now
+                recent.move_to_end(key)
+            while len(recent) > self._settings.max_pending_invalidations:
+                recent.popitem(last=False)
+
+    def forget_old(self) -> None:
+        since = perf_counter() - self._settings.replay_window
+        with STATE_LOCK:
+            while not self._router.breaker_open and next(iter(self.recent.values()), since) < since:
+                self.recent.popitem(last=False)
+
+    async def add_ids(self, ids: Sequence[GuardedId]) -> str | None:
+        return await self._guards.add(ids) if ids else None
+
+    async def mark(self, keys: Sequence[str], token: bytes, life_ms: int) -> bool:
+        """Evict, and leave the writer's mark in each key's place. Whether Redis confirmed it."""
+        unconfirmed = set(keys)
+        try:
+            for start in range(0, len(keys), _BATCH):
+                batch = keys[start : start + _BATCH]
+                failed = await self._evict(batch, "eviction", token, life_ms)
+                unconfirmed -= {*batch} - failed.keys()
+        finally:
+            self._queue([*unconfirmed])
+            self._local.evict(keys)
+        return not unconfirmed
+
+    async def invalidate(self, eviction: Eviction, again_s: float, token: bytes = b"") -> bool:
+        """With a writer's `token`, its marks go too."""
+        keys = eviction.keys
+        families = {key: self._telemetry.family_for(key, f) for key, f in eviction.families.items()}
+        self._remember(keys)
         for each in families.values():
             each.invalidations += 1
         if again_s:
@@ -60,10 +102,10 @@ class Invalidator:
         faults: dict[str, Exception | None] = dict.fromkeys(keys)
         try:
             # First, or a read between the two steps would be turned away.
-            problem = await self._guards.add(ids) if ids else None
+            problem = await self.add_ids(eviction.ids)
             for start in range(0, len(keys), _BATCH):
                 batch = keys[start : start + _BATCH]
-                failed = await self._evict(batch, "eviction")
+                failed = await self._evict(batch, "eviction", token)
                 for key in batch:
                     del faults[key]
                 faults.update(failed)
@@ -72,12 +114,13 @@ class Invalidator:
             # the value a read can bring it back.
             lost = self._queue([*faults])
             self._local.evict(keys)
-        for key in faults:
+        for key in faults.keys() & families.keys():
             families[key].failed_invalidations += 1
         if faults:
             key, fault = next(iter(faults.items()))
             assert fault is not None
-            problem = f"could not evict {families[key].pattern}: {describe(fault)}"
+            family = families.get(key) or self._telemetry.family_for(key, None)
+            problem = f"could not evict {family.pattern}: {describe(fault)}"
         if problem is None:
             return True
         if lost:
@@ -140,9 +183,16 @@ class Invalidator:
                     lost = True
         return lost
 
-    async def _evict(self, keys: Sequence[str], lane: Lane) -> dict[str, Exception]:
+    async def _evict(
+        self, keys: Sequence[str], lane: Lane, token: bytes = b"", life_ms: int = 0
+    ) -> dict[str, Exception]:
         """Delete, and only then announce: a listener must not read the old value back."""
-        replies = await self._router.execute([(b"DEL", key.encode()) for key in keys], lane)
+        step = names.step(Step.MARK if life_ms else Step.EVICT)
+        calls = [(key.encode(), step, token, life_ms) for key in keys]
+        replies = await SCRIPT.run(self._router, calls, lane)
+        # The script spares other writers' marks. Where it is not allowed, there are none.
+        if not life_ms and any(isinstance(r, Refusal) and r.barred("EVAL") for r in replies):
+            replies = await self._router.execute([(b"DEL", call[0]) for call in calls], lane)
         faults = {k: r for k, r in zip(keys, replies, strict=True) if isinstance(r, Exception)}
         deleted = [key for key in keys if key not in faults]
         if deleted:

@@ -1,7 +1,8 @@
 """What one process knows of a key: its copy of the value, and the reads under way."""
 
+import re
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from time import perf_counter
 
@@ -13,6 +14,9 @@ from cachectl.protocol.settings import Settings
 _OVERHEAD_BYTES = 500  # the Python objects around a copy
 # XFetch fires this many β·δ before expiry on one read in 160,000.
 _REFRESH_HORIZON = 12
+# A key's first word, and the character after it.
+_PREFIX = re.compile(r"\A([^A-Za-z]{0,8}[A-Za-z]{0,40}.?)", re.DOTALL)
+_MOST_PREFIXES = 100
 
 
 @dataclass(slots=True)
@@ -34,14 +38,15 @@ class Flight:
 
     __slots__ = (
         *("entry", "error", "family", "give_up_at", "hit", "key", "landed"),
-        *("may_keep", "name", "true_at", "wake"),
+        *("author", "may_keep", "name", "private", "stores", "true_at", "waiters", "wake"),
     )
 
-    def __init__(self, key: str, family: FamilyCounters, landed: Signal, give_up_at: float) -> None:
+    def __init__(self, key: str, family: FamilyCounters, give_up_at: float) -> None:
         self.key = key
         self.name = key.encode()
         self.family = family
-        self.landed = landed
+        self.landed = False
+        self.waiters: Signal | None = None  # made only if there are any, which is seldom
         self.give_up_at = give_up_at
         self.wake: Signal | None = None
         self.entry: Entry | None = None
@@ -50,6 +55,9 @@ class Flight:
         # No eviction before this time missed the entry. A read that began later must not take it.
         self.true_at = 0.0
         self.may_keep = False
+        self.author: object = None  # only the callers of one function share a flight
+        self.stores = True  # not under a mark, or for an id that evictions would miss
+        self.private = False  # its value is for its leader alone
 
 
 class LocalState:
@@ -63,17 +71,24 @@ class LocalState:
         self.size_bytes = 0
         self._flights: dict[str, list[Flight]] = {}
         self._trusted = not settings.bus
+        # Keys whose eviction Redis has yet to confirm. Each failure leaves a new object, so that
+        # a replay which began earlier does not clear it.
+        self.distrusted: dict[str, object] = {}
+        self.prefixes: list[str] = []  # of the keys that have had copies; none starts another
+        self._prefixes_seen: set[str] = set()
 
     def board(
-        self, key: str, family: FamilyCounters, now: float, give_up_at: float
+        self, key: str, author: object, family: FamilyCounters, now: float, give_up_at: float
     ) -> tuple[Flight, bool]:
         """The flight to wait for, and whether the caller must lead it."""
         with STATE_LOCK:
             flights = self._flights.get(key)
-            if flights and self._settings.singleflight and now < flights[-1].give_up_at:
-                return flights[-1], False
-            flight = Flight(key, family, self._runtime.signal(), give_up_at)
-            flight.may_keep = self._trusted
+            if flights and self._settings.singleflight:
+                for flight in reversed(flights):
+                    if flight.author == author and now < flight.give_up_at:
+                        return flight, False
+            flight = Flight(key, family, give_up_at)
+            flight.author, flight.may_keep = author, self._trusted
             self._flights.setdefault(key, []).append(flight)
             return flight, True
 
@@ -88,7 +103,16 @@ class LocalState:
                     del self._flights[flight.key]
             if keep and entry and flight.may_keep and self._settings.local_ttl:
                 self._keep(flight, entry)
-        flight.landed.set()
+            flight.landed = True
+        if flight.waiters:
+            flight.waiters.set()
+
+    async def wait(self, flight: Flight, timeout_s: float) -> None:
+        with STATE_LOCK:
+            if flight.landed:
+                return
+            flight.waiters = flight.waiters or self._runtime.signal()
+        await flight.waiters.wait(timeout_s)
 
     def evict(self, keys: Iterable[str]) -> None:
         """Later reads neither find a copy nor join a flight that began before."""
@@ -107,15 +131,25 @@ class LocalState:
                     if flight.wake:
                         flight.wake.set()
 
-    def reset(self, *, trusted: bool) -> None:
+    def reset(self, *, trusted: bool | None = None) -> None:
         """Drop every copy. Without trust, evictions may go unheard and none is kept."""
         with STATE_LOCK:
-            self._trusted = trusted
+            self._trusted = self._trusted if trusted is None else trusted
             self.copies.clear()
             self.size_bytes = 0
             for flights in self._flights.values():
                 for flight in flights:
                     flight.may_keep = False
+
+    def keys_in_use(self) -> list[str]:
+        with STATE_LOCK:
+            return [*self.copies, *self._flights]
+
+    def copies_of(self, keys: Collection[str]) -> tuple[dict[str, Copy], set[str]]:
+        """And those of the keys that a flight may yet give a copy."""
+        with STATE_LOCK:
+            copies = {key: self.copies[key] for key in keys if key in self.copies}
+            return copies, {key for key in keys if key in self._flights}
 
     def drop_copy(self, key: str) -> None:
         with STATE_LOCK:
@@ -145,6 +179,11 @@ class LocalState:
         copy = Copy(entry, flight.family, min(quiet_until, usable_until), usable_until, expires_at)
         self.copies[flight.key] = copy
         self.size_bytes += size
+        prefix = _PREFIX.split(flight.key, 1)[1]
+        if prefix not in self._prefixes_seen and len(self._prefixes_seen) < _MOST_PREFIXES:
+            self._prefixes_seen.add(prefix)
+            if not any(p.startswith(prefix) or prefix.startswith(p) for p in self.prefixes):
+                self.prefixes.append(prefix)
 
 
 def _size(key: str, entry: Entry) -> int:

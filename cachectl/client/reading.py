@@ -8,7 +8,8 @@
 
 import math
 import random
-from collections.abc import Awaitable, Callable, Collection, Container, Mapping, Sequence
+from collections import Counter
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import partial
@@ -17,20 +18,34 @@ from typing import TYPE_CHECKING, Any
 
 from cachectl.client.bloom_guard import GuardedId, checked_ids
 from cachectl.client.bloom_lookup import Guards
-from cachectl.client.codec import Decoder, Values
+from cachectl.client.forms import Form, NoRow
 from cachectl.client.local import Flight, LocalState
-from cachectl.client.runtime import Runtime
+from cachectl.client.runtime import STATE_LOCK, Runtime
+from cachectl.client.sessions import sessions_of
 from cachectl.client.store import Store
 from cachectl.client.telemetry import FamilyCounters, Telemetry
-from cachectl.errors import CacheUsageError, EncodeError, LoadFailed, LoadTimeout, RecursiveLoad
+from cachectl.client.transactions import Watch, uses_django
+from cachectl.client.writing import WRITES
+from cachectl.errors import (
+    CacheError,
+    CacheUsageError,
+    EncodeError,
+    LoadFailed,
+    LoadTimeout,
+    RecursiveLoad,
+)
 from cachectl.protocol.entries import FREE, NOT_FOUND, VALUE, Entry, Step
-from cachectl.protocol.settings import Duration, Settings, seconds
+from cachectl.protocol.settings import Settings
 
 if TYPE_CHECKING:
     from cachectl.client.refresh import Refresher
 
 Due = dict[str, tuple[Entry, FamilyCounters]]  # the hits that should be refreshed
-_NO_ROW = Entry(NOT_FOUND, FREE, 0, b"", b"", 0)
+_LOADS_OF_ONE_KEY = 4
+_ODD_ID = (
+    "A value of {} was not cached: its id is spelled like 007 or an upper-case uuid, which "
+    "evictions would miss. Annotate the parameter as int or UUID, or as str if it is text."
+)
 _FIRST_POLL_S, _LAST_POLL_S = 0.01, 0.1
 
 
@@ -39,47 +54,23 @@ class Request:
     """One call's arguments. With `batch`, the loader takes the missing keys and returns a dict."""
 
     loader: Callable[..., Any]
-    batch: bool
+    form: Form
     ttl_s: float
-    decode: Decoder
     timeout_s: float
     family: str | None
-    background: bool  # whether the loader may run again after the call has returned
-    id_of: Callable[[str], GuardedId] | None = None  # by key, for a Bloom filter to judge
-    # Tokens of stored values that this caller cannot decode, or wants to refresh.
+    id_of: Callable[[str], GuardedId] | None  # by key, for a Bloom filter to judge
+    batch: bool = False
+    lends: bool = False  # the caller gives the loader something that is no part of the key
+    has_odd_id: Callable[[str], bool] | None = None
+    # Tokens of stored values that this caller cannot use, or wants to refresh.
     replacing: dict[str, bytes] = field(default_factory=dict)
+    found_sessions: list[Any] | None = None
 
-    @classmethod
-    def checked(
-        cls,
-        settings: Settings,
-        loader: Callable[..., Any],
-        ttl: Duration,
-        decode: Decoder,
-        timeout: Duration | None,
-        family: str | None,
-        id_of: Callable[[str], GuardedId] | None,
-        *,
-        batch: bool = False,
-        borrows: bool = False,
-    ) -> "Request":
-        """A loader that `borrows` its caller's database session must not run after the call."""
-        if not callable(loader):
-            raise CacheUsageError(
-                f"the loader must be a function, not {type(loader).__name__}",
-                "Pass it without calling it, as in lambda: load(7).",
-            )
-        if family is not None and not isinstance(family, str):
-            raise CacheUsageError(f"family must be a str, not {type(family).__name__}")
-        timeout_s = settings.load_timeout if timeout is None else seconds("timeout", timeout)
-        background = settings.background_refresh and not borrows
-        if id_of is not None and not callable(id_of):
-            raise CacheUsageError(
-                "guard= must be a function from a key to its id",
-                "As in lambda key: users.id(key.removeprefix('user:')).",
-            )
-        ttl_s = seconds("ttl", ttl)
-        return cls(loader, batch, ttl_s, decode, timeout_s, family, background, id_of)
+    @property
+    def sessions(self) -> list[Any]:
+        if self.found_sessions is None:
+            self.found_sessions = sessions_of(self.loader)
+        return self.found_sessions
 
 
 @dataclass(eq=False, repr=False)
@@ -91,13 +82,18 @@ class Reader:
     _loader: "Loader"
     _refresher: "Refresher"
     _guards: Guards
-    _distrusted: Container[str]  # the keys whose eviction Redis has yet to confirm
     _telemetry: Telemetry
     start: Callable[[], Awaitable[None]] | None  # what must come before the next read
 
     async def read_many(self, keys: Sequence[str], request: Request) -> dict[str, Any]:
         values = await self.read(keys, request)
         return {key: values[key] for key in keys}
+
+    async def read_one(self, key: str, request: Request) -> Any:
+        value = (await self.read([key], request))[key]
+        if type(value) is NoRow:
+            raise value.error
+        return value
 
     async def read(self, keys: Sequence[str], request: Request) -> dict[str, Any]:
         if self.start:
@@ -106,6 +102,9 @@ class Reader:
         deadline = began + request.timeout_s
         patience_s = max(request.timeout_s, self._settings.load_timeout)
         self._loader.refuse_recursion(keys)
+        # Inside an `invalidating` block, a loader may see rows that are not yet committed.
+        writing = any(write.open for write in writes) if (writes := WRITES.get()) else False
+        author = object() if writing else request.form.author
         values: dict[str, Any] = {}
         missed: set[str] = set()
         while True:
@@ -115,27 +114,30 @@ class Reader:
             try:
                 for key in self._from_copies(keys, request, values, missed, due):
                     family = self._telemetry.family_for(key, request.family)
-                    flight, leads = self._local.board(key, family, now, now + patience_s)
+                    flight, leads = self._local.board(key, author, family, now, now + patience_s)
                     boarded.append((flight, leads))
                     if leads:
                         led.append(flight)
                 lockable, uncached = await self._look_up(led, request, due) if led else ([], [])
-                if lockable and request.id_of:
-                    ids = checked_ids([request.id_of(flight.key) for flight in lockable])
-                    lockable = await self._turn_away(lockable, ids)
+                if lockable:
+                    lockable = await self._screen(lockable, uncached, request, writing)
             except BaseException:
                 for flight in led:
                     self._local.land(flight, None, 0, keep=False)
                 raise
             if lockable or uncached:
-                await self._runtime.shield(self._loader.fill(lockable, uncached, request, deadline))
-            if due:
+                job = self._loader.fill(lockable, uncached, request, deadline)
+                if self._loader.borrows(request):
+                    await self._runtime.attend(job, deadline - perf_counter())
+                else:
+                    await self._runtime.shield(job)
+            if due and not writing:
                 await self._refresher.start(due, request)
 
             keys = []
             for flight, leads in boarded:
                 if flight.entry is None:
-                    await flight.landed.wait(deadline - perf_counter())
+                    await self._local.wait(flight, deadline - perf_counter())
                 if not flight.hit and flight.key not in missed:
                     missed.add(flight.key)
                     flight.family.misses += 1
@@ -159,9 +161,12 @@ class Reader:
         """At the deadline: a stale value where that is allowed, or else the error."""
         key, family = flight.key, flight.family
         family.timeouts += 1
-        stale = await self._store.read_stale([] if key in self._distrusted else [flight])
+        stale = await self._store.read_stale([] if key in self._local.distrusted else [flight])
         if not stale or not self._decode(key, stale[flight], family, request, values):
-            raise LoadTimeout(f"waited {request.timeout_s:g} s for a value of {family.pattern}")
+            why = f"waited {request.timeout_s:g} s for a value of {family.pattern}"
+            if self._loader.is_busy(key):
+                why += f", while other loads held the slots (max_loads={self._settings.max_loads})"
+            raise LoadTimeout(why)
         family.stale_served += 1
 
     def _from_copies(
@@ -171,8 +176,10 @@ class Reader:
         values: dict[str, Any],
         missed: set[str],
         due: Due,
-    ) -> list[str]:
+    ) -> Sequence[str]:
         """Adds to `values` and `due`, and returns the keys that have no copy."""
+        if not self._local.copies:
+            return keys
         rest = []
         for key in keys:
             copy = self._local.copies.get(key)
@@ -197,11 +204,11 @@ class Reader:
         lockable: list[Flight] = []
         uncached: list[Flight] = []
         for flight in flights:
-            (uncached if flight.key in self._distrusted else asked).append(flight)
+            (uncached if flight.key in self._local.distrusted else asked).append(flight)
         asked_at = perf_counter()
         found = await self._store.read(asked) if asked else []
         for flight, entry in zip(asked, found, strict=True):
-            if isinstance(entry, Exception):
+            if isinstance(entry, Exception) or flight.key in self._local.distrusted:
                 uncached.append(flight)
             elif entry and entry.fresh_s > 0 and entry.token != request.replacing.get(flight.key):
                 flight.hit = True
@@ -212,16 +219,25 @@ class Reader:
                 lockable.append(flight)
         return lockable, uncached
 
-    async def _turn_away(self, flights: list[Flight], ids: list[GuardedId]) -> list[Flight]:
-        """Returns those that may have a row. Nothing is stored, as such ids seldom come twice."""
-        asked_at, rest = perf_counter(), []
-        for flight, absent in zip(flights, await self._guards.absent(ids), strict=True):
-            if absent:
+    async def _screen(
+        self, flights: list[Flight], uncached: list[Flight], request: Request, writing: bool
+    ) -> list[Flight]:
+        """Lands the misses that a guard turns away, and returns those that may be stored."""
+        ids = checked_ids([request.id_of(f.key) for f in flights]) if request.id_of else []
+        asked_at, storable = perf_counter(), list[Flight]()
+        absent = await self._guards.absent(ids)
+        for place, flight in enumerate(flights):
+            if ids and absent[place]:  # not stored, as such ids seldom come twice
                 flight.family.turned_away += 1
-                self._local.land(flight, _NO_ROW, asked_at, keep=False)
-            else:
-                rest.append(flight)
-        return rest
+                no_row = Entry(NOT_FOUND, FREE, 0, b"", request.form.turned_away(), 0)
+                self._local.land(flight, no_row, asked_at, keep=False)
+                continue
+            odd = bool(ids) and self._guards.is_odd(ids[place])
+            if odd or (request.has_odd_id and request.has_odd_id(flight.key)):
+                flight.stores = False
+                self._telemetry.warn(_ODD_ID.format(flight.family.pattern))
+            (storable if flight.stores and not writing else uncached).append(flight)
+        return storable
 
     def _decode(
         self,
@@ -231,25 +247,25 @@ class Reader:
         request: Request,
         values: dict[str, Any],
     ) -> bool:
-        """A payload that does not decode, say after a change of type, is marked for replacing."""
-        if entry.kind == NOT_FOUND:
-            values[key] = None
-            return True
+        """An entry that is another function's, or of another shape, is noted for replacing."""
         began = perf_counter()
         try:
-            values[key] = request.decode(entry.payload)
+            values[key] = request.form.value_of(entry)
         except Exception:
             family.unreadable += 1
             request.replacing[key] = entry.token
             self._local.drop_copy(key)
             return False
-        family.decode_latency.add(perf_counter() - began)
+        if entry.kind != NOT_FOUND:
+            family.decode_latency.add(perf_counter() - began)
         return True
 
 
 # The loads that the current code runs inside. Each set is emptied when its loader returns,
 # because a task that the loader started can outlive it.
-_ENCLOSING: ContextVar[tuple[tuple["Loader", set[str]], ...]] = ContextVar("loads", default=())
+_ENCLOSING: ContextVar[tuple[tuple["Loader", set[str], Watch], ...]] = ContextVar(
+    "loads", default=()
+)
 
 
 @dataclass(eq=False, repr=False)
@@ -258,15 +274,29 @@ class Loader:
     _runtime: Runtime
     _store: Store
     _local: LocalState
-    _values: Values
     _rng: random.Random
 
     def __post_init__(self) -> None:
         cap = self._settings.max_loads
         self.slots = self._runtime.slots(cap) if cap else None
+        self._running: Counter[str] = Counter()  # by key
+        self._loads = 0
+        few = max(min(_LOADS_OF_ONE_KEY, cap // 2), 1)
+        self._most_of_one_key = few if cap and self._settings.singleflight else math.inf
+
+    def borrows(self, request: Request) -> bool:
+        """Whether the loader may use its caller's session, and so must not outlive the call."""
+        if request.lends or not self._settings.background_refresh:
+            return True
+        # Django keeps a connection for each request's thread, and closes it with the request.
+        return bool(request.sessions) or (self._runtime.asynchronous and uses_django())
+
+    def is_busy(self, key: str) -> bool:
+        full = 0 < self._settings.max_loads <= self._loads
+        return full or self._running[key] >= self._most_of_one_key
 
     def refuse_recursion(self, keys: Sequence[str]) -> None:
-        for loader, loading in _ENCLOSING.get():
+        for loader, loading, _ in _ENCLOSING.get():
             if loader is self and not loading.isdisjoint(keys):
                 raise RecursiveLoad("a loader asked the cache for the key that it is loading")
 
@@ -275,8 +305,13 @@ class Loader:
     ) -> None:
         """Land every flight. The `uncached` ones are loaded without a word to Redis."""
         flights = [*lockable, *uncached]
+        shared = [flight.key for flight in flights if isinstance(flight.author, bytes)]
         try:
-            await self._fill(lockable, uncached, request, deadline)
+            # Each eviction of a key whose loader hangs would otherwise take one more slot.
+            if any(self._running[key] >= self._most_of_one_key for key in shared):
+                await self._runtime.signal().wait(min(_LAST_POLL_S, deadline - perf_counter()))
+            else:
+                await self._fill(lockable, uncached, request, deadline)
         finally:
             for flight in flights:
                 if flight.entry is None:
@@ -313,6 +348,7 @@ class Loader:
                     else:
                         self._fail([flight], LoadFailed("the loader failed in another process"))
                 else:
+                    flight.stores = answer.status != "marked"
                     mine[flight] = answer.token if answer.status == "granted" else None
             # Load before waiting, so that two overlapping batches never wait for each other.
             if mine:
@@ -327,7 +363,7 @@ class Loader:
     ) -> None:
         locks = {flight: token for flight, token in tokens.items() if token}
         # A nested load works in its parent's slot; it would deadlock waiting for another.
-        nested = any(loader is self and keys for loader, keys in _ENCLOSING.get())
+        nested = any(loader is self and keys for loader, keys, _ in _ENCLOSING.get())
         slots = None if nested else self.slots
         if slots and not await slots.take(deadline - perf_counter()):
             await self._store.release(locks)
@@ -352,10 +388,12 @@ class Loader:
         for flight, entry in entries.items():
             if flight in stored:
                 self._local.land(flight, entry, committed_at, keep=True)
+            elif flight.private:
+                self._local.land(flight, entry, -math.inf, keep=False)
             else:
                 # A lost lock means an eviction, so only reads older than the load may share it.
                 # With nothing to store there is no telling, and sharing shields the database.
-                lost = flight in locks and entry.fresh_s > 0
+                lost = not flight.stores or (flight in locks and entry.fresh_s > 0)
                 self._local.land(flight, entry, began if lost else math.inf, keep=False)
 
     async def load(
@@ -365,12 +403,29 @@ class Loader:
         keys = [flight.key for flight in tokens]
         families = {flight.family for flight in tokens}
         loading = set(keys)
-        enclosing = _ENCLOSING.set((*_ENCLOSING.get(), (self, loading)))
+        watch = Watch(request.sessions, asynchronous=self._runtime.asynchronous)
+        outer = _ENCLOSING.get()
+        enclosing = _ENCLOSING.set((*outer, (self, loading, watch)))
+        with STATE_LOCK:
+            self._running.update(keys)
+            self._loads += 1
         began = perf_counter()
         try:
             call = partial(request.loader, list(keys)) if request.batch else request.loader
-            result = await self._runtime.call(call, next(iter(tokens)).give_up_at - began)
+            with watch:
+                try:
+                    result = await self._runtime.call(call, next(iter(tokens)).give_up_at - began)
+                except request.form.not_found as error:
+                    if isinstance(error, CacheError):
+                        raise
+                    result = NoRow(error)
             took_s = perf_counter() - began
+            if await watch.saw_private_rows():
+                for flight in tokens:
+                    flight.private = True
+                    flight.family.unshared_loads += 1
+                for _, _, other in outer:
+                    other.private = True
             found = _checked_batch(result, loading) if request.batch else {keys[0]: result}
             return {
                 flight: self._entry(found.get(flight.key), token or b"", took_s, request)
@@ -384,22 +439,28 @@ class Loader:
         finally:
             loading.clear()
             _ENCLOSING.reset(enclosing)
+            with STATE_LOCK:
+                self._loads -= 1
+                for key in keys:
+                    self._running[key] -= 1
+                    if not self._running[key]:
+                        del self._running[key]
             for family in families:
                 family.loads += 1
                 family.load_latency.add(perf_counter() - began)
 
     def _entry(self, value: Any, token: bytes, took_s: float, request: Request) -> Entry:
-        if value is None:
-            kind, payload, ttl_s = NOT_FOUND, b"", min(request.ttl_s, self._settings.not_found_ttl)
-        else:
-            kind, payload, ttl_s = VALUE, self._values.encode(value, request.decode), request.ttl_s
+        kind, payload, repairs = request.form.content(value)
+        ttl_s = request.ttl_s if kind == VALUE else min(request.ttl_s, self._settings.not_found_ttl)
         fresh_s = self._settings.jittered(ttl_s, self._rng.random())
-        return Entry(kind, FREE, took_s, token, payload, fresh_s)
+        return Entry(kind, FREE, took_s, token, payload, fresh_s, request.form.stamp, repairs)
 
     async def commit(self, entries: dict[Flight, Entry]) -> set[Flight]:
         """The flights whose entries were stored."""
-        wanted = {flight: entry for flight, entry in entries.items() if entry.fresh_s}
-        unwanted = {flight: entry.token for flight, entry in entries.items() if not entry.fresh_s}
+        await self._store.release({f: entry.token for f, entry in entries.items() if f.private})
+        public = {flight: entry for flight, entry in entries.items() if not flight.private}
+        wanted = {flight: entry for flight, entry in public.items() if entry.fresh_s}
+        unwanted = {flight: entry.token for flight, entry in public.items() if not entry.fresh_s}
         await self._store.release(unwanted, discard=True)
         stored = await self._store.commit(wanted)
         return {flight for flight, landed in zip(wanted, stored, strict=True) if landed}

@@ -7,11 +7,23 @@ from time import perf_counter
 
 from cachectl.client.local import Flight, LocalState
 from cachectl.client.reading import Due, Loader, Request
-from cachectl.client.runtime import STATE_LOCK, Runtime
+from cachectl.client.runtime import STATE_LOCK, Job, Runtime
 from cachectl.client.store import Store
 from cachectl.client.telemetry import Telemetry
+from cachectl.client.transactions import django_connections
 from cachectl.protocol.entries import AWAITED, LOADING, Entry, Step
 from cachectl.protocol.settings import Settings
+
+_LONGEST_DRAW = 37  # -ln(u), for the smallest u that 53 random bits give
+
+
+async def _leaving_no_connection(job: Job) -> None:
+    """Django opens a connection for each thread, and closes only those of its requests."""
+    try:
+        await job
+    finally:
+        for connection in django_connections():
+            connection.close()
 
 
 @dataclass(eq=False, repr=False)
@@ -27,9 +39,12 @@ class Refresher:
 
     def is_due(self, entry: Entry, left_s: float) -> bool:
         """The nearer the expiry and the slower the loader, the likelier."""
+        scale_s = self._settings.beta * entry.load_s
+        if left_s > _LONGEST_DRAW * scale_s:
+            return False
         if self._settings.lock and entry.lock in (LOADING, AWAITED):
             return False
-        return -self._settings.beta * entry.load_s * math.log(1 - self._rng.random()) > left_s
+        return -scale_s * math.log(1 - self._rng.random()) > left_s
 
     async def start(self, due: Due, request: Request) -> None:
         with STATE_LOCK:
@@ -39,14 +54,13 @@ class Refresher:
         if not due:
             return
         give_up_at = perf_counter() + self._settings.load_timeout
-        unheard = self._runtime.signal()
-        flights = [Flight(key, family, unheard, give_up_at) for key, (_, family) in due.items()]
+        flights = [Flight(key, family, give_up_at) for key, (_, family) in due.items()]
         tokens = {key: entry.token for key, (entry, _) in due.items()}
         job = self._in_a_slot(flights, replace(request, replacing=tokens))
-        if request.background:
-            self._runtime.spawn(job)
-        else:
+        if self._loader.borrows(request):
             await job
+        else:
+            self._runtime.spawn(_leaving_no_connection(job))
 
     async def _in_a_slot(self, flights: list[Flight], request: Request) -> None:
         slots = self._loader.slots

@@ -40,6 +40,8 @@ class Slots(Protocol):
 
 
 class Runtime(Protocol):
+    asynchronous: bool
+
     def signal(self) -> Signal: ...
     def slots(self, count: int) -> Slots: ...
 
@@ -48,6 +50,9 @@ class Runtime(Protocol):
 
     async def shield(self, job: Job) -> None:
         """Start work that the caller's cancellation must not stop."""
+
+    async def attend(self, job: Job, limit_s: float) -> None:
+        """Do work that must end with its caller, or at the caller's deadline."""
 
     async def call(self, loader: Callable[[], Any], limit_s: float) -> Any: ...
 
@@ -103,6 +108,8 @@ class _ThreadSlots:
 
 
 class Threads:
+    asynchronous = False
+
     def signal(self) -> Signal:
         return _ThreadSignal()
 
@@ -115,6 +122,9 @@ class Threads:
 
     async def shield(self, job: Job) -> None:
         # The loader stays in its caller's thread, with that thread's connection and transaction.
+        await job
+
+    async def attend(self, job: Job, limit_s: float) -> None:
         await job
 
     async def call(self, loader: Callable[[], Any], limit_s: float) -> Any:
@@ -166,6 +176,8 @@ class _TaskSlots:
 
 
 class Tasks:
+    asynchronous = True
+
     def __init__(self) -> None:
         self._running: set[asyncio.Task[None]] = set()  # the loop holds tasks only weakly
 
@@ -182,6 +194,9 @@ class Tasks:
 
     async def shield(self, job: Job) -> None:
         self.spawn(job)
+
+    async def attend(self, job: Job, limit_s: float) -> None:
+        await _within(limit_s, lambda: job)
 
     async def call(self, loader: Callable[[], Any], limit_s: float) -> Any:
         try:

@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from time import perf_counter
 from typing import Any, Literal
@@ -15,13 +15,14 @@ from cachectl.client.transport.pool import has_code
 from cachectl.client.transport.router import Router
 from cachectl.client.transport.script import Script
 from cachectl.protocol import bus, names
-from cachectl.protocol.entries import HEADER_BYTES, PREFIX, Entry, Step, pack, parse
+from cachectl.protocol.entries import HEADER_BYTES, MAGIC, Entry, Step, pack, parse
 from cachectl.protocol.settings import Settings
 
 SCRIPT = Script(
-    names.script("cachectl.client", "entries.lua", PREFIX=PREFIX, HEADER_BYTES=HEADER_BYTES)
+    names.script("cachectl.client", "entries.lua", MAGIC=MAGIC, HEADER_BYTES=HEADER_BYTES)
 )
-Status = Literal["granted", "fresh", "busy", "failed", "foreign", "unavailable"]
+_CLOCKS_S = 0.05  # how far two readings of one deadline may differ
+Status = Literal["granted", "fresh", "busy", "failed", "marked", "foreign", "unavailable"]
 
 
 @dataclass(frozen=True)
@@ -90,7 +91,7 @@ class Store:
         calls = [(f, (token, lock_ms, replacing.get(f.key, b""), exclusive)) for f in flights]
         answers = []
         for flight, reply in zip(flights, await self._run(step, calls), strict=True):
-            if reply is None:
+            if reply is None or (reply[0] == b"fresh" and flight.key in self._local.distrusted):
                 answers.append(Answer("unavailable"))
             elif reply[0] == b"fresh":
                 answers.append(Answer("fresh", entry=parse(reply[1], reply[2])))
@@ -119,7 +120,7 @@ class Store:
         grace_s = self._settings.stale_if_error
         calls = []
         for flight, entry in entries.items():
-            raw = pack(entry.kind, entry.load_s, grace_s, entry.token, entry.payload)
+            raw = pack(entry, grace_s)
             ttl_ms = _ms(entry.fresh_s) + round(grace_s * 1000)
             calls.append((flight, (entry.token, *self._wake_up(flight), ttl_ms, raw)))
         step = Step.COMMIT if self._settings.refuse_stale_sets else Step.OVERWRITE
@@ -147,6 +148,21 @@ class Store:
             self._let_go(flight)
             calls.append((flight, (token, *self._wake_up(flight), _ms(pause_s))))
         await self._run(Step.DISCARD if discard else Step.RELEASE, calls)
+
+    async def check_copies(self, keys: Collection[str]) -> set[str]:
+        """Drops those whose entry has changed. Returns the keys to check again, being in flight."""
+        copies, later = self._local.copies_of(keys)
+        calls = [(key.encode(), names.step(Step.PEEK), b"") for key in copies]
+        asked_at = perf_counter()
+        for (key, copy), reply in zip(
+            copies.items(), await SCRIPT.run(self._router, calls), strict=True
+        ):
+            # Read as version 1, since only the part that both have was fetched.
+            found = isinstance(reply, list) and parse(MAGIC + b"\x01" + reply[0][4:], reply[1])
+            same = found and found.token == copy.entry.token
+            if not (found and same and asked_at + found.fresh_s >= copy.usable_until - _CLOCKS_S):
+                self._local.drop_copy(key)
+        return later
 
     def _let_go(self, flight: Flight) -> bool:
         with STATE_LOCK:

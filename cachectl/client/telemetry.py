@@ -1,5 +1,6 @@
 """Counters and latency histograms for each key family."""
 
+import functools
 import logging
 import re
 from bisect import bisect_left
@@ -21,6 +22,12 @@ _MAX_CANDIDATES = 1000
 _WARNING_INTERVAL_S = 60
 _PREFIX = re.compile(r"[A-Za-z_][A-Za-z0-9_.-]{0,39}:")
 _PLAIN_PATTERN = re.compile(r"[A-Za-z0-9_.:/{}*-]{1,100}")
+_LONGEST_KEY = 300  # of which a family is found; a longer pattern is never published
+
+
+@functools.lru_cache(maxsize=4096)
+def _pattern_of(key: str) -> str:
+    return pattern_of(key.encode())
 
 
 class Histogram:
@@ -43,7 +50,7 @@ class FamilyCounters:
         self.pattern = pattern
         self.local_hits = self.redis_hits = self.misses = self.loads = self.refreshes = 0
         self.load_errors = self.redis_errors = self.timeouts = self.unreadable = 0
-        self.stale_sets_refused = self.stale_served = self.turned_away = 0
+        self.stale_sets_refused = self.stale_served = self.turned_away = self.unshared_loads = 0
         self.invalidations = self.failed_invalidations = self.encode_errors = 0
         self.redis_latency = Histogram()
         self.decode_latency = Histogram()
@@ -89,7 +96,7 @@ class Telemetry:
         """
         if given is not None:
             return self.named(given)
-        pattern = pattern_of(key.encode())
+        pattern = _pattern_of(key[:_LONGEST_KEY])
         family = self.families.get(pattern)
         if family is not None:
             return family

@@ -3,85 +3,170 @@
 import contextlib
 import functools
 import inspect
+import itertools
 import re
+import typing
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
+from urllib.parse import unquote
+from uuid import UUID
 
+from cachectl.client.arguments import Path, left_out, other_fields, spelled_out
+from cachectl.client.codec import resolved
+from cachectl.client.forms import digest
 from cachectl.errors import CacheUsageError, did_you_mean
-from cachectl.keynames.templates import key_part, separator_after, split
+from cachectl.keynames import ids
+from cachectl.keynames.templates import SCALARS, key_part, separator_after, split
 
 _ONE_TYPE = (int, str, "int", "str", int | None, str | None, "int | None", "str | None")
+_KINDS = {int: "i", UUID: "u", str: "t"}
+_DIGEST = bytes(16)
 
 
 @dataclass(frozen=True, slots=True)
 class _Field:
     before: str
     parameter: str
-    attributes: tuple[str, ...]
+    attributes: Path
     separator: str
     mixed_types: bool
+    kind: str  # as in keynames.ids, if the annotation shows it
+
+    def value(self, arguments: Mapping[str, Any]) -> Any:
+        if self.parameter not in arguments:
+            raise TypeError(f"missing the argument '{self.parameter}', which the key needs")
+        value = functools.reduce(getattr, self.attributes, arguments[self.parameter])
+        if self.kind in ("i", "u") and (usual := ids.spell(self.kind, [value])):
+            return int(usual) if self.kind == "i" else usual.decode()
+        return value
+
+    def text(self, value: Any) -> str:
+        if isinstance(value, SCALARS):
+            return key_part(value, self.separator, mixed_types=self.mixed_types)
+        return f"%h{digest(spelled_out(value), _DIGEST).hex()}"
+
+    def spellings(self, text: str) -> list[str]:
+        forms = ids.usual_spellings(_unescaped(text))[: 1 if self.kind in ("i", "u") else None]
+        plain = (key_part(form, self.separator) for form in forms)
+        return list(dict.fromkeys([text, *plain, *map(self.text, forms)]))
+
+
+def _unescaped(text: str) -> str:
+    return unquote(text.removeprefix("%s"))
+
+
+def _annotation(function: Any, name: str) -> Any:
+    """Without None or `Annotated`."""
+    try:
+        hint = resolved(function, name)
+    except (NameError, TypeError):
+        return Any
+    while True:
+        hint = getattr(hint, "__supertype__", hint)
+        inner = [each for each in typing.get_args(hint) if each is not type(None)]
+        optional = len(inner) == 1 and type(None) in typing.get_args(hint)
+        if not optional and typing.get_origin(hint) is not typing.Annotated:
+            return hint
+        hint = inner[0]
 
 
 class KeyTemplate:
     """Every parameter of `function` is in the template or in `ignore`, or calls would collide."""
 
     def __init__(self, template: str, function: Callable[..., Any], ignore: Collection[str]):
-        self._signature = inspect.signature(function)
+        self.text, self._signature = template, inspect.signature(function)
         parameters = self._signature.parameters
-        literals, paths = split(template)
-        self.paths = paths
+        literals, self.paths = split(template)
         self._tail = literals[-1]
-        self._fields = []
-        for index, path in enumerate(paths):
-            name, *attributes = path.split(".")
-            if name not in parameters:
-                raise CacheUsageError(
-                    f"{{{path}}} in the key template '{template}' names no parameter",
-                    did_you_mean(name, parameters),
-                )
-            separator = separator_after(literals, index)
-            if not separator:
-                raise CacheUsageError(
-                    f"the key template '{template}' needs a separator such as ':' after {{{path}}}"
-                )
-            mixed = not attributes and parameters[name].annotation not in _ONE_TYPE
-            field = _Field(literals[index], name, tuple(attributes), separator, mixed)
-            self._fields.append(field)
-        ignored = {ignore} if isinstance(ignore, str) else set(ignore)
-        for name in ignored - parameters.keys():
-            raise CacheUsageError(f"'{name}' in ignore= names no parameter")
-        for name in parameters:
-            if name not in ignored and all(field.parameter != name for field in self._fields):
-                raise CacheUsageError(
-                    f"the key template '{template}' leaves out the parameter '{name}', "
-                    "so different calls would share a key",
-                    f"Add {{{name}}}, or pass ignore=['{name}'] if it never changes the result.",
-                )
+        self._fields = [self._field(function, literals, i) for i in range(len(self.paths))]
         self.family = "*".join(re.sub(r"[\\*?\[\]]", r"\\\g<0>", text) for text in literals)
         self.example_key = "0".join(literals)
+        parts = (f"{re.escape(f.before)}([^:{re.escape(f.separator)}]*)" for f in self._fields)
+        self._parts = re.compile("".join(parts) + re.escape(self._tail)).fullmatch
         plain = all(each.kind <= each.POSITIONAL_OR_KEYWORD for each in parameters.values())
         self._positional = tuple(parameters) if plain else None
-        self._ignored = [name for name in parameters if name in ignored]
+        # For the commonest call: whole numbers, by position.
+        self._numbered = [(f.before, [*parameters].index(f.parameter)) for f in self._fields]
+        simple = plain and not any(field.attributes for field in self._fields)
+        self._arity = len(parameters) if simple else -1
 
-    def with_ignored(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Sequence[Any]:
+        ignored = {ignore} if isinstance(ignore, str) else set(ignore)
+        self._ignored = [name for name in parameters if name in ignored]
+        self.is_method = next(iter(parameters), None) in ("self", "cls")
+        covered: dict[str, set[Path]] = {}
+        for name, *attributes in (path.split(".") for path in [*self.paths, *ignored]):
+            if name not in parameters:
+                raise CacheUsageError(f"'{name}' in ignore= names no parameter")
+            covered.setdefault(name, set()).add(tuple(attributes))
+        for name in [name for name in parameters if name not in covered]:
+            raise self._leaves_out("parameter", name)
+        # The objects of which the key holds only some fields. A method's own is declared so.
+        self._partly = {
+            name: paths
+            for name, paths in covered.items()
+            if () not in paths and name not in ("self", "cls")
+        }
+        for name in self._partly:
+            if isinstance(cls := _annotation(function, name), type):
+                self._require_every_field(name, cls)
+        self.varies = self.is_method or bool(self._partly)
+
+    def _field(self, function: Any, literals: list[str], index: int) -> _Field:
+        path, parameters = self.paths[index], self._signature.parameters
+        name, *attributes = path.split(".")
+        if name not in parameters:
+            raise CacheUsageError(
+                f"{{{path}}} in the key template '{self.text}' names no parameter",
+                did_you_mean(name, parameters),
+            )
+        if not (separator := separator_after(literals, index)):
+            raise CacheUsageError(
+                f"the key template '{self.text}' needs a separator such as ':' after {{{path}}}"
+            )
+        mixed = not attributes and parameters[name].annotation not in _ONE_TYPE
+        hint = Any if attributes else _annotation(function, name)
+        kind = _KINDS.get(hint, "") if isinstance(hint, type) else ""
+        return _Field(literals[index], name, tuple(attributes), separator, mixed, kind)
+
+    def _leaves_out(self, what: str, name: str) -> CacheUsageError:
+        whole = name.partition(".")[0]
+        return CacheUsageError(
+            f"the key template '{self.text}' leaves out the {what} '{name}', "
+            "so different calls would share a key",
+            f"Put {{{whole}}} in it, or pass ignore=['{name.removesuffix('.…')}'] "
+            "if that never changes the result.",
+        )
+
+    def _require_every_field(self, name: str, value: Any) -> None:
+        for field in left_out(value, self._partly[name]):
+            raise self._leaves_out("field", f"{name}.{field}")
+
+    def with_ignored(
+        self, bound: Sequence[Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> Sequence[Any]:
         """The positional arguments of `key` or `invalidate`, which may leave ignored ones out."""
         names, rest = list(self._signature.parameters), list(args)
-        padded: list[Any] = []
+        padded, whole = [*bound], [*bound, *args]
         while rest:
             name = names[len(padded)] if len(padded) < len(names) else None
             padded.append(None if name in self._ignored else rest.pop(0))
         readings = {}
-        for reading in (padded, args) if len(padded) > len(args) else ():
+        for reading in (padded, whole) if len(padded) > len(whole) else ():
             with contextlib.suppress(TypeError, AttributeError, CacheUsageError):
-                readings[self.key(reading, kwargs)] = reading
-        # What can be part of a key is not an instance or a class.
-        if len(readings) > 1 and self._ignored not in (["self"], ["cls"]):
+                values = self.fields(reading, kwargs)
+                pairs = zip(self._fields, map(values.__getitem__, self.paths), strict=True)
+                if all(isinstance(value, SCALARS) for field, value in pairs if field.kind):
+                    readings[self.key(reading, kwargs)] = reading
+        # A number or a text is not an instance or a class.
+        settled = self._ignored in (["self"], ["cls"]) and args and isinstance(args[0], SCALARS)
+        if len(readings) > 1 and not settled:
             raise CacheUsageError(
-                f"cannot tell whether the arguments include '{self._ignored[0]}', which is ignored",
+                f"cannot tell whether the arguments include '{self._ignored[-1]}', "
+                "which is ignored",
                 "Pass them by name.",
             )
-        return next(iter(readings.values()), args)
+        return next(iter(readings.values()), whole)
 
     def _bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Mapping[str, Any]:
         if not kwargs and self._positional is not None and len(args) == len(self._positional):
@@ -91,25 +176,49 @@ class KeyTemplate:
         return bound.arguments
 
     def fields(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
-        """The value of each of `paths`, for arguments that `key` has accepted."""
-        values = self._bind(args, kwargs)
-        return {
-            path: functools.reduce(getattr, field.attributes, values[field.parameter])
-            for path, field in zip(self.paths, self._fields, strict=True)
-        }
+        """The value of each of `paths`."""
+        arguments = self._bind(args, kwargs)
+        return {path: f.value(arguments) for path, f in zip(self.paths, self._fields, strict=True)}
 
     def key(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str:
         """Ignored parameters may be missing from the arguments."""
-        values, key = self._bind(args, kwargs), ""
-        for field in self._fields:
-            if field.parameter not in values:
-                raise TypeError(f"missing the argument '{field.parameter}', which the key needs")
-            value = values[field.parameter]
-            for attribute in field.attributes:
-                value = getattr(value, attribute)
-            if type(value) is int and value >= 0:
-                key += f"{field.before}{value}"
+        key = ""
+        if len(args) == self._arity and not kwargs:
+            for before, place in self._numbered:
+                if type(value := args[place]) is not int or value < 0:
+                    break
+                key += f"{before}{value}"
             else:
-                key += field.before
-                key += key_part(value, field.separator, mixed_types=field.mixed_types)
-        return key + self._tail
+                return key + self._tail
+        arguments = self._bind(args, kwargs)
+        return "".join([f.before + f.text(f.value(arguments)) for f in self._fields]) + self._tail
+
+    def variant(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str:
+        """What may change the result, and is not in the key: a subclass, or an object's fields."""
+        arguments, text = self._bind(args, kwargs), ""
+        if self.is_method and args:
+            text = (args[0] if isinstance(args[0], type) else type(args[0])).__qualname__
+        for name, paths in self._partly.items():
+            self._require_every_field(name, arguments[name])
+            text += f" {other_fields(arguments[name], paths)}"
+        return text
+
+    def spellings(self, key: str) -> list[str]:
+        """The keys under which calls with the same ids can be stored. Empty if it is not ours."""
+        if not (parts := self._parts(key)):
+            return []
+        choices = (
+            [field.before + text for text in field.spellings(part)]
+            for field, part in zip(self._fields, parts.groups(), strict=True)
+        )
+        return ["".join(texts) + self._tail for texts in itertools.product(*choices)]
+
+    def has_odd_id(self, key: str, but: Collection[str]) -> bool:
+        """Whether it has an id such as "007", whose row would be evicted under another key."""
+        parts = self._parts(key)
+        texts = map(_unescaped, parts.groups()) if parts else ()
+        return any(
+            ids.is_odd(text) and (field.kind != "t" or ids.is_hyphenated_uuid(text))
+            for path, field, text in zip(self.paths, self._fields, texts, strict=False)
+            if path not in but
+        )

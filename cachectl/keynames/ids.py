@@ -92,5 +92,22 @@ def spell(kinds: str, parts: Sequence[object]) -> bytes | None:
         return None
 
 
+def usual_spellings(text: str) -> list[str]:
+    """How evictions spell an integer or a uuid, if the text is one."""
+    if usual := _uuid(text):
+        return [usual, usual.replace("-", "")]
+    number = spell("i", [text])
+    return [number.decode()] if number else []
+
+
+def is_odd(text: str) -> bool:
+    """Whether Postgres would take it for an id that evictions spell otherwise."""
+    return text not in (usual_spellings(text) or [text])
+
+
+def is_hyphenated_uuid(text: str) -> bool:
+    return "-" in text and _uuid(text) is not None
+
+
 def describe_kinds(kinds: str) -> str:
     return ", ".join(KIND_NAMES[kind] for kind in kinds)

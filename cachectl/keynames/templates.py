@@ -14,6 +14,7 @@ from cachectl.errors import CacheUsageError
 _NUMERAL = re.compile(r"-?(?:\d+(?:\.\d+)?(?:e[+-]?\d+)?|inf|nan)", re.IGNORECASE)
 _SEPARATOR = re.compile(r"[^%0-9A-Za-z]")
 _SPELLED_OUT = (float, decimal.Decimal, uuid.UUID, datetime.date, datetime.time)
+SCALARS = (str, int, bytes, type(None), enum.Enum, *_SPELLED_OUT)
 
 
 def _escaped(text: str) -> str:

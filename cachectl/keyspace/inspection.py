@@ -9,7 +9,7 @@ from cachectl.errors import CannotFinish
 from cachectl.keynames import globs
 from cachectl.keyspace import given_ttls
 from cachectl.keyspace.classify import classified
-from cachectl.keyspace.summary import FamilySummary, Key
+from cachectl.keyspace.summary import ExaminedKey, FamilySummary
 from cachectl.protocol.entries import MAGIC
 from cachectl.protocol.faults import Refusal
 from cachectl.protocol.names import CLIENTS_KEY
@@ -37,7 +37,7 @@ class _Inspector:
             self._links[node] = link, gentle
         return self._links[node]
 
-    def _ask(self, command: str, key: Key, *arguments: Argument) -> Any:
+    def _ask(self, command: str, key: ExaminedKey, *arguments: Argument) -> Any:
         link, _ = self._link(self._deployment.node_for(key.name))
         with self._throttle.turn():
             return link.attempt(command, key.name, *arguments)

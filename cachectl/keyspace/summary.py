@@ -30,8 +30,8 @@ class FamilySummary:
     types: dict[str, int] = field(default_factory=dict)
     ttl_s: Percentiles | None = None
     idle_s: Percentiles | None = None
-    examples_with_ttl: tuple["Key", ...] = ()
-    examples_without_ttl: tuple["Key", ...] = ()
+    examples_with_ttl: tuple["ExaminedKey", ...] = ()
+    examples_without_ttl: tuple["ExaminedKey", ...] = ()
     # What `inspection` adds.
     library_entries: bool = False
     fields_expire: bool | None = False  # of its hashes that have no TTL; None if it is not known
@@ -42,7 +42,7 @@ class FamilySummary:
         return self.family.pattern
 
     @property
-    def examples(self) -> tuple["Key", ...]:
+    def examples(self) -> tuple["ExaminedKey", ...]:
         return (*self.examples_without_ttl, *self.examples_with_ttl)
 
     @property
@@ -52,7 +52,7 @@ class FamilySummary:
 
 
 @dataclass(frozen=True)
-class Key:
+class ExaminedKey:
     name: bytes = field(repr=False)  # raw; reports show `masking.mask(name, pattern)`
     pattern: str = ""
     type: str = "string"
@@ -81,8 +81,8 @@ class Keyspace:
     families: tuple[FamilySummary, ...]  # biggest first
     forecast: Forecast
     expiry_sample: ExpirySample
-    biggest: tuple[Key, ...] = ()
-    hottest: tuple[Key, ...] = ()
+    biggest: tuple[ExaminedKey, ...] = ()
+    hottest: tuple[ExaminedKey, ...] = ()
     weight: float = 1.0  # keys that each examined one stands for
     skipped: dict[str, int] = field(default_factory=dict)  # vanished, denied, refused
     gaps: tuple[str, ...] = ()  # why keys that should have been examined were not

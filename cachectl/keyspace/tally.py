@@ -13,7 +13,7 @@ from cachectl.keyspace.examples import Examples
 from cachectl.keyspace.families import FamilyIndex
 from cachectl.keyspace.forecast import ExpiryCounter, Integers
 from cachectl.keyspace.histograms import SlotHistogram, SlotSums
-from cachectl.keyspace.summary import ExpirySample, FamilySummary, Key, Keyspace
+from cachectl.keyspace.summary import ExaminedKey, ExpirySample, FamilySummary, Keyspace
 
 UNKNOWN = -1
 _FLUSH_ROWS = 20_000
@@ -57,9 +57,12 @@ class Tally:
         self._expiries = ExpiryCounter(now_ms)
         self._expiry_sample = np.empty((2, 0), np.int32)  # seconds, slots
         self._expiry_stride = 1
-        self._biggest: list[tuple[int, Key, int]] = []  # measure, key, slot
-        self._hottest: list[tuple[int, Key, int]] = []
-        self._with_ttl, self._without_ttl = Examples[Key](_EXAMPLES), Examples[Key](_EXAMPLES)
+        self._biggest: list[tuple[int, ExaminedKey, int]] = []  # measure, key, slot
+        self._hottest: list[tuple[int, ExaminedKey, int]] = []
+        self._with_ttl, self._without_ttl = (
+            Examples[ExaminedKey](_EXAMPLES),
+            Examples[ExaminedKey](_EXAMPLES),
+        )
 
     def add(self, batch: Probed) -> None:
         self._pending.append(batch)
@@ -110,12 +113,12 @@ class Tally:
             slots[expiring], np.minimum(ttl_ms, 1 << 60)[expiring] + now_ms[expiring]
         )
 
-        def key(row: int) -> Key:
+        def key(row: int) -> ExaminedKey:
             size = int(sizes[row]) if sizes[row] >= 0 else None
             frequency = int(usage[row]) if self._lfu and usage[row] >= 0 else None
-            return Key(names[row], "", types[row].decode(errors="replace"), size, frequency)
+            return ExaminedKey(names[row], "", types[row].decode(errors="replace"), size, frequency)
 
-        def keep_top(top: list[tuple[int, Key, int]], measures: Integers) -> None:
+        def keep_top(top: list[tuple[int, ExaminedKey, int]], measures: Integers) -> None:
             rows = np.flatnonzero(measures > (top[-1][0] if len(top) == _TOP_KEYS else UNKNOWN))
             rows = rows[np.argsort(measures[rows])[-_TOP_KEYS:]]
             top += [(int(measures[row]), key(row), int(slots[row])) for row in rows.tolist()]
@@ -149,7 +152,7 @@ class Tally:
         places[order] = np.arange(len(order))
         seconds, slots = self._expiry_sample.astype(np.int64)
 
-        def labelled(top: list[tuple[int, Key, int]]) -> tuple[Key, ...]:
+        def labelled(top: list[tuple[int, ExaminedKey, int]]) -> tuple[ExaminedKey, ...]:
             return tuple(replace(key, pattern=families[slot].pattern) for _, key, slot in top)
 
         return Keyspace(

@@ -6,15 +6,19 @@ from enum import StrEnum
 from typing import NamedTuple
 
 MAGIC = b"\xffCC"  # which no UTF-8 text starts with
-PREFIX = MAGIC + b"\x01"  # and the format version
-_HEADER = struct.Struct(">4sccII8sQ")
-HEADER_BYTES = _HEADER.size
+_V1, _V2 = MAGIC + b"\x01", MAGIC + b"\x02"
+_V1_HEADER = struct.Struct(">4sccII8s8x")
+_V2_HEADER = struct.Struct(_V1_HEADER.format + "12sI")
+HEADER_BYTES = _V1_HEADER.size  # the part that both versions have
+# The two parts of a stamp, where they are not known.
+ANY_SHAPE, ANY_AUTHOR = bytes(4), bytes(8)
 
 # What the entry holds.
 VALUE, NOT_FOUND, EMPTY = b"V", b"N", b"-"
 # The state of its load lock, at this offset.
-FREE, LOADING, AWAITED, FAILED = b"-", b"L", b"W", b"E"
-LOCK_OFFSET = len(PREFIX) + 1
+FREE, LOADING, AWAITED, FAILED, MARKED = b"-", b"L", b"W", b"E", b"M"
+_KINDS, _LOCKS = {VALUE, NOT_FOUND, EMPTY}, {FREE, LOADING, AWAITED, FAILED, MARKED}
+LOCK_OFFSET = len(_V1) + 1
 LONGEST_LOCK_S = 60  # so that rejitter need look for a lock only in keys with less time left
 
 
@@ -23,6 +27,7 @@ class Step(StrEnum):
 
     ACQUIRE, WAIT, REFRESH, RENEW = "acquire", "wait", "refresh", "renew"
     COMMIT, OVERWRITE, RELEASE, DISCARD = "commit", "overwrite", "release", "discard"
+    MARK, EVICT, PEEK = "mark", "evict", "peek"
 
 
 class Entry(NamedTuple):
@@ -34,23 +39,34 @@ class Entry(NamedTuple):
     token: bytes
     payload: bytes
     fresh_s: float  # negative once expired; worked out from PTTL, never stored
+    stamp: bytes = ANY_SHAPE + ANY_AUTHOR
+    repairs: bytes = b""
 
 
-def pack(kind: bytes, load_s: float, grace_s: float, token: bytes, payload: bytes) -> bytes:
-    """An entry with no lock. The last `grace_s` of the key's TTL do not count as fresh."""
-    load_us = min(round(load_s * 1e6), 2**32 - 1)
-    return _HEADER.pack(PREFIX, kind, FREE, load_us, round(grace_s * 1000), token, 0) + payload
+def pack(entry: Entry, grace_s: float) -> bytes:
+    """With no lock. The last `grace_s` of the key's TTL do not count as fresh."""
+    load_us, grace_ms = min(round(entry.load_s * 1e6), 2**32 - 1), round(grace_s * 1000)
+    header = (_V2, entry.kind, FREE, load_us, grace_ms, entry.token, entry.stamp)
+    return _V2_HEADER.pack(*header, len(entry.repairs)) + entry.repairs + entry.payload
 
 
 def parse(raw: bytes, pttl_ms: int) -> Entry | None:
-    """None for anything that is not an entry of this format version."""
-    if len(raw) < HEADER_BYTES:
+    """None for anything that is not an entry of a known version."""
+    version = raw[:4]
+    if version == _V2 and len(raw) >= _V2_HEADER.size:
+        _, kind, lock, load_us, grace_ms, token, stamp, length = _V2_HEADER.unpack_from(raw)
+        start = _V2_HEADER.size + length
+        repairs = raw[_V2_HEADER.size : start]
+    elif version == _V1 and len(raw) >= HEADER_BYTES:
+        _, kind, lock, load_us, grace_ms, token = _V1_HEADER.unpack_from(raw)
+        start, stamp, repairs = HEADER_BYTES, ANY_SHAPE + ANY_AUTHOR, b""
+    else:
         return None
-    prefix, kind, lock, load_us, grace_ms, token, _ = _HEADER.unpack_from(raw)
-    if prefix != PREFIX or kind not in b"VN-" or lock not in b"-LWE":
+    if kind not in _KINDS or lock not in _LOCKS:
         return None
     if kind == EMPTY:
         fresh_s = -math.inf
     else:
         fresh_s = math.inf if pttl_ms == -1 else (pttl_ms - grace_ms) / 1000
-    return Entry(kind, lock, load_us / 1e6, token, raw[HEADER_BYTES:], fresh_s)
+    fields = (kind, lock, load_us / 1e6, token, raw[start:], fresh_s, stamp, repairs)
+    return tuple.__new__(Entry, fields)  # a third of the time that Entry() takes

@@ -44,6 +44,7 @@ class FamilyStats:
     decode_latency: Latency
     load_latency: Latency
     encode_errors: int = 0  # of the load errors; an older process's report has no such count
+    unshared_loads: int = 0
 
     @property
     def hits(self) -> int:
@@ -68,6 +69,7 @@ class Stats:
     local_entries: int
     local_bytes: int
     setup_fault: str | None = None  # a wrong password, certificate or ACL that still stands
+    tracking: bool = False  # whether every server tells of changes to the keys that have copies
 
 
 @dataclass(frozen=True)

@@ -20,6 +20,8 @@ _CEILINGS = {"stale_if_error": 30 * _DAY_S, "lease": LONGEST_LOCK_S, "jitter": 1
 
 def seconds(name: str, value: object, *, zero: bool = False, most: float = LONGEST_S) -> float:
     """`value` as a number, or an error that names the argument."""
+    if type(value) is int and 0 < value <= most:  # the usual case, faster
+        return value
     if isinstance(value, timedelta):
         value = value.total_seconds()
     if isinstance(value, bool) or not isinstance(value, int | float) or math.isnan(value):
@@ -51,6 +53,9 @@ class Settings:
     local_ttl: float = 1.0
     local_max_bytes: int = 32 * 1024 * 1024
     bus: bool = True
+    tracking: bool = True
+    mark_writes: bool = True
+    replay_window: float = 300.0
     invalidate_again_after: float = 0.0
     raise_on_failed_invalidation: bool = True
     max_pending_invalidations: int = 100_000
@@ -106,6 +111,9 @@ class SettingChanges(TypedDict, total=False):
     local_ttl: Duration
     local_max_bytes: int
     bus: bool
+    tracking: bool
+    mark_writes: bool
+    replay_window: Duration
     invalidate_again_after: Duration
     raise_on_failed_invalidation: bool
     max_pending_invalidations: int

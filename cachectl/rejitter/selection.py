@@ -17,7 +17,7 @@ from cachectl.keyspace.families import FamilyIndex, OwnRoles
 from cachectl.keyspace.forecast import Integers
 from cachectl.keyspace.inspection import inspected
 from cachectl.keyspace.probe import Prober
-from cachectl.keyspace.summary import FamilySummary, Key
+from cachectl.keyspace.summary import ExaminedKey, FamilySummary
 from cachectl.rejitter.deadlines import Deadlines, Outcome
 from cachectl.rejitter.request import RejitterRequest
 from cachectl.rejitter.spool import Spool
@@ -73,7 +73,7 @@ class Selection:
         self._regroup(final=True)
         families = self._index.families()
         drawn = [self._examples.of(slot) for slot in range(len(families))]
-        probed: dict[bytes, tuple[Key, bool]] = {}
+        probed: dict[bytes, tuple[ExaminedKey, bool]] = {}
         for place, node in enumerate(nodes):
             prober = Prober(node.node, only_types=True)
             probed |= _probe(node, prober, [n for own in drawn for at, n in own if at == place])
@@ -146,7 +146,7 @@ def _unless_droppable(stats: FamilySummary) -> FamilySummary:
 
 def _probe(
     node: Deadlines, prober: Prober, names: list[bytes]
-) -> Iterator[tuple[bytes, tuple[Key, bool]]]:
+) -> Iterator[tuple[bytes, tuple[ExaminedKey, bool]]]:
     """Each key that is still there, and whether it has a TTL."""
     link = node.node.open_link()
     batches = (names[start : start + BATCH] for start in range(0, len(names), BATCH))
@@ -154,11 +154,11 @@ def _probe(
         if asked:
             found = prober.interpret(asked, replies)
             for name, type_, ttl_ms in zip(found.names, found.types, found.ttl_ms, strict=True):
-                yield name, (Key(name, type=type_.decode(errors="replace")), ttl_ms >= 0)
+                yield name, (ExaminedKey(name, type=type_.decode(errors="replace")), ttl_ms >= 0)
     node.node.close_link(link)
 
 
-def _stats(family: Family, keys: int, probed: list[tuple[Key, bool]]) -> FamilySummary:
+def _stats(family: Family, keys: int, probed: list[tuple[ExaminedKey, bool]]) -> FamilySummary:
     if not probed:
         return FamilySummary(family, keys, 0, without_ttl=keys)
     lasting = [key for key, expires in probed if not expires]

@@ -231,6 +231,10 @@ class Stream:
             if self.estimator and self.estimator.take_read(key):
                 self._tracker.miss(key)
             self._tracker.claim(key)
+        elif step == Step.EVICT:
+            self._tally.deletes[key] += 1
+            if self.estimator:
+                self.estimator.delete(key)
         elif step == Step.REFRESH:
             self._tracker.close(key)
         elif step in (Step.COMMIT, Step.OVERWRITE):

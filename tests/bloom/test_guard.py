@@ -225,6 +225,7 @@ def test_the_pages_example_runs_with_the_listed_grants(shop, server, caplog):
     shop.build()
     library = "+get +pttl +del +eval +evalsha +set +zrem +publish +subscribe +ping +type +time"
     library += " +getrange +setrange +pexpire +zadd +zrangebyscore ~* &cachectl:bus:*"
+    library += " +info +client|id +client|tracking &__redis__:invalidate"
     url = limited_url(shop, [library, *granted("bloom.md", "`BloomGuard`")[0]])
     scope = {"__name__": __name__, "db": shop.db, "cache": shop.enter_context(Cache(url, **CALM))}
     for example in blocks("bloom.md", "python"):

@@ -9,7 +9,7 @@ import psycopg
 from cachectl.client import Settings
 from cachectl.client.telemetry import COUNTERS, LATENCIES
 from cachectl.protocol import bus
-from cachectl.protocol.entries import VALUE, pack
+from cachectl.protocol.entries import FREE, VALUE, Entry, pack
 from cachectl.sandbox.processes import wait_until
 from tests.client.support import never
 
@@ -38,7 +38,7 @@ def test_the_reference_lists_every_setting_and_counter():
 
 def test_the_formats_examples_are_real(open_sync, admin):
     (entry,), (message,) = blocks("entry-format.md", "hex"), blocks("entry-format.md", "json")
-    assert bytes.fromhex(entry) == pack(VALUE, 0.1, 0, b"12345678", b'{"id":7}')
+    assert bytes.fromhex(entry) == pack(Entry(VALUE, FREE, 0.1, b"12345678", b'{"id":7}', 0), 0)
     admin.set("user:7", bytes.fromhex(entry))
     assert open_sync().get_or_load("user:7", never, 300) == {"id": 7}
     assert "".join(message.split()).encode() == bus.message("evict", ["user:7"])
@@ -47,12 +47,14 @@ def test_the_formats_examples_are_real(open_sync, admin):
 def test_the_listed_grants_are_enough(open_sync, server, caplog):
     section = (DOCS / "library-reference.md").read_text().partition("## Access control")[2]
     commands = [f"+{name}" for name in re.findall(r"`([A-Z]+)`", section)]
+    commands += [f"+client|{name}" for name in re.findall(r"`CLIENT ([A-Z]+)`", section)]
     rules = ["on", ">pw", "resetchannels", "~k:*", *re.findall(r"`([~&].+?)`", section)]
     with server.client() as client:
         client.execute_command("ACL", "SETUSER", "app", *rules, *commands)
         cache = open_sync(server.url.replace("//", "//app:pw@"))
         cache.get_or_load("k:1", lambda: 1, 300)
         wait_until(lambda: client.exists("cachectl:clients"), "a report")
+        wait_until(lambda: cache.stats().tracking, "tracking")
         assert cache.invalidate("k:1")
         cache.close()
         assert (client.acl_log(), client.keys(), caplog.text) == ([], [], "")

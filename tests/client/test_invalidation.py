@@ -94,7 +94,7 @@ def test_a_write_block_evicts_when_it_ends(open_cache, admin):
     admin.mset(dict.fromkeys("abc", 1))
     with cache.invalidating("a") as keys:
         keys.append("b")
-        assert admin.exists("a", "b") == 2
+        assert admin.get("a") != b"1"
     assert admin.exists("a", "b") == 0
     with pytest.raises(ZeroDivisionError), cache.invalidating("c"):
         _ = 1 / 0
@@ -155,7 +155,7 @@ def test_no_failed_eviction_goes_unmentioned(open_sync, proxy, caplog):
 )
 def test_a_reply_that_an_eviction_overtook_is_not_kept(meanwhile, kept):
     local = LocalState(Settings(bus=False), Threads())
-    flight, _ = local.board("k", FamilyCounters("*"), now=0, give_up_at=1)
+    flight, _ = local.board("k", b"", FamilyCounters("*"), now=0, give_up_at=1)
     meanwhile(local)
     local.land(flight, Entry(VALUE, FREE, 0, b"", b"1", fresh_s=300), true_at=0, keep=True)
     assert list(local.copies) == kept

@@ -9,7 +9,7 @@ import pytest
 
 from cachectl.client import CacheUsageError, LoadFailed, LoadTimeout, RecursiveLoad
 from cachectl.client.runtime import run_blocking
-from cachectl.protocol.entries import AWAITED, FAILED, FREE, LOADING, VALUE, pack
+from cachectl.protocol.entries import AWAITED, FAILED, FREE, LOADING, VALUE, Entry, pack
 from cachectl.sandbox.processes import wait_until
 from tests.client.support import PATIENCE_S, Origin, calls, lease_of, never, start, stored
 
@@ -17,7 +17,7 @@ EAGER = 1e7  # a β at which nearly every hit refreshes
 
 
 def plant(admin, key, load_s=100.0, ttl_ms=300_000, grace_s=0):
-    admin.set(key, pack(VALUE, load_s, grace_s, b"12345678", b'"old"'), px=ttl_ms)
+    admin.set(key, pack(Entry(VALUE, FREE, load_s, b"12345678", b'"old"', 0), grace_s), px=ttl_ms)
 
 
 def expire(admin, key, seconds_ago):

@@ -11,16 +11,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cachectl.client import Cache, CacheUsageError, EncodeError, JsonCodec
-from cachectl.client.codec import Values
-from cachectl.protocol.entries import FREE, NOT_FOUND, PREFIX, VALUE, Entry, pack, parse
+from cachectl.client import Cache, CacheUsageError, EncodeError
+from cachectl.protocol.entries import FREE, MAGIC, NOT_FOUND, VALUE, Entry, pack, parse
 from tests.client.support import Address, never
-
-json_values = st.recursive(
-    st.one_of(st.none(), st.booleans(), st.integers(), st.text(), st.floats(-1e300, 1e300)),
-    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(), inner, max_size=3),
-    max_leaves=8,
-)
 
 
 @given(
@@ -30,25 +23,20 @@ json_values = st.recursive(
     token=st.binary(min_size=8, max_size=8),
     payload=st.binary(),
     pttl_ms=st.integers(0, 2**40),
+    rest=st.tuples(st.binary(min_size=12, max_size=12), st.binary()),
 )
-def test_an_entry_survives_the_round_trip(kind, load_us, grace_ms, token, payload, pttl_ms):
-    raw = pack(kind, load_us / 1e6, grace_ms / 1000, token, payload)
-    fresh_s = (pttl_ms - grace_ms) / 1000
-    assert parse(raw, pttl_ms) == Entry(kind, FREE, load_us / 1e6, token, payload, fresh_s)
+def test_an_entry_survives_the_round_trip(kind, load_us, grace_ms, token, payload, pttl_ms, rest):
+    entry = Entry(kind, FREE, load_us / 1e6, token, payload, (pttl_ms - grace_ms) / 1000, *rest)
+    raw = pack(entry, grace_ms / 1000)
+    assert parse(raw, pttl_ms) == entry
     assert parse(raw, -1).fresh_s == math.inf
 
 
-@given(st.sampled_from([b"", PREFIX, PREFIX + b"V-"]), st.binary(max_size=40))
+@given(st.sampled_from([b"", MAGIC, MAGIC + b"\1V-", MAGIC + b"\2V-"]), st.binary(max_size=60))
 def test_any_bytes_parse_or_are_declined(head, tail):
     raw = head + tail
     entry = parse(raw, 1000)
-    assert entry is None or (raw.startswith(PREFIX) and entry.payload == raw[30:])
-
-
-@given(json_values)
-def test_json_values_are_accepted_as_they_are(value):
-    values = Values(JsonCodec())
-    assert values.untyped(values.encode(value, values.untyped)) == value
+    assert entry is None or (raw.startswith(MAGIC) and raw.endswith(entry.payload))
 
 
 @pytest.mark.parametrize(
@@ -58,7 +46,7 @@ def test_json_values_are_accepted_as_they_are(value):
         (Address("Oslo"), "Address would come back as dict"),
         ({"at": [datetime.date.min]}, "date would come back as str"),
         (b"bytes", "bytes would come back as str"),
-        ({1: "a"}, "keys would change"),
+        ({1: "a"}, "keys of a dict would change"),
         ([math.nan], "float would come back as NoneType"),
     ],
 )
@@ -66,7 +54,7 @@ def test_a_value_that_would_change_is_refused(open_sync, value, complaint):
     cache = open_sync(failure_pause=0)
     with pytest.raises(EncodeError, match=complaint):
         cache.get_or_load("k", lambda: value, 300)
-    assert cache.get_or_load("k", lambda: (1, "a row"), 300) == [1, "a row"]
+    assert cache.get_or_load("k", lambda: (1, "a row"), 300) == (1, "a row")
 
 
 def test_the_type_comes_from_the_loader_or_the_call(open_sync):
@@ -93,7 +81,7 @@ def test_the_codec_is_pluggable(open_sync, admin):
 
     cache = open_sync(codec=MessagePack())
     assert cache.get_or_load("k", lambda: b"\x00", 300) == b"\x00"
-    assert admin.get("k")[30:] == b"\xc4\x01\x00"
+    assert admin.get("k")[46:] == b"\xc4\x01\x00"
     with cache.clone(local_ttl=0) as copy:
         assert copy.get_or_load("k", never, 300) == b"\x00"
         assert copy.settings == cache.settings.changed({"local_ttl": 0})

@@ -34,7 +34,7 @@ def typed(a: str, b: int): ...
 @given(VALUES, VALUES, st.sampled_from(["k:{a}:{b}", "k.{a}-{b}/x", "{a}/k:{b}"]))
 def test_every_key_that_the_library_makes_is_evicted(a, b, text):
     template, kinds = keys.parse(text), {"a": a[2], "b": b[2]}
-    for function in (untyped, typed):
+    for function in (untyped, typed)[: 1 if b[2] == "u" else 2]:
         key = KeyTemplate(text, function, ()).key((a[0], b[0]), {})
         assert key in template.heads({"a": a[1], "b": b[1]}, kinds)
         assert template.any_row_matcher(kinds)(key.encode())

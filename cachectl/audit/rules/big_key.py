@@ -6,7 +6,7 @@ from cachectl.keynames import globs
 from cachectl.keynames.frameworks import convention_of
 from cachectl.keynames.kinds import Family
 from cachectl.keynames.masking import mask
-from cachectl.keyspace.summary import Key
+from cachectl.keyspace.summary import ExaminedKey
 from cachectl.text import escape
 from cachectl.units import format_size
 
@@ -21,7 +21,7 @@ _PRUNE = {
 def check(snapshot: Snapshot, limits: Limits) -> Verdicts:
     keyspace = snapshot.keyspace
     families = {stats.pattern: stats.family for stats in snapshot.families()}
-    by_family: dict[str, list[Key]] = {}
+    by_family: dict[str, list[ExaminedKey]] = {}
     for key in keyspace.biggest:
         if (key.bytes or 0) >= limits["bytes"] and key.pattern in families:
             by_family.setdefault(key.pattern, []).append(key)
@@ -41,7 +41,7 @@ def check(snapshot: Snapshot, limits: Limits) -> Verdicts:
     yield from phrases.unseen(keyspace)
 
 
-def _remedy(key: Key, family: Family, snapshot: Snapshot) -> tuple[str, str]:
+def _remedy(key: ExaminedKey, family: Family, snapshot: Snapshot) -> tuple[str, str]:
     name, node = mask(key.name, key.pattern), snapshot.nodes[0].endpoint
     if name != escape(key.name) or "\\" in name or name.startswith("-"):
         return "To see its full name:", snapshot.paste.cachectl("audit", "--full", "--reveal-keys")

@@ -1,7 +1,8 @@
 """One Redis server: a bounded pool of connections behind a circuit breaker."""
 
 import logging
-from collections.abc import Sequence
+import re
+from collections.abc import Callable, Sequence
 from time import perf_counter
 from typing import Any, Literal
 
@@ -38,6 +39,7 @@ class Pool:
         settings: Settings,
         runtime: Runtime,
         telemetry: Telemetry,
+        on_new_server: Callable[[], None] | None = None,
     ) -> None:
         self.endpoint = endpoint
         self.breaker_open = self.closed = False
@@ -49,11 +51,33 @@ class Pool:
         self._failures = 0
         self._last_call_at = perf_counter()
         self._eviction_trying = False
+        self._on_new_server = on_new_server
+        self._history: bytes | None = None  # the server's replication id; empty if it will not say
+        self._lost = False  # a connection, since that was read
 
     async def dial(self) -> RedisConnection:
-        return await self._dialer.dial(self.endpoint, self._settings.redis_timeout)
+        connection = await self._dialer.dial(self.endpoint, self._settings.redis_timeout)
+        if self._on_new_server is None:
+            return connection
+        try:
+            asks = self._history != b""
+            (info,) = await connection.exchange([(b"INFO", b"replication")]) if asks else [None]
+        except BaseException as error:
+            await connection.close()
+            if not isinstance(error, Exception):
+                raise
+            raise self.explain(error, answered=False) from None
+        # It changes with a restart or a promotion, either of which may have undone writes.
+        found = isinstance(info, bytes) and re.search(rb"master_replid:(\w+)", info)
+        history = found[1] if found else b""
+        with STATE_LOCK:
+            if self._history is not None and (history != self._history if history else self._lost):
+                self._on_new_server()
+            self._history, self._lost = history, False
+        return connection
 
     def explain(self, error: Exception, *, answered: bool) -> ConnectionFault:
+        self._lost = True
         timeout_s = self._settings.redis_timeout
         if not isinstance(error, ConnectionFault):
             error = self._dialer.explain(error, self.endpoint, timeout_s, answered=answered)
@@ -119,6 +143,7 @@ class Pool:
             await connection.close()
             if not isinstance(error, Exception):
                 raise
+            self._lost = True
             await self._drop_idle()
             if reused and isinstance(error, redis.ConnectionError):  # closed while it was idle
                 return await self._exchange(commands)
@@ -130,6 +155,7 @@ class Pool:
         else:
             self._idle.append(connection)
         if demoted and reused:
+            self._lost = True
             self.generation += generation == self.generation
             await self._drop_idle()
             return await self._exchange(commands)

@@ -1,7 +1,7 @@
 """Sends each command to the server that holds its key."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from time import perf_counter
 from typing import Any
 
@@ -31,8 +31,14 @@ class Router:
     """Takes a server for standalone until it answers MOVED, so a cluster needs no detection."""
 
     def __init__(
-        self, target: Target, settings: Settings, runtime: Runtime, telemetry: Telemetry
+        self,
+        target: Target,
+        settings: Settings,
+        runtime: Runtime,
+        telemetry: Telemetry,
+        on_new_primary: Callable[[], None] | None = None,
     ) -> None:
+        self._on_new_primary = on_new_primary
         self._target, self._telemetry = target, telemetry
         self._parts = settings, runtime, telemetry
         self._sentinels = [Pool(d.address.endpoints[0], d, *self._parts) for d in target.sentinels]
@@ -113,7 +119,8 @@ class Router:
         with STATE_LOCK:
             if endpoint not in self._pools:
                 entry = sentinel or self._target.address.endpoints[0]
-                pool = Pool(endpoint, self._target.dialer_for(endpoint, entry), *self._parts)
+                dialer = self._target.dialer_for(endpoint, entry)
+                pool = Pool(endpoint, dialer, *self._parts, self._on_new_primary)
                 pool.closed = self._closed
                 self._pools[endpoint] = pool
             return self._pools[endpoint]
@@ -198,6 +205,9 @@ class Router:
         owners = [source] * cluster.SLOTS
         for slots, (primary, *_) in cluster.shards(ranges, source.endpoint):
             owners[slots.start : slots.stop] = [self._member(primary)] * len(slots)
+        # Slots that move between primaries take their keys as they are.
+        if self._on_new_primary and self._owners and set(owners) - set(self._owners):
+            self._on_new_primary()
         self._owners, self._primary = owners, source
         await self._keep_only({*owners, source})
         return True
@@ -209,6 +219,8 @@ class Router:
             (answer,) = await sentinel.execute([query])
             if isinstance(answer, list):
                 primary = Endpoint(answer[0].decode(), int(answer[1]))
+                if self._on_new_primary and self._primary and self._primary.endpoint != primary:
+                    self._on_new_primary()
                 self._primary = self._pool(primary, sentinel.endpoint)
                 await self._keep_only({self._primary})
                 break

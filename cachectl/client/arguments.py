@@ -1,0 +1,106 @@
+"""Spells an object as part of a key, and finds the fields that a template leaves out."""
+
+import contextlib
+import datetime
+import decimal
+import enum
+import inspect
+import pathlib
+import uuid
+from collections.abc import Collection, Iterator
+from typing import Any
+
+from cachectl.client.records import attributes_of, field_names
+from cachectl.errors import CacheUsageError
+from cachectl.keynames.templates import SCALARS
+
+Path = tuple[str, ...]
+
+_SELF_SPELLING = (decimal.Decimal, uuid.UUID, datetime.date, datetime.time, pathlib.PurePath)
+_PLAIN = {type(None), bool, int, float, str, bytes}
+_ROW_STATE = ("_sa_instance_state", "_state")  # of SQLAlchemy's rows, and Django's
+_IDS = {("id",), ("pk",)}
+_DEEPEST, _MOST_PARTS = 32, 200_000
+
+
+class _Speller:
+    def __init__(self) -> None:
+        self._parts = 0
+
+    def text(self, value: Any, depth: int) -> str:
+        cls = type(value)
+        self._parts += 1
+        if depth > _DEEPEST or self._parts > _MOST_PARTS:
+            raise TypeError(f"it is nested over {_DEEPEST} deep, or has over {_MOST_PARTS:,} parts")
+        if cls in _PLAIN or isinstance(value, _SELF_SPELLING):
+            return repr(value)
+        if cls is dict:
+            inner = sorted(self.text(pair, depth + 1) for pair in value.items())
+        elif cls in (set, frozenset):
+            inner = sorted(self.text(each, depth + 1) for each in value)
+        else:
+            inner = [self.text(each, depth + 1) for each in _contents(value)]
+        return f"{cls.__qualname__}({','.join(inner)})"
+
+
+def _contents(value: Any) -> Collection[Any]:
+    cls: type = type(value)
+    if cls in (list, tuple):
+        return list(value)
+    if isinstance(value, enum.Enum):
+        return [value.value]
+    if isinstance(value, type):
+        return [value.__module__, value.__qualname__]
+    if field_names(cls) is not None and not hasattr(value, _ROW_STATE[0]):
+        return [attributes_of(value)]
+    opaque = cls is object or inspect.isroutine(value) or isinstance(value, Iterator)
+    if opaque or any(name in getattr(value, "__dict__", ()) for name in _ROW_STATE):
+        raise TypeError(f"it holds a {cls.__name__}")
+    try:  # the copy protocol, which fails for whatever has state that Python cannot see
+        _, arguments, *rest = value.__reduce_ex__(4)
+    except Exception:
+        raise TypeError(f"it holds a {cls.__name__}") from None
+    return [arguments, *(list(each) if isinstance(each, Iterator) else each for each in rest)]
+
+
+def spelled_out(value: Any) -> str:
+    """Every field, at every depth. Equal dicts and sets are alike, whatever their order."""
+    try:
+        return _Speller().text(value, 0)
+    except TypeError as error:
+        raise CacheUsageError(
+            f"a {type(value).__name__} cannot be part of a key: {error}",
+            "Name its id in the template, as in {user.id}, or list it in ignore=.",
+        ) from None
+
+
+def left_out(value: Any, paths: Collection[Path]) -> Iterator[str]:
+    """The fields of `value`, an object or a class, that none of the attribute `paths` reaches.
+
+    An id stands for its whole object, and `other_fields` covers the rest.
+    """
+    if () in paths or isinstance(value, SCALARS) or not _IDS.isdisjoint(paths):
+        return
+    names = field_names(value if isinstance(value, type) else type(value))
+    if names is None and not isinstance(value, type):
+        names = tuple(name.lstrip("_") for name in attributes_of(value)) or ("…",)
+    for name in names or ():
+        inner = [path[1:] for path in paths if path[0] == name]
+        if not inner:
+            yield name
+        elif not isinstance(value, type):
+            yield from (f"{name}.{rest}" for rest in left_out(getattr(value, name), inner))
+
+
+def other_fields(value: Any, paths: Collection[Path]) -> str:
+    """What the `paths` leave out of an object, as far as it can be spelled."""
+    if () in paths or isinstance(value, SCALARS):
+        return "" if () in paths else repr(value)
+    texts = []
+    for name, held in sorted(attributes_of(value).items()):
+        if inner := [path[1:] for path in paths if path[0] == name]:
+            texts.append(other_fields(held, inner))
+        elif not name.startswith("_"):
+            with contextlib.suppress(CacheUsageError):
+                texts.append(f"{name}={spelled_out(held)}")
+    return ",".join(texts)

@@ -1,0 +1,207 @@
+"""How a caller's results become entries, and which entries may answer for it."""
+
+import functools
+import hashlib
+import typing
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import msgspec
+
+from cachectl.client.codec import Codec, Decoder, resolved
+from cachectl.client.records import field_names, shape_of
+from cachectl.client.round_trip import Changed, repaired, repairs_for
+from cachectl.errors import CacheUsageError, EncodeError
+from cachectl.protocol.entries import ANY_AUTHOR, ANY_SHAPE, NOT_FOUND, VALUE, Entry
+
+NotFound = type[Exception] | tuple[type[Exception], ...]
+
+_NO_ANNOTATIONS: dict[str, Any] = {}
+_MAX_REMEMBERED = 1024
+_GIVE_THE_TYPE = "Give its exact type, as the loader's return annotation or as type=."
+
+
+def digest(text: str, like: bytes) -> bytes:
+    return hashlib.blake2b(text.encode(errors="surrogatepass"), digest_size=len(like)).digest()
+
+
+class Unfit(Exception):
+    """The entry is another function's, or was written for another shape."""
+
+
+@dataclass(slots=True)
+class NoRow:
+    """In place of a value, for a loader that says "not found" by raising."""
+
+    error: Exception
+
+
+@dataclass(slots=True)
+class Form:
+    codec: Codec
+    decode: Decoder
+    shape: bytes
+    author: bytes = ANY_AUTHOR
+    not_found: tuple[type[Exception], ...] = ()
+    stamp: bytes = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.stamp = self.shape + self.author
+
+    def by(self, author: bytes, not_found: tuple[type[Exception], ...]) -> "Form":
+        return Form(self.codec, self.decode, self.shape, author, not_found)
+
+    def content(self, value: Any) -> tuple[bytes, bytes, bytes]:
+        """An entry's kind, payload and repairs. Refuses what a hit would return changed."""
+        if value is None:
+            return NOT_FOUND, b"", b""
+        name = type(value).__name__
+        try:
+            if type(value) is NoRow:
+                parts = [_name(type(value.error)), value.error.args, vars(value.error)]
+                return NOT_FOUND, msgspec.json.encode(parts, enc_hook=str), b""
+            payload = bytes(memoryview(self.codec.encode(value)))
+        except Exception as error:
+            raise EncodeError(f"the loader's {name} cannot be encoded: {error}") from error
+        try:
+            decoded = self.decode(payload)
+        except Exception as error:
+            # pydantic's message quotes the value.
+            why = "it fails validation" if hasattr(error, "errors") else error
+            problem = f"the loader's {name} cannot be decoded: {why}"
+            raise EncodeError(problem, _GIVE_THE_TYPE) from error
+        try:
+            repairs = repairs_for(value, decoded)
+        except (Changed, RecursionError) as change:
+            problem = f"the loader's value would not survive caching: {change}"
+            raise EncodeError(problem, _GIVE_THE_TYPE) from None
+        return VALUE, payload, msgspec.json.encode(repairs) if repairs else b""
+
+    def value_of(self, entry: Entry) -> Any:
+        """Raises `Unfit`, or whatever the codec does."""
+        shape, author = self.shape, self.author
+        if entry.stamp != self.stamp:
+            shape, author = entry.stamp[: len(shape)], entry.stamp[len(shape) :]
+            if author != self.author and ANY_AUTHOR not in (author, self.author):
+                raise Unfit
+        if entry.kind == NOT_FOUND:
+            return self._no_row(entry.payload) if entry.payload else None
+        if shape != self.shape and ANY_SHAPE not in (shape, self.shape):
+            raise Unfit
+        value = self.decode(entry.payload)
+        if shape != self.shape and shape == ANY_SHAPE:
+            # Its writer recorded no shape, so see whether a default has filled a gap.
+            untyped = self.codec.decoder(Any)
+            _set_defaults(value)
+            if _outline(untyped(entry.payload)) != _outline(untyped(self.codec.encode(value))):
+                raise Unfit
+        if entry.repairs and shape == self.shape:
+            return repaired(value, msgspec.json.decode(entry.repairs))
+        return value
+
+    def turned_away(self) -> bytes:
+        """The payload for an id that a filter lacks."""
+        return msgspec.json.encode([_name(self.not_found[0]), [], {}]) if self.not_found else b""
+
+    def _no_row(self, payload: bytes) -> NoRow:
+        name, arguments, attributes = msgspec.json.decode(payload)
+        for cls in _with_subclasses(self.not_found):
+            if _name(cls) == name:
+                error = cls.__new__(cls, *arguments)  # its constructor may want other arguments
+                error.args = tuple(arguments)
+                vars(error).update(attributes)
+                return NoRow(error)
+        raise Unfit
+
+
+def _set_defaults(value: Any) -> None:
+    """msgspec leaves a dataclass's defaults on its class, and then does not encode them."""
+    if isinstance(value, dict | list | tuple):
+        inner = [*(value.values() if isinstance(value, dict) else value)]
+    else:
+        fields = {name: getattr(value, name) for name in field_names(value.__class__) or ()}
+        getattr(value, "__dict__", {}).update(fields)
+        inner = [*fields.values()]
+    for each in inner:
+        _set_defaults(each)
+
+
+def _outline(data: Any) -> Any:
+    if isinstance(data, dict):
+        return {key: _outline(value) for key, value in data.items()}
+    return [*map(_outline, data)] if isinstance(data, list) else None
+
+
+def _name(cls: type) -> str:
+    return f"{cls.__module__}.{cls.__qualname__}"
+
+
+def _with_subclasses(classes: Any) -> Iterator[type[Exception]]:
+    for cls in classes:
+        yield cls
+        yield from _with_subclasses(cls.__subclasses__())
+
+
+def checked_not_found(given: object) -> tuple[type[Exception], ...]:
+    classes: tuple[Any, ...] = (*given,) if isinstance(given, tuple | list) else (given,)
+    if not all(isinstance(c, type) and issubclass(c, Exception) for c in classes):
+        raise CacheUsageError("not_found= takes an exception class, or a tuple of them")
+    if Exception in classes:
+        raise CacheUsageError("not_found=Exception would cache every failure", "Name a subclass.")
+    return classes
+
+
+class Forms:
+    """A codec's form for each type."""
+
+    def __init__(self, codec: Codec) -> None:
+        if not all(callable(getattr(codec, name, None)) for name in ("encode", "decoder")):
+            raise CacheUsageError("a codec needs the methods encode(value) and decoder(type)")
+        self.codec = codec
+        self._untyped = Form(codec, codec.decoder(Any), ANY_SHAPE)
+        self._known: dict[Any, Form] = {}
+
+    def of_type(self, type: Any) -> Form:
+        try:
+            return self._known[type]
+        except KeyError:
+            return self._remember(type, type)
+
+    def of_loader(self, loader: Any) -> Form:
+        """Follows the loader's return annotation."""
+        while type(loader) is functools.partial:
+            loader = loader.func
+        hint = getattr(loader, "__annotations__", _NO_ANNOTATIONS).get("return")
+        if hint is None:
+            return self._untyped
+        name = (hint, getattr(loader, "__module__", None))
+        try:
+            return self._known[name]
+        except KeyError:
+            pass
+        try:
+            return self._remember(name, resolved(loader))
+        except NameError:  # a local class; `content` objects if the type was needed
+            return self._remember(name, Any)
+
+    def of_batch(self, loader: Any, type: Any) -> Form:
+        """For `type`, or else for the values of the dict that the loader is annotated to return."""
+        if type is None:
+            try:
+                arguments = typing.get_args(resolved(loader))
+            except NameError:
+                arguments = ()
+            type = arguments[1] if len(arguments) == 2 else Any
+        return self.of_type(type)
+
+    def _remember(self, name: Any, type: Any) -> Form:
+        try:
+            decode = self.codec.decoder(type)
+        except TypeError as error:
+            raise CacheUsageError(f"the codec cannot decode {type}: {error}") from error
+        if len(self._known) >= _MAX_REMEMBERED:
+            self._known.clear()
+        shape = ANY_SHAPE if type is Any else digest(shape_of(type), ANY_SHAPE)
+        self._known[name] = form = Form(self.codec, decode, shape)
+        return form

@@ -1,0 +1,112 @@
+"""Marks keys while their rows are being written, so that a writer's death leaves none stale."""
+
+import asyncio
+import os
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Future
+from contextvars import ContextVar
+from time import perf_counter
+from typing import Self
+
+from cachectl.client.invalidation import Invalidator
+from cachectl.client.keys import Eviction
+from cachectl.client.runtime import STATE_LOCK, Job
+from cachectl.protocol.settings import Settings
+
+_LEASES = 3  # a mark's life; it must outlast a commit that was sent just before its writer died
+
+
+class Write:
+    """One `invalidating` block."""
+
+    def __init__(self) -> None:
+        self.token = os.urandom(8)
+        self.keys: dict[str, None] = {}
+        self.open = True
+        self.renew_at = 0.0
+
+
+# The blocks that the current code runs inside. A task that one started can outlive it.
+WRITES: ContextVar[tuple[Write, ...]] = ContextVar("writes", default=())
+
+
+class WrittenKeys(list[str]):
+    """The keys of an `invalidating` block. One that is appended is marked at once."""
+
+    def __init__(self, keys: Iterable[str], mark: Callable[[Sequence[str]], None]) -> None:
+        super().__init__(keys)
+        self._mark = mark
+
+    def append(self, key: str) -> None:
+        self.extend([key])
+
+    def extend(self, keys: Iterable[str]) -> None:
+        added = list(keys)
+        self._mark(added)
+        super().extend(added)
+
+    def __iadd__(self, keys: Iterable[str]) -> Self:  # type: ignore[override,misc]
+        self.extend(keys)
+        return self
+
+
+class AsyncWrittenKeys(WrittenKeys):
+    """`append` cannot wait for its mark, which `add` does."""
+
+    def __init__(self, keys: Iterable[str], marking: Callable[[Sequence[str]], Job]) -> None:
+        super().__init__(keys, self._start)
+        self._marking, self._loop = marking, asyncio.get_running_loop()
+        self._started: list[Future[None]] = []
+
+    def _start(self, keys: Sequence[str]) -> None:
+        self._started.append(asyncio.run_coroutine_threadsafe(self._marking(keys), self._loop))
+
+    async def settle(self) -> None:
+        await asyncio.gather(*map(asyncio.wrap_future, self._started))
+
+    async def add(self, *keys: str) -> None:
+        marking = self._marking(keys)
+        list.extend(self, keys)
+        await marking
+
+
+class Marks:
+    def __init__(self, settings: Settings, invalidator: Invalidator) -> None:
+        self._settings, self._invalidator = settings, invalidator
+        self._writes: set[Write] = set()
+
+    def begin(self, write: Write) -> None:
+        WRITES.set((*(each for each in WRITES.get() if each.open), write))
+
+    def end(self, write: Write) -> None:
+        write.open = False
+        WRITES.set(tuple(each for each in WRITES.get() if each.open))
+        with STATE_LOCK:
+            self._writes.discard(write)
+
+    async def mark(self, write: Write, eviction: Eviction) -> None:
+        """A failure does not stop the write. It is tried again, and the block's end reports it."""
+        if not self._settings.mark_writes or not write.open:
+            return
+        with STATE_LOCK:
+            write.keys.update(dict.fromkeys(eviction.keys))
+            write.renew_at = write.renew_at or perf_counter() + self._settings.lease / 3
+            self._writes.add(write)
+        await self._invalidator.add_ids(eviction.ids)
+        await self._send(write, eviction.keys)
+
+    async def renew_due(self) -> None:
+        """This also puts back a mark that a plain DEL or a failover took."""
+        now = perf_counter()
+        with STATE_LOCK:
+            due = [(write, [*write.keys]) for write in self._writes if now >= write.renew_at]
+        for write, keys in due:
+            write.renew_at = now + self._settings.lease / 3
+            await self._send(write, keys)
+
+    async def _send(self, write: Write, keys: Sequence[str]) -> None:
+        life_ms = round(_LEASES * self._settings.lease * 1000) + 1
+        if not await self._invalidator.mark(keys, write.token, life_ms):
+            write.renew_at = perf_counter()
+        if not write.open:  # its end may have overtaken this
+            await self._invalidator.mark(keys, write.token, 0)

@@ -1,0 +1,292 @@
+"""One row has one key, and one key answers for one call."""
+
+import asyncio
+import collections
+import dataclasses
+import datetime
+import enum
+import functools
+import inspect
+import pickle
+import threading
+import uuid
+from types import SimpleNamespace
+
+import fakeredis
+import pydantic
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from cachectl.client import AsyncCache, BloomGuard, Cache, CacheUsageError, Key
+from cachectl.follow.keys import parse
+from tests.bloom.support import Shop
+from tests.client.support import CALM, Origin, start
+
+ID = uuid.UUID("0b9f2c1e-7d3a-4f6b-9c8d-1a2b3c4d5e6f")
+SPELLINGS = {
+    "i": [7, "7", "007", "+7", " 7", "0x7"],
+    "u": [ID, str(ID), ID.hex, str(ID).upper(), f"{{{ID}}}"],
+}
+
+
+@pytest.fixture(params=[0, 60], ids=["redis", "in-process"])
+def cache(request, open_sync):
+    return open_sync(local_ttl=request.param)
+
+
+@dataclasses.dataclass
+class Filter:
+    category: str
+    page: int = 1
+
+
+class Query(pydantic.BaseModel):
+    category: str
+    page: int = 1
+
+
+class Plain:
+    def __init__(self, category, page=1):
+        self.category, self.page = category, page
+
+
+Pair = collections.namedtuple("Pair", "category page", defaults=[1])
+Colour = enum.Enum("Colour", "RED BLUE")
+
+
+@pytest.mark.parametrize(
+    ("kind", "annotation"),
+    [("i", each) for each in (None, int, int | str, int | None)]
+    + [("u", each) for each in (None, uuid.UUID, str, uuid.UUID | str)],
+)
+def test_any_spelling_of_an_id_is_fresh_after_any_eviction(cache, admin, kind, annotation):
+    origin, usual = Origin(0), str(SPELLINGS[kind][0])
+
+    def get(id):
+        return origin()
+
+    get.__annotations__ = {"id": annotation} if annotation else {}
+    get = cache.cached("row:{id}", ttl=900)(get)
+    evictions = [functools.partial(get.invalidate, each) for each in SPELLINGS[kind]]
+    evictions.append(lambda: cache.invalidate(f"row:{usual}"))
+    as_followed = map(Key, parse("row:{id}").heads({"id": usual}, {"id": kind}))
+    evictions.append(functools.partial(cache.clone(**CALM).invalidate, *as_followed))
+    for evict in evictions[: None if not cache.settings.local_ttl else -1]:
+        assert {get(each) for each in SPELLINGS[kind]} == {origin.value}
+        origin.value += 1
+        evict()
+    assert {get(each) for each in SPELLINGS[kind]} == {origin.value}
+
+
+def test_an_annotation_decides_what_an_id_is(cache):
+    @cache.cached("n:{id}", ttl=900)
+    def number(id: int): ...
+
+    @cache.cached("zip:{code}", ttl=900)
+    def town(code: str):
+        return code
+
+    assert number.key("007") == number.key(7.0) == "n:7"
+    assert [town(code) for code in ("01234", "1234") * 2] == ["01234", "1234"] * 2
+    assert cache.stats().total.loads == 2
+
+
+@pytest.mark.parametrize(("column", "loads"), [("id", 2), ("email", 1)])
+def test_a_guard_knows_whether_an_id_is_text(postgres, server, cachectl, column, loads):
+    with Shop(postgres, server, cachectl) as shop, Cache(server.url, **CALM) as cache:
+        shop.sql("UPDATE users SET email = '007' WHERE id = 7")
+        shop.run("bloom", "build", "--table", "users", "--column", column, "--name", "users", "-y")
+        guard = BloomGuard("users", adds_every_id=True)
+
+        @cache.cached("user:{id}", ttl=900, guard=guard, not_found=LookupError)
+        def get(id: str) -> str:
+            return "row"
+
+        assert (get("007"), get("007"), cache.stats().total.loads) == ("row", "row", loads)
+        with pytest.raises(LookupError):
+            get("500")
+        with cache.invalidating(get.key("500")), cache.clone() as other:
+            assert other.get_or_load("x", lambda: "row", 9, guard=guard.id("500")) == "row"
+        assert get("500") == "row"
+
+
+def test_two_functions_never_answer_for_each_other(cache):
+    def make(column):
+        @cache.cached("user:{id}", ttl=900)
+        def get(id):
+            return column
+
+        return get
+
+    functions = {
+        "name": make("name"),
+        "email": make("email"),
+        "one": cache.cached("user:{id}", ttl=900)(lambda id: "one"),
+        "two": cache.cached("user:{id}", ttl=900)(lambda id: "two"),
+        "none": cache.cached("{kind}:{id}", ttl=900)(lambda id, kind="user": None),
+    }
+    for _ in range(2):
+        assert [get(1) or "none" for get in functions.values()] == list(functions)
+
+
+def test_nor_do_they_share_a_load_under_way(cache):
+    slow = Origin(ValueError(), held=True)
+    first = cache.cached("k:{id}", ttl=900, name="first")(lambda id: slow())
+    second = cache.cached("k:{id}", ttl=900, name="second")(lambda id: "second")
+    failing = start(first, 1)
+    slow.await_load()
+    first.invalidate(1)
+    assert second(1) == "second"
+    slow.release()
+    assert isinstance(failing.exception(), ValueError)
+
+
+def test_closures_over_other_objects_are_refused_unless_named(cache):
+    def make(rows, **options):
+        return cache.cached("user:{id}", ttl=900, **options)(lambda id: rows[id])
+
+    names = {1: "Ada"}
+    assert make(names)(1) == make(names)(1) == "Ada"
+    with pytest.raises(CacheUsageError, match="name="):
+        make({1: "ada@example.com"})
+    assert make({1: "ada@example.com"}, name="email")(1) == "ada@example.com"
+    assert make({}, name="email")(1) == "ada@example.com"
+
+
+@pytest.mark.parametrize("cls", [Filter, Query, Plain, Pair, SimpleNamespace])
+def test_a_field_that_the_key_leaves_out_is_refused(cache, cls):
+    def page(f: cls):
+        return f.page
+
+    one, two = cls(category="a", page=1), cls(category="a", page=2)
+    with pytest.raises(CacheUsageError, match=r"leaves out the field 'f\.page'"):
+        cache.cached("list:{f.category}", ttl=900)(page)(one)
+    for template in ("list:{f}", "list:{f.category}:{f.page}"):
+        cached = cache.cached(template, ttl=900)(page)
+        assert [cached(f) for f in (one, two, one)] == [1, 2, 1]
+        assert cached.key(one) == cached.key(cls(page=1, category="a"))
+    assert cache.cached("list:{f.category}", ttl=9, ignore=["f.page"])(page).key(one) == "list:a"
+
+
+def test_an_id_stands_for_its_object_but_hides_no_field(cache):
+    @cache.cached("greeting:{user.id}:{day.year}", ttl=900)
+    def greet(user, day):
+        return f"{user.name} {day.month}"
+
+    ada, may, june = SimpleNamespace(id=7, name="Ada"), *(datetime.date(2026, m, 1) for m in (5, 6))
+    assert (greet.key(ada, may), greet(ada, may), greet(ada, may)) == (
+        "greeting:7:2026",
+        *["Ada 5"] * 2,
+    )
+    assert cache.stats().total.loads == 1
+    assert (greet(ada, june), greet(SimpleNamespace(id=7, name="A."), june)) == ("Ada 6", "A. 6")
+
+
+def cycle():
+    items = []
+    items.append(items)
+    return items
+
+
+@pytest.mark.parametrize(
+    "value", [object(), threading.Lock(), iter([1]), [lambda: 1], Plain(threading.Lock()), cycle()]
+)
+def test_what_has_no_spelling_is_refused(cache, value):
+    with pytest.raises(CacheUsageError, match="cannot be part of a key"):
+        cache.cached("k:{x}", ttl=900)(lambda x: 1)(value)
+
+
+scalars = st.one_of(
+    st.none(),
+    st.booleans(),
+    st.integers(-2, 2),
+    st.sampled_from([0.5, 1.0, b"", b"1", *Colour, datetime.timedelta(1), range(2)]),
+    st.text(":%s1,-", max_size=2),
+)
+arguments = st.recursive(
+    scalars,
+    lambda inner: st.one_of(
+        st.lists(inner, max_size=2),
+        st.tuples(inner),
+        st.builds(Filter, inner, inner),
+        st.builds(lambda value: {"k": value}, inner),
+    ),
+    max_leaves=4,
+)
+calls = st.tuples(
+    st.lists(arguments, min_size=1, max_size=3), st.dictionaries(st.just("z"), arguments)
+)
+
+
+@given(st.lists(calls, max_size=8), st.sampled_from(":-/"))
+def test_any_call_gets_its_own_answer(made, separator):
+    def echo(a, /, b=0, *rest, c=None, **more):
+        return repr((a, b, rest, c, more))
+
+    with Cache(fakeredis.FakeRedis(), bus=False, publish_interval=0) as cache:
+        template = separator.join(["k", "{a}", "{b}", "{rest}", "{c}", "{more}"])
+        cached = cache.cached(template, ttl=900)(echo)
+        for args, kwargs in made * 2:
+            assert cached(*args, **kwargs) == echo(*args, **kwargs)
+
+
+@pytest.mark.parametrize("pattern", ["list:*", "*", "list:*:page", "list*", "list:{n}"])
+def test_a_pattern_is_no_silent_success(cache, admin, pattern):
+    cache.cached("list:{n}", ttl=900)(lambda n: n)(1)
+    with pytest.raises(CacheUsageError, match="pattern"):
+        cache.invalidate("list:1", pattern)
+    assert not admin.exists("list:1")
+    with pytest.raises(CacheUsageError, match="pattern"), cache.invalidating(pattern):
+        raise AssertionError("the write must not run")
+
+
+def test_a_key_may_hold_a_star(cache):
+    search = cache.cached("search:{q}", ttl=900)(lambda q: q)
+    assert search.invalidate("*")
+    assert cache.invalidate(pickle.loads(pickle.dumps(search.key("*"))), Key("a:*"), "a*b")
+
+
+def test_a_method_binds_its_instance(cache):
+    rows = {"a": 1, "b": 2}
+
+    class Repository:
+        sign = 1
+
+        def __init__(self, tenant):
+            self.tenant, self.lock = tenant, threading.Lock()
+
+        @cache.cached("row:{self.tenant}:{id}", ttl=900, ignore=["db"])
+        def get(self, db, id: int) -> int:
+            """Its text."""
+            return self.sign * rows[self.tenant]
+
+    class Negated(Repository):
+        sign = -1
+
+    a, b = Repository("a"), Repository("b")
+    assert (a.get(None, 1), b.get(None, 1), Negated("b").get(None, 1)) == (1, 2, -2)
+    assert a.get.key(1) == a.get.key(a, 1) == Repository.get.key(a, id=1) == "row:a:1"
+    rows["a"] = 5
+    assert (a.get(None, 1), a.get.uncached(None, 1), a.get(None, 1)) == (1, 5, 1)
+    assert a.get.invalidate(1)
+    assert a.get(None, 1) == 5
+    assert (a.get.__name__, a.get.__doc__) == ("get", "Its text.")
+    assert list(inspect.signature(a.get).parameters) == ["db", "id"]
+
+
+def test_an_async_method_is_still_a_coroutine_function(url):
+    cache = AsyncCache(url, **CALM)
+
+    class Repository:
+        @cache.cached("row:{id}", ttl=900, ignore=["self"])
+        async def get(self, id: int) -> int:
+            return id
+
+    async def main():
+        async with cache:
+            get = Repository().get
+            return await get(1), await get.uncached(2), await get.invalidate(1)
+
+    assert inspect.iscoroutinefunction(Repository().get)
+    assert asyncio.run(main()) == (1, 2, True)

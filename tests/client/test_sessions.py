@@ -1,0 +1,254 @@
+"""A load that uses its caller's session ends with that caller, and shares no private row."""
+
+import asyncio
+import contextvars
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import asyncpg
+import psycopg
+import pytest
+import sqlalchemy
+from psycopg.conninfo import conninfo_to_dict
+from sqlalchemy import orm
+from sqlalchemy.ext import asyncio as sqlalchemy_asyncio
+
+from cachectl.client import AsyncCache, LoadTimeout
+from cachectl.client.sessions import sessions_of
+from cachectl.sandbox.processes import wait_until
+from tests.bloom.support import Shop
+from tests.client.support import CALM, Origin, never, start
+
+PLAN = "SELECT plan FROM users WHERE id = 7"
+WRITE = "UPDATE users SET plan = 'uncommitted' WHERE id = 7"
+
+
+class Base(orm.DeclarativeBase): ...
+
+
+class Member(Base):
+    __tablename__ = "users"
+    id: orm.Mapped[int] = orm.mapped_column(primary_key=True)
+    plan: orm.Mapped[str]
+
+
+@pytest.fixture
+def shop(postgres, shared_server, admin, cachectl):
+    with Shop(postgres, shared_server, cachectl) as made:
+        made.address = conninfo_to_dict(made.dsn)
+        made.sqlalchemy = "://{user}:{password}@{host}:{port}/{dbname}".format(**made.address)
+        yield made
+
+
+@pytest.fixture
+def engine(shop):
+    made = sqlalchemy.create_engine(f"postgresql+psycopg{shop.sqlalchemy}")
+    yield made
+    made.dispose()
+
+
+class Repository:
+    def __init__(self, db):
+        self._db, self.unused = db, None
+
+    @property
+    def db(self):
+        return self._db
+
+    def plan(self):
+        return self.db.execute(PLAN).fetchone()[0]
+
+
+def test_sessions_are_found_by_the_names_that_the_loader_uses(shop):
+    db, variable = shop.db, contextvars.ContextVar("db")
+    repository, app = Repository(db), SimpleNamespace(state=SimpleNamespace(db=db))
+    repository.unused = shop.session()
+    variable.set(db)
+    loaders = [repository.plan, lambda: repository.plan(), lambda: app.state.db]
+    for loader in [*loaders, lambda: variable.get(), lambda held=db: held]:
+        assert sessions_of(loader) == [db]
+    assert sessions_of(lambda dsn=shop.dsn: psycopg.connect(dsn)) == []
+
+
+def test_a_transaction_that_has_written_stores_nothing(shop, open_sync):
+    cache, db = open_sync(), shop.session(autocommit=False)
+    db.execute(WRITE)
+    assert cache.get_or_load("plan", Repository(db).plan, 900) == "uncommitted"
+    db.rollback()
+    db.execute("SELECT 1")  # an open transaction that has only read is no obstacle
+    assert cache.get_or_load("plan", Repository(db).plan, 900) == "free"
+    assert open_sync().get_or_load("plan", never, 900) == "free"
+    assert cache.stats().total.unshared_loads == 1
+
+
+def test_nor_does_a_load_around_it_and_no_waiter_gets_its_value(shop, open_sync):
+    cache, db, gate = open_sync(), shop.session(autocommit=False), Origin(held=True)
+    db.execute(WRITE)
+    hidden = [Repository(db).plan]
+
+    def outer():
+        return gate() and cache.get_or_load("inner", hidden[0], 900)
+
+    writer = start(cache.get_or_load, "outer", outer, 900)
+    gate.await_load()
+    waiter = start(cache.get_or_load, "outer", lambda: "committed", 900)
+    gate.release()
+    assert (writer.result(), waiter.result()) == ("uncommitted", "committed")
+
+
+def test_an_old_snapshot_is_not_stored(shop, open_sync):
+    cache, db = open_sync(), shop.session(autocommit=False)
+    db.isolation_level = psycopg.IsolationLevel.REPEATABLE_READ
+    db.execute("SELECT 1")
+    shop.sql("UPDATE users SET plan = 'paid'")
+    assert cache.get_or_load("plan", Repository(db).plan, 900) == "free"
+    db.rollback()
+    assert cache.get_or_load("plan", Repository(db).plan, 900) == "paid"
+    assert cache.get_or_load("plan", never, 900) == "paid"
+
+
+@pytest.mark.parametrize("scoped", [False, True])
+@pytest.mark.parametrize("by_query", [False, True])
+def test_sqlalchemy(shop, engine, open_sync, admin, scoped, by_query):
+    cache, make = open_sync(), orm.sessionmaker(engine)
+    session = orm.scoped_session(make) if scoped else make()
+
+    @cache.cached("plan:{id}", ttl=900)
+    def plan(id: int) -> str:
+        query = sqlalchemy.select(Member).filter_by(id=id)
+        return (session.scalar(query) if by_query else session.get(Member, id)).plan
+
+    held = session.get(Member, 7)
+    shop.sql("UPDATE users SET plan = 'paid'")
+    assert (plan(7), plan(8)) == ("free", "paid")
+    assert admin.keys("plan:*") == [b"plan:8"]
+    held.plan = "uncommitted"
+    assert plan(7) == "uncommitted"
+    session.flush()
+    assert plan(9) == "paid"
+    assert admin.keys("plan:*") == [b"plan:8"]
+    session.rollback()
+    assert plan(7) == "paid"
+    assert admin.exists("plan:7")
+    session.close()
+
+
+@pytest.mark.parametrize("driver", ["psycopg", "asyncpg"])
+def test_an_async_session(shop, url, admin, driver):
+    engine = sqlalchemy_asyncio.create_async_engine(f"postgresql+{driver}{shop.sqlalchemy}")
+    cache, make = AsyncCache(url, **CALM), sqlalchemy_asyncio.async_sessionmaker(engine)
+    slow = f"{PLAN} AND pg_sleep(30) IS NOT NULL"
+
+    @cache.cached("plan", ttl=900, ignore=["session", "query"])
+    async def plan(session, query):
+        return await session.scalar(sqlalchemy.text(query))
+
+    async def request(query, before=PLAN):
+        async with make() as session:
+            await session.execute(sqlalchemy.text(before))
+            return await plan(session, query)
+
+    async def main():
+        async with cache:
+            assert await request(PLAN, WRITE) == "uncommitted"
+            for _ in range(3):
+                with pytest.raises(TimeoutError):
+                    await asyncio.wait_for(request(slow), 0.2)
+            assert engine.pool.checkedout() == 0
+            leader = asyncio.create_task(request(slow))
+            while not admin.exists("plan"):
+                await asyncio.sleep(0.01)
+            waiter = asyncio.create_task(request(PLAN))
+            await asyncio.sleep(0.05)
+            leader.cancel()
+            assert await waiter == await plan(None, None) == "free"
+        await engine.dispose()
+
+    asyncio.run(main())
+
+
+def test_asyncpg_alone(shop, url):
+    async def main():
+        address = {name: shop.address[name] for name in ("host", "port", "user", "password")}
+        async with (
+            AsyncCache(url, **CALM) as cache,
+            asyncpg.create_pool(database=shop.name, min_size=1, **address) as pool,
+            pool.acquire() as db,
+        ):
+            await db.execute(f"BEGIN; {WRITE}")
+            assert await cache.get_or_load("k", lambda: db.fetchval(PLAN), 900) == "uncommitted"
+            await db.execute("ROLLBACK")
+            with pytest.raises(LoadTimeout):
+                await cache.get_or_load(
+                    "k", lambda: db.fetch("SELECT pg_sleep(30)"), 9, timeout=0.1
+                )
+            assert await cache.get_or_load("k", lambda: db.fetchval(PLAN), 900) == "free"
+
+    asyncio.run(main())
+
+
+DJANGO = """
+import gc, sys, time, django
+from django.conf import settings
+from django.db import connection, models, transaction
+from cachectl.client import Cache
+
+url, *address = sys.argv[1:]
+database = dict(zip(["NAME", "USER", "PASSWORD", "HOST", "PORT"], address))
+settings.configure(DATABASES={"default": database | {"ENGINE": "django.db.backends.postgresql"}})
+django.setup()
+gc.disable()
+
+class Member(models.Model):
+    plan = models.TextField()
+    class Meta:
+        app_label, db_table = "shop", "users"
+
+cache = Cache(url, local_ttl=0, beta=1e7, redis_timeout=20)
+
+@cache.cached("plan:{id}", ttl=900, not_found=Member.DoesNotExist)
+def plan(id: int) -> str:
+    return Member.objects.get(id=id).plan
+
+with transaction.atomic():
+    Member.objects.update(plan="uncommitted")
+    assert plan(7) == "uncommitted"
+    transaction.set_rollback(True)
+with transaction.atomic():
+    assert plan(7) == "free"
+assert cache.stats().total.unshared_loads == 1
+for _ in range(2):
+    try:
+        sys.exit(plan(999))
+    except Member.DoesNotExist:
+        pass
+while cache.stats().total.refreshes < 24:
+    plan(7)
+print("done", flush=True)
+sys.stdin.read()
+"""
+
+
+def test_django(shop, url):
+    address = [shop.address[name] for name in ("dbname", "user", "password", "host", "port")]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen([sys.executable, "-c", DJANGO, url, *address], **pipes) as app:
+        assert app.stdout.readline() == "done\n"
+        count = "SELECT count(*) FROM pg_stat_activity WHERE datname = current_database()"
+        wait_until(lambda: shop.sql(count) == [2], "only its main connection, and ours")
+
+
+def test_a_key_whose_loader_hangs_takes_few_slots(open_cache):
+    cache, hung = open_cache(max_loads=8), Origin(held=True)
+    readers = []
+    for _ in range(12):
+        cache.invalidate("hung")
+        readers.append(start(cache.get_or_load, "hung", hung, 900))
+        wait_until(lambda: hung.loads >= min(len(readers), 4), "a load")
+    assert cache.get_or_load("healthy", lambda: "row", 900) == "row"
+    with pytest.raises(LoadTimeout, match="max_loads=8"):
+        cache.get_or_load("hung", never, 900, timeout=0.05)
+    assert hung.loads == 4
+    hung.release()
+    assert {reader.result() for reader in readers} == {"old"}
