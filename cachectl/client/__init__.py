@@ -4,6 +4,7 @@ from cachectl.client.async_cache import AsyncCache
 from cachectl.client.bloom_guard import BloomGuard, GuardedId
 from cachectl.client.cache import Cache
 from cachectl.client.codec import Codec, JsonCodec
+from cachectl.client.counter_handles import AsyncCounter, Counter
 from cachectl.client.keys import Key
 from cachectl.errors import (
     CacheError,
@@ -21,11 +22,13 @@ from cachectl.protocol.settings import Settings
 
 __all__ = [
     "AsyncCache",
+    "AsyncCounter",
     "BloomGuard",
     "Cache",
     "CacheError",
     "CacheUsageError",
     "Codec",
+    "Counter",
     "EncodeError",
     "FamilyStats",
     "GuardedId",

@@ -24,7 +24,8 @@ _DEEPEST, _MOST_PARTS = 32, 200_000
 
 
 class _Speller:
-    def __init__(self) -> None:
+    def __init__(self, *, in_order: bool) -> None:
+        self._arranged: Any = list if in_order else sorted
         self._parts = 0
 
     def text(self, value: Any, depth: int) -> str:
@@ -35,7 +36,7 @@ class _Speller:
         if cls in _PLAIN or isinstance(value, _SELF_SPELLING):
             return repr(value)
         if cls is dict:
-            inner = sorted(self.text(pair, depth + 1) for pair in value.items())
+            inner = self._arranged(self.text(pair, depth + 1) for pair in value.items())
         elif cls in (set, frozenset):
             inner = sorted(self.text(each, depth + 1) for each in value)
         else:
@@ -52,7 +53,7 @@ def _contents(value: Any) -> Collection[Any]:
     if isinstance(value, type):
         return [value.__module__, value.__qualname__]
     if field_names(cls) is not None and not hasattr(value, _ROW_STATE[0]):
-        return [attributes_of(value)]
+        return [sorted(attributes_of(value).items())]
     opaque = cls is object or inspect.isroutine(value) or isinstance(value, Iterator)
     if opaque or any(name in getattr(value, "__dict__", ()) for name in _ROW_STATE):
         raise TypeError(f"it holds a {cls.__name__}")
@@ -63,10 +64,10 @@ def _contents(value: Any) -> Collection[Any]:
     return [arguments, *(list(each) if isinstance(each, Iterator) else each for each in rest)]
 
 
-def spelled_out(value: Any) -> str:
-    """Every field, at every depth. Equal dicts and sets are alike, whatever their order."""
+def spelled_out(value: Any, *, in_order: bool = False) -> str:
+    """Every field, at every depth. The order of a dict counts only if asked, and a set has none."""
     try:
-        return _Speller().text(value, 0)
+        return _Speller(in_order=in_order).text(value, 0)
     except TypeError as error:
         raise CacheUsageError(
             f"a {type(value).__name__} cannot be part of a key: {error}",
@@ -96,11 +97,11 @@ def other_fields(value: Any, paths: Collection[Path]) -> str:
     """What the `paths` leave out of an object, as far as it can be spelled."""
     if () in paths or isinstance(value, SCALARS):
         return "" if () in paths else repr(value)
-    texts = []
+    texts, is_row = [], any(hasattr(value, name) for name in _ROW_STATE)
     for name, held in sorted(attributes_of(value).items()):
         if inner := [path[1:] for path in paths if path[0] == name]:
             texts.append(other_fields(held, inner))
-        elif not name.startswith("_"):
+        elif not (is_row and name.startswith("_")):
             with contextlib.suppress(CacheUsageError):
                 texts.append(f"{name}={spelled_out(held)}")
     return ",".join(texts)

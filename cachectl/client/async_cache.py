@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import functools
 from collections.abc import (
     AsyncIterator,
     Awaitable,
@@ -11,19 +10,24 @@ from collections.abc import (
     Coroutine,
     Iterable,
     Mapping,
+    Sequence,
 )
-from typing import Any, ParamSpec, Self, TypeVar
+from typing import Any, ParamSpec, Self, TypeVar, Unpack
 
 from cachectl.client.base import NO_COPY, BaseCache, one_id
 from cachectl.client.bloom_guard import BloomGuard, GuardedId, NewIds
+from cachectl.client.core import Core
+from cachectl.client.counter_handles import AsyncCounter
+from cachectl.client.counters import CounterSpec, Flush, Sums
 from cachectl.client.decorator import CachedFunction
-from cachectl.client.forms import NotFound
 from cachectl.client.keys import checked_key, checked_keys
+from cachectl.client.not_found import NotFound
+from cachectl.client.tags import listed_tags, tag_keys
 from cachectl.client.telemetry import Telemetry
 from cachectl.client.transport.target import AsyncServer
-from cachectl.client.writing import AsyncWrittenKeys, Write
+from cachectl.client.writing import AsyncWrittenKeys, Write, WrittenEntry
 from cachectl.errors import CacheUsageError, InvalidationFailed
-from cachectl.protocol.settings import Duration
+from cachectl.protocol.settings import Duration, SettingChanges
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -37,9 +41,12 @@ class AsyncCache(BaseCache[AsyncServer]):
     """
 
     _asynchronous = True
+    _OVERRIDDEN = (*BaseCache._OVERRIDDEN, "_loop")
     _loop: asyncio.AbstractEventLoop | None = None
 
     async def __aenter__(self) -> Self:
+        if self._counters:
+            self._running_core()
         return self
 
     async def __aexit__(self, *_: object) -> None:
@@ -47,7 +54,11 @@ class AsyncCache(BaseCache[AsyncServer]):
 
     async def close(self) -> None:
         self._enter_loop()
-        await self._core.close()
+        await self._close()
+
+    def override(self, server: AsyncServer, **changes: Unpack[SettingChanges]) -> "_Override":
+        """For `async with`, or for `with` around code that runs its own loop."""
+        return _Override(self, self._overridden(server, changes))
 
     async def check(self) -> None:
         await self._check()
@@ -62,13 +73,15 @@ class AsyncCache(BaseCache[AsyncServer]):
         timeout: Duration | None = None,
         family: str | None = None,
         guard: GuardedId | None = None,
+        tags: Iterable[str] = (),
         not_found: NotFound = (),
     ) -> T:
         self._enter_loop()
         form = self._form(loader, type, not_found)
-        value: T = self._copy_of(key, form, ttl)
+        tagged = tag_keys(tags) if tags else ()
+        value: T = self._copy_of(key, form, ttl, tagged)
         if value is NO_COPY:
-            request = self._request(loader, form, ttl, timeout, family, one_id(guard))
+            request = self._request(loader, form, ttl, timeout, family, one_id(guard), tagged)
             value = await self._core.reader.read_one(checked_key(key), request)
         return value
 
@@ -82,38 +95,71 @@ class AsyncCache(BaseCache[AsyncServer]):
         timeout: Duration | None = None,
         family: str | None = None,
         guard: Callable[[str], GuardedId] | None = None,
+        tags: Iterable[str] = (),
     ) -> dict[str, T | None]:
         self._enter_loop()
         form = self._forms.of_batch(loader, type)
-        request = self._request(loader, form, ttl, timeout, family, guard, batch=True)
+        request = self._request(loader, form, ttl, timeout, family, guard, tag_keys(tags), True)
         return await self._core.reader.read_many(checked_keys(keys), request)
 
     async def invalidate(
         self, *keys: str, again_after: Duration | None = None, guard: NewIds = None
     ) -> bool:
-        self._enter_loop()
         return await self._invalidate(keys, self._again_s(again_after), guard)
 
+    async def invalidate_tags(self, *tags: str, again_after: Duration | None = None) -> bool:
+        return await self._invalidate((), self._again_s(again_after), None, tags=tags)
+
+    def invalidating(
+        self,
+        *keys: str,
+        tags: Iterable[str] = (),
+        again_after: Duration | None = None,
+        guard: NewIds = None,
+    ) -> contextlib.AbstractAsyncContextManager[AsyncWrittenKeys]:
+        return self._block(Write(), keys, listed_tags(tags), self._again_s(again_after), guard)
+
     @contextlib.asynccontextmanager
-    async def invalidating(
-        self, *keys: str, again_after: Duration | None = None, guard: NewIds = None
+    async def writing(
+        self,
+        key: str,
+        ttl: Duration,
+        *,
+        type: Any = None,
+        tags: Iterable[str] = (),
+        guard: NewIds = None,
+    ) -> AsyncIterator[WrittenEntry]:
+        write, entry = Write(), WrittenEntry()
+        async with self._block(write, [key], [], self._again_s(None), guard):
+            store = await self._storing(write, key, ttl, type, tags)
+            yield entry
+            await store(entry)
+
+    @contextlib.asynccontextmanager
+    async def _block(
+        self, write: Write, keys: Sequence[str], tags: list[str], again_s: float, guard: NewIds
     ) -> AsyncIterator[AsyncWrittenKeys]:
-        self._enter_loop()
-        again_s, write = self._again_s(again_after), Write()
-        marking = self._marking(write, keys, guard)
-        evicted = AsyncWrittenKeys(keys, functools.partial(self._marking, write))
+        marking = self._marking(write, keys, tags, guard)
+        marks = self._core.marks
+        evicted = AsyncWrittenKeys(
+            keys, lambda added: marks.mark(write, self._checked_eviction(added, (), None))
+        )
         try:
-            self._core.marks.begin(write)
+            write.begin()
             await marking
             yield evicted
             await evicted.settle()
         except BaseException as error:
             try:
-                await self._invalidate(evicted, again_s, guard, write)
+                await self._invalidate(evicted, again_s, guard, write, tags)
             except InvalidationFailed as failure:
                 error.add_note(f"Also, {failure}")
             raise
-        await self._invalidate(evicted, again_s, guard, write)
+        await self._invalidate(evicted, again_s, guard, write, tags)
+
+    def counter(self, name: str, flush: Flush, every: Duration = 5) -> AsyncCounter:
+        """`flush` is an async function. The counter starts with the cache's first call."""
+        return AsyncCounter(self._counter(name, flush, every), self._settings.load_timeout)
 
     def cached(
         self,
@@ -126,10 +172,13 @@ class AsyncCache(BaseCache[AsyncServer]):
         guard: BloomGuard | None = None,
         not_found: NotFound = (),
         name: str | None = None,
+        tags: Iterable[str] = (),
     ) -> Callable[
         [Callable[P, Awaitable[T]]], CachedFunction[P, Coroutine[Any, Any, T], Awaitable[bool]]
     ]:
-        recipe_for = self._recipes(template, ttl, type, timeout, ignore, guard, not_found, name)
+        recipe_for = self._recipes(
+            template, ttl, type, timeout, ignore, guard, not_found, name, tags
+        )
 
         def decorate(function: Callable[P, Awaitable[T]]) -> Any:
             recipe = recipe_for(function)
@@ -139,15 +188,24 @@ class AsyncCache(BaseCache[AsyncServer]):
                 self._enter_loop()
                 key = key_of(args, kwargs)
                 form = recipe.form_for(args, kwargs) if varies else recipe.form
-                value = self._copy_of(key, form, ttl_s)
+                tagged = recipe.tags_of(args, kwargs) if recipe.tags else ()
+                value = self._copy_of(key, form, ttl_s, tagged)
                 if value is NO_COPY:
-                    request = recipe.request(form, args, kwargs)
+                    request = recipe.request(form, tagged, args, kwargs)
                     value = await self._core.reader.read_one(checked_key(key), request)
                 return value
 
             return recipe.finish(read, self.invalidate)
 
         return decorate
+
+    def _running_core(self) -> Core:
+        self._enter_loop()
+        return super()._running_core()
+
+    def _sums(self, spec: CounterSpec) -> Sums:
+        self._enter_loop()
+        return super()._sums(spec)
 
     def _enter_loop(self) -> None:
         """A module's cache can outlive a loop, as it does in a test suite."""
@@ -166,3 +224,28 @@ class AsyncCache(BaseCache[AsyncServer]):
     def _replace_core(self, telemetry: Telemetry) -> None:
         super()._replace_core(telemetry)
         self._loop = None
+
+
+class _Override:
+    def __init__(self, cache: AsyncCache, swap: contextlib.AbstractContextManager[None]) -> None:
+        self._cache, self._swap = cache, swap
+
+    def __enter__(self) -> AsyncCache:
+        self._swap.__enter__()
+        self._cache._loop = None
+        return self._cache
+
+    def __exit__(self, *_: object) -> None:
+        loop, core = self._cache._loop, self._cache._core
+        self._swap.__exit__(None, None, None)
+        if loop and not loop.is_closed():
+            loop.call_soon_threadsafe(core.stop.set)
+
+    async def __aenter__(self) -> AsyncCache:
+        return self.__enter__()
+
+    async def __aexit__(self, *_: object) -> None:
+        try:
+            await self._cache.close()
+        finally:
+            self.__exit__()

@@ -1,6 +1,5 @@
 """Tells functions apart, across processes, so that none answers with another's entry."""
 
-import contextlib
 import enum
 import functools
 import inspect
@@ -45,9 +44,11 @@ def _traits(value: Any, depth: int = 0) -> Iterator[Any]:
     elif inspect.isfunction(value):
         yield f"{value.__module__}.{value.__qualname__}".replace("__mp_main__", "__main__")
         yield _code_text(value.__code__) if value.__name__ == "<lambda>" else value.__code__
-        for cell in value.__closure__ or ():
-            with contextlib.suppress(ValueError):  # it is assigned further down
-                held.append(cell.cell_contents)
+        for name, cell in zip(value.__code__.co_freevars, value.__closure__ or (), strict=True):
+            try:
+                held += [] if name in (value.__name__, "__class__") else [cell.cell_contents]
+            except ValueError:  # it is assigned further down, to who knows what
+                held.append(cell)
     elif hasattr(value, "__wrapped__") and not depth:
         held = [value.__wrapped__]
     else:

@@ -1,10 +1,13 @@
 """What `Cache` and `AsyncCache` share: configuration, argument checks and the in-process hit."""
 
+import asyncio
+import contextlib
 import inspect
 import os
 import random
 import weakref
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from time import perf_counter
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, TypeVar, Unpack
@@ -13,16 +16,23 @@ from cachectl.client.authors import Authors
 from cachectl.client.bloom_guard import BloomGuard, GuardedId, NewIds, checked_ids
 from cachectl.client.codec import Codec, JsonCodec
 from cachectl.client.core import Core
+from cachectl.client.counters import CounterSpec, Flush, Sums
 from cachectl.client.decorator import Recipe
-from cachectl.client.forms import Form, Forms, NoRow, NotFound, checked_not_found
-from cachectl.client.keys import Eviction
+from cachectl.client.forms import Form, Forms, NoRow
+from cachectl.client.keys import Eviction, Key
+from cachectl.client.not_found import NotFound, checked_not_found
 from cachectl.client.reading import Request
-from cachectl.client.runtime import Job, Runtime, Tasks, Threads
+from cachectl.client.records import field_names
+from cachectl.client.runtime import Job, Runtime, Tasks, Threads, run_blocking
 from cachectl.client.setup_check import check_setup
+from cachectl.client.tags import listed_tags, tag_keys
 from cachectl.client.telemetry import Telemetry
 from cachectl.client.templates import KeyTemplate
+from cachectl.client.totals import of_all_processes
+from cachectl.client.transactions import Watch
+from cachectl.client.transport.router import Router
 from cachectl.client.transport.target import target_of
-from cachectl.client.writing import WRITES, Write
+from cachectl.client.writing import WRITES, Write, WrittenEntry
 from cachectl.errors import CacheUsageError
 from cachectl.protocol.address import RedisAddress
 from cachectl.protocol.entries import VALUE
@@ -61,6 +71,7 @@ def _settings_in(address: RedisAddress) -> SettingChanges:
 
 class BaseCache(Generic[ServerT]):
     _asynchronous: ClassVar[bool]
+    _OVERRIDDEN: ClassVar[tuple[str, ...]] = ("_server", "_given", "_target", "_settings", "_core")
 
     def __init__(
         self,
@@ -75,6 +86,7 @@ class BaseCache(Generic[ServerT]):
         self._settings = Settings().changed(_settings_in(self._target.address) | settings)
         self._templates: dict[str, KeyTemplate] = {}  # of the decorated functions, by text
         self._authors = Authors()
+        self._counters: dict[str, CounterSpec] = {}
         self._forms = Forms(codec or JsonCodec())
         self._rng = rng
         self._core = self._new_core(Telemetry())
@@ -100,11 +112,58 @@ class BaseCache(Generic[ServerT]):
         """This process's counters since the cache was made. It asks Redis nothing."""
         return self._core.stats()
 
-    def collector(self, namespace: str = "cachectl_client") -> "CacheCollector":
-        """For `prometheus_client.REGISTRY.register`."""
-        from cachectl.client.prometheus import CacheCollector
+    def collector(
+        self, namespace: str = "cachectl_client", *, all_processes: bool = False
+    ) -> "CacheCollector":
+        """For `prometheus_client.REGISTRY.register`.
 
+        With `all_processes`, a scrape adds up every process that uses this Redis database.
+        """
+        from cachectl.client.prometheus import CacheCollector, TotalsCollector
+
+        if all_processes:
+            return TotalsCollector(self._totals, namespace)
         return CacheCollector(self.stats, namespace)
+
+    def _totals(self) -> tuple[Stats, int] | None:
+        """On connections of its own, since a scrape comes from any thread."""
+        runtime: Runtime = Tasks() if self._asynchronous else Threads()
+        router = Router(self._target, self._settings, runtime, Telemetry(quiet=True))
+        job = of_all_processes(router, self._core.telemetry.id, self.stats())
+        if not self._asynchronous:
+            return run_blocking(job)
+        with ThreadPoolExecutor(1) as thread:
+            return thread.submit(asyncio.run, job).result()
+
+    @contextlib.contextmanager
+    def _overridden(self, server: ServerT, changes: SettingChanges) -> Iterator[None]:
+        given = self._given | changes
+        target = target_of(server, asynchronous=self._asynchronous)
+        settings = Settings().changed(_settings_in(target.address) | given)
+        before = {name: getattr(self, name) for name in self._OVERRIDDEN}
+        self._server, self._given, self._target, self._settings = server, given, target, settings
+        self._core = self._new_core(Telemetry())
+        try:
+            yield
+        finally:
+            vars(self).update(before)
+
+    def _running_core(self) -> Core:
+        self._core.launch()
+        return self._core
+
+    async def _close(self) -> None:
+        core = self._core
+        await core.close()
+        if core is self._core:
+            self._replace_core(core.telemetry)
+
+    def _counter(self, name: str, flush: Flush, every: Duration) -> Callable[[], Sums]:
+        spec = self._counters[name] = CounterSpec(name, flush, seconds("every", every))
+        return lambda: self._sums(spec)
+
+    def _sums(self, spec: CounterSpec) -> Sums:
+        return self._core.sums(spec)
 
     async def _check(self) -> None:
         runtime = Tasks() if self._asynchronous else Threads()
@@ -114,7 +173,7 @@ class BaseCache(Generic[ServerT]):
     def _new_core(self, telemetry: Telemetry) -> Core:
         runtime: Runtime = Tasks() if self._asynchronous else Threads()
         rng = self._rng or random.Random()
-        core = Core(self._target, self._settings, runtime, telemetry, rng)
+        core = Core(self._target, self._settings, runtime, telemetry, rng, self._counters)
         if not self._asynchronous:
             # A cache that is dropped without `close` must not leave its threads behind.
             weakref.finalize(self, core.stop.set).atexit = False
@@ -124,19 +183,21 @@ class BaseCache(Generic[ServerT]):
         """Leave the connections, copies and flights to the process or loop that made them."""
         old, new = self._core, self._new_core(telemetry)
         old.router.disown()
-        new.closed = old.closed
         new.invalidator.pending.update(old.invalidator.pending)
         new.invalidator.recent = old.invalidator.recent
         new.guards.known = old.guards.known
         self._core = new
 
-    def _copy_of(self, key: str, form: Form, ttl: Any) -> Any:
+    def _copy_of(self, key: str, form: Form, ttl: Any, tags: tuple[str, ...]) -> Any:
         """The in-process hit, kept clear of coroutines and locks; else `NO_COPY`."""
         try:
-            copy = self._core.local.copies.get(key)
+            local = self._core.local
+            copy = local.copies.get(key)
             if copy is None or perf_counter() >= copy.quiet_until:
                 return NO_COPY
             if not 0 < (ttl.total_seconds() if type(ttl) is timedelta else ttl) <= LONGEST_S:
+                return NO_COPY
+            if (tags or copy.tags) and not copy.serves(tags):
                 return NO_COPY
             entry = copy.entry
             if entry.stamp == form.stamp and entry.kind == VALUE and not entry.repairs:
@@ -146,6 +207,7 @@ class BaseCache(Generic[ServerT]):
         except Exception:  # a bad argument or payload, which the full read deals with
             return NO_COPY
         copy.family.local_hits += 1
+        local.arc.hits.append(key)
         return value
 
     def _again_s(self, again_after: Duration | None) -> float:
@@ -161,6 +223,7 @@ class BaseCache(Generic[ServerT]):
         timeout: Duration | None,
         family: str | None,
         id_of: Callable[[str], GuardedId] | None,
+        tags: tuple[str, ...],
         batch: bool = False,
     ) -> Request:
         if not callable(loader):
@@ -176,7 +239,8 @@ class BaseCache(Generic[ServerT]):
                 "As in lambda key: users.id(key.removeprefix('user:')).",
             )
         timeout_s = self._settings.load_timeout if timeout is None else seconds("timeout", timeout)
-        return Request(loader, form, seconds("ttl", ttl), timeout_s, family, id_of, batch)
+        ttl_s = seconds("ttl", ttl)
+        return Request(loader, form, ttl_s, timeout_s, family, id_of, batch, False, None, tags)
 
     def _form(self, loader: Any, type: Any, not_found: NotFound) -> Form:
         form = self._forms.of_loader(loader) if type is None else self._forms.of_type(type)
@@ -192,9 +256,11 @@ class BaseCache(Generic[ServerT]):
         guard: BloomGuard | None,
         not_found: NotFound,
         name: str | None,
+        tags: Iterable[str],
     ) -> Callable[[Any], Recipe]:
         timeout_s = self._settings.load_timeout if timeout is None else seconds("timeout", timeout)
         options = checked_not_found(not_found), guard, seconds("ttl", ttl), timeout_s, bool(ignore)
+        listed = listed_tags(tags)
         if name is not None and not isinstance(name, str):
             raise CacheUsageError("name= must be a str")
 
@@ -205,7 +271,7 @@ class BaseCache(Generic[ServerT]):
                 )
             template = KeyTemplate(text, function, ignore)
             author = name or self._authors.name_of(function, template.family)
-            recipe = Recipe(function, template, author, type, self._forms, *options)
+            recipe = Recipe(function, template, author, type, self._forms, *options, listed)
             if len(self._templates) < _MOST_TEMPLATES:
                 self._templates[text] = template
             return recipe
@@ -213,25 +279,58 @@ class BaseCache(Generic[ServerT]):
         return recipe_for
 
     async def _invalidate(
-        self, keys: Sequence[str], again_s: float, guard: NewIds, write: Write | None = None
+        self,
+        keys: Sequence[str],
+        again_s: float,
+        guard: NewIds,
+        write: Write | None = None,
+        tags: Iterable[str] = (),
     ) -> bool:
-        core = self._core
         if write:
-            core.marks.end(write)
-        eviction = Eviction.of(keys, guard, self._templates)
-        core.launch()
-        done = await core.invalidator.invalidate(eviction, again_s, write.token if write else b"")
+            self._core.marks.end(write)
+        eviction = Eviction.of(keys, tags, guard, self._templates)
+        writer = (write.token, write.stores) if write else (b"", None)
+        done = await self._running_core().invalidator.invalidate(eviction, again_s, *writer)
         if eviction.mistake:
             raise eviction.mistake
         return done
 
-    def _marking(self, write: Write, keys: Sequence[str], guard: NewIds = None) -> Job:
-        """Raises for bad keys at once, before the write."""
-        eviction = Eviction.of(keys, guard, self._templates)
+    def _checked_eviction(
+        self, keys: Sequence[str], tags: Iterable[str], guard: NewIds
+    ) -> Eviction:
+        eviction = Eviction.of(keys, tags, guard, self._templates)
         if eviction.mistake:
             raise eviction.mistake
-        self._core.launch()
-        return self._core.marks.mark(write, eviction)
+        return eviction
+
+    def _marking(
+        self, write: Write, keys: Sequence[str], tags: Iterable[str] = (), guard: NewIds = None
+    ) -> Job:
+        """Raises for bad keys at once, before the write."""
+        eviction = self._checked_eviction(keys, tags, guard)
+        return self._running_core().marks.mark(write, eviction)
+
+    async def _storing(
+        self, write: Write, key: str, ttl: Duration, type: Any, tags: Iterable[str]
+    ) -> Callable[[WrittenEntry], Job]:
+        """Before a `writing` block. Returns what to do after it."""
+        core, ttl_s = self._running_core(), seconds("ttl", ttl)
+        form, own = key.stored_as() if isinstance(key, Key) and key.stored_as else (None, ())
+        versions = await core.store.claim_tags([*own, *tag_keys(tags)], ttl_s)
+
+        async def store(written: WrittenEntry) -> None:
+            # Inside another block or an open transaction, the value may yet be rolled back.
+            nested = any(each.open and each is not write for each in WRITES.get())
+            watch = Watch([], asynchronous=self._asynchronous)
+            if versions is None or nested or not hasattr(written, "value"):
+                return
+            known = written.value.__class__ if field_names(written.value.__class__) else Any
+            chosen = form or self._forms.of_type(known if type is None else type)
+            entry = core.loader.entry(written.value, chosen, ttl_s, versions)
+            if entry.fresh_s and not await watch.saw_private_rows():
+                write.stores[str(key)] = core.store.stored(entry._replace(token=write.token))
+
+        return store
 
 
 def _after_fork() -> None:

@@ -2,19 +2,23 @@
 
 import atexit
 import contextlib
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from typing import Any, ParamSpec, Self, TypeVar
+import inspect
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from typing import Any, ParamSpec, Self, TypeVar, Unpack
 
 from cachectl.client.base import LIVE_CACHES, NO_COPY, BaseCache, one_id
 from cachectl.client.bloom_guard import BloomGuard, GuardedId, NewIds
+from cachectl.client.counter_handles import Counter
+from cachectl.client.counters import Flush
 from cachectl.client.decorator import CachedFunction
-from cachectl.client.forms import NotFound
 from cachectl.client.keys import checked_key, checked_keys
+from cachectl.client.not_found import NotFound
 from cachectl.client.runtime import run_blocking
+from cachectl.client.tags import listed_tags, tag_keys
 from cachectl.client.transport.target import Server
-from cachectl.client.writing import Write, WrittenKeys
-from cachectl.errors import InvalidationFailed
-from cachectl.protocol.settings import Duration
+from cachectl.client.writing import Write, WrittenEntry, WrittenKeys
+from cachectl.errors import CacheUsageError, InvalidationFailed
+from cachectl.protocol.settings import Duration, SettingChanges
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -36,8 +40,17 @@ class Cache(BaseCache[Server]):
         self.close()
 
     def close(self) -> None:
-        """Send any outstanding evictions, then end the cache's threads and connections."""
-        run_blocking(self._core.close())
+        """Send outstanding evictions and counts, then end the cache's threads and connections.
+
+        The next call opens it again.
+        """
+        run_blocking(self._close())
+
+    @contextlib.contextmanager
+    def override(self, server: Server, **changes: Unpack[SettingChanges]) -> Iterator[Self]:
+        """For tests: within the block, this cache and its functions use another server."""
+        with self._overridden(server, changes), self:
+            yield self
 
     def check(self) -> None:
         """For start-up: raises `SetupError` or `RedisUnavailable` with the cause, if there is one.
@@ -56,6 +69,7 @@ class Cache(BaseCache[Server]):
         timeout: Duration | None = None,
         family: str | None = None,
         guard: GuardedId | None = None,
+        tags: Iterable[str] = (),
         not_found: NotFound = (),
     ) -> T:
         """The cached value, or else the loader's, which is stored. None means "not found".
@@ -66,9 +80,10 @@ class Cache(BaseCache[Server]):
         `not_found` names the exceptions that mean "no such row"; they are cached as None is.
         """
         form = self._form(loader, type, not_found)
-        value: T = self._copy_of(key, form, ttl)
+        tagged = tag_keys(tags) if tags else ()
+        value: T = self._copy_of(key, form, ttl, tagged)
         if value is NO_COPY:
-            request = self._request(loader, form, ttl, timeout, family, one_id(guard))
+            request = self._request(loader, form, ttl, timeout, family, one_id(guard), tagged)
             value = run_blocking(self._core.reader.read_one(checked_key(key), request))
         return value
 
@@ -82,10 +97,11 @@ class Cache(BaseCache[Server]):
         timeout: Duration | None = None,
         family: str | None = None,
         guard: Callable[[str], GuardedId] | None = None,
+        tags: Iterable[str] = (),
     ) -> dict[str, T | None]:
         """A value for each key. The loader gets the missing keys and leaves out those not found."""
         form = self._forms.of_batch(loader, type)
-        request = self._request(loader, form, ttl, timeout, family, guard, batch=True)
+        request = self._request(loader, form, ttl, timeout, family, guard, tag_keys(tags), True)
         return run_blocking(self._core.reader.read_many(checked_keys(keys), request))
 
     def invalidate(
@@ -99,28 +115,65 @@ class Cache(BaseCache[Server]):
         """
         return run_blocking(self._invalidate(keys, self._again_s(again_after), guard))
 
-    @contextlib.contextmanager
+    def invalidate_tags(self, *tags: str, again_after: Duration | None = None) -> bool:
+        """Make every entry with one of the tags a miss, however many there are."""
+        return run_blocking(self._invalidate((), self._again_s(again_after), None, tags=tags))
+
     def invalidating(
-        self, *keys: str, again_after: Duration | None = None, guard: NewIds = None
-    ) -> Iterator[list[str]]:
+        self,
+        *keys: str,
+        tags: Iterable[str] = (),
+        again_after: Duration | None = None,
+        guard: NewIds = None,
+    ) -> contextlib.AbstractContextManager[list[str]]:
         """Keep the keys out of the cache from now until the block has ended, however it ends.
 
         Put it around the transaction, and append further keys to the list before the commit.
         """
-        again_s, write = self._again_s(again_after), Write()
-        marking = self._marking(write, keys, guard)
+        return self._block(Write(), keys, listed_tags(tags), self._again_s(again_after), guard)
+
+    @contextlib.contextmanager
+    def writing(
+        self,
+        key: str,
+        ttl: Duration,
+        *,
+        type: Any = None,
+        tags: Iterable[str] = (),
+        guard: NewIds = None,
+    ) -> Iterator[WrittenEntry]:
+        """`invalidating`, which ends by storing `value`, unless another writer overlapped."""
+        write, entry = Write(), WrittenEntry()
+        with self._block(write, [key], [], self._again_s(None), guard):
+            store = run_blocking(self._storing(write, key, ttl, type, tags))
+            yield entry
+            run_blocking(store(entry))
+
+    @contextlib.contextmanager
+    def _block(
+        self, write: Write, keys: Sequence[str], tags: list[str], again_s: float, guard: NewIds
+    ) -> Iterator[list[str]]:
+        marking = self._marking(write, keys, tags, guard)
         evicted = WrittenKeys(keys, lambda added: run_blocking(self._marking(write, added)))
         try:
-            self._core.marks.begin(write)
+            write.begin()
             run_blocking(marking)
             yield evicted
         except BaseException as error:  # the write may have committed all the same
             try:
-                run_blocking(self._invalidate(evicted, again_s, guard, write))
+                run_blocking(self._invalidate(evicted, again_s, guard, write, tags))
             except InvalidationFailed as failure:
                 error.add_note(f"Also, {failure}")
             raise
-        run_blocking(self._invalidate(evicted, again_s, guard, write))
+        run_blocking(self._invalidate(evicted, again_s, guard, write, tags))
+
+    def counter(self, name: str, flush: Flush, every: Duration = 5) -> Counter:
+        """Sums for `flush(batch_id, totals)`, which gets each batch at least once."""
+        if inspect.iscoroutinefunction(flush):
+            raise CacheUsageError("the flush function is asynchronous", "Use AsyncCache.")
+        sums = self._counter(name, flush, every)
+        sums()
+        return Counter(sums, self._settings.load_timeout)
 
     def cached(
         self,
@@ -133,12 +186,15 @@ class Cache(BaseCache[Server]):
         guard: BloomGuard | None = None,
         not_found: NotFound = (),
         name: str | None = None,
+        tags: Iterable[str] = (),
     ) -> Callable[[Callable[P, T]], CachedFunction[P, T, bool]]:
         """Cache a function under keys such as `user:{id}`, decoded as its return annotation.
 
         Functions share entries only if they have the same `name`, by default their own.
         """
-        recipe_for = self._recipes(template, ttl, type, timeout, ignore, guard, not_found, name)
+        recipe_for = self._recipes(
+            template, ttl, type, timeout, ignore, guard, not_found, name, tags
+        )
 
         def decorate(function: Callable[P, T]) -> Any:
             recipe = recipe_for(function)
@@ -147,9 +203,10 @@ class Cache(BaseCache[Server]):
             def read(*args: P.args, **kwargs: P.kwargs) -> Any:
                 key = key_of(args, kwargs)
                 form = recipe.form_for(args, kwargs) if varies else recipe.form
-                value = self._copy_of(key, form, ttl_s)
+                tagged = recipe.tags_of(args, kwargs) if recipe.tags else ()
+                value = self._copy_of(key, form, ttl_s, tagged)
                 if value is NO_COPY:
-                    request = recipe.request(form, args, kwargs)
+                    request = recipe.request(form, tagged, args, kwargs)
                     value = run_blocking(self._core.reader.read_one(checked_key(key), request))
                 return value
 
@@ -163,4 +220,4 @@ def _close_all() -> None:
     """Queued evictions would otherwise end with the daemon threads."""
     for cache in list(LIVE_CACHES):
         if isinstance(cache, Cache):
-            cache.close()
+            run_blocking(cache._core.close())

@@ -3,6 +3,7 @@
 import functools
 import sys
 import typing
+from collections import Counter, OrderedDict
 from collections.abc import Callable
 from typing import Any, Protocol
 
@@ -38,7 +39,7 @@ class JsonCodec:
         if not self._dec_hook and any(map(is_model, types_in(type))):
             validate = sys.modules["pydantic"].TypeAdapter(type).validate_json
             return functools.partial(validate, by_alias=False, by_name=True)
-        return msgspec.json.Decoder(type, dec_hook=self._dec_hook).decode
+        return msgspec.json.Decoder(type, dec_hook=self._dec_hook or _mapping).decode
 
     def _builtin(self, value: Any) -> Any:
         if is_model(type(value)) and not self._dec_hook:
@@ -46,6 +47,11 @@ class JsonCodec:
         if self._enc_hook is None:
             raise TypeError(f"the codec does not know {type(value).__name__}")
         return self._enc_hook(value)
+
+
+def _mapping(hint: Any, data: Any) -> Any:
+    cls = typing.get_origin(hint) or hint
+    return cls(data) if cls in (Counter, OrderedDict) else data  # which msgspec then refuses
 
 
 def resolved(function: Any, name: str = "return") -> Any:

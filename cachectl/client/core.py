@@ -3,10 +3,11 @@
 import contextvars
 import logging
 import random
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 
 from cachectl.client.bloom_lookup import Guards
 from cachectl.client.bus import Bus
+from cachectl.client.counters import CounterSpec, Sums
 from cachectl.client.invalidation import Invalidator
 from cachectl.client.local import LocalState
 from cachectl.client.published import Publisher
@@ -39,7 +40,9 @@ class Core:
         runtime: Runtime,
         telemetry: Telemetry,
         rng: random.Random,
+        counters: Mapping[str, CounterSpec],
     ) -> None:
+        self._counters = counters
         self._settings = settings
         self._runtime = runtime
         self.telemetry = telemetry
@@ -47,20 +50,22 @@ class Core:
         self.router = router = Router(target, settings, runtime, telemetry, replay)
         self.local = local = LocalState(settings, runtime)
         self._bus = bus = Bus(target.address.db, settings, runtime, local, telemetry)
-        self._store = store = Store(router, target.address.db, settings, local, telemetry)
+        self.store = store = Store(router, target.address.db, settings, local, telemetry)
         self.guards = guards = Guards(router, settings)
         self.invalidator = Invalidator(settings, runtime, router, local, bus, guards, telemetry)
         self.marks = Marks(settings, self.invalidator)
         self._tracker = Tracker(settings, runtime, router, store, local)
-        loader = Loader(settings, runtime, store, local, rng)
+        self.loader = loader = Loader(settings, runtime, store, local, rng)
         refresher = Refresher(settings, runtime, store, local, loader, telemetry, rng)
         self.reader = Reader(
             settings, runtime, store, local, loader, refresher, guards, telemetry, self._start
         )
-        self._publisher = Publisher(bus.origin, settings, router, self.stats, telemetry)
+        self._publisher = Publisher(settings, router, self.stats, telemetry)
         self.stop = runtime.signal()
         self._finished: Signal | None = None
-        self.closed = False
+        self.closed = self._closing = False
+        self._sums: dict[str, Sums] = {}
+        self._ends: list[Signal] = []
 
     def _replay(self) -> None:
         self.invalidator.doubt_recent()
@@ -68,6 +73,8 @@ class Core:
     def launch(self) -> None:
         if self.closed:
             raise CacheUsageError("the cache is closed")
+        if self._finished is not None:
+            return
         with STATE_LOCK:
             first = self._finished is None
             if first:
@@ -75,6 +82,23 @@ class Core:
         if first:
             # An empty context, or the first caller's request would live as long as the cache.
             contextvars.Context().run(self._runtime.spawn, self._run())
+
+    def sums(self, spec: CounterSpec) -> Sums:
+        sums = self._sums.get(spec.name)
+        if sums is None:
+            self.launch()
+            made = Sums(spec, self._settings, self._runtime, self.router, self.telemetry)
+            if (sums := self._sums.setdefault(spec.name, made)) is made:
+                ticks = self._every(min(_TICK_S, self._settings.lease / 6), made.tick)
+                self._ends.append(contextvars.Context().run(self._spawn, ticks))
+        sums.spec = spec
+        return sums
+
+    async def _finish_counters(self) -> None:
+        self._closing = True
+        for name, sums in list(self._sums.items()):
+            await sums.finish()
+            self._sums.pop(name, None)
 
     async def _start(self) -> None:
         self.launch()
@@ -84,6 +108,7 @@ class Core:
         self.reader.start = self._start if self.closed else None
 
     async def close(self) -> None:
+        await self._finish_counters()  # first, since a flush may use the cache
         self.closed, self.reader.start = True, self._start
         self.stop.set()
         if self._finished:
@@ -100,7 +125,7 @@ class Core:
             bus_connected=self._bus.connected,
             pending_invalidations=len(self.invalidator.pending),
             local_entries=len(self.local.copies),
-            local_bytes=self.local.size_bytes,
+            local_bytes=self.local.arc.bytes,
             setup_fault=str(fault) if (fault := self.telemetry.setup_fault()) else None,
             tracking=self._tracker.active,
         )
@@ -109,7 +134,7 @@ class Core:
         """Separate loops, so that a frozen shard's probes never make a lock lapse."""
         settings = self._settings
         jobs = [
-            self._every(min(_TICK_S, settings.lease / 6), self._store.renew_due),
+            self._every(min(_TICK_S, settings.lease / 6), self.store.renew_due),
             self._every(_TICK_S, self._upkeep),
         ]
         if settings.bus:
@@ -120,12 +145,13 @@ class Core:
         try:
             while not await self.stop.wait(3600):
                 pass
-            for ended in ends:
+            for ended in [*ends, *self._ends]:
                 await ended.wait(_CLOSING_S)
             await self._tracker.finish(_CLOSING_S)
         finally:
             # Also reached when an event loop ends and cancels its tasks.
             try:
+                await self._finish_counters()
                 await self.guards.finish()
                 await self.invalidator.finish()
                 await self._publisher.withdraw()
@@ -157,6 +183,9 @@ class Core:
 
     async def _upkeep(self) -> None:
         await self.marks.renew_due()
+        # A process that adds nothing still flushes what a dead one left.
+        for name in [] if self._closing else self._counters.keys() - self._sums.keys():
+            self.sums(self._counters[name])
         await self.router.check_health()
         await self.guards.catch_up()
         await self.invalidator.catch_up()

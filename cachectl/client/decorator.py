@@ -50,8 +50,10 @@ class Recipe:
     ttl_s: float
     timeout_s: float
     borrows: bool
+    tags: Sequence[str]
 
     def __post_init__(self) -> None:
+        self.tags_of = self.template.tagger(self.function, self.tags)
         if self.guard is not None:
             _check_guard(self.guard, self.template.paths)
         # Refuse an impossible type now, unless it is defined further down the module.
@@ -65,7 +67,8 @@ class Recipe:
         return form.by(digest(self.name, ANY_AUTHOR), self.not_found)
 
     def form_for(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Form:
-        return self._variant(self.template.variant(args, kwargs))
+        variant = self.template.variant(args, kwargs)
+        return self._variant(variant) if variant else self.form
 
     @functools.cached_property
     def _variant(self) -> Callable[[str], Form]:
@@ -75,13 +78,13 @@ class Recipe:
 
         return form_of
 
-    def request(self, form: Form, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Request:
+    def request(
+        self, form: Form, tags: tuple[str, ...], args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> Request:
         loader = functools.partial(self.function, *args, **kwargs)
         id_of = (lambda _: self._ids(args, kwargs)[0]) if self.guard else None
-        family = self.template.family
-        return Request(
-            loader, form, self.ttl_s, self.timeout_s, family, id_of, False, self.borrows, self._odd
-        )
+        usual = self.ttl_s, self.timeout_s, self.template.family
+        return Request(loader, form, *usual, id_of, False, self.borrows, self._odd, tags)
 
     def _odd(self, key: str) -> bool:
         """A filter knows its columns' types, so the ids in it are for the guard to judge."""
@@ -98,6 +101,8 @@ class Recipe:
                 full = self.template.with_ignored(bound, given, kwargs)
                 made = Key(self.template.key(full, kwargs))
                 made.template, made.ids = self.template, self._ids(full, kwargs)
+                made.as_given = self.template.as_given(full, kwargs)
+                made.stored_as = lambda: (self.form_for(full, kwargs), self.tags_of(full, kwargs))
                 return made
 
             return {
@@ -123,7 +128,18 @@ class _Method(functools.partial[Any]):
         bound.__doc__ = self.__doc__
         return bound
 
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Method) and self._identity() == other._identity()
+
+    def __hash__(self) -> int:
+        return hash(self._identity())
+
+    def _identity(self) -> tuple[int, ...]:
+        return tuple(map(id, (self.func, *self.args)))
+
     def __getattr__(self, name: str) -> Any:
+        if name in ("__self__", "__func__") and self.args:
+            return self.args[0] if name == "__self__" else self.func
         if name == "__signature__":
             return inspect.signature(functools.partial(self.func, *self.args))
         helpers = vars(self.func)["_helpers"](*self.args)

@@ -56,8 +56,29 @@ end
 -- peek: nothing. It tells whether a process's copy still stands.
 if step == 'peek' then return {header, redis.call('PTTL', key)} end
 
--- mark, evict: the mark's life in ms, or 0 for none. Both drop all but other writers' marks.
-if step == 'mark' or step == 'evict' then
+-- tag: the record's life in ms. The token is its version, if it has none yet.
+if step == 'tag' then
+  if foreign or lock == 'M' then return false end
+  local version = key_type == 'string' and redis.call('GET', key) or ''
+  if #version ~= #token then
+    version = token
+    redis.call('SET', key, version, 'PX', ARGV[3])
+  elseif redis.call('PTTL', key) < tonumber(ARGV[3]) then
+    redis.call('PEXPIRE', key, ARGV[3])
+  end
+  return version
+end
+
+-- A mark's holder is the writer that has had the key to itself all along.
+-- write: 0, TTL ms, entry. Any other writer's is an evict.
+if step == 'write' and lock == 'M' and holder == token then
+  redis.call('DEL', key)
+  redis.call('SET', key, ARGV[5], 'PX', ARGV[4])
+  return 1
+end
+
+-- mark, evict: the mark's life in ms or 0, and 1 for its first time. Others' marks stay.
+if step == 'mark' or step == 'evict' or step == 'write' then
   local marks, last, life = '', 0, tonumber(ARGV[3])
   local found = lock == 'M' and redis.call('GETRANGE', key, HEADER_BYTES, -1) or ''
   if life > 0 then marks, last = token .. to_bytes(now + life, 8), now + life end
@@ -70,19 +91,23 @@ if step == 'mark' or step == 'evict' then
   -- First, because a full server lets a script go on once it has written.
   redis.call('DEL', key)
   if marks ~= '' then
-    local marked = MAGIC .. '\1-M' .. string.rep('\0', HEADER_BYTES - 6) .. marks
+    local none = string.rep('\0', 8)
+    local alone = life > 0 and #marks == 16 and (ARGV[4] == '1' or lock == 'M' and holder == token)
+    local marked = MAGIC .. '\1-M' .. none .. (alone and token or none) .. none .. marks
     redis.call('SET', key, marked, 'PX', string.format('%d', last - now))
   end
   return 1
 end
 
--- acquire, wait, refresh: lock ms, the token of a fresh value to replace, 1 to exclude others.
+-- acquire, wait, refresh: lock ms, the token of a fresh value to replace, 1 to exclude others,
+-- and 1 if a string that is no entry is a value.
 if step == 'acquire' or step == 'wait' or step == 'refresh' then
   if foreign then return {'foreign'} end
   if lock == 'M' then return {'marked'} end
   if held then return {'granted', token} end
   local pttl = redis.call('PTTL', key)
-  if kind ~= '-' and (pttl == -1 or pttl > grace) and holder ~= ARGV[4] then
+  local bare = ARGV[6] == '1' and key_type == 'string' and not ours
+  if bare or kind ~= '-' and (pttl == -1 or pttl > grace) and holder ~= ARGV[4] then
     return {'fresh', redis.call('GET', key), pttl}
   end
   if lock ~= '-' and deadline > now then
@@ -95,6 +120,10 @@ if step == 'acquire' or step == 'wait' or step == 'refresh' then
       return {'granted', holder}
     end
   end
+  -- Left in place under our token, it would have each waiter replace our value in turn.
+  if step ~= 'refresh' and holder == ARGV[4] then
+    kind, header = '-', MAGIC .. '\1-' .. string.sub(header, 6)
+  end
   hold(lock == 'W' and 'W' or 'L', tonumber(ARGV[3]))
   return {'granted', token}
 end
@@ -105,10 +134,14 @@ if step == 'renew' then
   return held and 1 or 0
 end
 
--- commit, overwrite: channel, message, TTL ms, entry. Only overwrite needs no lock.
+-- commit, overwrite: channel, message, TTL ms or empty, entry. Only overwrite needs no lock.
 if step == 'commit' or step == 'overwrite' then
   if foreign or lock == 'M' or not (held or step == 'overwrite') then return 0 end
-  redis.call('SET', key, ARGV[6], 'PX', ARGV[5])
+  if ARGV[5] == '' then
+    redis.call('SET', key, ARGV[6])
+  else
+    redis.call('SET', key, ARGV[6], 'PX', ARGV[5])
+  end
   wake_waiters()
   return 1
 end

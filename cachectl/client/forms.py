@@ -3,23 +3,21 @@
 import functools
 import hashlib
 import typing
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 import msgspec
 
+from cachectl.client import not_found
 from cachectl.client.codec import Codec, Decoder, resolved
 from cachectl.client.records import field_names, shape_of
 from cachectl.client.round_trip import Changed, repaired, repairs_for
 from cachectl.errors import CacheUsageError, EncodeError
 from cachectl.protocol.entries import ANY_AUTHOR, ANY_SHAPE, NOT_FOUND, VALUE, Entry
 
-NotFound = type[Exception] | tuple[type[Exception], ...]
-
 _NO_ANNOTATIONS: dict[str, Any] = {}
 _MAX_REMEMBERED = 1024
-_GIVE_THE_TYPE = "Give its exact type, as the loader's return annotation or as type=."
+_GIVE_THE_TYPE = "Give its exact type, as the return annotation or as type=, or convert it."
 
 
 def digest(text: str, like: bytes) -> bytes:
@@ -44,6 +42,7 @@ class Form:
     shape: bytes
     author: bytes = ANY_AUTHOR
     not_found: tuple[type[Exception], ...] = ()
+    bare: bool = False  # stored with no header or check, for programs that read it so
     stamp: bytes = field(init=False)
 
     def __post_init__(self) -> None:
@@ -54,13 +53,14 @@ class Form:
 
     def content(self, value: Any) -> tuple[bytes, bytes, bytes]:
         """An entry's kind, payload and repairs. Refuses what a hit would return changed."""
+        if self.bare:
+            return VALUE, self.codec.encode(value), b""
         if value is None:
             return NOT_FOUND, b"", b""
         name = type(value).__name__
         try:
             if type(value) is NoRow:
-                parts = [_name(type(value.error)), value.error.args, vars(value.error)]
-                return NOT_FOUND, msgspec.json.encode(parts, enc_hook=str), b""
+                return NOT_FOUND, not_found.encode(value.error), b""
             payload = bytes(memoryview(self.codec.encode(value)))
         except Exception as error:
             raise EncodeError(f"the loader's {name} cannot be encoded: {error}") from error
@@ -86,7 +86,7 @@ class Form:
             if author != self.author and ANY_AUTHOR not in (author, self.author):
                 raise Unfit
         if entry.kind == NOT_FOUND:
-            return self._no_row(entry.payload) if entry.payload else None
+            return NoRow(not_found.decode(entry.payload, self.not_found)) if entry.payload else None
         if shape != self.shape and ANY_SHAPE not in (shape, self.shape):
             raise Unfit
         value = self.decode(entry.payload)
@@ -102,17 +102,7 @@ class Form:
 
     def turned_away(self) -> bytes:
         """The payload for an id that a filter lacks."""
-        return msgspec.json.encode([_name(self.not_found[0]), [], {}]) if self.not_found else b""
-
-    def _no_row(self, payload: bytes) -> NoRow:
-        name, arguments, attributes = msgspec.json.decode(payload)
-        for cls in _with_subclasses(self.not_found):
-            if _name(cls) == name:
-                error = cls.__new__(cls, *arguments)  # its constructor may want other arguments
-                error.args = tuple(arguments)
-                vars(error).update(attributes)
-                return NoRow(error)
-        raise Unfit
+        return not_found.encode_bare(self.not_found[0]) if self.not_found else b""
 
 
 def _set_defaults(value: Any) -> None:
@@ -131,25 +121,6 @@ def _outline(data: Any) -> Any:
     if isinstance(data, dict):
         return {key: _outline(value) for key, value in data.items()}
     return [*map(_outline, data)] if isinstance(data, list) else None
-
-
-def _name(cls: type) -> str:
-    return f"{cls.__module__}.{cls.__qualname__}"
-
-
-def _with_subclasses(classes: Any) -> Iterator[type[Exception]]:
-    for cls in classes:
-        yield cls
-        yield from _with_subclasses(cls.__subclasses__())
-
-
-def checked_not_found(given: object) -> tuple[type[Exception], ...]:
-    classes: tuple[Any, ...] = (*given,) if isinstance(given, tuple | list) else (given,)
-    if not all(isinstance(c, type) and issubclass(c, Exception) for c in classes):
-        raise CacheUsageError("not_found= takes an exception class, or a tuple of them")
-    if Exception in classes:
-        raise CacheUsageError("not_found=Exception would cache every failure", "Name a subclass.")
-    return classes
 
 
 class Forms:

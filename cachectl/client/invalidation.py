@@ -15,6 +15,7 @@ from cachectl.client.local import LocalState
 from cachectl.client.runtime import STATE_LOCK, Runtime
 from cachectl.client.store import SCRIPT
 from cachectl.client.telemetry import Telemetry, describe
+from cachectl.client.transport.connections import Command
 from cachectl.client.transport.pool import Lane, has_code
 from cachectl.client.transport.router import Router
 from cachectl.errors import InvalidationFailed
@@ -24,6 +25,8 @@ from cachectl.protocol.faults import Refusal
 from cachectl.protocol.settings import Settings
 
 log = logging.getLogger("cachectl.client")
+
+Stores = dict[str, tuple[int | bytes, bytes]]  # by key: the TTL in milliseconds, and the entry
 
 _BATCH = 500
 _CLOSING_WAIT_S = 5
@@ -66,6 +69,13 @@ class Invalidator:
             while len(recent) > self._settings.max_pending_invalidations:
                 recent.popitem(last=False)
 
+    def forget(self, key: str) -> None:
+        """It has a newer value, which a late eviction would take."""
+        if self.pending or self.recent:
+            with STATE_LOCK:
+                self.pending.pop(key, None)
+                self.recent.pop(key, None)
+
     def forget_old(self) -> None:
         since = perf_counter() - self._settings.replay_window
         with STATE_LOCK:
@@ -75,21 +85,23 @@ class Invalidator:
     async def add_ids(self, ids: Sequence[GuardedId]) -> str | None:
         return await self._guards.add(ids) if ids else None
 
-    async def mark(self, keys: Sequence[str], token: bytes, life_ms: int) -> bool:
+    async def mark(self, keys: Sequence[str], token: bytes, life_ms: int, first: bool) -> bool:
         """Evict, and leave the writer's mark in each key's place. Whether Redis confirmed it."""
         unconfirmed = set(keys)
         try:
             for start in range(0, len(keys), _BATCH):
                 batch = keys[start : start + _BATCH]
-                failed = await self._evict(batch, "eviction", token, life_ms)
+                failed = await self._evict(batch, "eviction", token, life_ms, first=first)
                 unconfirmed -= {*batch} - failed.keys()
         finally:
-            self._queue([*unconfirmed])
+            self.queue([*unconfirmed])
             self._local.evict(keys)
         return not unconfirmed
 
-    async def invalidate(self, eviction: Eviction, again_s: float, token: bytes = b"") -> bool:
-        """With a writer's `token`, its marks go too."""
+    async def invalidate(
+        self, eviction: Eviction, again_s: float, token: bytes = b"", stores: Stores | None = None
+    ) -> bool:
+        """With a writer's `token`, its marks go too, or give way to what it `stores`."""
         keys = eviction.keys
         families = {key: self._telemetry.family_for(key, f) for key, f in eviction.families.items()}
         self._remember(keys)
@@ -105,14 +117,14 @@ class Invalidator:
             problem = await self.add_ids(eviction.ids)
             for start in range(0, len(keys), _BATCH):
                 batch = keys[start : start + _BATCH]
-                failed = await self._evict(batch, "eviction", token)
+                failed = await self._evict(batch, "eviction", token, stores=stores)
                 for key in batch:
                     del faults[key]
                 faults.update(failed)
         finally:
             # Also on cancellation. The local step comes last, since until Redis has dropped
             # the value a read can bring it back.
-            lost = self._queue([*faults])
+            lost = self.queue([*faults])
             self._local.evict(keys)
         for key in faults.keys() & families.keys():
             families[key].failed_invalidations += 1
@@ -171,7 +183,7 @@ class Invalidator:
                 len(self.pending),
             )
 
-    def _queue(self, keys: list[str]) -> bool:
+    def queue(self, keys: list[str]) -> bool:
         """Whether any did not fit."""
         lost = False
         with STATE_LOCK:
@@ -184,11 +196,23 @@ class Invalidator:
         return lost
 
     async def _evict(
-        self, keys: Sequence[str], lane: Lane, token: bytes = b"", life_ms: int = 0
+        self,
+        keys: Sequence[str],
+        lane: Lane,
+        token: bytes = b"",
+        life_ms: int = 0,
+        *,
+        first: bool = False,
+        stores: Stores | None = None,
     ) -> dict[str, Exception]:
         """Delete, and only then announce: a listener must not read the old value back."""
         step = names.step(Step.MARK if life_ms else Step.EVICT)
-        calls = [(key.encode(), step, token, life_ms) for key in keys]
+        calls: list[Command] = [
+            (key.encode(), names.step(Step.WRITE), token, 0, *stores[key])
+            if stores and key in stores
+            else (key.encode(), step, token, life_ms, int(first))
+            for key in keys
+        ]
         replies = await SCRIPT.run(self._router, calls, lane)
         # The script spares other writers' marks. Where it is not allowed, there are none.
         if not life_ms and any(isinstance(r, Refusal) and r.barred("EVAL") for r in replies):

@@ -1,12 +1,15 @@
 """Checks the keys that callers give, and finds all that an eviction of them must reach."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from cachectl.client.bloom_guard import GuardedId, checked_ids
+from cachectl.client.forms import Form
+from cachectl.client.tags import listed_tags
 from cachectl.client.templates import KeyTemplate
 from cachectl.errors import CacheUsageError
+from cachectl.protocol.names import TAG_PREFIX, tag_key
 
 _GLOB = re.compile(r"\*(?::|\Z)|(?::|\A)\*")
 
@@ -16,6 +19,8 @@ class Key(str):
 
     template: KeyTemplate | None = None
     ids: Sequence[GuardedId] = ()
+    as_given = ""
+    stored_as: Callable[[], tuple[Form, tuple[str, ...]]] | None = None  # and its tags
 
     def __reduce__(self) -> tuple[type[str], tuple[str]]:
         return Key if "*" in self else str, (str(self),)
@@ -52,7 +57,11 @@ class Eviction:
 
     @classmethod
     def of(
-        cls, given: Sequence[str], guard: object, templates: Mapping[str, KeyTemplate]
+        cls,
+        given: Sequence[str],
+        tags: Iterable[str],
+        guard: object,
+        templates: Mapping[str, KeyTemplate],
     ) -> "Eviction":
         eviction = cls({}, [], checked_ids(guard), None)
         for each in given:
@@ -63,10 +72,14 @@ class Eviction:
                 eviction.keys += template.spellings(key)
             if isinstance(each, Key):
                 eviction.ids += each.ids
+                eviction.keys.append(each.as_given or key)
             elif _GLOB.search(key) or (key in templates and templates[key].paths):
                 eviction.mistake = CacheUsageError(
                     "an eviction takes whole keys, and this is a pattern, which matches nothing",
                     "List the keys. For one that really looks so, pass Key(text).",
                 )
+        for key in map(tag_key, listed_tags(tags)):
+            eviction.families[key] = f"{TAG_PREFIX}*"
+            eviction.keys.append(key)
         eviction.keys = list(dict.fromkeys(eviction.keys))
         return eviction

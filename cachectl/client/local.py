@@ -5,7 +5,9 @@ from collections import OrderedDict
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from time import perf_counter
+from weakref import WeakValueDictionary
 
+from cachectl.client.replacement import Arc
 from cachectl.client.runtime import STATE_LOCK, Runtime, Signal
 from cachectl.client.telemetry import FamilyCounters
 from cachectl.protocol.entries import Entry
@@ -19,6 +21,15 @@ _PREFIX = re.compile(r"\A([^A-Za-z]{0,8}[A-Za-z]{0,40}.?)", re.DOTALL)
 _MOST_PREFIXES = 100
 
 
+class TagFlag:
+    """Shared by the copies and flights that have a tag, so that one step outdates them all."""
+
+    __slots__ = ("__weakref__", "evicted")
+
+    def __init__(self) -> None:
+        self.evicted = False
+
+
 @dataclass(slots=True)
 class Copy:
     """Holds bytes, so that no two callers share an object. Times are `perf_counter` readings."""
@@ -28,6 +39,14 @@ class Copy:
     quiet_until: float  # until then a hit needs no thought about refreshing
     usable_until: float
     expires_at: float
+    tags: tuple[str, ...]
+    flags: tuple[TagFlag, ...]
+
+    def serves(self, tags: tuple[str, ...]) -> bool:
+        for flag in self.flags:
+            if flag.evicted:
+                return False
+        return tags == self.tags or all(map(self.tags.__contains__, tags))
 
 
 class Flight:
@@ -36,28 +55,27 @@ class Flight:
     It lands with an entry, an error, or neither: then its leader gave up and another takes over.
     """
 
-    __slots__ = (
-        *("entry", "error", "family", "give_up_at", "hit", "key", "landed"),
-        *("author", "may_keep", "name", "private", "stores", "true_at", "waiters", "wake"),
-    )
+    # Class attributes, since most flights are hits that set none of these.
+    landed = hit = loaded = False
+    waiters: Signal | None = None
+    wake: Signal | None = None
+    entry: Entry | None = None
+    error: Exception | None = None
+    # No eviction before this time missed the entry. A read that began later must not take it.
+    true_at = 0.0
+    may_keep = False
+    author: object = None  # only the callers of one function share a flight
+    stores = True  # not under a mark, or for an id that evictions would miss
+    private = False  # its value is for its leader alone
+    bare = False
+    tags: tuple[str, ...] = ()
+    flags: tuple[TagFlag, ...] = ()
 
     def __init__(self, key: str, family: FamilyCounters, give_up_at: float) -> None:
         self.key = key
         self.name = key.encode()
         self.family = family
-        self.landed = False
-        self.waiters: Signal | None = None  # made only if there are any, which is seldom
         self.give_up_at = give_up_at
-        self.wake: Signal | None = None
-        self.entry: Entry | None = None
-        self.error: Exception | None = None
-        self.hit = False
-        # No eviction before this time missed the entry. A read that began later must not take it.
-        self.true_at = 0.0
-        self.may_keep = False
-        self.author: object = None  # only the callers of one function share a flight
-        self.stores = True  # not under a mark, or for an id that evictions would miss
-        self.private = False  # its value is for its leader alone
 
 
 class LocalState:
@@ -68,7 +86,8 @@ class LocalState:
         self._runtime = runtime
         # All copies live about equally long, so the oldest is also the next to expire.
         self.copies: OrderedDict[str, Copy] = OrderedDict()
-        self.size_bytes = 0
+        self.arc = Arc(settings.local_max_bytes)
+        self._flags: WeakValueDictionary[str, TagFlag] = WeakValueDictionary()
         self._flights: dict[str, list[Flight]] = {}
         self._trusted = not settings.bus
         # Keys whose eviction Redis has yet to confirm. Each failure leaves a new object, so that
@@ -119,10 +138,20 @@ class LocalState:
         with STATE_LOCK:
             for key in keys:
                 self.drop_copy(key)
+                if self._flags and (flag := self._flags.pop(key, None)):
+                    flag.evicted = True
+                    tagged = [k for k, each in self._flights.items() if flag in each[-1].flags]
+                    self.evict(tagged)
                 for flight in self._flights.pop(key, ()):
                     flight.may_keep = False
                     if flight.wake:
                         flight.wake.set()
+
+    def tag(self, flight: Flight, tags: tuple[str, ...]) -> None:
+        """Before it asks Redis anything."""
+        flight.tags, flags = tags, self._flags
+        with STATE_LOCK:
+            flight.flags = tuple(flags.get(key) or flags.setdefault(key, TagFlag()) for key in tags)
 
     def wake(self, keys: Iterable[str]) -> None:
         with STATE_LOCK:
@@ -136,7 +165,7 @@ class LocalState:
         with STATE_LOCK:
             self._trusted = self._trusted if trusted is None else trusted
             self.copies.clear()
-            self.size_bytes = 0
+            self.arc = Arc(self._settings.local_max_bytes)
             for flights in self._flights.values():
                 for flight in flights:
                     flight.may_keep = False
@@ -153,9 +182,8 @@ class LocalState:
 
     def drop_copy(self, key: str) -> None:
         with STATE_LOCK:
-            copy = self.copies.pop(key, None)
-            if copy:
-                self.size_bytes -= _size(key, copy.entry)
+            if self.copies.pop(key, None):
+                self.arc.remove(key)
 
     def drop_expired(self) -> None:
         now = perf_counter()
@@ -169,16 +197,16 @@ class LocalState:
     def _keep(self, flight: Flight, entry: Entry) -> None:
         settings, size = self._settings, _size(flight.key, entry)
         self.drop_copy(flight.key)
-        if size > settings.local_max_bytes:
+        # The eviction of a tag that the caller did not name may have gone unnoticed.
+        if size > settings.local_max_bytes or not all(map(flight.tags.__contains__, entry.tags)):
             return
-        while self.size_bytes + size > settings.local_max_bytes:
-            self.drop_copy(next(iter(self.copies)))
+        for key in self.arc.admit(flight.key, size):
+            del self.copies[key]
         expires_at = flight.true_at + entry.fresh_s
         usable_until = min(flight.true_at + settings.local_ttl, expires_at)
         quiet_until = expires_at - _REFRESH_HORIZON * settings.beta * entry.load_s
-        copy = Copy(entry, flight.family, min(quiet_until, usable_until), usable_until, expires_at)
-        self.copies[flight.key] = copy
-        self.size_bytes += size
+        times = min(quiet_until, usable_until), usable_until, expires_at
+        self.copies[flight.key] = Copy(entry, flight.family, *times, flight.tags, flight.flags)
         prefix = _PREFIX.split(flight.key, 1)[1]
         if prefix not in self._prefixes_seen and len(self._prefixes_seen) < _MOST_PREFIXES:
             self._prefixes_seen.add(prefix)
@@ -187,4 +215,6 @@ class LocalState:
 
 
 def _size(key: str, entry: Entry) -> int:
-    return len(key) + len(entry.payload) + _OVERHEAD_BYTES
+    return (
+        len(key) + len(entry.payload) + len(entry.repairs) + _OVERHEAD_BYTES * (1 + len(entry.tags))
+    )

@@ -26,7 +26,9 @@ class CacheCollector(Collector):
         return f"{self._namespace}_{name or field}", f"Cache {field.replace('_', ' ')}"
 
     def collect(self) -> Iterator[Metric]:
-        stats = self._stats()
+        return self._metrics(self._stats())
+
+    def _metrics(self, stats: Stats) -> Iterator[Metric]:
         hits = CounterMetricFamily(*self._about("hits"), labels=["family", "tier"])
         for pattern, family in stats.families.items():
             hits.add_metric([pattern, "local"], family.local_hits)
@@ -49,3 +51,19 @@ class CacheCollector(Collector):
         for field in _GAUGES:
             yield GaugeMetricFamily(*self._about(field), value=getattr(stats, field))
         yield GaugeMetricFamily(*self._about("setup_fault"), value=bool(stats.setup_fault))
+
+
+class TotalsCollector(CacheCollector):
+    """For all processes. Without Redis it has no counters: lower ones read as a reset."""
+
+    def __init__(self, totals: Callable[[], tuple[Stats, int] | None], namespace: str) -> None:
+        self._totals, self._namespace = totals, namespace
+
+    def describe(self) -> list[Metric]:
+        """Or registering it would connect."""
+        return []
+
+    def collect(self) -> Iterator[Metric]:
+        found = self._totals()
+        yield from self._metrics(found[0]) if found else ()
+        yield GaugeMetricFamily(*self._about("processes"), value=found[1] if found else 0)

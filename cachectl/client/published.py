@@ -23,24 +23,23 @@ _INTERVALS_TO_EXPIRY = 5
 class Publisher:
     def __init__(
         self,
-        process_id: str,
         settings: Settings,
         router: Router,
         stats: Callable[[], Stats],
         telemetry: Telemetry,
     ) -> None:
-        self._id = process_id
-        self._key = f"{names.OWN}client:{process_id}".encode()
+        self._key = f"{names.OWN}client:{telemetry.id}".encode()
         self._settings = settings
         self._router = router
         self._stats = stats
         self._telemetry = telemetry
-        self._began = perf_counter()
         self._published = False
 
     async def publish(self) -> None:
-        uptime_s = perf_counter() - self._began
-        report = ClientReport(1, self._id, __version__, uptime_s, self._settings, self._stats())
+        uptime_s = perf_counter() - self._telemetry.began
+        report = ClientReport(
+            1, self._telemetry.id, __version__, uptime_s, self._settings, self._stats()
+        )
         life_ms = math.ceil(max(self._settings.publish_interval * _INTERVALS_TO_EXPIRY, 1) * 1000)
         write = (b"SET", self._key, msgspec.json.encode(report), b"PX", life_ms)
         (reply,) = await self._router.execute([write])

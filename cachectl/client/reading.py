@@ -16,6 +16,7 @@ from functools import partial
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
+from cachectl.client import not_found
 from cachectl.client.bloom_guard import GuardedId, checked_ids
 from cachectl.client.bloom_lookup import Guards
 from cachectl.client.forms import Form, NoRow
@@ -34,7 +35,7 @@ from cachectl.errors import (
     LoadTimeout,
     RecursiveLoad,
 )
-from cachectl.protocol.entries import FREE, NOT_FOUND, VALUE, Entry, Step
+from cachectl.protocol.entries import EMPTY, FREE, NOT_FOUND, OUTDATED, VALUE, Entry, Step
 from cachectl.protocol.settings import Settings
 
 if TYPE_CHECKING:
@@ -44,7 +45,7 @@ Due = dict[str, tuple[Entry, FamilyCounters]]  # the hits that should be refresh
 _LOADS_OF_ONE_KEY = 4
 _ODD_ID = (
     "A value of {} was not cached: its id is spelled like 007 or an upper-case uuid, which "
-    "evictions would miss. Annotate the parameter as int or UUID, or as str if it is text."
+    "evictions would miss. Annotate the parameter as int or UUID, or digits that are text as str."
 )
 _FIRST_POLL_S, _LAST_POLL_S = 0.01, 0.1
 
@@ -62,8 +63,10 @@ class Request:
     batch: bool = False
     lends: bool = False  # the caller gives the loader something that is no part of the key
     has_odd_id: Callable[[str], bool] | None = None
+    tags: tuple[str, ...] = ()  # their records' keys
     # Tokens of stored values that this caller cannot use, or wants to refresh.
     replacing: dict[str, bytes] = field(default_factory=dict)
+    has_missed: bool = False  # the caller has just read the key itself
     found_sessions: list[Any] | None = None
 
     @property
@@ -104,7 +107,8 @@ class Reader:
         self._loader.refuse_recursion(keys)
         # Inside an `invalidating` block, a loader may see rows that are not yet committed.
         writing = any(write.open for write in writes) if (writes := WRITES.get()) else False
-        author = object() if writing else request.form.author
+        tags = request.tags
+        author = object() if writing else (request.form.author, tags)
         values: dict[str, Any] = {}
         missed: set[str] = set()
         while True:
@@ -118,6 +122,9 @@ class Reader:
                     boarded.append((flight, leads))
                     if leads:
                         led.append(flight)
+                        flight.bare = request.form.bare
+                        if tags:
+                            self._local.tag(flight, tags)
                 lockable, uncached = await self._look_up(led, request, due) if led else ([], [])
                 if lockable:
                     lockable = await self._screen(lockable, uncached, request, writing)
@@ -149,6 +156,8 @@ class Reader:
                         flight.family.redis_hits += 1
                     elif entry.fresh_s < 0:
                         flight.family.stale_served += 1
+                elif entry and leads and flight.loaded and entry.fresh_s >= 0:
+                    raise EncodeError("the loader's value was encoded, but cannot be decoded")
                 elif perf_counter() < deadline:
                     keys.append(flight.key)
                 else:
@@ -186,12 +195,14 @@ class Reader:
             if (
                 copy is None
                 or (now := perf_counter()) >= copy.usable_until
+                or not copy.serves(request.tags)
                 or not self._decode(key, copy.entry, copy.family, request, values)
             ):
                 rest.append(key)
                 continue
             if key not in missed:
                 copy.family.local_hits += 1
+                self._local.arc.hits.append(key)
             if self._refresher.is_due(copy.entry, copy.expires_at - now):
                 due[key] = (copy.entry, copy.family)
         return rest
@@ -205,6 +216,9 @@ class Reader:
         uncached: list[Flight] = []
         for flight in flights:
             (uncached if flight.key in self._local.distrusted else asked).append(flight)
+        if request.has_missed:
+            request.has_missed = False
+            return asked, uncached
         asked_at = perf_counter()
         found = await self._store.read(asked) if asked else []
         for flight, entry in zip(asked, found, strict=True):
@@ -216,6 +230,8 @@ class Reader:
                 if self._refresher.is_due(entry, entry.fresh_s):
                     due[flight.key] = (entry, flight.family)
             else:
+                if entry and entry.fresh_s == OUTDATED and entry.kind != EMPTY:
+                    request.replacing[flight.key] = entry.token
                 lockable.append(flight)
         return lockable, uncached
 
@@ -305,7 +321,7 @@ class Loader:
     ) -> None:
         """Land every flight. The `uncached` ones are loaded without a word to Redis."""
         flights = [*lockable, *uncached]
-        shared = [flight.key for flight in flights if isinstance(flight.author, bytes)]
+        shared = [flight.key for flight in flights if isinstance(flight.author, tuple)]
         try:
             # Each eviction of a key whose loader hangs would otherwise take one more slot.
             if any(self._running[key] >= self._most_of_one_key for key in shared):
@@ -387,7 +403,8 @@ class Loader:
         stored = await self.commit({flight: entries[flight] for flight in locks})
         for flight, entry in entries.items():
             if flight in stored:
-                self._local.land(flight, entry, committed_at, keep=True)
+                # The commit did not look at the tags again.
+                self._local.land(flight, entry, began if flight.tags else committed_at, keep=True)
             elif flight.private:
                 self._local.land(flight, entry, -math.inf, keep=False)
             else:
@@ -403,6 +420,14 @@ class Loader:
         keys = [flight.key for flight in tokens]
         families = {flight.family for flight in tokens}
         loading = set(keys)
+        versions = (
+            await self._store.claim_tags(request.tags, request.ttl_s)
+            if any(tokens.values())
+            else {}
+        )
+        for flight in tokens:
+            flight.loaded = True
+            flight.stores &= versions is not None
         watch = Watch(request.sessions, asynchronous=self._runtime.asynchronous)
         outer = _ENCLOSING.get()
         enclosing = _ENCLOSING.set((*outer, (self, loading, watch)))
@@ -416,7 +441,7 @@ class Loader:
                 try:
                     result = await self._runtime.call(call, next(iter(tokens)).give_up_at - began)
                 except request.form.not_found as error:
-                    if isinstance(error, CacheError):
+                    if isinstance(error, CacheError) or not not_found.fits(error):
                         raise
                     result = NoRow(error)
             took_s = perf_counter() - began
@@ -428,7 +453,9 @@ class Loader:
                     other.private = True
             found = _checked_batch(result, loading) if request.batch else {keys[0]: result}
             return {
-                flight: self._entry(found.get(flight.key), token or b"", took_s, request)
+                flight: self.entry(
+                    found.get(flight.key), request.form, request.ttl_s, versions or {}
+                )._replace(token=token or b"", load_s=took_s)
                 for flight, token in tokens.items()
             }
         except Exception as error:
@@ -449,16 +476,16 @@ class Loader:
                 family.loads += 1
                 family.load_latency.add(perf_counter() - began)
 
-    def _entry(self, value: Any, token: bytes, took_s: float, request: Request) -> Entry:
-        kind, payload, repairs = request.form.content(value)
-        ttl_s = request.ttl_s if kind == VALUE else min(request.ttl_s, self._settings.not_found_ttl)
+    def entry(self, value: Any, form: Form, ttl_s: float, tags: Mapping[str, bytes]) -> Entry:
+        kind, payload, repairs = form.content(value)
+        ttl_s = ttl_s if kind == VALUE else min(ttl_s, self._settings.not_found_ttl)
         fresh_s = self._settings.jittered(ttl_s, self._rng.random())
-        return Entry(kind, FREE, took_s, token, payload, fresh_s, request.form.stamp, repairs)
+        return Entry(kind, FREE, 0, b"", payload, fresh_s, form.stamp, repairs, tags)
 
     async def commit(self, entries: dict[Flight, Entry]) -> set[Flight]:
         """The flights whose entries were stored."""
-        await self._store.release({f: entry.token for f, entry in entries.items() if f.private})
-        public = {flight: entry for flight, entry in entries.items() if not flight.private}
+        public = {f: entry for f, entry in entries.items() if f.stores and not f.private}
+        await self._store.release({f: e.token for f, e in entries.items() if f not in public})
         wanted = {flight: entry for flight, entry in public.items() if entry.fresh_s}
         unwanted = {flight: entry.token for flight, entry in public.items() if not entry.fresh_s}
         await self._store.release(unwanted, discard=True)

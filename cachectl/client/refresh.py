@@ -7,23 +7,14 @@ from time import perf_counter
 
 from cachectl.client.local import Flight, LocalState
 from cachectl.client.reading import Due, Loader, Request
-from cachectl.client.runtime import STATE_LOCK, Job, Runtime
+from cachectl.client.runtime import STATE_LOCK, Runtime
 from cachectl.client.store import Store
 from cachectl.client.telemetry import Telemetry
-from cachectl.client.transactions import django_connections
+from cachectl.client.transactions import leaving_no_connection
 from cachectl.protocol.entries import AWAITED, LOADING, Entry, Step
 from cachectl.protocol.settings import Settings
 
 _LONGEST_DRAW = 37  # -ln(u), for the smallest u that 53 random bits give
-
-
-async def _leaving_no_connection(job: Job) -> None:
-    """Django opens a connection for each thread, and closes only those of its requests."""
-    try:
-        await job
-    finally:
-        for connection in django_connections():
-            connection.close()
 
 
 @dataclass(eq=False, repr=False)
@@ -47,6 +38,8 @@ class Refresher:
         return -scale_s * math.log(1 - self._rng.random()) > left_s
 
     async def start(self, due: Due, request: Request) -> None:
+        # A caller that lacks an entry's tags would store it again without them.
+        due = {k: d for k, d in due.items() if all(map(request.tags.__contains__, d[0].tags))}
         with STATE_LOCK:
             if self._settings.singleflight:
                 due = {key: each for key, each in due.items() if key not in self._under_way}
@@ -55,12 +48,14 @@ class Refresher:
             return
         give_up_at = perf_counter() + self._settings.load_timeout
         flights = [Flight(key, family, give_up_at) for key, (_, family) in due.items()]
+        for flight in flights:
+            self._local.tag(flight, request.tags)
         tokens = {key: entry.token for key, (entry, _) in due.items()}
         job = self._in_a_slot(flights, replace(request, replacing=tokens))
         if self._loader.borrows(request):
             await job
         else:
-            self._runtime.spawn(_leaving_no_connection(job))
+            self._runtime.spawn(leaving_no_connection(job))
 
     async def _in_a_slot(self, flights: list[Flight], request: Request) -> None:
         slots = self._loader.slots

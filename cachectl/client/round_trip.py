@@ -7,6 +7,7 @@ import contextlib
 import datetime
 import decimal
 import zoneinfo
+from collections import Counter, OrderedDict
 from typing import Any
 
 import msgspec
@@ -16,7 +17,7 @@ from cachectl.client.records import attributes_of, field_names, is_model
 Repairs = dict[str, Any]
 
 _SCALARS = {str, int, bool, bytes, type(None)}
-_CONVERSIONS: dict[str, Any] = {"int": int, "list": list, "tuple": tuple}
+_CONVERSIONS: dict[str, Any] = {c.__name__: c for c in (int, list, tuple, Counter, OrderedDict)}
 
 
 class Changed(Exception):
@@ -33,6 +34,8 @@ def repairs_for(before: Any, after: Any, within: tuple[int, ...] = ()) -> Repair
     if cls is not type(after):
         if cls is int and type(after) in (float, decimal.Decimal) and before == after:
             return {"as": "int"}
+        if cls in (Counter, OrderedDict) and type(after) is dict:
+            return {"as": cls.__name__} | _in_members(before, after, within)
         if {cls, type(after)} != {list, tuple}:
             raise Changed(f"{cls.__name__} would come back as {type(after).__name__}")
         return {"as": cls.__name__} | _in_items(before, after, within)
@@ -143,6 +146,6 @@ def _with_items(value: Any, how: Any, *, each: bool) -> Any:
     for place, inner in ((place, how) for place in range(len(items))) if each else how:
         items[place] = repaired(items[place], inner)
     if isinstance(value, dict):
-        value.update(zip([*value], items, strict=True))
+        dict.update(value, zip([*value], items, strict=True))
         return value
     return getattr(value, "_make", type(value))(items)

@@ -19,6 +19,8 @@ _SESSIONS = {
 }
 _NOT_ENTERED = {*_LIBRARIES, *sys.stdlib_module_names, "psycopg_pool", "django", "cachectl.client"}
 _DATA = {type(None), bool, int, float, str, bytes, list, tuple, set}
+_HAVE_A_SESSION = ("InstanceState", "Query", "AppenderQuery")
+_MEMO = type(functools.cache(print))
 _ROUNDS, _MOST_OBJECTS = 6, 300
 
 
@@ -59,17 +61,24 @@ def _held_by(thing: Any, names: set[str]) -> Iterator[Any]:
         if _package(scope.get("__name__")) not in _NOT_ENTERED:
             names |= (mentioned := _mentioned(thing.__code__))
             yield from (scope[name] for name in mentioned if name in scope)
-            yield from thing.__defaults__ or ()
+            yield from (sys.modules.get(name) for name in thing.__code__.co_names)  # its imports
+            yield from (*(thing.__defaults__ or ()), *(thing.__kwdefaults__ or {}).values())
             yield from map(_contents, thing.__closure__ or ())
-    elif cls is property:
-        yield thing.fget
+    elif cls in (property, functools.cached_property):
+        yield thing.fget if cls is property else thing.func
+    elif cls is _MEMO:
+        yield thing.__wrapped__
+        takes_nothing = not getattr(thing.__wrapped__, "__code__", _held_by.__code__).co_argcount
+        yield thing() if takes_nothing and thing.cache_info().currsize else None
+    elif cls in (staticmethod, classmethod):
+        yield thing.__func__
     elif cls is contextvars.ContextVar:
         yield thing.get(None)
     elif cls is dict:
         yield from (thing[name] for name in [*names] if name in thing)
     elif issubclass(cls, threading.local) or cls is ModuleType:
         yield vars(thing)
-    elif cls.__name__ == "InstanceState" and _package(cls.__module__) == "sqlalchemy":
+    elif cls.__name__ in _HAVE_A_SESSION and _package(cls.__module__) == "sqlalchemy":
         yield thing.session
     elif cls.__module__ in ("types", "builtins") or _package(cls.__module__) not in _NOT_ENTERED:
         known = (vars(base) for base in (thing if issubclass(cls, type) else cls).__mro__[:-1])

@@ -9,13 +9,24 @@ from typing import Any, Literal
 
 from cachectl.client.local import Flight, LocalState
 from cachectl.client.runtime import STATE_LOCK
+from cachectl.client.tags import Tags
 from cachectl.client.telemetry import Telemetry
 from cachectl.client.transport.connections import Command
 from cachectl.client.transport.pool import has_code
 from cachectl.client.transport.router import Router
 from cachectl.client.transport.script import Script
 from cachectl.protocol import bus, names
-from cachectl.protocol.entries import HEADER_BYTES, MAGIC, Entry, Step, pack, parse
+from cachectl.protocol.entries import (
+    FREE,
+    HEADER_BYTES,
+    MAGIC,
+    OUTDATED,
+    VALUE,
+    Entry,
+    Step,
+    pack,
+    parse,
+)
 from cachectl.protocol.settings import Settings
 
 SCRIPT = Script(
@@ -38,6 +49,12 @@ def _ms(duration_s: float) -> int:
     return math.ceil(duration_s * 1000)
 
 
+def _entry_in(raw: bytes, pttl_ms: int, flight: Flight) -> Entry | None:
+    if flight.bare and not raw.startswith(MAGIC):
+        return Entry(VALUE, FREE, 0, b"bare", raw, math.inf)
+    return parse(raw, pttl_ms)
+
+
 class Store:
     def __init__(
         self, router: Router, db: int, settings: Settings, local: LocalState, telemetry: Telemetry
@@ -47,6 +64,7 @@ class Store:
         self._settings = settings
         self._local = local
         self._telemetry = telemetry
+        self.tags = Tags(router, SCRIPT, local)
         self._held: dict[Flight, tuple[bytes, float]] = {}  # the token, and when to renew it
 
     async def read(self, flights: Sequence[Flight]) -> list[Entry | Exception | None]:
@@ -54,7 +72,9 @@ class Store:
         commands: list[Command] = []
         for flight in flights:
             commands += (b"GET", flight.name), (b"PTTL", flight.name)
-        began = perf_counter()
+        if tags := flights[0].tags:
+            commands += ((b"GET", key.encode()) for key in tags)
+        began, tagged = perf_counter(), bool(tags)
         replies = await self._router.execute(commands)
         took_s = perf_counter() - began
         found: list[Entry | Exception | None] = []
@@ -66,11 +86,16 @@ class Store:
                 found.append(fault)
                 continue
             flight.family.redis_latency.add(took_s)
-            entry = parse(raw, pttl_ms) if isinstance(raw, bytes) else None
+            entry = _entry_in(raw, pttl_ms, flight) if isinstance(raw, bytes) else None
             if entry is None and raw is not None:
                 flight.family.unreadable += 1
+            elif entry and entry.tags:
+                tagged = True
             found.append(entry)
-        return found
+        if not tagged:
+            return found
+        versions = dict(zip(tags, replies[2 * len(flights) :], strict=True))
+        return await self.tags.judged(found, tags, versions)
 
     async def read_stale(self, flights: Sequence[Flight]) -> dict[Flight, Entry]:
         """Values within `stale_if_error`. Read afresh, so that an evicted one is never served."""
@@ -88,13 +113,24 @@ class Store:
         if not settings.lock and not settings.refuse_stale_sets:
             return [Answer("granted", token)] * len(flights)
         lock_ms, exclusive = _ms(settings.lease), int(settings.lock)
-        calls = [(f, (token, lock_ms, replacing.get(f.key, b""), exclusive)) for f in flights]
+        calls = []
+        for flight in flights:
+            old = replacing.get(flight.key, b"")
+            calls.append((flight, (token, lock_ms, old, exclusive, int(flight.bare and not old))))
         answers = []
         for flight, reply in zip(flights, await self._run(step, calls), strict=True):
             if reply is None or (reply[0] == b"fresh" and flight.key in self._local.distrusted):
                 answers.append(Answer("unavailable"))
             elif reply[0] == b"fresh":
-                answers.append(Answer("fresh", entry=parse(reply[1], reply[2])))
+                found = _entry_in(reply[1], reply[2], flight)
+                (entry,) = await self.tags.judged([found], flight.tags, {})
+                if not isinstance(entry, Entry):
+                    answers.append(Answer("unavailable"))
+                elif entry.fresh_s == OUTDATED:
+                    replacing[flight.key] = entry.token
+                    answers.append(Answer("busy"))
+                else:
+                    answers.append(Answer("fresh", entry=entry))
             else:
                 answers.append(Answer(reply[0].decode(), *reply[1:]))
                 if reply[0] == b"granted":
@@ -103,26 +139,41 @@ class Store:
         return answers
 
     async def renew_due(self) -> None:
-        now, due = perf_counter(), []
+        now, due, outdated = perf_counter(), [], {}
         with STATE_LOCK:
             for flight, (token, renew_at) in list(self._held.items()):
                 if now > flight.give_up_at:
                     del self._held[flight]
+                elif any(flag.evicted for flag in flight.flags):  # nobody should wait for it
+                    outdated[flight] = token
                 elif now >= renew_at:
                     self._held[flight] = (token, now + self._settings.lease / 3)
                     due.append((flight, (token, _ms(self._settings.lease))))
+        await self.release(outdated)
         for (flight, _), reply in zip(due, await self._run(Step.RENEW, due), strict=True):
             if reply == 0 and self._let_go(flight):
                 self._local.evict([flight.key])  # someone's DEL, which the bus does not carry
 
+    def stored(self, entry: Entry, bare: bool = False) -> tuple[int | bytes, bytes]:
+        """Its key's TTL in milliseconds, and its bytes."""
+        if bare:
+            return b"" if entry.fresh_s == math.inf else _ms(entry.fresh_s), entry.payload
+        grace_s = self._settings.stale_if_error
+        return _ms(entry.fresh_s) + round(grace_s * 1000), pack(entry, grace_s)
+
+    async def claim_tags(self, keys: Sequence[str], ttl_s: float) -> dict[str, bytes] | None:
+        """A record outlives the entry that is about to be made."""
+        settings = self._settings
+        life_s = ttl_s * (1 + settings.jitter) + settings.stale_if_error + settings.load_timeout
+        return await self.tags.claim(keys, _ms(life_s)) if keys else {}
+
     async def commit(self, entries: dict[Flight, Entry]) -> list[bool]:
         """Whether each entry was stored. It carries the token of its lock, and its TTL."""
-        grace_s = self._settings.stale_if_error
         calls = []
         for flight, entry in entries.items():
-            raw = pack(entry, grace_s)
-            ttl_ms = _ms(entry.fresh_s) + round(grace_s * 1000)
-            calls.append((flight, (entry.token, *self._wake_up(flight), ttl_ms, raw)))
+            calls.append(
+                (flight, (entry.token, *self._wake_up(flight), *self.stored(entry, flight.bare)))
+            )
         step = Step.COMMIT if self._settings.refuse_stale_sets else Step.OVERWRITE
         try:
             replies = await self._run(step, calls)
@@ -143,6 +194,8 @@ class Store:
         self, tokens: dict[Flight, bytes], *, pause_s: float = 0, discard: bool = False
     ) -> None:
         """Give locks back, marking a failure for `pause_s`. Only `discard` drops a value."""
+        if not tokens:
+            return
         calls = []
         for flight, token in tokens.items():
             self._let_go(flight)

@@ -3,7 +3,9 @@
 import functools
 import logging
 import re
+import secrets
 from bisect import bisect_left
+from collections.abc import Sequence
 from time import perf_counter
 from typing import Any
 
@@ -57,7 +59,7 @@ class FamilyCounters:
         self.load_latency = Histogram()
 
 
-def summed(families: list[FamilyCounters]) -> FamilyStats:
+def summed(families: Sequence[FamilyCounters | FamilyStats]) -> FamilyStats:
     totals: dict[str, Any] = {n: sum(getattr(family, n) for family in families) for n in COUNTERS}
     for name in LATENCIES:
         parts = [Histogram(), *(getattr(family, name) for family in families)]
@@ -73,6 +75,7 @@ def describe(fault: Exception) -> str:
 
 class Telemetry:
     def __init__(self, *, quiet: bool = False) -> None:
+        self.id, self.began = secrets.token_hex(8), perf_counter()  # of these counters
         self._quiet = quiet
         self._setup_faults: dict[object, tuple[SetupFault, float]] = {}  # by source, and when
         self.families: dict[str, FamilyCounters] = {}

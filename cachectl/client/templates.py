@@ -7,7 +7,7 @@ import itertools
 import re
 import typing
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 from urllib.parse import unquote
 from uuid import UUID
@@ -15,12 +15,15 @@ from uuid import UUID
 from cachectl.client.arguments import Path, left_out, other_fields, spelled_out
 from cachectl.client.codec import resolved
 from cachectl.client.forms import digest
+from cachectl.client.tags import tag_keys, tag_part
 from cachectl.errors import CacheUsageError, did_you_mean
 from cachectl.keynames import ids
 from cachectl.keynames.templates import SCALARS, key_part, separator_after, split
+from cachectl.protocol.names import tag_key
 
 _ONE_TYPE = (int, str, "int", "str", int | None, str | None, "int | None", "str | None")
 _KINDS = {int: "i", UUID: "u", str: "t"}
+_PLAIN = frozenset([int, str, bool, type(None)])
 _DIGEST = bytes(16)
 
 
@@ -56,6 +59,14 @@ def _unescaped(text: str) -> str:
     return unquote(text.removeprefix("%s"))
 
 
+@functools.lru_cache(maxsize=1024)
+def _class_name(cls: type) -> str:
+    """The classes that one factory makes have one name, and differ in their attributes."""
+    made = "<locals>" in cls.__qualname__
+    held = {k: v for k, v in vars(cls).items() if made and type(v) in _PLAIN and k[:2] != "__"}
+    return f"{cls.__qualname__}{held}"
+
+
 def _annotation(function: Any, name: str) -> Any:
     """Without None or `Annotated`."""
     try:
@@ -79,7 +90,10 @@ class KeyTemplate:
         parameters = self._signature.parameters
         literals, self.paths = split(template)
         self._tail = literals[-1]
-        self._fields = [self._field(function, literals, i) for i in range(len(self.paths))]
+        self._fields = [
+            self._field(function, literals[at], path, separator_after(literals, at))
+            for at, path in enumerate(self.paths)
+        ]
         self.family = "*".join(re.sub(r"[\\*?\[\]]", r"\\\g<0>", text) for text in literals)
         self.example_key = "0".join(literals)
         parts = (f"{re.escape(f.before)}([^:{re.escape(f.separator)}]*)" for f in self._fields)
@@ -110,24 +124,44 @@ class KeyTemplate:
         for name in self._partly:
             if isinstance(cls := _annotation(function, name), type):
                 self._require_every_field(name, cls)
-        self.varies = self.is_method or bool(self._partly)
+        self._always_varies = self.is_method or bool(self._partly)
+        self.varies = self._always_varies or not all(field.kind for field in self._fields)
 
-    def _field(self, function: Any, literals: list[str], index: int) -> _Field:
-        path, parameters = self.paths[index], self._signature.parameters
+    def _field(self, function: Any, before: str, path: str, separator: str | None) -> _Field:
+        parameters = self._signature.parameters
         name, *attributes = path.split(".")
         if name not in parameters:
             raise CacheUsageError(
-                f"{{{path}}} in the key template '{self.text}' names no parameter",
+                f"{{{path}}} in the template or tags of '{self.text}' names no parameter",
                 did_you_mean(name, parameters),
             )
-        if not (separator := separator_after(literals, index)):
+        if not separator:
             raise CacheUsageError(
                 f"the key template '{self.text}' needs a separator such as ':' after {{{path}}}"
             )
         mixed = not attributes and parameters[name].annotation not in _ONE_TYPE
         hint = Any if attributes else _annotation(function, name)
         kind = _KINDS.get(hint, "") if isinstance(hint, type) else ""
-        return _Field(literals[index], name, tuple(attributes), separator, mixed, kind)
+        return _Field(before, name, tuple(attributes), separator, mixed, kind)
+
+    def tagger(self, function: Any, tags: Sequence[str]) -> Callable[..., tuple[str, ...]]:
+        """A function from a call's arguments to its tags' keys. Each tag is a template too."""
+        parts = []
+        for literals, paths in map(split, tags):
+            fields = [self._field(function, "", path, ":") for path in paths]
+            parts.append((list(zip(literals, fields, strict=False)), literals[-1]))
+        constant = tag_keys(tail for _, tail in parts if tail) if parts else ()
+        if not any(fields for fields, _ in parts):
+            return lambda _args, _kwargs: constant
+
+        def keys(args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[str, ...]:
+            arguments = self._bind(args, kwargs)
+            return tuple(
+                tag_key("".join([text + tag_part(f.value(arguments)) for text, f in fields]) + tail)
+                for fields, tail in parts
+            )
+
+        return keys
 
     def _leaves_out(self, what: str, name: str) -> CacheUsageError:
         whole = name.partition(".")[0]
@@ -194,14 +228,24 @@ class KeyTemplate:
         return "".join([f.before + f.text(f.value(arguments)) for f in self._fields]) + self._tail
 
     def variant(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str:
-        """What may change the result, and is not in the key: a subclass, or an object's fields."""
-        arguments, text = self._bind(args, kwargs), ""
+        """What may change the result, and the key does not show: a subclass, a zone, an order."""
+        if not (kwargs or self._always_varies) and _PLAIN.issuperset(map(type, args)):
+            return ""
+        arguments = self._bind(args, kwargs)
+        values = (field.value(arguments) for field in self._fields if not field.kind)
+        text = "".join(spelled_out(v, in_order=True) for v in values if type(v) not in _PLAIN)
         if self.is_method and args:
-            text = (args[0] if isinstance(args[0], type) else type(args[0])).__qualname__
+            text += _class_name(args[0] if isinstance(args[0], type) else args[0].__class__)
         for name, paths in self._partly.items():
             self._require_every_field(name, arguments[name])
             text += f" {other_fields(arguments[name], paths)}"
         return text
+
+    def as_given(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str:
+        """The key with its ids spelled as the caller spells them, as other programs may."""
+        arguments = self._bind(args, kwargs)
+        texts = (f.before + f.text(replace(f, kind="").value(arguments)) for f in self._fields)
+        return "".join(texts) + self._tail
 
     def spellings(self, key: str) -> list[str]:
         """The keys under which calls with the same ids can be stored. Empty if it is not ours."""
@@ -218,7 +262,8 @@ class KeyTemplate:
         parts = self._parts(key)
         texts = map(_unescaped, parts.groups()) if parts else ()
         return any(
-            ids.is_odd(text) and (field.kind != "t" or ids.is_hyphenated_uuid(text))
+            ids.is_odd(text)
+            and (not (field.kind or field.attributes) or ids.is_hyphenated_uuid(text))
             for path, field, text in zip(self.paths, self._fields, texts, strict=False)
             if path not in but
         )

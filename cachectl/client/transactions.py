@@ -3,9 +3,10 @@
 import contextlib
 import inspect
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
+from cachectl.client.runtime import Job, run_blocking
 from cachectl.client.sessions import library_of
 
 # One row if the transaction has written, or, for one that was open before, keeps a snapshot.
@@ -18,6 +19,22 @@ def django_connections() -> list[Any]:
     """Of this thread."""
     db = sys.modules.get("django.db")
     return db.connections.all(initialized_only=True) if db and uses_django() else []
+
+
+async def leaving_no_connection(job: Job) -> None:
+    """Django opens a connection for each thread, and closes only those of its requests."""
+    try:
+        await job
+    finally:
+        for connection in django_connections():
+            if connection.connection:
+                connection.close()
+
+
+def is_in_transaction(django_connection: Any) -> bool:
+    """The one that a TestCase wraps each test in stands for committed data."""
+    blocks = django_connection.atomic_blocks
+    return not (blocks[-1]._from_testcase if blocks else django_connection.autocommit)
 
 
 def uses_django() -> bool:
@@ -36,18 +53,24 @@ def _orm_sessions(sessions: Sequence[Any]) -> list[Any]:
     return [each for each in dict.fromkeys(found) if hasattr(each, "identity_map")]
 
 
-def _drivers(sessions: Sequence[Any]) -> Iterator[Any]:
-    yield from (each.connection for each in django_connections() if each.connection)
+def _open_connections(sessions: Sequence[Any]) -> dict[int, Any]:
+    """Those in a transaction, by id: the driver's own, or SQLAlchemy's adapter for asyncpg."""
+    wrappers = django_connections()
+    found = [each.connection for each in wrappers if each.connection and is_in_transaction(each)]
     for session in sessions:
         if library_of(session) != "sqlalchemy":
-            yield session.connection if hasattr(session, "fetchone") else session
+            found.append(session.connection if hasattr(session, "fetchone") else session)
         elif (inner := _sqlalchemy(session)) and inner.in_transaction():
             # `Session.connection()` would open one, and cannot choose between several binds.
-            held = getattr(inner.get_transaction(), "_connections", {inner: [inner]})
-            yield from (first.connection.driver_connection for first, *_ in held.values())
+            for held, *_ in getattr(inner.get_transaction(), "_connections", {0: [inner]}).values():
+                pooled = held.connection
+                asyncpg = held.dialect.driver == "asyncpg"
+                found.append(pooled.dbapi_connection if asyncpg else pooled.driver_connection)
+    return {id(each): each for each in found if _is_open(each)}
 
 
-def _is_open(driver: Any) -> bool:
+def _is_open(connection: Any) -> bool:
+    driver = getattr(connection, "driver_connection", connection)
     if hasattr(driver, "is_in_transaction"):
         return bool(driver.is_in_transaction())
     if hasattr(getattr(driver, "info", None), "transaction_status"):
@@ -55,13 +78,19 @@ def _is_open(driver: Any) -> bool:
     return bool(getattr(driver, "in_transaction", True))
 
 
-async def _has_rows(driver: Any, query: str, asynchronous: bool) -> bool:
-    """True also where it cannot ask. SQLite opens a transaction only to write."""
-    if hasattr(driver, "is_in_transaction"):
-        return not asynchronous or await driver.execute(query) != "SELECT 0"
-    if getattr(getattr(driver, "info", None), "transaction_status", None) != _IN_TRANSACTION:
+async def _is_private(connection: Any, *, old: bool, asynchronous: bool) -> bool:
+    """For an open transaction. One that began in the load is clean unless it is seen to write."""
+    query = _HAS_WRITTEN + _OR_IS_OLD * old
+    if hasattr(connection, "_execute_mutex") and asynchronous:
+        async with connection._execute_mutex:
+            return bool(await connection.driver_connection.execute(query) != "SELECT 0")
+    status = getattr(getattr(connection, "info", None), "transaction_status", None)
+    if status is None:
+        # SQLite opens one only to write. A query on asyncpg could collide with another task's.
+        return old or hasattr(connection, "in_transaction")
+    if status != _IN_TRANSACTION:
         return True
-    cursor = driver.cursor()
+    cursor = connection.cursor()
     if not inspect.iscoroutinefunction(cursor.execute):
         with cursor:
             cursor.execute(query)
@@ -71,6 +100,11 @@ async def _has_rows(driver: Any, query: str, asynchronous: bool) -> bool:
     async with cursor:
         await cursor.execute(query)
         return bool(cursor.rowcount)
+
+
+def _django_is_private() -> bool:
+    found = _open_connections([]).values()
+    return any(run_blocking(_is_private(each, old=True, asynchronous=False)) for each in found)
 
 
 class Watch:
@@ -84,7 +118,7 @@ class Watch:
 
     def __enter__(self) -> None:
         try:
-            self._open_before = self._open()
+            self._open_before = _open_connections(self._sessions)
             for session in _orm_sessions(self._sessions):
                 self.private |= bool(session.new or session.deleted)
                 if len(session.identity_map):
@@ -94,9 +128,6 @@ class Watch:
 
     def __exit__(self, *_: object) -> None:
         self._undo.close()
-
-    def _open(self) -> dict[int, Any]:
-        return {id(driver): driver for driver in _drivers(self._sessions) if _is_open(driver)}
 
     def _notice_reuse(self, rows: Any) -> None:
         """A session answers with the rows that it holds, even to a query, and raises no event."""
@@ -115,13 +146,15 @@ class Watch:
 
     async def saw_private_rows(self) -> bool:
         try:
-            now = self._open()
+            now = _open_connections(self._sessions)
             if self.private or not self._open_before.keys() <= now.keys():
                 return True
-            for place, driver in now.items():
-                query = _HAS_WRITTEN + _OR_IS_OLD * (place in self._open_before)
-                if await _has_rows(driver, query, self._asynchronous):
+            for place, each in now.items():
+                old = place in self._open_before
+                if await _is_private(each, old=old, asynchronous=self._asynchronous):
                     return True
+            if self._asynchronous and uses_django():  # its queries ran in another thread
+                return bool(await sys.modules["asgiref.sync"].sync_to_async(_django_is_private)())
         except Exception:
             return True
         return False

@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
 from contextvars import ContextVar
 from time import perf_counter
-from typing import Self
+from typing import Any, Self
 
-from cachectl.client.invalidation import Invalidator
+from cachectl.client.invalidation import Invalidator, Stores
 from cachectl.client.keys import Eviction
 from cachectl.client.runtime import STATE_LOCK, Job
 from cachectl.protocol.settings import Settings
@@ -24,6 +24,10 @@ class Write:
         self.keys: dict[str, None] = {}
         self.open = True
         self.renew_at = 0.0
+        self.stores: Stores = {}
+
+    def begin(self) -> None:
+        WRITES.set((*(each for each in WRITES.get() if each.open and each is not self), self))
 
 
 # The blocks that the current code runs inside. A task that one started can outlive it.
@@ -70,13 +74,17 @@ class AsyncWrittenKeys(WrittenKeys):
         await marking
 
 
+class WrittenEntry:
+    """What a `writing` block gives. Set `value` to what the key's function would now return."""
+
+    __slots__ = ("value",)
+    value: Any
+
+
 class Marks:
     def __init__(self, settings: Settings, invalidator: Invalidator) -> None:
         self._settings, self._invalidator = settings, invalidator
         self._writes: set[Write] = set()
-
-    def begin(self, write: Write) -> None:
-        WRITES.set((*(each for each in WRITES.get() if each.open), write))
 
     def end(self, write: Write) -> None:
         write.open = False
@@ -93,7 +101,7 @@ class Marks:
             write.renew_at = write.renew_at or perf_counter() + self._settings.lease / 3
             self._writes.add(write)
         await self._invalidator.add_ids(eviction.ids)
-        await self._send(write, eviction.keys)
+        await self._send(write, eviction.keys, first=True)
 
     async def renew_due(self) -> None:
         """This also puts back a mark that a plain DEL or a failover took."""
@@ -102,11 +110,12 @@ class Marks:
             due = [(write, [*write.keys]) for write in self._writes if now >= write.renew_at]
         for write, keys in due:
             write.renew_at = now + self._settings.lease / 3
-            await self._send(write, keys)
+            await self._send(write, keys, first=False)
 
-    async def _send(self, write: Write, keys: Sequence[str]) -> None:
+    async def _send(self, write: Write, keys: Sequence[str], *, first: bool) -> None:
         life_ms = round(_LEASES * self._settings.lease * 1000) + 1
-        if not await self._invalidator.mark(keys, write.token, life_ms):
+        if write.open and not await self._invalidator.mark(keys, write.token, life_ms, first):
             write.renew_at = perf_counter()
-        if not write.open:  # its end may have overtaken this
-            await self._invalidator.mark(keys, write.token, 0)
+        if not write.open:  # its end has overtaken this, or it was abandoned
+            await self._invalidator.mark(keys, write.token, 0, False)
+            self.end(write)

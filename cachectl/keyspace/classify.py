@@ -15,7 +15,7 @@ from cachectl.keynames import globs
 from cachectl.keynames.frameworks import convention_of
 from cachectl.keynames.kinds import Basis, Family, Role
 from cachectl.keynames.markers import ends_in_secret_marker, is_lock_of_a_name, marker_in
-from cachectl.protocol.names import OWN_PREFIX
+from cachectl.protocol.names import COUNTER_PREFIX, OWN_PREFIX
 
 if TYPE_CHECKING:  # it loads numpy, which masking a name does not need
     from cachectl.keyspace.summary import FamilySummary
@@ -40,6 +40,8 @@ class Usage:
 def _named(
     pattern: str, shape: bytes, examples: Sequence[bytes] = (), types: Collection[str] = ()
 ) -> Family:
+    if shape.startswith(COUNTER_PREFIX):
+        return Family(pattern, Role.STATE, "framework", "counts that are yet to be flushed")
     if shape.startswith(OWN_PREFIX):
         return Family(pattern, Role.OWN, "framework", "cachectl's own keys")
     row = convention_of(shape, examples, types)

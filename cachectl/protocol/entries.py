@@ -2,13 +2,17 @@
 
 import math
 import struct
+from collections.abc import Mapping
 from enum import StrEnum
+from types import MappingProxyType
 from typing import NamedTuple
+
+from cachectl.protocol.names import TAG_PREFIX
 
 MAGIC = b"\xffCC"  # which no UTF-8 text starts with
 _V1, _V2 = MAGIC + b"\x01", MAGIC + b"\x02"
 _V1_HEADER = struct.Struct(">4sccII8s8x")
-_V2_HEADER = struct.Struct(_V1_HEADER.format + "12sI")
+_V2_HEADER = struct.Struct(_V1_HEADER.format + "12sII")
 HEADER_BYTES = _V1_HEADER.size  # the part that both versions have
 # The two parts of a stamp, where they are not known.
 ANY_SHAPE, ANY_AUTHOR = bytes(4), bytes(8)
@@ -20,6 +24,9 @@ FREE, LOADING, AWAITED, FAILED, MARKED = b"-", b"L", b"W", b"E", b"M"
 _KINDS, _LOCKS = {VALUE, NOT_FOUND, EMPTY}, {FREE, LOADING, AWAITED, FAILED, MARKED}
 LOCK_OFFSET = len(_V1) + 1
 LONGEST_LOCK_S = 60  # so that rejitter need look for a lock only in keys with less time left
+OUTDATED = -math.inf  # as the time that an entry stays fresh
+_NO_TAGS: Mapping[str, bytes] = MappingProxyType({})
+_TAG_BYTES = 24
 
 
 class Step(StrEnum):
@@ -27,7 +34,7 @@ class Step(StrEnum):
 
     ACQUIRE, WAIT, REFRESH, RENEW = "acquire", "wait", "refresh", "renew"
     COMMIT, OVERWRITE, RELEASE, DISCARD = "commit", "overwrite", "release", "discard"
-    MARK, EVICT, PEEK = "mark", "evict", "peek"
+    MARK, EVICT, WRITE, PEEK, TAG = "mark", "evict", "write", "peek", "tag"
 
 
 class Entry(NamedTuple):
@@ -41,22 +48,30 @@ class Entry(NamedTuple):
     fresh_s: float  # negative once expired; worked out from PTTL, never stored
     stamp: bytes = ANY_SHAPE + ANY_AUTHOR
     repairs: bytes = b""
+    tags: Mapping[str, bytes] = _NO_TAGS  # the version of each, by its record's key
 
 
 def pack(entry: Entry, grace_s: float) -> bytes:
     """With no lock. The last `grace_s` of the key's TTL do not count as fresh."""
     load_us, grace_ms = min(round(entry.load_s * 1e6), 2**32 - 1), round(grace_s * 1000)
     header = (_V2, entry.kind, FREE, load_us, grace_ms, entry.token, entry.stamp)
-    return _V2_HEADER.pack(*header, len(entry.repairs)) + entry.repairs + entry.payload
+    tags = b"".join(bytes.fromhex(key[len(TAG_PREFIX) :]) + v for key, v in entry.tags.items())
+    parts = (tags, entry.repairs, entry.payload)
+    return b"".join([_V2_HEADER.pack(*header, len(tags), len(entry.repairs)), *parts])
 
 
 def parse(raw: bytes, pttl_ms: int) -> Entry | None:
     """None for anything that is not an entry of a known version."""
-    version = raw[:4]
+    version, tags = raw[:4], _NO_TAGS
     if version == _V2 and len(raw) >= _V2_HEADER.size:
-        _, kind, lock, load_us, grace_ms, token, stamp, length = _V2_HEADER.unpack_from(raw)
-        start = _V2_HEADER.size + length
-        repairs = raw[_V2_HEADER.size : start]
+        _, kind, lock, load_us, grace_ms, token, stamp, tagged, size = _V2_HEADER.unpack_from(raw)
+        start = _V2_HEADER.size + tagged + size
+        if start > len(raw):
+            return None
+        repairs = raw[start - size : start]
+        if tagged:
+            places = range(_V2_HEADER.size, start - size, _TAG_BYTES)
+            tags = {TAG_PREFIX + raw[at : at + 16].hex(): raw[at + 16 : at + 24] for at in places}
     elif version == _V1 and len(raw) >= HEADER_BYTES:
         _, kind, lock, load_us, grace_ms, token = _V1_HEADER.unpack_from(raw)
         start, stamp, repairs = HEADER_BYTES, ANY_SHAPE + ANY_AUTHOR, b""
@@ -65,8 +80,8 @@ def parse(raw: bytes, pttl_ms: int) -> Entry | None:
     if kind not in _KINDS or lock not in _LOCKS:
         return None
     if kind == EMPTY:
-        fresh_s = -math.inf
+        fresh_s = OUTDATED
     else:
         fresh_s = math.inf if pttl_ms == -1 else (pttl_ms - grace_ms) / 1000
-    fields = (kind, lock, load_us / 1e6, token, raw[start:], fresh_s, stamp, repairs)
+    fields = (kind, lock, load_us / 1e6, token, raw[start:], fresh_s, stamp, repairs, tags)
     return tuple.__new__(Entry, fields)  # a third of the time that Entry() takes

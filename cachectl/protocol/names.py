@@ -1,5 +1,7 @@
 """The keys, channels and script arguments that cachectl uses on a server."""
 
+import functools
+import hashlib
 from importlib.resources import files
 
 OWN = "cachectl:"
@@ -7,12 +9,26 @@ OWN_PREFIX = OWN.encode()
 # Indexes, so that nobody need SCAN: the running processes' reports, and the filters' names.
 CLIENTS_KEY = OWN_PREFIX + b"clients"
 FILTERS_KEY = OWN_PREFIX + b"blooms"
+TOTALS_KEY = OWN_PREFIX + b"totals:1"
+TAG_PREFIX, COUNTER_PREFIX = f"{OWN}tag:", OWN_PREFIX + b"counter:"
 BUS_GRANT = f"grant +publish +subscribe &{OWN}bus:*"
 
 
 def bus_channel(db: int) -> bytes:
     """Channels are shared by all databases, so the name says which."""
     return b"%bbus:%d" % (OWN_PREFIX, db)
+
+
+@functools.lru_cache(maxsize=4096)
+def tag_key(tag: str) -> str:
+    """A digest, since a tag can be long or hold a user's text."""
+    text = tag.encode(errors="surrogatepass")
+    return TAG_PREFIX + hashlib.blake2b(text, digest_size=16).hexdigest()
+
+
+def counter_keys(name: str) -> tuple[bytes, ...]:
+    parts = (b"totals", b"batch", b"flusher", b"pushes")
+    return tuple(b"%b{%b}:%b" % (COUNTER_PREFIX, name.encode(), part) for part in parts)
 
 
 def step(name: str) -> str:

@@ -33,6 +33,15 @@ def seconds(name: str, value: object, *, zero: bool = False, most: float = LONGE
     return value
 
 
+def bell(draw: float) -> float:
+    """From uniform in [0, 1] to normal in [0, 1], cut off three deviations from its middle."""
+    from statistics import NormalDist  # slow to import, and seldom wanted
+
+    normal = NormalDist(0.5, 1 / 6)
+    tail = normal.cdf(0)
+    return min(max(normal.inv_cdf(tail + draw * (1 - 2 * tail)), 0), 1)
+
+
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Settings:
     """The keyword arguments of `Cache` and `AsyncCache`. 0 or False turns a protection off."""
@@ -44,7 +53,7 @@ class Settings:
     beta: float = 1.0
     background_refresh: bool = True
     jitter: float = 0.15
-    jitter_mode: Literal["add", "centre"] = "add"
+    jitter_mode: Literal["add", "centre", "gaussian"] = "add"
     not_found_ttl: float = 30.0
     stale_if_error: float = 0.0
     failure_pause: float = 0.25
@@ -76,9 +85,9 @@ class Settings:
                 most = _CEILINGS.get(name, 2**40 if field.type is int else 365 * _DAY_S)
                 number = seconds(name, value, zero=name not in _NEVER_ZERO, most=most)
                 object.__setattr__(self, name, number)
-        if self.jitter_mode not in ("add", "centre"):
+        if self.jitter_mode not in ("add", "centre", "gaussian"):
             raise CacheUsageError(
-                f"jitter_mode must be 'add' or 'centre', not {self.jitter_mode!r}"
+                f"jitter_mode must be 'gaussian', 'add' or 'centre', not {self.jitter_mode!r}"
             )
 
     def changed(self, changes: Mapping[str, Any]) -> Self:
@@ -89,6 +98,7 @@ class Settings:
 
     def jittered(self, ttl_s: float, draw: float) -> float:
         """The TTL for a `draw` that is uniform in [0, 1)."""
+        draw = bell(draw) if self.jitter_mode == "gaussian" else draw
         return ttl_s * (1 + self.jitter * (draw - (0.5 if self.jitter_mode == "centre" else 0)))
 
 
@@ -102,7 +112,7 @@ class SettingChanges(TypedDict, total=False):
     beta: float
     background_refresh: bool
     jitter: float
-    jitter_mode: Literal["add", "centre"]
+    jitter_mode: Literal["add", "centre", "gaussian"]
     not_found_ttl: Duration
     stale_if_error: Duration
     failure_pause: Duration

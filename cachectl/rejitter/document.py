@@ -52,6 +52,7 @@ def plan_data(plan: RejitterPlan) -> dict[str, object]:
         "command": "rejitter",
         "pattern": plan.request.pattern,
         "direction": spread.direction,
+        "distribution": "gaussian" if spread.gaussian else "uniform",
         "window_seconds": spread.seconds,
         "window_share": None if spread.seconds else spread.share,
         "matched": plan.matched,

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
 from cachectl.keyspace.forecast import Integers
+from cachectl.protocol.settings import bell
 from cachectl.units import format_duration
 
 Direction = Literal["later", "earlier", "both"]
@@ -23,6 +24,9 @@ Hashes = NDArray[np.uint64]
 DEFAULT_SHARE = 0.15
 NARROWEST_MS = 128
 _LEAST_POINTS = 32
+_DRAWS = 1 << 24
+_GRID = np.linspace(0, 1, 1001)
+_BELL = np.array([bell(draw) for draw in _GRID.tolist()])
 _KEEP_MS, _KEEP_SHARE = 10_000, 0.1  # of its TTL, for a key that moves earlier
 
 
@@ -34,11 +38,14 @@ class Spread:
     share: float = DEFAULT_SHARE
     seconds: float | None = None
     max_rate: float | None = None  # what `seconds` was chosen for
+    gaussian: bool = False
 
     def hashes(self, names: list[bytes]) -> Hashes:
         """Another request gets another lattice, so that a wider window spreads keys anew."""
         window = ("rate", self.max_rate) if self.max_rate else (self.seconds, self.share)
-        seed = xxh3_64_intdigest(repr((self.direction, *window)).encode())
+        seed = xxh3_64_intdigest(
+            repr((self.direction, *window, *["gaussian"] * self.gaussian)).encode()
+        )
         return np.fromiter(map(xxh3_64_intdigest, names, repeat(seed)), np.uint64, len(names))
 
     def window_ms(self, ttl_ms: Integers) -> tuple[Integers, Integers]:
@@ -59,14 +66,18 @@ class Spread:
         points_apart = np.maximum(width, NARROWEST_MS) // _LEAST_POINTS
         spacing = np.int64(1) << np.frexp(points_apart)[1].astype(np.int64) - 1
         settled_at = spacing // 2
-        if self.seconds and self.direction == "later" and not self.max_rate:
+        if self.seconds and self.direction == "later" and not (self.max_rate or self.gaussian):
             # This window never changes, so one instant in it will do, and hardly a key is on it.
             spacing = settled_at = np.maximum(width, 1)
         phase = (hashes & np.uint64((1 << 40) - 1)).astype(np.int64)
         start = deadlines_ms - back
         first = (phase - start) % spacing
         points = (width - first) // spacing + 1
-        chosen = ((hashes >> np.uint64(40)).astype(np.int64) * points) >> 24
+        draws = (hashes >> np.uint64(40)).astype(np.int64)
+        if self.gaussian:
+            bent = np.interp(draws / _DRAWS, _GRID, _BELL) * _DRAWS
+            draws = np.minimum(bent.astype(np.int64), _DRAWS - 1)
+        chosen = draws * points // _DRAWS
         settled = (phase - deadlines_ms) % settled_at == 0
         return np.where(settled | ~usable, deadlines_ms, start + first + chosen * spacing)
 
@@ -76,4 +87,6 @@ class Spread:
             amount = f"{self.share * part * 100:g}% of its remaining TTL"
         else:
             amount = format_duration(self.seconds * part)
-        return f"{self.direction.replace('both', 'earlier or later')} by up to {amount}"
+        return f"{self.direction.replace('both', 'earlier or later')} by up to {amount}" + (
+            ", most of them near the middle" * self.gaussian
+        )

@@ -237,8 +237,8 @@ class Stream:
                 self.estimator.delete(key)
         elif step == Step.REFRESH:
             self._tracker.close(key)
-        elif step in (Step.COMMIT, Step.OVERWRITE):
-            if self.estimator and step == Step.OVERWRITE:
+        elif step in (Step.COMMIT, Step.OVERWRITE, Step.WRITE):
+            if self.estimator and step != Step.COMMIT:
                 self.estimator.write(key, None)
             self._tally.writes[key] += 1
             self._tracker.write(key, whole=True, explained=True)

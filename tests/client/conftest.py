@@ -1,6 +1,7 @@
 import contextlib
 from concurrent.futures import ThreadPoolExecutor
 
+import fakeredis
 import pytest
 
 from cachectl.client import Cache
@@ -68,3 +69,23 @@ def open_cache(flavour, url):
 def open_sync(url):
     with _opener(Cache, url) as opener:
         yield opener
+
+
+@pytest.fixture(scope="session")
+def two_shards(shared_sandbox):
+    return shared_sandbox.cluster(shards=2)
+
+
+@pytest.fixture(params=["standalone", "cluster", "fakeredis"])
+def anywhere(request, flavour, open_cache):
+    """Like `open_cache`, on each kind of server."""
+    if request.param == "standalone":
+        return open_cache
+    if request.param == "cluster":
+        cluster = request.getfixturevalue("two_shards")
+        for primary in cluster.primaries:
+            primary.client().flushall()
+        return lambda **settings: open_cache(cluster.url, **settings)
+    fake = fakeredis.FakeRedis if flavour == "threads" else fakeredis.FakeAsyncRedis
+    server = fakeredis.FakeServer()
+    return lambda **settings: open_cache(fake(server=server), **settings)

@@ -5,6 +5,7 @@ import contextlib
 import threading
 from concurrent.futures import Future
 from dataclasses import dataclass
+from types import SimpleNamespace
 
 from cachectl.client import AsyncCache
 from cachectl.protocol.entries import parse
@@ -59,9 +60,28 @@ class OnALoop:
     def invalidate(self, *keys, **options):
         return self._run(self.inner.invalidate(*keys, **options))
 
-    @contextlib.contextmanager
+    def invalidate_tags(self, *tags):
+        return self._run(self.inner.invalidate_tags(*tags))
+
+    def counter(self, name, flush, every):
+        inner = self.inner.counter(name, self._awaitable(flush), every)
+
+        async def add(*arguments):
+            await inner.add(*arguments)
+
+        return SimpleNamespace(
+            add=lambda *arguments: self._run(add(*arguments)),
+            flush=lambda: self._run(inner.flush()),
+        )
+
     def invalidating(self, *keys, **options):
-        manager = self.inner.invalidating(*keys, **options)
+        return self._entered(self.inner.invalidating(*keys, **options))
+
+    def writing(self, key, ttl, **options):
+        return self._entered(self.inner.writing(key, ttl, **options))
+
+    @contextlib.contextmanager
+    def _entered(self, manager):
         evicted = self._run(manager.__aenter__())
         try:
             yield evicted

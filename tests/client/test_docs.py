@@ -27,6 +27,11 @@ def test_the_guide_runs(url, admin, postgres):
     for example in blocks("library.md", "python"):
         exec(example, scope)
     assert admin.exists("member:8", "members:count") == 2
+    scope["cache"].close()
+    for _ in range(2):
+        scope["add_views"]("0b9f2c1e-7d3a-4f6b-9c8d-1a2b3c4d5e6f", {"member:7": 10})
+    with psycopg.connect(scope["dsn"]) as db:
+        assert db.execute("SELECT * FROM views").fetchall() == [("member:7", 13)]
 
 
 def test_the_reference_lists_every_setting_and_counter():

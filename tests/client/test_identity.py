@@ -10,6 +10,8 @@ import inspect
 import pickle
 import threading
 import uuid
+import weakref
+import zoneinfo
 from types import SimpleNamespace
 
 import fakeredis
@@ -290,3 +292,55 @@ def test_an_async_method_is_still_a_coroutine_function(url):
 
     assert inspect.iscoroutinefunction(Repository().get)
     assert asyncio.run(main()) == (1, 2, True)
+
+
+NINE = datetime.datetime(2026, 1, 1, 9)
+Size = enum.Enum("Size", "SMALL")
+
+
+@pytest.mark.parametrize(
+    "pair",
+    [
+        ({"price": 1, "name": 2}, {"name": 2, "price": 1}),
+        [NINE.replace(tzinfo=zoneinfo.ZoneInfo(z)) for z in ("Europe/Berlin", "Africa/Lagos")],
+        (Colour.RED, Size.SMALL),
+        (ID, str(ID)),
+    ],
+)
+def test_arguments_with_one_key_get_their_own_answers(cache, pair):
+    echo = cache.cached("k:{x}", ttl=900)(lambda x: repr(x))
+    assert echo.key(pair[0]) == echo.key(pair[1])
+    assert [echo(each) for each in [*pair] * 2] == [*map(repr, pair)] * 2
+
+
+def test_factories_of_classes_and_of_late_closures(cache):
+    def repository(name):
+        class Repository:
+            table = name
+
+            @cache.cached("row:{id}", ttl=900, ignore=["self"])
+            def get(self, id: int):
+                return self.table
+
+        return Repository()
+
+    def late(name):
+        get = cache.cached("late:{id}", ttl=900)(lambda id: tenant)
+        tenant = name
+        return get
+
+    assert [repository(name).get(1) for name in "aba"] == [*"aba"]
+    assert late("a")(1) == "a"
+    with pytest.raises(CacheUsageError, match="name="):
+        late("b")
+    one = repository("a")
+    assert (one.get.__self__, weakref.WeakMethod(one.get)()) == (one, one.get)
+
+
+def test_an_eviction_also_takes_the_spelling_that_it_was_given(cache, admin):
+    @cache.cached("row:{id}", ttl=900)
+    def get(id: uuid.UUID): ...
+
+    admin.set(f"row:{str(ID).upper()}", 1)
+    get.invalidate(str(ID).upper())
+    assert not admin.keys("row:*")

@@ -91,6 +91,7 @@ def with_extra():
         ({7: 0}, dict[int, decimal.Decimal]),
         ({uuid.UUID(int=1)}, set[uuid.UUID]),
         (Plan.PAID, Plan),
+        (collections.Counter("aab"), collections.Counter[str]),
         (Product(title="a", at=TWICE, parts=[Product(title="b")]), Product | None),
         ([Product(title="a"), Hidden()], list[Product | Hidden]),
     ],
@@ -113,7 +114,7 @@ def test_a_model_remembers_which_fields_were_set():
         ({"plan": Plan.FREE}, typing.Any, "Plan would come back as str"),
         ({Plan.FREE: 1}, typing.Any, "keys"),
         ({TWICE}, set[datetime.datetime], "keys"),
-        (collections.Counter("a"), dict[str, int], "Counter would come back as dict"),
+        (collections.defaultdict(int), dict[str, int], "defaultdict would come back as dict"),
         (Row(1, 2), typing.Any, "Row would come back as list"),
         (with_extra(), Address, "Address.distance would be lost"),
         (Login(password="hunter2"), Login, "Login.password"),
@@ -232,3 +233,21 @@ def test_not_found_is_cached_like_none_and_raised_again(open_cache, admin):
 def test_not_found_takes_narrow_classes(open_sync, bad):
     with pytest.raises(CacheUsageError, match="not_found="):
         open_sync().cached("k", ttl=9, not_found=bad)
+
+
+@pytest.mark.parametrize(
+    ("error", "loads"),
+    [
+        (MissingError("users", id=uuid.UUID(int=1)), 1),
+        (FileNotFoundError(2, "gone", "a.txt"), 1),
+        (KeyError((1, "a")), 1),
+        (MissingError("users", id=Address("Oslo")), 2),
+    ],
+)
+def test_a_not_found_error_comes_back_whole_or_is_not_cached(open_sync, error, loads):
+    cache, origin = open_sync(failure_pause=0), Origin(error)
+    for _ in range(2):
+        with pytest.raises(type(error)) as caught:
+            cache.get_or_load("k", origin, 300, not_found=(LookupError, OSError))
+        assert (str(caught.value), vars(caught.value)) == (str(error), vars(error))
+    assert origin.loads == loads

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextvars
+import functools
 import subprocess
 import sys
 from types import SimpleNamespace
@@ -66,6 +67,10 @@ def test_sessions_are_found_by_the_names_that_the_loader_uses(shop):
     repository.unused = shop.session()
     variable.set(db)
     loaders = [repository.plan, lambda: repository.plan(), lambda: app.state.db]
+    kept = functools.cache(lambda: hidden[0])
+    hidden = [db]
+    kept()
+    loaders += [lambda *, held=db: held, lambda: kept()]
     for loader in [*loaders, lambda: variable.get(), lambda held=db: held]:
         assert sessions_of(loader) == [db]
     assert sessions_of(lambda dsn=shop.dsn: psycopg.connect(dsn)) == []
@@ -192,7 +197,8 @@ DJANGO = """
 import gc, sys, time, django
 from django.conf import settings
 from django.db import connection, models, transaction
-from cachectl.client import Cache
+from asgiref.sync import async_to_sync, sync_to_async
+from cachectl.client import AsyncCache, Cache
 
 url, *address = sys.argv[1:]
 database = dict(zip(["NAME", "USER", "PASSWORD", "HOST", "PORT"], address))
@@ -225,6 +231,14 @@ for _ in range(2):
         pass
 while cache.stats().total.refreshes < 24:
     plan(7)
+later = AsyncCache(url, redis_timeout=20)
+async def awaited():
+    return await later.get_or_load("async", sync_to_async(lambda: plan.uncached(8)), 900)
+with transaction.atomic():
+    Member.objects.update(plan="uncommitted")
+    assert async_to_sync(awaited)() == "uncommitted"
+    transaction.set_rollback(True)
+assert async_to_sync(awaited)() == "free"
 print("done", flush=True)
 sys.stdin.read()
 """

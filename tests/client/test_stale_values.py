@@ -118,7 +118,14 @@ def test_a_promoted_replica_that_missed_an_eviction(sandbox, open_cache):
     wait_until(lambda: not replica.exists("k"), "replication")
     replica.set("k", old)  # as if the eviction had never reached it
     wait_until(lambda: _fails_over(group), "Sentinel to start a failover")
-    wait_until(lambda: not replica.exists("k"), "the replay")
+    wait_until(lambda: _lacks(replica, "k"), "the replay")
+
+
+def _lacks(client, key):
+    try:
+        return not client.exists(key)
+    except redis.ConnectionError:  # Sentinel drops every client
+        return False
 
 
 def _fails_over(group):

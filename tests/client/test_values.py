@@ -81,7 +81,7 @@ def test_the_codec_is_pluggable(open_sync, admin):
 
     cache = open_sync(codec=MessagePack())
     assert cache.get_or_load("k", lambda: b"\x00", 300) == b"\x00"
-    assert admin.get("k")[46:] == b"\xc4\x01\x00"
+    assert admin.get("k")[50:] == b"\xc4\x01\x00"
     with cache.clone(local_ttl=0) as copy:
         assert copy.get_or_load("k", never, 300) == b"\x00"
         assert copy.settings == cache.settings.changed({"local_ttl": 0})
@@ -110,7 +110,6 @@ async def asynchronous(): ...
         (lambda cache: cache.get_or_load("k", asynchronous, 1), "Use AsyncCache"),
         (lambda cache: cache.get_or_load_many("abc", never, 1), "not one string"),
         (lambda cache: cache.invalidate("k", again_after=-1), "again_after must be"),
-        (lambda cache: cache.close() or cache.get_or_load("k", never, 1), "is closed"),
         (lambda cache: cache.clone(local_tll=1), "Did you mean 'local_ttl'"),
         (lambda cache: cache.clone(jitter=15), "jitter must be at most 1"),
         (lambda cache: cache.clone(jitter_mode="both"), "'add' or 'centre'"),

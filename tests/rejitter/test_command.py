@@ -440,3 +440,15 @@ def test_ctrl_c_stops_between_batches(server):
     result = finish(process)
     assert (result.code, result.json["complete"]) == (130, False)
     assert result.json["changed"] == calls(server.client(), "pexpireat") - 1
+
+
+def test_a_gaussian_spread_is_a_bounded_bell_and_settles(server, rejitter):
+    client, names = server.client(), numbered("page:%d", 4000)
+    fill(client, names, ex=10_000)
+    words = ("page:*", "--window", "6000s", "--distribution", "gaussian")
+    rejitter(server, *words)
+    ttls = [client.ttl(name) for name in names]
+    assert 9900 < min(ttls) < max(ttls) <= 16_000
+    assert 0.64 < sum(12_000 < ttl < 14_000 for ttl in ttls) / len(ttls) < 0.72
+    rejitter(server, *words)
+    assert all(client.ttl(name) <= ttl for name, ttl in zip(names, ttls, strict=True))

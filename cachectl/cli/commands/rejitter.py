@@ -1,3 +1,4 @@
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -44,6 +45,12 @@ if TYPE_CHECKING:
     default="later",
     help="Which way deadlines move.  [default: later]",
 )
+@click.option(
+    "--distribution",
+    type=options.choice("uniform", "gaussian"),
+    default="uniform",
+    help="How deadlines fill the window.  [default: uniform]",
+)
 @click.option("--except", "excepted", metavar="PATTERN", multiple=True, help="Leave these alone.")
 @click.option("--include-unknown", is_flag=True, help="Also change keys of unknown kind.")
 @click.option("--include-state", is_flag=True, help="Also change those, and locks and other state.")
@@ -71,6 +78,7 @@ def command(
     window: str | None,
     max_rate: float | None,
     direction: "Direction",
+    distribution: str,
     excepted: tuple[str, ...],
     include_state: bool,
     include_unknown: bool,
@@ -110,9 +118,11 @@ def command(
         raise UsageError("--missing-only needs --set-missing")
     if set_missing is not None and set_missing < 10:
         raise UsageError("--set-missing must be at least 10s")
+    if max_rate and distribution == "gaussian":
+        raise UsageError("--max-rate needs the uniform distribution, which has the lowest peak")
     request = RejitterRequest(
         patterns[0],
-        _spread(direction, window, max_rate),
+        replace(_spread(direction, window, max_rate), gaussian=distribution == "gaussian"),
         excepted,
         include_state,
         include_unknown or include_state,

@@ -10,7 +10,7 @@ from cachectl.client.telemetry import Telemetry
 from cachectl.client.transport.connections import Command
 from cachectl.client.transport.pool import Lane, Pool, has_code, is_read_only
 from cachectl.client.transport.target import Target
-from cachectl.protocol import cluster, connecting
+from cachectl.protocol import cluster, connecting, names
 from cachectl.protocol.address import Endpoint
 from cachectl.protocol.cluster import slot_of
 from cachectl.protocol.faults import ConnectionFault, Refusal, SetupFault
@@ -55,6 +55,19 @@ class Router:
     @property
     def pools(self) -> list[Pool]:
         return list(self._pools.values())
+
+    @property
+    def is_standalone(self) -> bool:
+        """As far as it knows yet."""
+        return not self._owners
+
+    async def primaries(self) -> list[Pool] | Exception:
+        (reply,) = await self.execute([(b"GET", names.TOTALS_KEY)])
+        if isinstance(reply, ConnectionFault) or self._primary is None:
+            return reply  # type: ignore[no-any-return]
+        # A node that holds that key has not said that it is part of a cluster.
+        await self._read_slots(self._primary, surely_a_cluster=False)
+        return list(set(self._owners)) or [self._primary]
 
     @property
     def breaker_open(self) -> bool:
@@ -195,10 +208,14 @@ class Router:
                 asking = [(b"ASKING",), commands[index]]
                 _, replies[index] = await self._named_in(reply).execute(asking, lane)
 
-    async def _read_slots(self, source: Pool) -> bool:
+    async def _read_slots(self, source: Pool, *, surely_a_cluster: bool = True) -> bool:
         self._discovered_at = perf_counter()
         (ranges,) = await source.execute([(b"CLUSTER", b"SLOTS")])
-        if isinstance(ranges, Refusal) and (why := ranges.barred("CLUSTER SLOTS")):
+        if (
+            surely_a_cluster
+            and isinstance(ranges, Refusal)
+            and (why := ranges.barred("CLUSTER SLOTS"))
+        ):
             self._telemetry.setup_failed(SetupFault(why))
         if isinstance(ranges, Exception) or not ranges:
             return False

@@ -1,0 +1,178 @@
+"""A Django project, and the checks that test_django.py runs in it."""
+
+import asyncio
+import json
+import sys
+import time
+
+import django
+import pytest
+import redis
+from django.apps import AppConfig
+from django.conf import settings
+from django.core.cache import cache, caches
+from django.core.exceptions import ImproperlyConfigured
+from django.db import transaction
+from django.http import HttpResponse
+from django.test import Client
+from django.urls import path
+from django.views.decorators.cache import cache_page
+
+from cachectl.client import EncodeError, RedisUnavailable
+from cachectl.django import invalidate_on_commit
+from cachectl.protocol.entries import MARKED
+from cachectl.sandbox.processes import free_port, wait_until
+from tests.client.support import CALM, Origin, lease_of, never, start
+from tests.client.test_docs import blocks
+
+
+class Shop(AppConfig):
+    name, label = "tests.adapters", "shop"
+
+
+class Unreadable:
+    def __reduce__(self):
+        return int, ("no number",)
+
+
+checks, url, address = sys.argv[1], sys.argv[2], json.loads(sys.argv[3])
+examples, page = blocks("django.md", "python"), {"__name__": __name__, "redis_url": url}
+exec(examples[0], page)
+ours = page["CACHES"]["default"] | {"OPTIONS": CALM}
+database = {name.upper(): address[name] for name in ("user", "password", "host", "port")}
+settings.configure(
+    CACHES={
+        "default": ours,
+        "other": ours | {"KEY_PREFIX": "a*", "OPTIONS": CALM | {"lease": 3}},
+        "twin": ours | {"OPTIONS": CALM | {"lease": 3}},
+        "hashed": ours | {"KEY_FUNCTION": lambda key, *_: str(hash(key))},
+        "down": ours | {"LOCATION": f"redis://127.0.0.1:{free_port()}", "OPTIONS": {}},
+        "builtin": {"BACKEND": "django.core.cache.backends.redis.RedisCache", "LOCATION": url},
+    },
+    DATABASES={
+        "default": database | {"NAME": address["dbname"], "ENGINE": "django.db.backends.postgresql"}
+    },
+    INSTALLED_APPS=[f"{__name__}.Shop"],
+    ROOT_URLCONF=__name__,
+    SECRET_KEY="test",
+    ALLOWED_HOSTS=["*"],
+    SESSION_ENGINE="django.contrib.sessions.backends.cache",
+    MIDDLEWARE=["django.contrib.sessions.middleware.SessionMiddleware"],
+)
+django.setup()
+admin = redis.Redis.from_url(url)
+if admin.info()["cluster_enabled"]:
+    admin = redis.RedisCluster.from_url(url)
+
+
+def visit(request):
+    request.session["visits"] = request.session.get("visits", 0) + 1
+    return HttpResponse(request.session["visits"])
+
+
+urlpatterns = [path("now", cache_page(60)(lambda _: HttpResponse(time.time()))), path("me", visit)]
+
+
+def the_api():
+    values = {f"k{n}": v for n, v in enumerate([None, True, 7, "7", b"\xffCC", {1: (2,)}, 2**70])}
+    assert cache.set_many(values) == []
+    assert repr(cache.get_many([*values, "absent"])) == repr(values)
+    assert (cache.add("k0", 1), cache.add("new", 2**60, None), "k0" in cache) == (False, True, True)
+    assert (cache.incr("new"), cache.decr("new", 2), admin.ttl(":1:new")) == (
+        2**60 + 1,
+        2**60 - 1,
+        -1,
+    )
+    assert (cache.touch("new", 50), admin.ttl(":1:new"), cache.touch("absent")) == (True, 50, False)
+    with pytest.raises(ValueError, match="not found"):
+        cache.incr("absent")
+    with pytest.raises(TypeError):
+        cache.incr("k3")
+    assert (cache.incr_version("k2"), cache.get("k2"), cache.get("k2", version=2)) == (2, None, 7)
+    assert (cache.delete("k1"), cache.delete("k1"), cache.set("k3", 1, 0)) == (True, False, None)
+    assert (cache.get_or_set("k0", never), cache.get_or_set("k3", 0, 50)) == (None, 0)
+    assert (cache.get_or_set("n", lambda: 0, None), cache.incr("n"), admin.ttl(":1:n")) == (
+        0,
+        1,
+        -1,
+    )
+
+    origin = Origin(held=True)
+    readers = [
+        start(lambda a=a: caches[a].get_or_set("hot", origin)) for a in ["default", "twin"] * 4
+    ]
+    origin.await_load()
+    assert (cache.get("hot"), "hot" in cache, cache.touch("hot")) == (None, False, False)
+    origin.release()
+    assert ({reader.result() for reader in readers}, origin.loads) == ({"old"}, 1)
+    origin.hold()
+    late = start(cache.get_or_set, "late", origin)
+    origin.await_load()
+    assert cache.delete("late") is False
+    origin.release()
+    assert (late.result(), cache.get("late")) == ("old", None)
+
+    async def awaited():
+        await cache.aset_many({"a": 0})
+        await asyncio.gather(*(cache.aincr("a") for _ in range(20)))
+        return await cache.aget_many(["a"]), await cache.aget_or_set("b", lambda: 1)
+
+    assert asyncio.run(awaited()) == ({"a": 20}, 1)
+
+    caches["other"].set("k", 1)
+    for name in ("celery", ":x:1", "ab:1:k"):
+        admin.set(name, 1)
+    with pytest.raises(ImproperlyConfigured, match="KEY_FUNCTION"):
+        caches["hashed"].clear()
+    cache.clear()
+    assert (cache.get_many(values), cache.get("k2", version=2)) == ({}, None)
+    assert caches["other"].get("k") == 1
+    caches["other"].clear()
+    assert admin.exists("celery", ":x:1", "ab:1:k", "a*:1:k") == 3
+
+
+def the_page():
+    for example in examples[1:]:
+        exec(example, page)
+    globals()["Product"] = page["Product"]  # for pickle
+    cheapest, set_price, price_of = page["cheapest"], page["set_price"], page["price_of"]
+    for price in (10, 20):
+        set_price(7, price)
+        assert (
+            [product.price for product in cheapest()] == [price] == [cache.get("cheapest")[0].price]
+        )
+    assert price_of(7) == 20
+    page["halve_prices"]()
+    assert price_of(7) == 10
+    with transaction.atomic():
+        set_price(7, 99)
+        assert (lease_of(admin, ":1:cheapest"), cheapest()[0].price) == (MARKED, 99)
+        transaction.set_rollback(True)
+    wait_until(lambda: not admin.exists(":1:cheapest"), "the mark to go")
+    assert cheapest()[0].price == cache.get("cheapest")[0].price == 10
+    invalidate_on_commit(cache, "cheapest")
+    assert not admin.exists(":1:cheapest")
+
+
+def views_and_sessions():
+    client = Client()
+    assert client.get("/now").content == client.get("/now").content
+    assert [client.get("/me").content for _ in range(2)] == [b"1", b"2"]
+    caches["builtin"].set_many({"text": "é", "number": 1})
+    assert (cache.get("text"), cache.incr("number"), caches["builtin"].get("number")) == ("é", 2, 2)
+    admin.set(":1:broken", b"\x80\x05broken")
+    assert (cache.get("broken"), cache.get_or_set("broken", lambda: 1)) == (None, 1)
+    with pytest.raises(EncodeError):
+        cache.get_or_set("unreadable", Unreadable)
+
+
+def an_outage():
+    down = caches["down"]
+    assert (down.get("k", 1), down.get_many("ab"), down.get_or_set("k", lambda: 2)) == (1, {}, 2)
+    assert (down.set("k", 1), down.set_many({"a": 1}), down.get_or_set("k", 3)) == (None, ["a"], 3)
+    for call in (down.incr, down.delete, down.touch, lambda key: down.add(key, 1)):
+        with pytest.raises(RedisUnavailable):
+            call("k")
+
+
+globals()[checks]()

@@ -1,0 +1,33 @@
+"""Django can be configured once in a process, so each group of checks runs in its own."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+from tests.support import ROOT
+
+
+@pytest.mark.parametrize(
+    ("checks", "kind"),
+    [
+        ("the_api", "standalone"),
+        ("the_api", "cluster"),
+        ("the_page", "standalone"),
+        ("views_and_sessions", "standalone"),
+        ("an_outage", "standalone"),
+    ],
+)
+def test_django(shop, sandbox, checks, kind):
+    url = sandbox.cluster(shards=2).url if kind == "cluster" else shop.url
+    words = [
+        sys.executable,
+        "-m",
+        "tests.adapters.django_site",
+        checks,
+        url,
+        json.dumps(shop.address),
+    ]
+    done = subprocess.run(words, cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr

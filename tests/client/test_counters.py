@@ -1,0 +1,157 @@
+"""Write-behind."""
+
+import collections
+import os
+import subprocess
+import sys
+import threading
+
+import pytest
+
+from cachectl.client import CacheUsageError, RedisUnavailable
+from cachectl.sandbox.processes import wait_until
+from tests.client.support import Origin, start
+
+NEVER = 3600
+
+
+class Database:
+    """It ignores a repeated batch, as the documented SQL does."""
+
+    def __init__(self):
+        self.totals, self.batches, self.calls = collections.Counter(), set(), []
+        self.gate = Origin()
+        self._alone = threading.Lock()
+
+    def __call__(self, batch, totals):
+        assert self._alone.acquire(blocking=False)
+        try:
+            self.calls.append((batch, totals))
+            self.gate()
+            if batch not in self.batches:
+                self.batches.add(batch)
+                self.totals.update(totals)
+        finally:
+            self._alone.release()
+
+
+def test_every_add_of_every_process_arrives_once(anywhere):
+    db, caches = Database(), [anywhere() for _ in range(3)]
+    counters = [cache.counter("views", db, every=0.05) for cache in caches]
+    for counter in counters:
+        for number in range(700):
+            counter.add(f"é:{number}", 2)
+        counter.add("é:0", -1)
+    wait_until(lambda: db.totals.total() == 3 * 1399, "the flushes")
+    assert (db.totals["é:0"], db.totals["é:699"]) == (3, 6)
+
+
+def test_a_failed_batch_comes_again_as_it_was(anywhere):
+    db = Database()
+    views = anywhere().counter("views", db, every=NEVER)
+    views.add("a")
+    db.gate.value = OSError()
+    with pytest.raises(OSError):  # noqa: PT011
+        views.flush()
+    views.add("a", 10)
+    db.gate.value = None
+    views.flush()
+    (first, _), (again, _), (last, _) = db.calls
+    assert ([totals["a"] for _, totals in db.calls], first == again != last) == ([1, 1, 10], True)
+
+
+def test_a_slow_flush_keeps_its_turn(open_cache):
+    db = Database()
+    db.gate.hold()
+    slow = open_cache(lease=0.5).counter("views", db, every=NEVER)
+    slow.add("a")
+    flushing = start(slow.flush)
+    db.gate.await_load()
+    other = open_cache().counter("views", db, every=0.01)
+    other.add("a")
+    assert not threading.Event().wait(1.5)
+    assert len(db.calls) == 1
+    db.gate.release()
+    flushing.result()
+    wait_until(lambda: db.totals["a"] == 2, "the other's flush")
+
+
+KILLED = """
+import os, sys
+from cachectl.client import Cache
+def flush(batch, totals):
+    print(batch, flush=True)
+    os.kill(os.getpid(), 9)
+views = Cache(sys.argv[1], lease=0.3, redis_timeout=20).counter("views", flush)
+views.add("a", 5)
+views.flush()
+"""
+
+
+def test_a_killed_flushers_batch_is_taken_over(url, open_sync, admin):
+    batch = subprocess.run([sys.executable, "-c", KILLED, url], capture_output=True).stdout
+    db = Database()
+    open_sync().counter("views", db, every=0.05)
+    wait_until(lambda: db.calls, "the takeover")
+    assert db.calls == [(batch.decode().strip(), {"a": 5})]
+
+
+def test_an_outage_and_a_lost_reply_lose_and_double_nothing(open_sync, proxy):
+    db = Database()
+    views = open_sync(proxy.url, breaker_failures=0).counter("views", db, every=NEVER)
+    views.add("a")
+    views.flush()
+    proxy.kill()
+    views.add("a")
+    with pytest.raises(RedisUnavailable):
+        views.flush()
+    proxy.restore()
+    sums = views._sums()
+    unconfirmed = sums._unconfirmed
+    views.flush()
+    sums._unconfirmed = unconfirmed  # as if Redis had taken it, and the reply were lost
+    views.flush()
+    assert db.totals == {"a": 2}
+
+
+def test_closing_flushes_and_leaves_nothing(open_cache, admin):
+    cache, db = open_cache(), Database()
+    cache.counter("views", db, every=NEVER).add("a")
+    cache.close()
+    assert (db.totals, admin.keys()) == ({"a": 1}, [])
+
+
+def test_a_forked_child_does_not_repeat_its_parents_adds(open_sync, proxy, tmp_path):
+    def flush(_, totals):
+        with (tmp_path / "counts").open("a") as file:
+            file.write("x" * totals["a"])
+
+    cache = open_sync()
+    views = cache.counter("views", flush, every=NEVER)
+    views.add("a", 10)
+    if not (child := os.fork()):
+        views.add("a")
+        cache.close()
+        os._exit(0)
+    os.waitpid(child, 0)
+    cache.close()
+    assert len((tmp_path / "counts").read_text()) == 11
+
+
+def test_audit_knows_the_counts_as_state(sandbox, open_sync, cachectl):
+    server = sandbox.redis("maxmemory 99mb", "maxmemory-policy allkeys-lru")
+    open_sync(server.url).counter("views", Database(), every=NEVER).add("a")
+    wait_until(lambda: server.client().exists("cachectl:counter:{views}:totals"), "a push")
+    report = cachectl("audit", "-u", server.url, "--format", "json").json
+    assert {f["kind"] for f in report["keyspace"]["families"] if "counter" in f["pattern"]} == {
+        "state"
+    }
+    assert [(f["rule"], f["severity"]) for f in report["findings"]] == [
+        ("evictable-state", "critical")
+    ]
+
+
+@pytest.mark.parametrize("arguments", [(7,), ("",), ("\ud800",), ("a", 1.5), ("a", 2**63)])
+def test_a_bad_add_is_refused(open_sync, arguments):
+    with pytest.raises(CacheUsageError):
+        open_sync().counter("views", Database()).add(*arguments)
