@@ -5,7 +5,7 @@ import weakref
 from collections.abc import Awaitable, Iterable
 from typing import Any, overload
 
-from sqlalchemy import event
+from sqlalchemy import Connection, event
 from sqlalchemy.orm import Session, SessionTransaction
 
 from cachectl.client import AsyncCache, Cache, CacheUsageError
@@ -22,11 +22,9 @@ class _Evictions:
     def __init__(self, session: Session) -> None:
         self.by_cache: dict[Cache | AsyncCache, OnCommit] = {}
         self.tasks: list[asyncio.Task[None]] = []
-        event.listen(session, "before_commit", self._mark)
-        event.listen(session, "after_transaction_end", self._end)
         weakref.finalize(session, self._abandon).atexit = False
 
-    def _run(self, cache: Cache | AsyncCache, job: Job) -> None:
+    def run(self, cache: Cache | AsyncCache, job: Job) -> None:
         if isinstance(cache, Cache):
             return run_blocking(job)
         from sqlalchemy.util import await_only  # it needs greenlet, as AsyncSession does
@@ -40,21 +38,46 @@ class _Evictions:
         finally:
             await job
 
-    def _mark(self, _: Session) -> None:
+    def mark(self) -> None:
         for cache, each in list(self.by_cache.items()):
-            self._run(cache, each.mark())
+            self.run(cache, each.mark())
 
-    def _end(self, _: Session, transaction: SessionTransaction) -> None:
-        while self.by_cache and transaction.parent is None:
+    def end(self, bind: object) -> None:
+        # A session on a connection that has its own transaction commits nothing yet.
+        outer = bind.get_transaction() if isinstance(bind, Connection) else None
+        while self.by_cache:
             cache, each = self.by_cache.popitem()
+            if outer and outer.is_active:
+                self.run(cache, each.mark())
+                each.end_after(lambda: outer.is_active)
+                continue
             try:
-                self._run(cache, each.end())
+                self.run(cache, each.end())
             finally:
                 each.abandon()
 
     def _abandon(self) -> None:
         for each in self.by_cache.values():
             each.abandon()
+
+
+# On the class, since a session's listeners cannot be added to from inside one of its events.
+@event.listens_for(Session, "before_commit")
+def _before_commit(session: Session) -> None:
+    if evictions := session.info.get(__name__):
+        evictions.mark()
+
+
+@event.listens_for(Session, "after_transaction_end")
+def _after_end(session: Session, transaction: SessionTransaction) -> None:
+    if transaction.parent is None and (evictions := session.info.get(__name__)):
+        evictions.end(session.bind)
+
+
+def _in_an_async_sessions_event() -> bool:
+    from sqlalchemy.util.concurrency import in_greenlet
+
+    return in_greenlet()
 
 
 @overload
@@ -80,11 +103,8 @@ def invalidate_on_commit(
     inner = getattr(session, "sync_session", session)
     if not isinstance(inner, Session) or not isinstance(cache, Cache | AsyncCache):
         raise CacheUsageError("invalidate_on_commit takes a session, a cache, and then keys")
-    if isinstance(cache, AsyncCache) and inner is session and not inner._is_asyncio:
-        from sqlalchemy.util.concurrency import in_greenlet
-
-        if not in_greenlet():  # as it is in an AsyncSession's event
-            raise CacheUsageError("an AsyncCache needs an AsyncSession", "Use Cache.")
+    if isinstance(cache, AsyncCache) and inner is session and not _in_an_async_sessions_event():
+        raise CacheUsageError("an AsyncCache needs an AsyncSession", "Use Cache.")
     if __name__ not in inner.info:
         inner.info[__name__] = _Evictions(inner)
     evictions: _Evictions = inner.info[__name__]
@@ -95,7 +115,8 @@ def invalidate_on_commit(
     if inner.in_transaction():
         each.begin()
     job = each.mark() if inner.in_transaction() else each.evict_now()
-    if isinstance(cache, Cache):
-        return run_blocking(job)
+    if isinstance(cache, Cache) or _in_an_async_sessions_event():
+        evictions.run(cache, job)
+        return None
     evictions.tasks.append(asyncio.create_task(job))
     return evictions.tasks[-1]

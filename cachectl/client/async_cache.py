@@ -45,6 +45,7 @@ class AsyncCache(BaseCache[AsyncServer]):
     _loop: asyncio.AbstractEventLoop | None = None
 
     async def __aenter__(self) -> Self:
+        self._enter_loop()
         if self._counters:
             self._running_core()
         return self
@@ -55,6 +56,8 @@ class AsyncCache(BaseCache[AsyncServer]):
     async def close(self) -> None:
         self._enter_loop()
         await self._close()
+        if not self._core.launched:
+            self._loop = None
 
     def override(self, server: AsyncServer, **changes: Unpack[SettingChanges]) -> "_Override":
         """For `async with`, or for `with` around code that runs its own loop."""
@@ -159,7 +162,20 @@ class AsyncCache(BaseCache[AsyncServer]):
 
     def counter(self, name: str, flush: Flush, every: Duration = 5) -> AsyncCounter:
         """`flush` is an async function. The counter starts with the cache's first call."""
-        return AsyncCounter(self._counter(name, flush, every), self._settings.load_timeout)
+        sums = self._counter(name, flush, every)
+        return AsyncCounter(sums, self._settings.load_timeout, self._call_on_loop)
+
+    def _call_on_loop(self, call: Callable[[], None]) -> None:
+        try:
+            asyncio.get_running_loop()
+        except RuntimeError:
+            if not (self._loop and self._loop.is_running()):
+                raise CacheUsageError(
+                    "this AsyncCache has no running event loop", "Open it with `async with cache`."
+                ) from None
+            self._loop.call_soon_threadsafe(call)
+        else:
+            call()
 
     def cached(
         self,

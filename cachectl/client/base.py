@@ -142,11 +142,13 @@ class BaseCache(Generic[ServerT]):
         settings = Settings().changed(_settings_in(target.address) | given)
         before = {name: getattr(self, name) for name in self._OVERRIDDEN}
         self._server, self._given, self._target, self._settings = server, given, target, settings
+        self._core.pause_flushes(True)  # or a test's database would get the real sums
         self._core = self._new_core(Telemetry())
         try:
             yield
         finally:
             vars(self).update(before)
+            self._core.pause_flushes(False)
 
     def _running_core(self) -> Core:
         self._core.launch()
@@ -154,9 +156,12 @@ class BaseCache(Generic[ServerT]):
 
     async def _close(self) -> None:
         core = self._core
+        await core.finish_counters(last=False)  # while a flush can still use the cache
+        # Calls that come meanwhile open it again.
+        self._core = fresh = self._new_core(core.telemetry)
+        fresh.invalidator.recent = core.invalidator.recent
         await core.close()
-        if core is self._core:
-            self._replace_core(core.telemetry)
+        fresh.invalidator.queue([*core.invalidator.pending])
 
     def _counter(self, name: str, flush: Flush, every: Duration) -> Callable[[], Sums]:
         spec = self._counters[name] = CounterSpec(name, flush, seconds("every", every))

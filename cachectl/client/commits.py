@@ -1,7 +1,7 @@
 """An `invalidating` block that a framework's transaction ends. The adapters share it."""
 
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from cachectl.client.base import BaseCache
@@ -52,6 +52,11 @@ class OnCommit:
             await self._cache._invalidate(keys, self._cache._again_s(None), ids, write, tags)
         except InvalidationFailed as error:
             log.error("After a transaction: %s", error)
+
+    def end_after(self, lasts: Callable[[], bool]) -> None:
+        """The marks stay until a renewal finds that the transaction is over."""
+        self._write.lasts = lasts
+        self._write.leave()
 
     def abandon(self) -> None:
         """Safe in a finalizer. The marks then go with their next renewal."""

@@ -20,7 +20,6 @@ from cachectl.client.tracking import Tracker
 from cachectl.client.transport.router import Router
 from cachectl.client.transport.target import Target
 from cachectl.client.writing import Marks
-from cachectl.errors import CacheUsageError
 from cachectl.protocol.reports import Stats
 from cachectl.protocol.settings import Settings
 
@@ -63,17 +62,19 @@ class Core:
         self._publisher = Publisher(settings, router, self.stats, telemetry)
         self.stop = runtime.signal()
         self._finished: Signal | None = None
-        self.closed = self._closing = False
+        self.closed = self._closing = self._paused = False
         self._sums: dict[str, Sums] = {}
         self._ends: list[Signal] = []
 
     def _replay(self) -> None:
         self.invalidator.doubt_recent()
 
+    @property
+    def launched(self) -> bool:
+        return self._finished is not None
+
     def launch(self) -> None:
-        if self.closed:
-            raise CacheUsageError("the cache is closed")
-        if self._finished is not None:
+        if self._finished is not None or self.closed:
             return
         with STATE_LOCK:
             first = self._finished is None
@@ -89,27 +90,32 @@ class Core:
             self.launch()
             made = Sums(spec, self._settings, self._runtime, self.router, self.telemetry)
             if (sums := self._sums.setdefault(spec.name, made)) is made:
-                ticks = self._every(min(_TICK_S, self._settings.lease / 6), made.tick)
+                ticks = self._every(
+                    min(_TICK_S, self._settings.lease / 6),
+                    lambda: made.tick(flushes=not self._paused),
+                )
                 self._ends.append(contextvars.Context().run(self._spawn, ticks))
         sums.spec = spec
         return sums
 
-    async def _finish_counters(self) -> None:
+    async def finish_counters(self, *, last: bool) -> None:
         self._closing = True
-        for name, sums in list(self._sums.items()):
-            await sums.finish()
-            self._sums.pop(name, None)
+        for sums in list(self._sums.values()):
+            await sums.finish(last=last)
+
+    def pause_flushes(self, paused: bool) -> None:
+        self._paused = paused
 
     async def _start(self) -> None:
         self.launch()
-        if self._settings.bus:
+        if self._settings.bus and not self.closed:
             # Or the first values would miss the in-process tier.
             await self._bus.tried.wait(self._settings.redis_timeout)
-        self.reader.start = self._start if self.closed else None
+        self.reader.start = None
 
     async def close(self) -> None:
-        await self._finish_counters()  # first, since a flush may use the cache
-        self.closed, self.reader.start = True, self._start
+        await self.finish_counters(last=True)
+        self.closed = True
         self.stop.set()
         if self._finished:
             await self._finished.wait(_CLOSING_S)
@@ -151,7 +157,7 @@ class Core:
         finally:
             # Also reached when an event loop ends and cancels its tasks.
             try:
-                await self._finish_counters()
+                await self.finish_counters(last=True)
                 await self.guards.finish()
                 await self.invalidator.finish()
                 await self._publisher.withdraw()

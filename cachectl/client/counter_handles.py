@@ -1,12 +1,27 @@
 """What `cache.counter` returns. The sums belong to the cache's core, which a fork replaces."""
 
 from collections.abc import Awaitable, Callable, Generator
+from functools import partial
 from typing import Any
 
 from cachectl.client.counters import Sums
 from cachectl.client.keys import checked_key
 from cachectl.client.runtime import run_blocking
-from cachectl.errors import LoadTimeout
+from cachectl.errors import CacheUsageError, LoadTimeout
+
+
+def _checked(key: str, amount: int) -> str:
+    if type(amount) is not int or not -(2**40) <= amount <= 2**40:
+        raise CacheUsageError("an amount must be an int of at most 2**40")
+    if "\0" in (key := checked_key(key)):
+        raise CacheUsageError("a counter's key must not hold a NUL, which Postgres cannot store")
+    return key
+
+
+def _add(sums: Callable[[], Sums], key: str, amount: int) -> None:
+    # The second time, a cache that has just closed has opened again.
+    if not (sums().add(key, amount) or sums().add(key, amount)):
+        raise CacheUsageError("the counter is closed, since the program is ending")
 
 
 async def _flush(sums: Sums, patience_s: float) -> None:
@@ -20,7 +35,7 @@ class Counter:
 
     def add(self, key: str, amount: int = 1) -> None:
         """It asks Redis nothing."""
-        self._sums().add(checked_key(key), amount)
+        _add(self._sums, _checked(key, amount), amount)
 
     def flush(self) -> None:
         """Hand over all that this process has added, now. Raises what the flush function does."""
@@ -33,12 +48,17 @@ class _Done:
 
 
 class AsyncCounter:
-    def __init__(self, sums: Callable[[], Sums], patience_s: float) -> None:
-        self._sums, self._patience_s = sums, patience_s
+    def __init__(
+        self,
+        sums: Callable[[], Sums],
+        patience_s: float,
+        call_on_loop: Callable[[Callable[[], None]], None],
+    ) -> None:
+        self._sums, self._patience_s, self._call_on_loop = sums, patience_s, call_on_loop
 
     def add(self, key: str, amount: int = 1) -> Awaitable[None]:
-        """It is done at once, so awaiting it is optional."""
-        self._sums().add(checked_key(key), amount)
+        """Awaiting it is optional, and any thread may call it."""
+        self._call_on_loop(partial(_add, self._sums, _checked(key, amount), amount))
         return _Done()
 
     async def flush(self) -> None:

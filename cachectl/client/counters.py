@@ -13,7 +13,11 @@ from typing import Any
 
 from cachectl.client.runtime import STATE_LOCK, Runtime
 from cachectl.client.telemetry import Telemetry, describe
-from cachectl.client.transactions import leaving_no_connection
+from cachectl.client.transactions import (
+    django_connections,
+    is_in_transaction,
+    leaving_no_connection,
+)
 from cachectl.client.transport.pool import Lane
 from cachectl.client.transport.router import Router
 from cachectl.client.transport.script import Script
@@ -28,7 +32,6 @@ Flush = Callable[[str, dict[str, int]], Any]
 _CHUNK = 500
 _SCRIPT = Script(names.script("cachectl.client", "counters.lua", CHUNK=_CHUNK), keys=4)
 _MOST_KEYS = 1_000_000  # that wait in a process for Redis
-_LARGEST_AMOUNT = 2**40
 _BUSY_POLL_S = 0.05
 
 
@@ -63,30 +66,33 @@ class Sums:
         self._totals: dict[str, int] = {}
         self._unconfirmed: tuple[str, list[Any]] | None = None  # a push: its id and its words
         self._last_push = ""
+        self._finished = self._sealed = False
         self._pushing, self._flushing = runtime.slots(1), runtime.slots(1)
         self._holding: str | None = None
         self._flush_at = perf_counter() + spec.every_s
         self._lock_ms = math.ceil(settings.lease * 1000)
 
-    def add(self, key: str, amount: int) -> None:
-        if type(amount) is not int or not -_LARGEST_AMOUNT <= amount <= _LARGEST_AMOUNT:
-            raise CacheUsageError("an amount must be an int of at most 2**40")
+    def add(self, key: str, amount: int) -> bool:
+        """False once its cache has closed."""
         with STATE_LOCK:
             totals = self._totals
+            if self._sealed:
+                return False
             if key not in totals and len(totals) >= _MOST_KEYS:
                 raise RedisUnavailable(f"{_MOST_KEYS:,} keys of '{self.spec.name}' wait for Redis")
             totals[key] = totals.get(key, 0) + amount
+        return True
 
-    async def tick(self) -> None:
+    async def tick(self, *, flushes: bool) -> None:
         try:
             if token := self._holding:
                 await self._run("hold", token, self._lock_ms)
             await self._push()
         except RedisUnavailable as error:
             self._telemetry.warn(str(error))
-        if perf_counter() >= self._flush_at and await self._flushing.take(0):
+        if flushes and perf_counter() >= self._flush_at and await self._flushing.take(0):
             self._flush_at = perf_counter() + self.spec.every_s
-            self._runtime.spawn(leaving_no_connection(self._flush_behind()))
+            self._runtime.spawn(leaving_no_connection(self._flush_behind(), self._runtime))
 
     async def _flush_behind(self) -> None:
         try:
@@ -105,6 +111,8 @@ class Sums:
         """All that was added so far: a batch left from before, then the rest. Whether it could."""
         deadline = perf_counter() + patience_s
         await self._push()
+        if any(each.connection and is_in_transaction(each) for each in django_connections()):
+            raise CacheUsageError("a flush inside a transaction would be lost with its rollback")
         if not await self._flushing.take(self._settings.load_timeout):
             return False
         try:
@@ -117,8 +125,13 @@ class Sums:
             self._flushing.give()
         return True
 
-    async def finish(self) -> None:
+    async def finish(self, *, last: bool) -> None:
         """What another process is flushing meanwhile stays in Redis for the next flush."""
+        with STATE_LOCK:
+            again = self._finished and (self._sealed or not self._totals)
+            self._finished, self._sealed = True, last or self._sealed
+        if again:
+            return
         try:
             await self.flush(self._settings.lease)
             await self._router.execute([(b"ZREM", self._keys[3], self._last_push)])

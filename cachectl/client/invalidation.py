@@ -88,6 +88,7 @@ class Invalidator:
     async def mark(self, keys: Sequence[str], token: bytes, life_ms: int, first: bool) -> bool:
         """Evict, and leave the writer's mark in each key's place. Whether Redis confirmed it."""
         unconfirmed = set(keys)
+        self._remember(keys)
         try:
             for start in range(0, len(keys), _BATCH):
                 batch = keys[start : start + _BATCH]

@@ -55,7 +55,7 @@ class Refresher:
         if self._loader.borrows(request):
             await job
         else:
-            self._runtime.spawn(leaving_no_connection(job))
+            self._runtime.spawn(leaving_no_connection(job, self._runtime))
 
     async def _in_a_slot(self, flights: list[Flight], request: Request) -> None:
         slots = self._loader.slots

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from cachectl.client.runtime import Job, run_blocking
+from cachectl.client.runtime import Job, Runtime, run_blocking
 from cachectl.client.sessions import library_of
 
 # One row if the transaction has written, or, for one that was open before, keeps a snapshot.
@@ -21,14 +21,21 @@ def django_connections() -> list[Any]:
     return db.connections.all(initialized_only=True) if db and uses_django() else []
 
 
-async def leaving_no_connection(job: Job) -> None:
+async def leaving_no_connection(job: Job, runtime: Runtime) -> None:
     """Django opens a connection for each thread, and closes only those of its requests."""
     try:
         await job
     finally:
-        for connection in django_connections():
-            if connection.connection:
-                connection.close()
+        if not runtime.asynchronous:
+            _close_django_connections()
+        elif uses_django():
+            await sys.modules["asgiref.sync"].sync_to_async(_close_django_connections)()
+
+
+def _close_django_connections() -> None:
+    for each in django_connections():
+        if each.connection and not each.in_atomic_block:
+            each.close()
 
 
 def is_in_transaction(django_connection: Any) -> bool:
@@ -120,7 +127,7 @@ class Watch:
         try:
             self._open_before = _open_connections(self._sessions)
             for session in _orm_sessions(self._sessions):
-                self.private |= bool(session.new or session.deleted)
+                self.private |= bool(session.new or session.deleted or session.dirty)
                 if len(session.identity_map):
                     self._notice_reuse(session.identity_map)
         except Exception:

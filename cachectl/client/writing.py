@@ -25,9 +25,13 @@ class Write:
         self.open = True
         self.renew_at = 0.0
         self.stores: Stores = {}
+        self.lasts: Callable[[], bool] | None = None  # for an end that nothing announces
 
     def begin(self) -> None:
         WRITES.set((*(each for each in WRITES.get() if each.open and each is not self), self))
+
+    def leave(self) -> None:
+        WRITES.set(tuple(each for each in WRITES.get() if each.open and each is not self))
 
 
 # The blocks that the current code runs inside. A task that one started can outlive it.
@@ -88,7 +92,7 @@ class Marks:
 
     def end(self, write: Write) -> None:
         write.open = False
-        WRITES.set(tuple(each for each in WRITES.get() if each.open))
+        write.leave()
         with STATE_LOCK:
             self._writes.discard(write)
 
@@ -109,6 +113,7 @@ class Marks:
         with STATE_LOCK:
             due = [(write, [*write.keys]) for write in self._writes if now >= write.renew_at]
         for write, keys in due:
+            write.open &= write.lasts is None or write.lasts()
             write.renew_at = now + self._settings.lease / 3
             await self._send(write, keys, first=False)
 

@@ -21,6 +21,8 @@ _SOME_KEY, _SOME_VERSION = "\0key\0", 987_654_321
 
 
 def _cache_for(location: Any, options: Mapping[str, Any]) -> Cache:
+    if isinstance(location, str):  # a Sentinel's URL has commas of its own
+        location = re.split(r"[;,]\s*(?=[\w+]+://)", location)
     if isinstance(location, list | tuple):  # the others are replicas, which can lag
         location = location[0] if location else ""
     with STATE_LOCK:

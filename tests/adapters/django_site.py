@@ -18,7 +18,7 @@ from django.test import Client
 from django.urls import path
 from django.views.decorators.cache import cache_page
 
-from cachectl.client import EncodeError, RedisUnavailable
+from cachectl.client import CacheUsageError, EncodeError, RedisUnavailable
 from cachectl.django import invalidate_on_commit
 from cachectl.protocol.entries import MARKED
 from cachectl.sandbox.processes import free_port, wait_until
@@ -44,7 +44,7 @@ settings.configure(
     CACHES={
         "default": ours,
         "other": ours | {"KEY_PREFIX": "a*", "OPTIONS": CALM | {"lease": 3}},
-        "twin": ours | {"OPTIONS": CALM | {"lease": 3}},
+        "twin": ours | {"LOCATION": f"{url},redis://replica", "OPTIONS": CALM | {"lease": 3}},
         "hashed": ours | {"KEY_FUNCTION": lambda key, *_: str(hash(key))},
         "down": ours | {"LOCATION": f"redis://127.0.0.1:{free_port()}", "OPTIONS": {}},
         "builtin": {"BACKEND": "django.core.cache.backends.redis.RedisCache", "LOCATION": url},
@@ -150,6 +150,8 @@ def the_page():
         transaction.set_rollback(True)
     wait_until(lambda: not admin.exists(":1:cheapest"), "the mark to go")
     assert cheapest()[0].price == cache.get("cheapest")[0].price == 10
+    with transaction.atomic(), pytest.raises(CacheUsageError, match="inside a transaction"):
+        page["library"].counter("views", never).flush()
     invalidate_on_commit(cache, "cheapest")
     assert not admin.exists(":1:cheapest")
 

@@ -105,6 +105,31 @@ def test_an_async_commit_waits_for_a_mark_that_nobody_awaited(shop, engine):
     asyncio.run(main())
 
 
+def test_a_session_inside_a_connections_transaction(shop, engine, cache):
+    with engine.begin() as connection, orm.Session(connection) as session:
+        session.execute(WRITE)
+        invalidate_on_commit(session, cache, "k")
+        session.commit()
+        assert lease_of(shop.redis, "k") == MARKED
+    wait_until(lambda: not shop.redis.exists("k"), "the mark to go")
+
+
+def test_a_call_from_the_sessions_own_event(shop):
+    later, seen = create_async_engine(f"postgresql+asyncpg{shop.sqlalchemy}"), []
+    event.listen(later.sync_engine, "commit", lambda _: seen.append(lease_of(shop.redis, "k")))
+
+    async def main():
+        async with AsyncCache(shop.url, **CALM) as cache, AsyncSession(later) as session:
+            inner = session.sync_session
+            event.listen(inner, "before_commit", lambda s: invalidate_on_commit(s, cache, "k"))
+            await session.execute(WRITE)
+            await session.commit()
+        await later.dispose()
+
+    asyncio.run(main())
+    assert (seen, shop.redis.exists("k")) == ([MARKED], 0)
+
+
 KILLED = """
 import os, sys
 from sqlalchemy import create_engine, event, orm, text

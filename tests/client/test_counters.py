@@ -1,16 +1,18 @@
 """Write-behind."""
 
+import asyncio
 import collections
 import os
 import subprocess
 import sys
 import threading
 
+import fakeredis
 import pytest
 
-from cachectl.client import CacheUsageError, RedisUnavailable
+from cachectl.client import AsyncCache, CacheUsageError, RedisUnavailable
 from cachectl.sandbox.processes import wait_until
-from tests.client.support import Origin, start
+from tests.client.support import CALM, Origin, start
 
 NEVER = 3600
 
@@ -151,7 +153,54 @@ def test_audit_knows_the_counts_as_state(sandbox, open_sync, cachectl):
     ]
 
 
-@pytest.mark.parametrize("arguments", [(7,), ("",), ("\ud800",), ("a", 1.5), ("a", 2**63)])
+@pytest.mark.parametrize(
+    "arguments", [(7,), ("",), ("a\0",), ("\ud800",), ("a", 1.5), ("a", 2**63)]
+)
 def test_a_bad_add_is_refused(open_sync, arguments):
     with pytest.raises(CacheUsageError):
         open_sync().counter("views", Database()).add(*arguments)
+
+
+def test_adds_and_reads_that_overlap_a_close_are_not_lost(open_sync):
+    cache, db, stop = open_sync(), Database(), threading.Event()
+    views = cache.counter("views", db, every=NEVER)
+
+    def steadily():
+        added = 0
+        while not stop.is_set():
+            views.add("a")
+            added += cache.get_or_load("one", lambda: 1, 900)
+        return added
+
+    adding = start(steadily)
+    for _ in range(5):
+        cache.close()
+    stop.set()
+    added = adding.result()
+    views.flush()
+    assert db.totals["a"] == added > 0
+
+
+def test_an_override_takes_no_real_sums(open_sync, admin):
+    cache, db = open_sync(), Database()
+    cache.counter("views", db, every=0.01)
+    with cache.override(fakeredis.FakeRedis()):
+        open_sync().counter("views", Database(), every=NEVER).add("real")
+        wait_until(lambda: admin.exists("cachectl:counter:{views}:totals"), "a push")
+        assert not threading.Event().wait(0.4)
+        assert not db.calls
+    wait_until(lambda: db.totals == {"real": 1}, "the flush")
+
+
+def test_a_thread_can_add_to_an_async_counter(url):
+    cache, db = AsyncCache(url, **CALM), Database()
+    views = cache.counter("views", db, every=NEVER)
+
+    async def main():
+        async with cache:
+            await asyncio.to_thread(views.add, "a")
+
+    asyncio.run(main())
+    assert db.totals == {"a": 1}
+    with pytest.raises(CacheUsageError, match="no running event loop"):
+        views.add("a")
