@@ -1,6 +1,7 @@
 """The follower's latency, drain rate and cost to writers. Run: python -m benchmarks.follow"""
 
 import contextlib
+import itertools
 import json
 import re
 import statistics
@@ -8,10 +9,12 @@ import subprocess
 import threading
 import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 
 import psycopg
 
 from benchmarks.harness import CACHECTL, run
+from cachectl.client import BloomGuard, Cache
 from cachectl.sandbox import Sandbox
 from cachectl.sandbox.binaries import postgres_program
 from cachectl.sandbox.processes import wait_until
@@ -142,9 +145,40 @@ def overhead(bench: Bench) -> None:
         )
 
 
+def absences(bench: Bench, rate: int = 20_000, seconds: int = 5) -> None:
+    """Ids that do not exist: one at a time, then a flood in batches of 100 from four threads."""
+    bench.follow_users(100_000)
+    users, ids = BloomGuard("users"), itertools.count()
+    statements = "SELECT xact_commit FROM pg_stat_database WHERE datname = current_database()"
+    with bench.follower(), Cache(bench.redis.url) as cache:
+
+        def ask(count: int) -> float:
+            keys, began = [f"{next(ids)}" for _ in range(count)], time.perf_counter()
+            cache.get_or_load_many(keys, lambda _: {}, 60, guard=users.id, family="users")
+            return time.perf_counter() - began
+
+        def flood(until: float) -> None:
+            while time.monotonic() < until:
+                time.sleep(max(400 / rate - ask(100), 0))
+
+        wait_until(lambda: ask(1) and cache.stats().total.turned_away, "a lease")
+        times = sorted(time.sleep(0.002) or ask(1) for _ in range(1000))
+        print(f"an absent id: p50 {times[500] * 1000:.1f} ms, p99 {times[990] * 1000:.1f} ms")
+        before, commits = cache.stats().total, bench.ask(statements)
+        with ThreadPoolExecutor(4) as threads:
+            list(threads.map(flood, [time.monotonic() + seconds] * 4))
+        after = cache.stats().total
+        print(
+            f"a flood: {(after.turned_away - before.turned_away) / seconds:,.0f} turned away a "
+            f"second, {after.loads - before.loads} loads, "
+            f"{(bench.ask(statements) - commits) / seconds:.0f} transactions a second"
+        )
+
+
 def main() -> None:
     with Sandbox() as sandbox:
         bench = Bench(sandbox)
+        absences(bench)
         latency(bench)
         for rows in (200_000, 2_000_000):
             drain(bench, rows)

@@ -4,10 +4,12 @@ import logging
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from time import perf_counter
 from typing import Any
 
 from cachectl.client.bloom_guard import BloomGuard, GuardedId
-from cachectl.client.runtime import STATE_LOCK
+from cachectl.client.confirmation import Confirmation
+from cachectl.client.runtime import STATE_LOCK, Runtime
 from cachectl.client.telemetry import describe
 from cachectl.client.transport.connections import Command
 from cachectl.client.transport.pool import Lane
@@ -18,6 +20,7 @@ from cachectl.protocol import names
 from cachectl.protocol.filters import commands
 from cachectl.protocol.filters.commands import Generations, Lookup
 from cachectl.protocol.filters.layout import Filter, FilterKeys, Spoiled
+from cachectl.protocol.names import confirm_channel
 from cachectl.protocol.settings import Settings
 
 log = logging.getLogger("cachectl.client")
@@ -53,8 +56,9 @@ class _Known:
 
 
 class Guards:
-    def __init__(self, router: Router, settings: Settings) -> None:
-        self._router = router
+    def __init__(self, router: Router, settings: Settings, runtime: Runtime, db: int) -> None:
+        self._router, self._runtime, self._channel = router, runtime, confirm_channel(db)
+        self._confirmations: dict[bytes, Confirmation] = {}
         self._settings = settings
         self.known: dict[bytes, _Known] = {}
 
@@ -124,14 +128,21 @@ class Guards:
         key = guard.keys.live
         return self.known.get(key) or self.known.setdefault(key, _Known(guard.keys))
 
+    def _confirmation(self, known: _Known) -> Confirmation:
+        key = known.keys.live
+        return self._confirmations.get(key) or self._confirmations.setdefault(
+            key, Confirmation(known.keys, self._channel, self._router, self._runtime)
+        )
+
     def _doubt(self, known: _Known, why: str) -> None:
         if why not in known.logged:
             known.logged.add(why)
             log.warning("The filter '%s' lets requests through: %s", known.keys.name, why)
 
     async def _look_up(
-        self, guard: BloomGuard, known: _Known, ids: list[GuardedId]
+        self, guard: BloomGuard, known: _Known, ids: list[GuardedId], *, confirmed: bool = False
     ) -> dict[GuardedId, bool]:
+        began = perf_counter()
         if known.unconfirmed or known.lost_adds:
             raise _Doubt("Redis has yet to confirm some new ids")
         high_water = known.high_water  # from before the question, since replies can overtake
@@ -153,7 +164,14 @@ class Guards:
                 if not await self._trusted(guard, known, live, lookups, now_ms, high_water):
                     return {}
                 found = (there for lookup in lookups for there in lookup.found)
-                return {each: not there for each, there in zip(spelled, found, strict=True)}
+                absent = [each for each, there in zip(spelled, found, strict=True) if not there]
+                if confirmed or not absent or lookups[0].lease_until_ms <= now_ms:
+                    return dict.fromkeys(absent, True)
+                # Their rows may have been committed since the follower last looked.
+                if await self._confirmation(known).after(now_ms, began):
+                    return await self._look_up(guard, known, absent, confirmed=True)
+                self._doubt(known, "its follower did not confirm an absence in time")
+                return {}
             live = None
         raise _Doubt("it keeps being replaced")
 

@@ -50,7 +50,7 @@ class Core:
         self.local = local = LocalState(settings, runtime)
         self._bus = bus = Bus(target.address.db, settings, runtime, local, telemetry)
         self.store = store = Store(router, target.address.db, settings, local, telemetry)
-        self.guards = guards = Guards(router, settings)
+        self.guards = guards = Guards(router, settings, runtime, target.address.db)
         self.invalidator = Invalidator(settings, runtime, router, local, bus, guards, telemetry)
         self.marks = Marks(settings, self.invalidator)
         self._tracker = Tracker(settings, runtime, router, store, local)

@@ -15,7 +15,8 @@ from cachectl.follow.rebuilds import Rebuilder
 from cachectl.follow.state import SQL, Followed, Installation, KeptFilter
 from cachectl.follow.sweeps import Sweep
 from cachectl.protocol.filters.layout import FilterKeys
-from cachectl.servers.postgres import Connection
+from cachectl.protocol.names import tag_key
+from cachectl.servers.postgres import Connection, scalar
 from cachectl.servers.postgres_catalog import Relation, TableName, describe
 from cachectl.servers.topology import Deployment
 
@@ -46,6 +47,7 @@ class Applier:
         self.evictor = Evictor(deployment, state.read(db).installation)
         self._stores: dict[str, FilterStore] = {}
         self._kinds: dict[str, keys.Kinds] = {}
+        self._whole: set[str] = set()  # the filters that have had every add since their last check
         self._walk: Iterator[int] | None = None
         self._sweeps_wait = False
 
@@ -63,6 +65,17 @@ class Applier:
 
     def stop(self) -> None:
         self._walk, self._sweeps_wait = None, False
+        self._whole.clear()
+
+    def moments(self) -> dict[str, int]:
+        """By filter, for `confirm`. Read them before looking for changes."""
+        return {name: self._redis_time_ms(name) for name in self._whole}
+
+    def confirm(self, moments_ms: dict[str, int]) -> None:
+        """A full server may refuse, and guards then let requests through."""
+        for name in moments_ms.keys() & self._whole:
+            store = self._store(name)
+            store.node.link.attempt("SET", store.keys.confirmed, moments_ms[name], "PX", 1000)
 
     def read_clocks(self, found: Installation) -> dict[str, int]:
         """By filter, before the batch is taken: a lease vouches for what was committed by then."""
@@ -80,6 +93,7 @@ class Applier:
         if checking:
             tables = describe(self._db, [followed.key for followed in found.tables])
             due |= self._notice_changes(found, tables)
+            self._whole.clear()
         problems: set[str] = set()
         stale: set[str] = set()
         for followed in found.tables:
@@ -134,6 +148,10 @@ class Applier:
             self._metrics.lease(kept.name, review.lease_left_s)
             if table and review.rebuild_because:
                 self._rebuilder.request(table, after, review.rebuild_because)
+            if review.lease_left_s and not problem:
+                self._whole.add(kept.name)
+        if after.epoch != kept.epoch:
+            self._whole.discard(kept.name)
         if after != kept:
             self._db.execute(SQL["save_filter"], asdict(after))
         return {f"the filter '{kept.name}' of {followed.label}: {problem}"} if problem else set()
@@ -151,7 +169,9 @@ class Applier:
             if needed <= kinds.keys() and not all(needed <= row.keys() for row in rows):
                 due.add(Sweep(followed.id, template.text, None))
             heads = (head for row in rows for head in template.heads(row, kinds))
-            if template.glob:
+            if template.is_tag:
+                stale.update(map(tag_key, heads))
+            elif template.glob:
                 due.update(Sweep(followed.id, template.text, head) for head in heads)
             else:
                 stale.update(heads)
@@ -170,7 +190,10 @@ class Applier:
                 continue
             self._db.execute(SQL["save_seen"], [msgspec.json.encode(now).decode(), followed.id])
             if change := before and trigger_health.change(before, now):
-                sweep = sweeps.of_every_row(followed) if change.keys_may_be_stale else set()
+                stale = change.keys_may_be_stale or (
+                    change.gained and scalar(self._db, SQL["any_rows"], list(change.gained))
+                )
+                sweep = sweeps.of_every_row(followed) if stale else set()
                 outcome = ", so all of its keys are evicted" if sweep else ""
                 log.warning("%s: %s%s", followed.label, change.what, outcome)
                 due |= sweep

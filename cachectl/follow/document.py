@@ -13,13 +13,22 @@ from cachectl.units import format_duration, format_percent, plural
 
 def followed_data(followed: Followed) -> Data:
     filters = [{"name": each.name, "columns": each.columns} for each in followed.filters]
-    what = {"evict": followed.evict, "filters": filters, "columns": followed.columns}
-    return {"table": followed.label, **what}
+    what = {"filters": filters, "columns": followed.columns, "ignored_columns": followed.ignored}
+    return {"table": followed.label, **_evictions_data(followed.evict), **what}
+
+
+def _evictions_data(templates: Sequence[str]) -> dict[str, list[str]]:
+    return dict(zip(("evict", "evict_tags"), keys.by_kind(templates), strict=True))
+
+
+def _evictions(templates: Sequence[str]) -> list[tuple[str, str]]:
+    plain, tags = keys.by_kind(templates)
+    return [*(("Evict", text) for text in plain), *(("Evict tag", text) for text in tags)]
 
 
 def _duties(followed: Followed) -> list[tuple[str, str]]:
     filters = [("Filter", f"{each.name} ({', '.join(each.columns)})") for each in followed.filters]
-    return [*(("Evict", template) for template in followed.evict), *filters]
+    return [*_evictions(followed.evict), *filters, *(("Ignore", name) for name in followed.ignored)]
 
 
 def _warnings(warnings: Sequence[str]) -> list[Paragraph]:
@@ -94,7 +103,7 @@ def status_data(status: Status) -> Data:
             "table": each.table,
             "followed": each.followed,
             "triggers_healthy": each.followed and not each.trigger_problems,
-            "evict": each.evict,
+            **_evictions_data(each.evict),
             "warnings": each.warnings,
             "filters": [health_data(health) for health in each.filters],
         }
@@ -128,7 +137,7 @@ def status_document(status: Status) -> Document:
         if not each.followed:
             continue
         rows = [("Triggers", "broken" if each.trigger_problems else "healthy")]
-        rows += [("Evict", template) for template in each.evict]
+        rows += _evictions(each.evict)
         for health in each.filters:
             left = format_duration(round(health.lease_left_s, 1))
             lease = f"lease for {left}" if health.lease_left_s else "no lease"

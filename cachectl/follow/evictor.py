@@ -8,13 +8,14 @@ from functools import cached_property
 from cachectl.follow.state import Installation
 from cachectl.protocol import bus
 from cachectl.protocol.faults import Refusal
-from cachectl.protocol.names import BUS_GRANT, OWN, OWN_PREFIX, bus_channel
+from cachectl.protocol.names import BUS_GRANT, OWN, OWN_PREFIX, TAG_PREFIX, bus_channel
 from cachectl.servers.link import Argument
 from cachectl.servers.topology import Deployment, Node
 
 log = logging.getLogger("cachectl.follow")
 
 _KEYS_PER_CALL = 500
+_TAGS = TAG_PREFIX.encode()
 
 
 class Evictor:
@@ -26,7 +27,7 @@ class Evictor:
 
     def evict(self, keys: Collection[bytes]) -> int:
         """How many existed. Announces only after deleting, or a listener could read them back."""
-        names = [key for key in keys if not key.startswith(OWN_PREFIX)]
+        names = [key for key in keys if not key.startswith(OWN_PREFIX) or key.startswith(_TAGS)]
         deleted = 0
         for start in range(0, len(names), _KEYS_PER_CALL):
             batch = names[start : start + _KEYS_PER_CALL]

@@ -49,6 +49,7 @@ class Follower:
         self._lease_s, self._metrics = lease_s, metrics
         self._leading: bool | None = None
         self._check_at = 0.0
+        self._caught_up = False
         self._announced: list[str] = []
         self._problems: set[str] = set()
 
@@ -56,6 +57,7 @@ class Follower:
         """Apply a batch, if there is one. Whether more is waiting."""
         db, checking = self._db, time.monotonic() >= self._check_at
         if not checking and not (self._leading and self._source.has_changes()):
+            self._caught_up = bool(self._leading)
             return False
         with transaction(db, "READ COMMITTED", **_BATCH_SETTINGS):
             if not scalar(db, "SELECT pg_try_advisory_xact_lock(%s)", state.LOCK):
@@ -76,6 +78,14 @@ class Follower:
             self._metrics.leader.set(1)
         self._leading, self._check_at = True, 0
         return True
+
+    def poll_and_confirm(self) -> bool:
+        """`poll`, and if that leaves nothing, tell the guards that wait."""
+        moments_ms, self._caught_up = self._applier.moments(), False
+        more = self.poll()
+        if self._caught_up:
+            self._applier.confirm(moments_ms)
+        return more
 
     def resign(self) -> None:
         """Lets a standby take over at once."""
@@ -101,6 +111,7 @@ class Follower:
         if checking:
             self._report(found, problems)
         self._heartbeat(batch.caught_up)
+        self._caught_up = batch.caught_up
         return not batch.caught_up
 
     def _report(self, found: Installation, problems: set[str]) -> None:

@@ -17,6 +17,7 @@ from cachectl.follow import keys, state, trigger_health
 from cachectl.follow.evictor import Evictor
 from cachectl.follow.state import Followed, Installation, KeptFilter
 from cachectl.protocol.filters.layout import Filter, FilterKeys, Origin
+from cachectl.protocol.names import TAG_PREFIX
 from cachectl.servers.postgres import Connection, statements
 from cachectl.servers.postgres_catalog import Relation, find_table, resolve
 from cachectl.servers.topology import Deployment
@@ -31,6 +32,8 @@ class InstallRequest:
     blooms: Sequence[str]  # NAME, or NAME=COLUMN,COLUMN
     evict: Sequence[str]
     replace: bool
+    tags: Sequence[str] = ()
+    ignored: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
@@ -63,10 +66,14 @@ def make_plan(
     for typed in request.blooms:
         wanted = _filter(typed, table, found, built)
         filters[wanted.name] = wanted
-    templates = [keys.checked(text, table) for text in (*kept.evict, *request.evict)]
+    if any(map(keys.is_tag, request.evict)):
+        raise UsageError("keys that start with cachectl: are cachectl's own", "Use --evict-tag.")
+    tags = (TAG_PREFIX + text.strip() for text in request.tags)
+    templates = [keys.checked(text, table) for text in (*kept.evict, *request.evict, *tags)]
     if not filters and not templates:
         raise UsageError(
-            "say what to do when a row changes", "Give --bloom NAME, --evict 'user:{id}', or both."
+            "say what to do when a row changes",
+            "Give --bloom NAME, --evict 'user:{id}' or --evict-tag.",
         )
     if request.blooms:
         with source.reading(db):  # row security would fail every rebuild
@@ -75,6 +82,12 @@ def make_plan(
     needed.update(name for each in filters.values() for name in each.columns)
     if len(needed) > _MOST_COLUMNS:
         raise UsageError(f"at most {_MOST_COLUMNS} columns of a table can be followed")
+    if why := trigger_health.virtual_column(sorted(needed), table):
+        raise UsageError(why)
+    ignored = {table.column(name).name for name in request.ignored}
+    ignored.update(column.name for column in table.columns if column.name in kept.ignored)
+    if both := sorted(ignored & needed):
+        raise UsageError(f"'{both[0]}' is part of a key or a filter, so it cannot be ignored")
     encoding = db.info.parameter_status("server_encoding") or ""
     texts = [name for name in sorted(needed) if keys.kinds_of(table).get(name) in ("t", "c")]
     if texts and not encoding.startswith(("UTF8", "LATIN")):
@@ -87,6 +100,7 @@ def make_plan(
         evict=tuple(dict.fromkeys(template.text for template in templates)),
         columns=tuple(column.name for column in table.columns if column.name in needed),
         filters=tuple(filters.values()),
+        ignored=tuple(sorted(ignored)),
     )
     return InstallPlan(table, before, after)
 
@@ -146,6 +160,10 @@ def install_script(plan: InstallPlan, lock_timeout_s: float) -> str:
         )
         for each in followed.filters
     ]
+    assignments = sql.SQL(" ").join(
+        sql.SQL("rest.{0} := OLD.{0};").format(sql.Identifier(name)) for name in followed.ignored
+    )
+    skip = sql.SQL("    {}\n").format(_SQL["skip"].format(assignments=assignments))
     # A name or a template could hold the tag, and so end the quote.
     taken = repr(followed)
     tags = (f"cachectl{number or ''}" for number in itertools.count())
@@ -166,6 +184,8 @@ def install_script(plan: InstallPlan, lock_timeout_s: float) -> str:
         wanted=sql.SQL("") if followed.evict else _SQL["only_new_keys"] + sql.SQL(" "),
         columns=_array(followed.columns),
         evict=_array(followed.evict),
+        ignored=_array(followed.ignored),
+        skip=skip if followed.ignored else sql.SQL(""),
         filter_names=_array([each.name for each in followed.filters]),
         filters=sql.Composed(filters),
     )

@@ -45,6 +45,12 @@ BEGIN
   ELSIF NOT EXISTS (SELECT FROM cachectl.state WHERE version = {version}) THEN
     RAISE 'the schema cachectl is of another version';
   END IF;
+  IF NOT EXISTS (SELECT FROM pg_attribute
+    WHERE attrelid = 'cachectl.followed'::regclass AND attname = 'ignored')
+  THEN
+    ALTER TABLE cachectl.followed
+      ADD ignored text[] NOT NULL DEFAULT ARRAY[]::text[];
+  END IF;
   IF to_regclass('cachectl.outbox') IS NULL THEN
     -- A vacuum that truncates would make the application's writes wait.
     CREATE TABLE cachectl.outbox (
@@ -62,7 +68,7 @@ BEGIN
   DECLARE
     was jsonb; becomes jsonb; field text; old_text text; new_text text;
   BEGIN
-    IF TG_LEVEL = 'ROW' THEN
+{skip}    IF TG_LEVEL = 'ROW' THEN
       BEGIN
         -- concat, since a cast could run someone else's code as this role.
         IF TG_OP <> 'INSERT' THEN
@@ -138,6 +144,7 @@ BEGIN
     {columns})
   ON CONFLICT (id) DO UPDATE
     SET evict = excluded.evict, columns = excluded.columns;
+  UPDATE cachectl.followed SET ignored = {ignored} WHERE id = {id};
   DELETE FROM cachectl.filters
     WHERE table_id = {id} AND name <> ALL ({filter_names});
 {filters}END {quote};
@@ -147,6 +154,18 @@ INSERT INTO cachectl.filters
   VALUES ({name}, {id}, {columns})
   ON CONFLICT (name) DO UPDATE
     SET table_id = excluded.table_id, columns = excluded.columns;
+
+-- name: skip
+IF TG_OP = 'UPDATE' THEN
+      DECLARE
+        rest record := NEW;
+      BEGIN
+        {assignments}
+        -- Compares bytes, so it runs nobody's operator and covers new columns.
+        IF rest *= OLD THEN RETURN NULL; END IF;
+      EXCEPTION WHEN OTHERS THEN NULL;  -- an ignored column is gone
+      END;
+    END IF;
 
 -- name: field
 {name},

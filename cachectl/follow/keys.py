@@ -1,7 +1,7 @@
 """Turns an --evict template and a row into the keys that may hold that row."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -9,7 +9,7 @@ from cachectl.errors import UsageError
 from cachectl.keynames import globs
 from cachectl.keynames.ids import KIND_OF_TYPE
 from cachectl.keynames.templates import key_part, separator_after, split
-from cachectl.protocol.names import OWN_PREFIX
+from cachectl.protocol.names import OWN_PREFIX, TAG_PREFIX, tag_key
 from cachectl.servers.postgres_catalog import Column, Relation
 
 Row = Mapping[str, str | None]  # as the trigger prints it; a column that is gone is left out
@@ -65,10 +65,13 @@ class Template:
     columns: tuple[str, ...]
     separators: tuple[str, ...]
     glob: str  # empty, or from the first star on; only stars are special in it
+    is_tag: bool = False  # then its heads are the names of tags
 
     def heads(self, row: Row, kinds: Kinds) -> list[str]:
         """The keys, or with a glob their beginnings. Empty if the row lacks a column."""
-        if len(self.columns) == 1 and (column := self.columns[0]) in row:  # the usual case, faster
+        if (
+            len(self.columns) == 1 and not self.is_tag and (column := self.columns[0]) in row
+        ):  # the usual case, faster
             before, after = self.literals
             forms = _spellings(row[column], kinds.get(column, "t"), self.separators[0])
             return [before + form + after for form in forms]
@@ -77,6 +80,7 @@ class Template:
             if column not in row:
                 return []
             forms = _spellings(row[column], kinds.get(column, "t"), self.separators[index])
+            forms += ("None",) * (self.is_tag and row[column] is None)
             after = self.literals[index + 1]
             heads = [f"{head}{form}{after}" for head in heads for form in forms]
         return heads
@@ -85,11 +89,19 @@ class Template:
         pieces = (globs.to_text(globs.quote(piece.encode())) for piece in self.glob.split("*"))
         return globs.to_regex("*".join(pieces))
 
+    @property
+    def start(self) -> str:
+        """What all its keys start with."""
+        return TAG_PREFIX if self.is_tag else self.literals[0]
+
     def rest_matcher(self) -> Callable[[bytes, int], object]:
         """Whether a key, from the given place on, fits the glob."""
         return re.compile(self._glob_regex()).fullmatch
 
     def any_row_matcher(self, kinds: Kinds) -> Callable[[bytes], object]:
+        if self.is_tag:  # a record's key is a digest, so with a column any tag may be meant
+            key = TAG_PREFIX if self.columns else tag_key(self.literals[0])
+            return re.compile(re.escape(key.encode())).match
         pattern = re.escape(self.literals[0].encode())
         for column, after in zip(self.columns, self.literals[1:], strict=True):
             value = _ANY_VALUE.get(kinds.get(column, "t"), rb"[^:]*")
@@ -97,8 +109,24 @@ class Template:
         return re.compile(pattern + self._glob_regex()).fullmatch
 
 
+def is_tag(text: str) -> bool:
+    """A table's tags are kept among its templates, under this prefix."""
+    return text.strip().startswith(TAG_PREFIX)
+
+
+def by_kind(texts: Sequence[str]) -> tuple[list[str], list[str]]:
+    """The templates of keys, and those of tags."""
+    tags = [text.removeprefix(TAG_PREFIX) for text in texts if is_tag(text)]
+    return [text for text in texts if not is_tag(text)], tags
+
+
 @lru_cache(maxsize=1024)
 def parse(text: str) -> Template:
+    if is_tag(text):
+        if text == TAG_PREFIX or not text.isprintable():
+            raise UsageError("--evict-tag needs a tag, as in 'products' or 'shop:{shop_id}'")
+        literals, columns = split(text.removeprefix(TAG_PREFIX))
+        return Template(text, tuple(literals), tuple(columns), (":",) * len(columns), "", True)
     if not text.strip() or not text.isprintable():
         raise UsageError("--evict needs a key template, as in 'user:{id}'")
     literals, columns = split(text)
@@ -136,7 +164,7 @@ def _evictable(column: Column) -> Column:
         what = f"of type {column.type}" if column.deterministic else "blind to case or accents"
         raise UsageError(
             f"the column '{column.name}' is {what}, so its spelling in a key cannot be known",
-            "Add a generated text column that spells it as your keys do, and name that one. "
+            "Add a STORED generated text column that spells it as your keys do, and name that one. "
             "Integer, text, varchar, char, uuid, bytea, boolean, date and enum columns work.",
         )
     return column

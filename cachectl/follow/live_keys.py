@@ -17,7 +17,7 @@ _MOST_CALLS = 200  # for each node, so that a health check stays quick
 def template_warnings(
     deployment: Deployment, templates: Iterable[str], table: Relation
 ) -> list[str]:
-    found = (_warning(deployment, text, table) for text in templates)
+    found = (_warning(deployment, text, table) for text in templates if not keys.is_tag(text))
     return [warning for warning in found if warning]
 
 

@@ -21,6 +21,7 @@ SELECT json_build_object(
   'tables', ARRAY(
     SELECT json_build_object(
       'id', id, 'schema', schema, 'name', name, 'evict', evict, 'columns', columns,
+      'ignored', coalesce(to_jsonb(t) -> 'ignored', '[]'),
       'recording', NOT EXISTS (
         SELECT FROM pg_proc WHERE oid = to_regproc('cachectl.capture_' || t.id) AND NOT (
           has_schema_privilege(proowner, 'cachectl', 'USAGE')
@@ -65,6 +66,9 @@ WHERE name = %(name)s
 
 -- name: seen
 SELECT id, seen::text FROM cachectl.followed WHERE seen IS NOT NULL
+
+-- name: any_rows
+SELECT bool_or(pg_relation_size(oid) > 0) FROM unnest(%s::oid[]) AS oid
 
 -- name: save_seen
 UPDATE cachectl.followed SET seen = %s::jsonb WHERE id = %s

@@ -13,6 +13,7 @@ from cachectl.bloom.draft import Publishing
 from cachectl.errors import CachectlError, UsageError
 from cachectl.follow import state
 from cachectl.follow.applier import Applier, FollowOptions
+from cachectl.follow.confirmations import Questions
 from cachectl.follow.follower import Follower
 from cachectl.follow.metrics import FollowerMetrics
 from cachectl.follow.outbox import Outbox
@@ -27,6 +28,7 @@ _FIRST_RETRY_S, _LAST_RETRY_S = 0.05, 1.0
 _REPEAT_ERROR_S = 60
 _POLLS_OF_A_RECOVERY = 10  # a refusal that persists still lets the first few through
 _STOPPING_S = 3
+_NOTICES_A_STOP_S = 0.1
 _SYSLOG_PRIORITIES = {logging.INFO: 6, logging.WARNING: 4, logging.ERROR: 3}
 
 
@@ -75,20 +77,27 @@ class Service:
                 options, metrics = self._options, self.metrics
                 applier = Applier(db, deployment, options, self._rebuilder, metrics)
                 follower = Follower(self._name, db, Outbox(db), applier, options.lease_s, metrics)
+                questions, asked = Questions(deployment), False
                 try:
                     while not self.stop.is_set():
-                        self._step(follower, applier)
+                        asked = self._step(follower, applier, questions, asked)
                 finally:
                     follower.resign()
 
-    def _step(self, follower: Follower, applier: Applier) -> None:
+    def _step(
+        self, follower: Follower, applier: Applier, questions: Questions, asked: bool
+    ) -> bool:
+        """Returns whether a guard waits for the next poll."""
         next_at = time.monotonic() + self._options.poll_s
-        more = follower.poll()
+        more = follower.poll_and_confirm() if asked else follower.poll()
         self._polls += 1
         while applier.sweep() and time.monotonic() < next_at:
-            pass
-        if not more:
-            self.stop.wait(next_at - time.monotonic())
+            if questions.wait(0):
+                return True
+        while not more and not self.stop.is_set() and (left_s := next_at - time.monotonic()) > 0:
+            if questions.wait(min(left_s, _NOTICES_A_STOP_S)):
+                return True
+        return questions.wait(0)
 
 
 class _Lines(logging.Formatter):

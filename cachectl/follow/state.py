@@ -40,6 +40,7 @@ class Followed:
     columns: tuple[str, ...] = ()
     filters: tuple[KeptFilter, ...] = ()
     recording: bool = True  # false if its trigger's role may not write to the outbox
+    ignored: tuple[str, ...] = ()  # an UPDATE of only these is not recorded
 
     @classmethod
     def anew(cls, key: TableName) -> "Followed":

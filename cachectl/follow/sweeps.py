@@ -47,7 +47,7 @@ def walk(
     if not rows:
         return
     sweeps = {Sweep(*row[1:]) for row in rows}
-    starts = [(sweep.head or keys.parse(sweep.template).literals[0]).encode() for sweep in sweeps]
+    starts = [(sweep.head or keys.parse(sweep.template).start).encode() for sweep in sweeps]
     pairs = takewhile(lambda pair: pair[0] == pair[1], zip(min(starts), max(starts), strict=False))
     match = globs.quote(bytes(byte for byte, _ in pairs)) + b"*"  # what they all start with
     is_stale = _matcher(sweeps, kinds)

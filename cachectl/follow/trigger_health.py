@@ -4,6 +4,7 @@ ATTACH PARTITION, a rewrite and a disabled trigger all change rows without a row
 """
 
 import hashlib
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import msgspec
@@ -32,6 +33,7 @@ class Storage:
 class Change:
     what: str
     keys_may_be_stale: bool
+    gained: frozenset[int] = frozenset()  # partitions, whose keys are stale if they came with rows
 
 
 def unfollowable(table: Relation) -> str | None:
@@ -46,6 +48,13 @@ def unfollowable(table: Relation) -> str | None:
     return None
 
 
+def virtual_column(names: Sequence[str], table: Relation) -> str | None:
+    for name in names:
+        if name in table.virtual:
+            return f"the column '{name}' is virtual, so triggers cannot read it; make it STORED"
+    return None
+
+
 def trigger_problem(followed: Followed, table: Relation | None, setup: Installation) -> str | None:
     if table is None:
         return "the table was dropped or renamed; run follow uninstall, and install anew"
@@ -54,6 +63,8 @@ def trigger_problem(followed: Followed, table: Relation | None, setup: Installat
     if not followed.recording:
         return f"the role that installed the triggers may not write to the outbox; {_REINSTALL}"
     if why := unfollowable(table):
+        return why
+    if why := virtual_column(followed.columns, table):
         return why
     needed = [(table.members[0], followed.truncate_trigger)]
     for member, name in needed + [(member, followed.row_trigger) for member in table.members]:
@@ -128,6 +139,6 @@ def change(old: Storage, new: Storage) -> Change | None:
         altered = any(new.columns.get(number, text) != text for number, text in old.columns.items())
         # A partition has no TRUNCATE trigger of its own.
         return Change("the table was rewritten or truncated", altered or len(new.files) > 1)
-    if new.files.keys() - old.files.keys():
-        return Change("it gained a partition", False)
+    if gained := new.files.keys() - old.files.keys():
+        return Change("it gained a partition", False, frozenset(gained))
     return None

@@ -19,6 +19,10 @@ def bus_channel(db: int) -> bytes:
     return b"%bbus:%d" % (OWN_PREFIX, db)
 
 
+def confirm_channel(db: int) -> bytes:
+    return bus_channel(db) + b":confirm"
+
+
 @functools.lru_cache(maxsize=4096)
 def tag_key(tag: str) -> str:
     """A digest, since a tag can be long or hold a user's text."""

@@ -54,6 +54,7 @@ class Relation:
     primary_key: tuple[str, ...]
     columns: tuple[Column, ...]
     members: tuple[Member, ...]  # itself first
+    virtual: tuple[str, ...] = ()  # generated columns that are not stored
 
     @property
     def key(self) -> TableName:

@@ -45,6 +45,7 @@ SELECT json_build_object(
     FROM pg_attribute a
     WHERE a.attrelid = c.oid AND a.attnum > 0 AND NOT a.attisdropped
     ORDER BY a.attnum),
+  'virtual', ARRAY(SELECT attname FROM pg_attribute WHERE attrelid = c.oid AND attgenerated = 'v'),
   'members', ARRAY(
     WITH RECURSIVE tree (oid, depth) AS (
       SELECT c.oid, 0

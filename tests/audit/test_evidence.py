@@ -268,14 +268,17 @@ def test_ci_formats(sandbox, cachectl):
         ("missing-ttl", "note"),
     }
     assert {each["id"] for each in sarif["tool"]["driver"]["rules"]} > {"evictable-state"}
-    (doubt,) = sarif["invocations"][0]["toolExecutionNotifications"]
-    assert doubt["associatedRule"] == {"id": "low-hit-rate"}
+    doubts = sarif["invocations"][0]["toolExecutionNotifications"]
+    assert {"id": "low-hit-rate"} in [doubt["associatedRule"] for doubt in doubts]
     suite = ElementTree.fromstring(run("junit"))[0]
     assert [case.get("name") for case in suite if case.find("failure") is not None] == [
         "evictable-state"
     ]
     *annotations, _ = run("github").splitlines()
-    assert [line.split()[0] for line in annotations] == ["::error", "::notice", "::notice"]
+    assert [line.split()[0] for line in annotations] == [
+        "::error",
+        *["::notice"] * (1 + len(doubts)),
+    ]
 
 
 def test_a_report_of_the_first_release_can_be_compared(sandbox, report):

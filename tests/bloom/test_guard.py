@@ -46,6 +46,7 @@ def test_absent_is_believed_only_under_a_lease_or_a_declaration(shop, open_cache
     assert [loads(cache, STRANGER, guard) for _ in range(3)] == [True] * 3
     assert caplog.text.count("nothing keeps it current") == 1
     lease(shop, 600)
+    shop.redis.set(f"{KEY}:confirmed", 2**50)  # as from a follower that always answers
     assert [loads(cache, id, guard) for id in (7, "007", STRANGER, "x")] == [
         True,
         True,

@@ -127,9 +127,9 @@ def test_a_key_is_distrusted_while_redis_reads_but_will_not_delete(open_cache, s
     cache, origin = open_cache(server.url), Origin()
     cache.get_or_load("k", origin, 900)
     with server.client() as client:
-        client.config_set("min-replicas-to-write", 1)
+        client.execute_command("ACL", "SETUSER", "default", "-del")
     origin.value = "new"
-    with pytest.raises(InvalidationFailed, match="NOREPLICAS"):
+    with pytest.raises(InvalidationFailed, match="Redis answered"):
         cache.invalidate("k")
     assert cache.get_or_load("k", origin, 900) == "new"
 

@@ -96,6 +96,7 @@ def test_the_librarys_tiers_and_guard_hear_of_it(shop, follower):
         def plan_of(id: int) -> str | None:
             return shop.sql("SELECT plan FROM users WHERE id = %s", id)[0]
 
+        shop.redis.set(f"{KEY}:confirmed", 2**50)  # this follower moves only when told to
         assert (plan_of(7), plan_of(500), app.stats().local_entries) == ("free", None, 1)
         shop.sql("UPDATE users SET plan = 'pro' WHERE id = 7; INSERT INTO users VALUES (500)")
         follower.check()
@@ -214,7 +215,7 @@ def test_a_missing_or_overfull_filter_is_rebuilt_as_it_was(shop, follower):
             PARTED,
             "CREATE TABLE late (LIKE users); INSERT INTO late VALUES (500);"
             "ALTER TABLE users ATTACH PARTITION late DEFAULT",
-            False,
+            True,
         ),
         (PARTED, "TRUNCATE low", True),
         (PARTED, "DROP TABLE low", True),

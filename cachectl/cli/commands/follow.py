@@ -74,13 +74,29 @@ def command() -> None:
     multiple=True,
     help="Evict this key, such as 'user:{id}', for a row's old and new values. It may end in *.",
 )
-@click.option("--replace", is_flag=True, help="Forget the table's earlier --bloom and --evict.")
+@click.option(
+    "--evict-tag",
+    "tags",
+    metavar="TAG",
+    multiple=True,
+    help="Evict the library's entries with this tag, such as 'products' or 'shop:{shop_id}'.",
+)
+@click.option(
+    "--ignore-column",
+    "ignored",
+    metavar="COLUMN",
+    multiple=True,
+    help="Evict nothing for an UPDATE that changes only such columns.",
+)
+@click.option("--replace", is_flag=True, help="Forget what was asked for this table before.")
 @_script_options
 @both_servers
 def install(
     table: str,
     blooms: tuple[str, ...],
     evict: tuple[str, ...],
+    tags: tuple[str, ...],
+    ignored: tuple[str, ...],
     replace: bool,
     only_sql: bool,
     lock_timeout: float,
@@ -97,7 +113,9 @@ def install(
     run = Invocation()
     with postgres.connect(dsn_of(run)) as db:
         plan = make_plan(
-            db, InstallRequest(table, blooms, evict, replace), lambda name: _built(run, name)
+            db,
+            InstallRequest(table, blooms, evict, replace, tags, ignored),
+            lambda name: _built(run, name),
         )
         script = install_script(plan, lock_timeout)
         warnings = [] if only_sql else _template_warnings(run, plan)

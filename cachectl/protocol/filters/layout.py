@@ -75,6 +75,11 @@ class FilterKeys:
         """The next generation, while it is being built."""
         return self.live + b":next"
 
+    @property
+    def confirmed(self) -> bytes:
+        """A moment: the follower has added every row that was committed before it."""
+        return self.live + b":confirmed"
+
 
 @dataclass(frozen=True)
 class Origin:

@@ -1,0 +1,48 @@
+"""What the first release stored still opens. Reports and entries are tested beside their code."""
+
+import shutil
+
+from cachectl.client import BloomGuard, Cache
+from cachectl.rejitter.journal import JournalServer
+from tests.bloom.support import KEY, STRANGER, Shop
+from tests.client.support import CALM
+from tests.follow.support import Stepped, cache, cached, install
+from tests.support import ROOT
+
+SAMPLES = ROOT / "tests/samples"
+
+
+def test_a_filter(server):
+    server.client().set(KEY, (SAMPLES / "filter.bin").read_bytes())
+    users, keys = BloomGuard("users", adds_every_id=True), [*map(str, range(1, 101)), str(STRANGER)]
+    with Cache(server.url, **CALM) as opened:
+        found = opened.get_or_load_many(keys, lambda k: dict.fromkeys(k, 1), 9, guard=users.id)
+    assert [key for key in keys if not found[key]] == [str(STRANGER)]
+
+
+def test_a_journal(server, cachectl, monkeypatch):
+    monkeypatch.setattr(JournalServer, "same_as", lambda *_: True)  # its server is long gone
+    client, moved_to = server.client(), [4102448314488, 4102448178349, 4102448000245]
+    for number, deadline_ms in enumerate(moved_to):
+        client.set(f"page:{number}", 1, pxat=deadline_ms)
+    shutil.copy(SAMPLES / "rejitter.journal", "journal")
+    undone = cachectl("rejitter", "--undo", "journal", "-y", "-u", server.url, "--format", "json")
+    assert undone.json["changed"] == 3
+    lives = [client.pttl(f"page:{number}") for number in range(3)]
+    assert max(lives) - min(lives) < 10_000
+
+
+def test_a_config(server, cachectl):
+    assert cachectl("audit", "-u", server.url, "--config", SAMPLES / "config.toml").code == 0
+
+
+def test_an_outbox_with_rows_in_it(postgres, server, cachectl):
+    with Shop(postgres, server, cachectl) as shop:
+        shop.sql((SAMPLES / "follow-install.sql").read_text())
+        follower = Stepped(shop)
+        for step in (lambda: None, lambda: install(shop, "--ignore-column", "email")):
+            cache(shop, "user:1", "user:2")
+            shop.sql("UPDATE users SET plan = plan || '!' WHERE id = 1")
+            step()
+            follower.settle()
+            assert cached(shop) == {"user:2"}
