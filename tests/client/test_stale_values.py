@@ -121,6 +121,21 @@ def test_a_promoted_replica_that_missed_an_eviction(sandbox, open_cache):
     wait_until(lambda: _lacks(replica, "k"), "the replay")
 
 
+def test_a_clusters_new_primary_gets_the_recent_evictions(sandbox, open_cache):
+    cluster, keys = sandbox.cluster(shards=2, replicas=1), [f"row:{n}" for n in range(20)]
+    cache = open_cache(cluster.url, local_ttl=0)
+    cache.invalidate(*keys)
+    # Stored after the eviction, which to the new primary looks the same as a revived value.
+    cache.get_or_load_many(keys, lambda missing: dict.fromkeys(missing, "old"), 900)
+    cluster.primaries[1].client().wait(1, 0)
+    cluster.replicas[1].client().execute_command("CLUSTER", "FAILOVER", "TAKEOVER")
+
+    def read():
+        return cache.get_or_load_many(keys, lambda missing: dict.fromkeys(missing, "new"), 900)
+
+    wait_until(lambda: set(read().values()) == {"new"}, "the replay")
+
+
 def _lacks(client, key):
     try:
         return not client.exists(key)
