@@ -6,6 +6,7 @@ import redis.asyncio
 
 from cachectl.client import AsyncCache, Cache, CacheUsageError
 from cachectl.sandbox.launcher import SERVICE
+from cachectl.sandbox.processes import wait_until
 from tests.client.support import never
 
 
@@ -18,7 +19,7 @@ def assert_caches(cache):
     keys = ["a", "b", "c"]
     found = cache.get_or_load_many(keys, lambda missing: dict.fromkeys(missing, "é"), 300)
     assert found == cache.get_or_load_many(keys, never, 300) == dict.fromkeys(keys, "é")
-    assert cache.stats().bus_connected
+    wait_until(lambda: cache.stats().bus_connected, "the bus")
     assert cache.stats().total.redis_errors == 0
 
 

@@ -127,8 +127,7 @@ def test_a_clusters_new_primary_gets_the_recent_evictions(sandbox, open_cache):
     cache.invalidate(*keys)
     # Stored after the eviction, which to the new primary looks the same as a revived value.
     cache.get_or_load_many(keys, lambda missing: dict.fromkeys(missing, "old"), 900)
-    cluster.primaries[1].client().wait(1, 0)
-    cluster.replicas[1].client().execute_command("CLUSTER", "FAILOVER", "TAKEOVER")
+    cluster.replicas[0].client().execute_command("CLUSTER", "FAILOVER", "TAKEOVER")
 
     def read():
         return cache.get_or_load_many(keys, lambda missing: dict.fromkeys(missing, "new"), 900)
