@@ -41,15 +41,16 @@ class OnCommit:
             del self._unmarked[:1]
 
     def end(self) -> Job:
-        return self._quietly(self._keys, self._tags, self._ids, self._write)
+        return self._evict(self._write)
 
     def evict_now(self) -> Job:
-        return self._quietly(self._keys, self._tags, self._ids, None)
+        return self._evict(None)
 
-    async def _quietly(self, keys: list[str], tags: list[str], ids: Any, write: Any) -> None:
+    async def _evict(self, write: Write | None) -> None:
         """An error from a commit that went through would make its caller write again."""
+        cache = self._cache
         try:
-            await self._cache._invalidate(keys, self._cache._again_s(None), ids, write, tags)
+            await cache._invalidate(self._keys, cache._again_s(None), self._ids, write, self._tags)
         except InvalidationFailed as error:
             log.error("After a transaction: %s", error)
 

@@ -13,11 +13,7 @@ from typing import Any
 
 from cachectl.client.runtime import STATE_LOCK, Runtime
 from cachectl.client.telemetry import Telemetry, describe
-from cachectl.client.transactions import (
-    django_connections,
-    is_in_transaction,
-    leaving_no_connection,
-)
+from cachectl.client.transactions import django_transactions, leaving_no_connection
 from cachectl.client.transport.pool import Lane
 from cachectl.client.transport.router import Router
 from cachectl.client.transport.script import Script
@@ -111,7 +107,7 @@ class Sums:
         """All that was added so far: a batch left from before, then the rest. Whether it could."""
         deadline = perf_counter() + patience_s
         await self._push()
-        if any(each.connection and is_in_transaction(each) for each in django_connections()):
+        if django_transactions():
             raise CacheUsageError("a flush inside a transaction would be lost with its rollback")
         if not await self._flushing.take(self._settings.load_timeout):
             return False

@@ -49,7 +49,7 @@ class Recipe:
     guard: BloomGuard | None
     ttl_s: float
     timeout_s: float
-    borrows: bool
+    lends: bool
     tags: Sequence[str]
 
     def __post_init__(self) -> None:
@@ -84,7 +84,7 @@ class Recipe:
         loader = functools.partial(self.function, *args, **kwargs)
         id_of = (lambda _: self._ids(args, kwargs)[0]) if self.guard else None
         usual = self.ttl_s, self.timeout_s, self.template.family
-        return Request(loader, form, *usual, id_of, False, self.borrows, self._odd, tags)
+        return Request(loader, form, *usual, id_of, False, self.lends, self._odd, tags)
 
     def _odd(self, key: str) -> bool:
         """A filter knows its columns' types, so the ids in it are for the guard to judge."""

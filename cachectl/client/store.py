@@ -26,6 +26,7 @@ from cachectl.protocol.entries import (
     Step,
     pack,
     parse,
+    parse_header,
 )
 from cachectl.protocol.settings import Settings
 
@@ -207,11 +208,9 @@ class Store:
         copies, later = self._local.copies_of(keys)
         calls = [(key.encode(), names.step(Step.PEEK), b"") for key in copies]
         asked_at = perf_counter()
-        for (key, copy), reply in zip(
-            copies.items(), await SCRIPT.run(self._router, calls), strict=True
-        ):
-            # Read as version 1, since only the part that both have was fetched.
-            found = isinstance(reply, list) and parse(MAGIC + b"\x01" + reply[0][4:], reply[1])
+        replies = await SCRIPT.run(self._router, calls)
+        for (key, copy), reply in zip(copies.items(), replies, strict=True):
+            found = parse_header(*reply) if isinstance(reply, list) else None
             same = found and found.token == copy.entry.token
             if not (found and same and asked_at + found.fresh_s >= copy.usable_until - _CLOCKS_S):
                 self._local.drop_copy(key)

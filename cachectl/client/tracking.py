@@ -83,7 +83,8 @@ class Tracker:
                     return reply.code in ("LOADING", "BUSY")
                 if isinstance(reply, list):
                     self._note(pool, reply, changed)
-                changed = await self._store.check_copies(changed)
+                if changed:
+                    changed = await self._store.check_copies(changed)
         finally:
             self._heard.discard(pool)
         return True

@@ -44,6 +44,12 @@ def is_in_transaction(django_connection: Any) -> bool:
     return not (blocks[-1]._from_testcase if blocks else django_connection.autocommit)
 
 
+def django_transactions() -> list[Any]:
+    """The driver's connection for each that this thread has open."""
+    opened = (each for each in django_connections() if each.connection)
+    return [each.connection for each in opened if is_in_transaction(each)]
+
+
 def uses_django() -> bool:
     return "django.db" in sys.modules and bool(sys.modules["django.conf"].settings.configured)
 
@@ -62,8 +68,7 @@ def _orm_sessions(sessions: Sequence[Any]) -> list[Any]:
 
 def _open_connections(sessions: Sequence[Any]) -> dict[int, Any]:
     """Those in a transaction, by id: the driver's own, or SQLAlchemy's adapter for asyncpg."""
-    wrappers = django_connections()
-    found = [each.connection for each in wrappers if each.connection and is_in_transaction(each)]
+    found = django_transactions()
     for session in sessions:
         if library_of(session) != "sqlalchemy":
             found.append(session.connection if hasattr(session, "fetchone") else session)

@@ -85,3 +85,8 @@ def parse(raw: bytes, pttl_ms: int) -> Entry | None:
         fresh_s = math.inf if pttl_ms == -1 else (pttl_ms - grace_ms) / 1000
     fields = (kind, lock, load_us / 1e6, token, raw[start:], fresh_s, stamp, repairs, tags)
     return tuple.__new__(Entry, fields)  # a third of the time that Entry() takes
+
+
+def parse_header(header: bytes, pttl_ms: int) -> Entry | None:
+    """From the first `HEADER_BYTES` of an entry, which both versions lay out alike."""
+    return parse(_V1 + header[len(_V1) :], pttl_ms)
