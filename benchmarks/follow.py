@@ -6,9 +6,10 @@ import json
 import re
 import statistics
 import subprocess
+import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import psycopg
@@ -19,13 +20,16 @@ from cachectl.sandbox import Sandbox
 from cachectl.sandbox.binaries import postgres_program
 from cachectl.sandbox.processes import wait_until
 
+_SOURCES = ("outbox", "wal")
 _DUTIES = ("--bloom", "users", "--evict", "user:{id}", "--evict", "user:email:{email}")
 _INSERT = "INSERT INTO users SELECT n, 'user' || n || '@example.com' FROM generate_series(%s, %s) n"
 
 
 class Bench:
-    def __init__(self, sandbox: Sandbox) -> None:
-        self.dsn, self.redis = sandbox.postgres("fsync = on").dsn, sandbox.redis()
+    def __init__(self, sandbox: Sandbox, source: str) -> None:
+        logical = ("wal_level = logical", "max_slot_wal_keep_size = 8GB") * (source == "wal")
+        self.source = source
+        self.dsn, self.redis = sandbox.postgres("fsync = on", *logical).dsn, sandbox.redis()
         self.servers = ("--dsn", self.dsn, "-u", self.redis.url)
         self.db = psycopg.connect(self.dsn, autocommit=True)
 
@@ -33,9 +37,12 @@ class Bench:
         run(CACHECTL, *words, *self.servers, "--yes")
 
     def follow_users(self, capacity: int) -> None:
+        if self.ask("SELECT to_regclass('users')"):
+            self.cachectl("follow", "uninstall", "--table", "users")
         self.db.execute("DROP TABLE IF EXISTS users")
         self.db.execute("CREATE TABLE users (id bigint PRIMARY KEY, email text)")
-        self.cachectl("follow", "install", "--table", "users", *_DUTIES)
+        self.db.execute("ALTER TABLE users REPLICA IDENTITY FULL")
+        self.cachectl("follow", "install", "--table", "users", "--source", self.source, *_DUTIES)
         self.cachectl("bloom", "build", "--table", "users", "--capacity", capacity)
 
     @contextlib.contextmanager
@@ -49,6 +56,10 @@ class Bench:
         finally:
             process.terminate()
             process.communicate()
+
+    def has_caught_up(self, since: object) -> bool:
+        query = "SELECT caught_up_at > %s FROM cachectl.state"
+        return bool(self.db.execute(query, [since]).fetchone()[0])
 
     def ask(self, query: str) -> object:
         return self.db.execute(query).fetchone()[0]
@@ -93,9 +104,9 @@ def latency(bench: Bench, rate: int = 1000, seconds: int = 20) -> None:
 def drain(bench: Bench, rows: int) -> None:
     bench.follow_users(2 * rows)
     bench.db.execute(_INSERT % (1, rows))
-    began, peak_kb = time.perf_counter(), 0
+    began, peak_kb, since = time.perf_counter(), 0, bench.ask("SELECT now()")
     with bench.follower() as pid:
-        while bench.ask("SELECT max(id) FROM cachectl.outbox"):
+        while not bench.has_caught_up(since):
             peak_kb = max(
                 peak_kb, int(subprocess.check_output(["ps", "-o", "rss=", "-p", str(pid)]))
             )
@@ -127,20 +138,17 @@ def overhead(bench: Bench) -> None:
         options, rounds = ("-c", 8, "-T", 4, *options), []
         for _ in range(3):
             bare = pgbench(*options, script=script)
-            bench.cachectl(
-                "follow", "install", "--table", table, "--bloom", table, "--evict", template
-            )
-            triggers = pgbench(*options, script=script)
+            duties = ("--bloom", table, "--evict", template, "--source", bench.source)
+            bench.cachectl("follow", "install", "--table", table, *duties)
+            stopped, since = pgbench(*options, script=script), bench.ask("SELECT now()")
             with bench.follower():
-                wait_until(
-                    lambda: not bench.ask("SELECT max(id) FROM cachectl.outbox"), "the drain"
-                )
-                rounds.append((bare, triggers, pgbench(*options, script=script)))
+                wait_until(lambda since=since: bench.has_caught_up(since), "the drain")
+                rounds.append((bare, stopped, pgbench(*options, script=script)))
             bench.cachectl("follow", "uninstall", "--table", table)
-        bare, triggers, both = map(statistics.median, zip(*rounds, strict=True))
+        bare, stopped, both = map(statistics.median, zip(*rounds, strict=True))
         print(
-            f"{label}: {bare:,.0f} tps bare, {triggers / bare:.2f}× with triggers, "
-            f"{both / bare:.2f}× with the follower on the same cores",
+            f"{label}: {bare:,.0f} tps bare, {stopped / bare:.2f}× with the follower stopped, "
+            f"{both / bare:.2f}× with it on the same cores",
             flush=True,
         )
 
@@ -175,15 +183,44 @@ def absences(bench: Bench, rate: int = 20_000, seconds: int = 5) -> None:
         )
 
 
+def local_copy(bench: Bench, rows: int = 1_000_000, count: int = 200_000) -> None:
+    """A cached function's whole call, for absent ids that a copy in the process turns away."""
+    bench.follow_users(rows)
+    bench.db.execute(_INSERT % (1, rows))
+    with bench.follower(), Cache(bench.redis.url) as cache:
+
+        @cache.cached("user:{id}", ttl=60, guard=BloomGuard("users", local=True))
+        def user(id: int) -> int | None:
+            return id
+
+        def timed_us(ids: Sequence[int]) -> float:
+            began = time.perf_counter()
+            for id in ids:
+                user(id)
+            return (time.perf_counter() - began) / len(ids) * 1e6
+
+        strangers = itertools.count(2 * rows)
+        wait_until(lambda: user(next(strangers)) is None, "a lease", 120)
+        time.sleep(2)
+        absent = [id for id in itertools.islice(strangers, count) if user(id) is None]
+        took_us = statistics.median(timed_us(absent) for _ in range(5))
+        print(f"an absent id, by a copy in the process: {took_us:.2f} µs")
+
+
+def drains(bench: Bench) -> None:
+    for rows in (200_000, 2_000_000):
+        drain(bench, rows)
+
+
 def main() -> None:
-    with Sandbox() as sandbox:
-        bench = Bench(sandbox)
-        absences(bench)
-        latency(bench)
-        for rows in (200_000, 2_000_000):
-            drain(bench, rows)
-        bench.cachectl("follow", "uninstall", "--table", "users")
-        overhead(bench)
+    """Arguments can name the sources and the parts to run."""
+    parts = [absences, local_copy, latency, drains, overhead]
+    parts = [part for part in parts if part.__name__ in sys.argv] or parts
+    for source in [name for name in _SOURCES if name in sys.argv] or _SOURCES:
+        print(f"-- {source}")
+        for part in parts:
+            with Sandbox() as sandbox:
+                part(Bench(sandbox, source))
 
 
 if __name__ == "__main__":

@@ -25,6 +25,14 @@ class UsageError(CachectlError, ValueError):
     """The options, the config or a file that the user named are wrong."""
 
 
+class NotReady(UsageError):
+    """Several things must change first. Each of `steps` is a line."""
+
+    def __init__(self, message: str, steps: Iterable[str]) -> None:
+        super().__init__(message)
+        self.steps = tuple(steps)
+
+
 class CannotFinish(CachectlError):
     """A server or the machine would not let the work finish."""
 

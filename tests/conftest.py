@@ -5,7 +5,7 @@ from hypothesis import HealthCheck, settings
 
 from cachectl.cli.main import run
 from cachectl.sandbox import Sandbox
-from tests.support import Result
+from tests.support import LOGICAL, Result
 
 settings.register_profile(
     "seeded",
@@ -77,4 +77,4 @@ def cluster(shared_cluster):
 
 @pytest.fixture(scope="session")
 def postgres(shared_sandbox):
-    return shared_sandbox.postgres()
+    return shared_sandbox.postgres(*LOGICAL)

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import redis
 
+LOGICAL = ("wal_level = logical", "max_slot_wal_keep_size = 2GB")
 ROOT = Path(__file__).parent.parent
 
 

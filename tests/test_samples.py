@@ -46,3 +46,12 @@ def test_an_outbox_with_rows_in_it(postgres, server, cachectl):
             step()
             follower.settle()
             assert cached(shop) == {"user:2"}
+        assert shop.sql("SELECT version FROM cachectl.state") == [2]
+        assert shop.json("follow", "status")["healthy"]
+
+
+def test_the_first_schema_can_be_uninstalled(postgres, server, cachectl):
+    with Shop(postgres, server, cachectl) as shop:
+        shop.sql((SAMPLES / "follow-install.sql").read_text())
+        assert shop.json("follow", "uninstall", "--table", "users", "-y")["removed"]
+        assert shop.sql("SELECT to_regnamespace('cachectl')") == [None]

@@ -7,7 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 from xxhash import xxh3_64_digest
 
+from cachectl.protocol.filters.commands import FIRST_BIT, offsets_of
 from cachectl.protocol.filters.hashing import (
+    COUNTER_BITS,
     MASK,
     MIXING,
     MULTIPLIER,
@@ -23,23 +25,41 @@ Batch = Sequence[bytes] | NDArray[np.int64]  # values as `values.spell` gives th
 
 _CHUNK = 16_384  # values at a time, so that the working arrays stay in the CPU's cache
 PROBES = 100_000
+_FEW = 30
+_FULL = 2**COUNTER_BITS - 1
 
 
 class Bitmap:
+    """Of a counting filter, its counters: two to a byte, the first in the high half."""
+
     def __init__(self, shape: Shape, data: Bytes | None = None) -> None:
         self.shape = shape
         self.data: Bytes = np.zeros(shape.size_bytes, np.uint8) if data is None else data
 
     def add(self, batch: Batch) -> None:
-        data = self.data
+        add_chunk = self._count if self.shape.counting else self._set
         for start in range(0, len(batch), _CHUNK):
-            for places, masks in self._bits(batch[start : start + _CHUNK]):
-                # Of several writes to one byte only the last lands, so the others are repeated.
-                # That is far quicker than np.bitwise_or.at.
-                while len(places):
-                    data[places] = data.take(places) | masks
-                    lost = np.flatnonzero(data.take(places) & masks == 0)
-                    places, masks = places[lost], masks[lost]
+            add_chunk(batch[start : start + _CHUNK])
+
+    def _set(self, batch: Batch) -> None:
+        data = self.data
+        for places, masks in self._bits(batch):
+            # Of several writes to one byte only the last lands, so the others are repeated.
+            # That is far quicker than np.bitwise_or.at.
+            while len(places):
+                data[places] = data.take(places) | masks
+                lost = np.flatnonzero(data.take(places) & masks == 0)
+                places, masks = places[lost], masks[lost]
+
+    def _count(self, batch: Batch) -> None:
+        every = np.concatenate([*_positions(self.shape, batch)])
+        positions, counts = np.unique(every, return_counts=True)
+        for half, shift in ((0, COUNTER_BITS), (1, 0)):  # so that no byte is written twice at once
+            chosen = positions & 1 == half
+            places = positions[chosen] >> 1
+            old = self.data[places]
+            raised = np.minimum((old >> shift & _FULL) + counts[chosen], _FULL).astype(np.uint8)
+            self.data[places] = old & (0xFF ^ _FULL << shift) | raised << shift
 
     def contains(self, batch: Batch) -> NDArray[np.bool_]:
         found = np.ones(len(batch), np.bool_)
@@ -55,7 +75,28 @@ class Bitmap:
     def _bits(self, batch: Batch) -> Iterator[tuple[Positions, Bytes]]:
         """For each hash: the byte and the mask of every value."""
         for positions in _positions(self.shape, batch):
-            yield positions >> 3, np.right_shift(np.uint8(0x80), positions.astype(np.uint8) & 7)
+            low = positions.astype(np.uint8)
+            if self.shape.counting:
+                yield positions >> 1, np.right_shift(np.uint8(0xF0), (low & 1) * COUNTER_BITS)
+            else:
+                yield positions >> 3, np.right_shift(np.uint8(0x80), low & 7)
+
+
+def counted_offsets(piece: bytes, start: int) -> list[int]:
+    """The offset of each counter in a piece, as often as it has been raised."""
+    data = np.frombuffer(piece, np.uint8)
+    counts = np.stack([data >> COUNTER_BITS, data & _FULL], axis=1).ravel()
+    places = np.flatnonzero(counts)
+    offsets = FIRST_BIT + 8 * start + COUNTER_BITS * np.repeat(places, counts[places])
+    return list(offsets.tolist())
+
+
+def many_offsets(shape: Shape, spelled: Sequence[bytes]) -> list[int]:
+    """`commands.offsets_of`, faster where there are many values."""
+    if len(spelled) < _FEW:
+        return offsets_of(shape, spelled)
+    by_value = np.stack([*_positions(shape, spelled)], axis=1).ravel()
+    return list((FIRST_BIT + shape.width * by_value).tolist())
 
 
 def _positions(shape: Shape, batch: Batch) -> Iterator[Positions]:

@@ -8,7 +8,7 @@ from cachectl.bloom.answers import Answers
 from cachectl.bloom.health import FilterHealth
 from cachectl.bloom.sizing import MAX_BITS
 from cachectl.keynames.ids import KIND_NAMES, describe_kinds
-from cachectl.protocol.filters.hashing import Scheme, Shape
+from cachectl.protocol.filters.hashing import COUNTER_BITS, Scheme, Shape
 from cachectl.protocol.filters.layout import Filter
 from cachectl.report.model import Block, Code, Document, Facts, Paragraph, Table
 from cachectl.units import format_duration, format_percent, format_size, plural
@@ -16,7 +16,10 @@ from cachectl.units import format_duration, format_percent, format_size, plural
 Data = dict[str, object]
 Paste = Callable[..., str]
 
-_COUNTER_BITS = 4
+_WHEN_TO_COUNT = (
+    "Counters (--counting) are worth four times the memory when many rows are deleted, their ids "
+    "are still asked for, and the table is too large to build again often. They need a follower."
+)
 _UNUSABLE = {
     "missing": "There is no such filter: it was never built, or was evicted or deleted.",
     "damaged": "The filter is damaged.",
@@ -35,7 +38,7 @@ def format_rate(rate: float) -> str:
 def _shape_facts(shape: Shape) -> list[tuple[str, str]]:
     scheme = ", as pybloom-live hashes" if shape.scheme == Scheme.PYBLOOM else ""
     return [
-        ("Bits (m)", f"{shape.bits:,}"),
+        ("Counters (m)" if shape.counting else "Bits (m)", f"{shape.bits:,}"),
         ("Hashes (k)", f"{shape.hashes}{scheme}"),
         ("Size", format_size(shape.size_bytes)),
     ]
@@ -43,7 +46,7 @@ def _shape_facts(shape: Shape) -> list[tuple[str, str]]:
 
 def _shape_data(shape: Shape, capacity: int, error_rate: float) -> Data:
     sizes = {"bits": shape.bits, "hashes": shape.hashes, "bytes": shape.size_bytes}
-    return {"capacity": capacity, "error_rate": error_rate, **sizes}
+    return {"capacity": capacity, "error_rate": error_rate, **sizes, "counting": shape.counting}
 
 
 def filter_data(live: Filter) -> Data:
@@ -136,15 +139,16 @@ def info_document(health: FilterHealth, live: Filter, bits_set: int, paste: Past
     share = bits_set / live.shape.bits
     present = live.shape.error_rate_with(bits_set)
     rates = f"{format_rate(present)} now; {format_rate(live.error_rate)} planned"
+    since = f"{live.rows:,} built in, about {live.added:,} added since"
     facts = [
         ("Built from", str(live.origin)),
         ("Key type", describe_kinds(live.kinds)),
         ("Redis key", health.key),
         ("Age", format_duration(round(_age_s(health, live)))),
-        ("Entries", f"{live.rows:,} built in, about {live.added:,} added since"),
+        ("Entries", f"about {live.entries:,}" if live.shape.counting else since),
         ("Fill", f"{format_percent(health.fill)} of a capacity of {live.capacity:,}"),
         *_shape_facts(live.shape),
-        ("Bits set", format_percent(share)),
+        ("Above zero" if live.shape.counting else "Bits set", format_percent(share)),
         ("False positives", rates),
     ]
     notes = keeper_blocks(health, paste)
@@ -154,7 +158,16 @@ def info_document(health: FilterHealth, live: Filter, bits_set: int, paste: Past
         notes.append(Paragraph("The server's policy may evict it; readers then get 'maybe'."))
     if health.building:
         notes.append(Paragraph("A new generation is being built."))
+    notes.append(Paragraph(_about_counters(health, live), "quiet"))
     return Document(f"Filter {health.name}", [Facts(facts), *notes])
+
+
+def _about_counters(health: FilterHealth, live: Filter) -> str:
+    if not live.shape.counting:
+        return f"A deleted row stays 'maybe' until the next build. {_WHEN_TO_COUNT}"
+    if health.followed:
+        return "Its follower takes deleted rows off, which is worth its size if there are many."
+    return "No follower takes deleted rows off, so a quarter of the memory would do as well."
 
 
 def list_document(filters: Sequence[FilterHealth], paste: Paste) -> Document:
@@ -194,17 +207,17 @@ def check_notes(answers: Answers, hint: str, paste: Paste) -> Document:
 def plan_data(shape: Shape, capacity: int, error_rate: float) -> Data:
     return _shape_data(shape, capacity, error_rate) | {
         "bits_per_entry": shape.bits / capacity,
-        "counting_bytes": (shape.bits * _COUNTER_BITS + 7) // 8,
+        "counting_bytes": (shape.bits * COUNTER_BITS + 7) // 8,
         "fits_one_string": shape.bits <= MAX_BITS,
     }
 
 
 def plan_document(shape: Shape, capacity: int, error_rate: float) -> Document:
-    counting = format_size(shape.size_bytes * _COUNTER_BITS)
+    counting = format_size(shape.size_bytes * COUNTER_BITS)
     facts = [
         *_shape_facts(shape),
         ("Bits an entry", f"{shape.bits / capacity:.1f}"),
-        ("Counting filter", f"{counting}, with {_COUNTER_BITS}-bit counters that allow deletes"),
+        ("Counting filter", f"{counting}, with {COUNTER_BITS}-bit counters that allow deletes"),
     ]
     rates = [
         [
@@ -217,6 +230,7 @@ def plan_document(shape: Shape, capacity: int, error_rate: float) -> Document:
     blocks: list[Block] = [
         Facts(facts),
         Table(["Fill", "Entries", "False positives"], rates, 0),
+        Paragraph(_WHEN_TO_COUNT),
         Paragraph("m = −n·ln p / (ln 2)², k = (m/n)·ln 2, p ≈ (1 − e^(−kn/m))^k", "quiet"),
     ]
     if shape.bits > MAX_BITS:

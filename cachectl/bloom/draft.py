@@ -11,12 +11,13 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
+from typing import Any
 
-from cachectl.bloom.bitmap import Bitmap
+from cachectl.bloom.bitmap import Bitmap, counted_offsets
 from cachectl.bloom.sizing import DEFAULT_ERROR_RATE, capacity_for, require_one_string, shape_for
 from cachectl.bloom.store import PIECE_BYTES, FilterStore
 from cachectl.errors import CannotFinish
-from cachectl.protocol.filters.commands import token
+from cachectl.protocol.filters.commands import BITS_PER_CALL, token
 from cachectl.protocol.filters.layout import HEADER_BYTES, NO_CAPTURE, Filter, Origin
 from cachectl.servers.info import Info
 from cachectl.servers.throttle import DEFAULT_MAX_LOAD, Throttle
@@ -96,19 +97,30 @@ class Draft:
         throttle = Throttle(self._how.max_load, self._store.node.round_trips_s[0])
         for start in range(0, len(bitmap.data), PIECE_BYTES):
             piece = bitmap.data[start : start + PIECE_BYTES]
-            if piece.any():
+            if piece.any() and bitmap.shape.counting:
+                self._add_counters(start, piece.tobytes(), throttle)
+            elif piece.any():
                 with throttle.turn():
                     self._step("upload", HEADER_BYTES + start, piece.tobytes())
         self._step("keep", _TTL_MS)
         self._store.enlist()
         self._step("swap", rows, round(self._how.ttl_s * 1000))
 
-    def _step(self, name: str, *arguments: int | bytes) -> None:
-        if not self._store.step(name, self._token, *arguments):
+    def _add_counters(self, start: int, piece: bytes, throttle: Throttle) -> None:
+        """Redis cannot add strings up, and nobody reads a draft: so replace, then add back."""
+        with throttle.turn():
+            since = counted_offsets(self._step("exchange", HEADER_BYTES + start, piece), start)
+        for first in range(0, len(since), BITS_PER_CALL):
+            with throttle.turn():
+                self._step("raise", *since[first : first + BITS_PER_CALL])
+
+    def _step(self, name: str, *arguments: int | bytes) -> Any:
+        if not (reply := self._store.step(name, self._token, *arguments)):
             raise CannotFinish(
                 "the new filter was evicted, dropped or invalidated before it was finished",
                 "It has replaced nothing. Run the command again.",
             )
+        return reply
 
     def _begin(self) -> bool:
         if not is_vacant(self._store):

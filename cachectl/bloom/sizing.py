@@ -32,18 +32,21 @@ def capacity_for(rows: int) -> int:
     return max(math.ceil(rows * _ROOM_TO_GROW), _LEAST_CAPACITY)
 
 
-def shape_for(capacity: int, error_rate: float, kinds: str = "t") -> Shape:
+def shape_for(
+    capacity: int, error_rate: float, kinds: str = "t", *, counting: bool = False
+) -> Shape:
     bits = -capacity * math.log(error_rate) / math.log(2) ** 2
     hashes = max(round(bits / capacity * math.log(2)), 1)
     # The formula assumes a fractional k. Where rounding it costs over 0.5% of the rate, add bits.
     allowed = min(error_rate * 1.005, (1 + error_rate) / 2)
     bits = max(bits, -hashes * capacity / math.log1p(-(allowed ** (1 / hashes))))
     # Odd, so that every bit of the hash has a say in the remainder.
-    return Shape(math.ceil(bits) | 1, hashes, Scheme.INTEGER if kinds == "i" else Scheme.TEXT)
+    scheme = Scheme.INTEGER if kinds == "i" else Scheme.TEXT
+    return Shape(math.ceil(bits) | 1, hashes, scheme, counting)
 
 
 def require_one_string(shape: Shape) -> None:
-    if shape.bits > MAX_BITS:
+    if shape.bits * shape.width > MAX_BITS:
         raise UsageError(
             f"this filter needs {format_size(shape.size_bytes)}, and a Redis string holds 512 MiB",
             "Lower --capacity, raise --error-rate, or split the rows among filters with --where.",

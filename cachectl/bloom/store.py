@@ -8,6 +8,7 @@ from cachectl.errors import CannotFinish, UsageError, did_you_mean
 from cachectl.protocol.faults import Refusal
 from cachectl.protocol.filters import commands
 from cachectl.protocol.filters.commands import Argument, Generations
+from cachectl.protocol.filters.hashing import Shape
 from cachectl.protocol.filters.layout import HEADER_BYTES, PREFIX, Filter, FilterKeys
 from cachectl.protocol.names import FILTERS_KEY, step
 from cachectl.servers.link import Link, pack
@@ -17,6 +18,7 @@ from cachectl.servers.topology import Deployment
 PIECE_BYTES = 256 * 1024
 _SHA = hashlib.sha1(commands.SCRIPT, usedforsecurity=False).hexdigest()
 _ATTEMPTS = 10
+Offsets = Callable[[Shape, Sequence[bytes]], list[int]]
 
 
 class OutOfMemory(CannotFinish):
@@ -50,7 +52,7 @@ class FilterStore:
 
     def _call(self, name: str, arguments: Sequence[Argument]) -> tuple[Argument, ...]:
         live = self.keys.live
-        keys = [live, self.keys.draft, *([live + b":a", live + b":b"] if name == "upload" else [])]
+        keys = [*self.keys.for_script, *([live + b":a", live + b":b"] if name == "upload" else [])]
         return (len(keys), *keys, step(name), *arguments)
 
     def _outcome(self, link: Link, call: tuple[Argument, ...]) -> Any:
@@ -99,21 +101,38 @@ class FilterStore:
             found += lookup.found
         return found
 
-    def add(self, spell_for: Callable[[Filter], Sequence[bytes]]) -> Generations:
+    def add(
+        self,
+        spell_for: Callable[[Filter], Sequence[bytes]],
+        offsets_of: Offsets = commands.offsets_of,
+    ) -> Generations:
         """Add to the filter and to any draft, as each spells the values. Creates no key."""
         seen = self._seen or self.read()
         for _ in range(_ATTEMPTS):
-            spelled = {each.generation: spell_for(each) for each in seen.usable}
+            spelled = [(each, spell_for(each)) for each in seen.usable]
             # Even with nothing to add: what was last seen may be out of date.
-            most = max([1, *map(len, spelled.values())])
+            most = max([1, *(len(values) for _, values in spelled)])
             shares = (
-                {generation: values[share] for generation, values in spelled.items()}
+                {each.generation: offsets_of(each.shape, values[share]) for each, values in spelled}
                 for share in commands.chunks(most, seen.usable)
             )
             if self._steps("add", (commands.add_arguments(seen, share) for share in shares)):
                 return seen
             seen = self.read()
         raise CannotFinish(f"the filter '{self.keys.name}' keeps being replaced")
+
+    def remove(self, live: Filter, spelled: Sequence[bytes], offsets_of: Offsets) -> None:
+        """Lower the counters of values that this generation has counted. Never call it twice."""
+        shares = (spelled[share] for share in commands.chunks(len(spelled), [live]))
+        token = commands.token(live)
+        self._steps("remove", ([token, *offsets_of(live.shape, share)] for share in shares))
+
+    def count_set(self, live: Filter, throttle: Throttle) -> int:
+        """How many of its bits are set, or of its counters are above zero."""
+        if not live.shape.counting:
+            return sum(count for _, count in self.pieces("BITCOUNT", live, throttle))
+        digits = (piece.hex() for _, piece in self.pieces("GETRANGE", live, throttle))
+        return sum(len(text) - text.count("0") for text in digits)
 
     def pieces(self, command: str, live: Filter, throttle: Throttle) -> Iterator[tuple[int, Any]]:
         """GETRANGE or BITCOUNT of each piece of the bits, with the piece's place among them."""
@@ -135,7 +154,7 @@ class FilterStore:
 
     def drop(self) -> bool:
         """Whether there was anything to drop. A build under way fails."""
-        deleted = self.node.link.call("DEL", self.keys.live, self.keys.draft)
+        deleted = self.node.link.call("DEL", *self.keys.for_script)
         if self.keys.prefix == PREFIX:
             index = self.deployment.node_for(FILTERS_KEY).link
             deleted += index.call("SREM", FILTERS_KEY, self.keys.name)

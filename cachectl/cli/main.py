@@ -12,7 +12,7 @@ import click
 
 from cachectl import __version__
 from cachectl.cli.command import Group
-from cachectl.errors import CachectlError, Exit, UsageError
+from cachectl.errors import CachectlError, Exit, NotReady, UsageError
 from cachectl.text import printable
 
 # In the order of a first day with the tool. A command that is not named here comes last.
@@ -62,7 +62,9 @@ def run(arguments: list[str]) -> int:
         return _fail(Exit.USAGE, error.format_message(), f"Try '{path} --help'.")
     except CachectlError as error:
         code = Exit.USAGE if isinstance(error, UsageError) else Exit.UNFINISHED
-        return _fail(code, str(error), error.hint)
+        return _fail(
+            code, str(error), error.hint, *(error.steps if isinstance(error, NotReady) else ())
+        )
     except (click.Abort, KeyboardInterrupt):
         return _fail(Exit.INTERRUPTED, "interrupted")
     except (SystemExit, BrokenPipeError) as error:
@@ -94,11 +96,11 @@ def _abandon_stdout() -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
-def _fail(code: Exit, message: str, hint: str = "") -> Exit:
+def _fail(code: Exit, message: str, *hints: str) -> Exit:
     # click quotes a misplaced argument, which may be a URL.
     message = _PASSWORD.sub("***", " ".join(message.split()))
     click.echo(f"cachectl: {printable(message)}", err=True)
-    if hint:
+    for hint in filter(None, hints):
         click.echo(printable(hint), err=True)
     return code
 

@@ -202,6 +202,8 @@ class AsyncCache(BaseCache[AsyncServer]):
 
             async def read(*args: P.args, **kwargs: P.kwargs) -> Any:
                 self._enter_loop()
+                if recipe.plain_id and not kwargs and self._turns_away(recipe, args):
+                    return None
                 key = key_of(args, kwargs)
                 form = recipe.form_for(args, kwargs) if varies else recipe.form
                 tagged = recipe.tags_of(args, kwargs) if recipe.tags else ()

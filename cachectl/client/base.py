@@ -215,6 +215,15 @@ class BaseCache(Generic[ServerT]):
         local.arc.hits.append(key)
         return value
 
+    def _turns_away(self, recipe: Recipe, args: Sequence[Any]) -> bool:
+        """Whether the filter's copy lacks a plain id. The full read deals with any other."""
+        core, (copy_key, place, arity) = self._core, recipe.plain_id or ("", 0, 0)
+        copy = core.guards.copies.get(copy_key)
+        if copy is None or len(args) != arity or not copy.lacks_value(args[place]):
+            return False
+        core.telemetry.named(recipe.template.family).count_turned_away()
+        return True
+
     def _again_s(self, again_after: Duration | None) -> float:
         if again_after is None:
             return self._settings.invalidate_again_after

@@ -15,7 +15,8 @@ class BloomGuard:
 
     It believes "absent" only while a follower's lease is live, or with `adds_every_id`: the
     promise that every insert is followed by a guarded `invalidate`. `by` names the fields of a
-    `cached` template that make up the id, if not all do. It holds no state, so caches can share it.
+    `cached` template that make up the id, if not all do. With `local`, each cache keeps a copy of
+    the filter and asks that, which can be a lease behind. Caches can share a guard.
     """
 
     def __init__(
@@ -24,17 +25,21 @@ class BloomGuard:
         *,
         by: str | Sequence[str] = (),
         adds_every_id: bool = False,
+        local: bool = False,
         prefix: str = PREFIX,
     ) -> None:
         try:
             self.keys = FilterKeys(name, prefix)
         except UsageError as error:
             raise CacheUsageError(str(error), error.hint) from None
-        if not isinstance(adds_every_id, bool):
-            raise CacheUsageError(f"adds_every_id must be True or False, not {adds_every_id!r}")
+        for option, value in (("adds_every_id", adds_every_id), ("local", local)):
+            if not isinstance(value, bool):
+                raise CacheUsageError(f"{option} must be True or False, not {value!r}")
         self.name = name
         self.by = (by,) if isinstance(by, str) else tuple(by)
         self.adds_every_id = adds_every_id
+        self.local = local
+        self.copy_key = f"{adds_every_id} {self.keys.live!r}"
 
     def __repr__(self) -> str:
         return f"BloomGuard({self.name!r})"

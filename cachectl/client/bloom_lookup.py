@@ -2,11 +2,12 @@
 
 import logging
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 from time import perf_counter
 from typing import Any
 
+from cachectl.client.bloom_copy import REFRESH_S, FilterCopy
 from cachectl.client.bloom_guard import BloomGuard, GuardedId
 from cachectl.client.confirmation import Confirmation
 from cachectl.client.runtime import STATE_LOCK, Runtime
@@ -25,7 +26,7 @@ from cachectl.protocol.settings import Settings
 
 log = logging.getLogger("cachectl.client")
 
-_SCRIPT = Script(commands.SCRIPT, keys=2)
+_SCRIPT = Script(commands.SCRIPT, keys=3)
 _ATTEMPTS = 5
 _DECLARE_EVERY_MS = 3_600_000
 _REPLAY_BATCH = 500
@@ -35,6 +36,8 @@ _UNUSABLE = {
     "unknown-version": "it is in a newer format; upgrade cachectl",
 }
 _UNKEPT = "nothing keeps it current; run cachectl follow, or declare adds_every_id=True"
+
+Repeat = Callable[[float, Callable[[], Awaitable[None]]], None]  # in the background, this often
 
 
 class _Doubt(Exception):
@@ -56,7 +59,11 @@ class _Known:
 
 
 class Guards:
-    def __init__(self, router: Router, settings: Settings, runtime: Runtime, db: int) -> None:
+    def __init__(
+        self, router: Router, settings: Settings, runtime: Runtime, db: int, repeat: Repeat
+    ) -> None:
+        self._repeat = repeat
+        self.copies: dict[str, FilterCopy] = {}
         self._router, self._runtime, self._channel = router, runtime, confirm_channel(db)
         self._confirmations: dict[bytes, Confirmation] = {}
         self._settings = settings
@@ -67,12 +74,49 @@ class Guards:
         answers: dict[GuardedId, bool] = {}
         for guard, share in _by_guard(ids).items():
             known = self._known(guard)
+            if guard.local:
+                copy = self._copy(guard)
+                answers |= {
+                    each: lacks for each in share if (lacks := copy.lacks(each)) is not None
+                }
+                share = [each for each in share if each not in answers]
             try:
-                answers |= await self._look_up(guard, known, share)
+                answers |= await self._look_up(guard, known, share) if share else {}
             except _Doubt as fault:
                 known.seen = None
                 self._doubt(known, str(fault))
         return [answers.get(each, False) for each in ids]
+
+    def _copy(self, guard: BloomGuard) -> FilterCopy:
+        """Guards that are made anew for each call share one."""
+        key, known = guard.copy_key, self._known(guard)
+        if copy := self.copies.get(key):
+            return copy
+
+        async def step(name: str, arguments: Sequence[Any]) -> Any:
+            return _confirmed(await self._step(known, name, arguments, "normal"))
+
+        async def is_declared() -> bool:
+            high_water, live = known.high_water, (await self._read(known, "normal")).live
+            if not isinstance(live, Filter) or not (answer := await self._ask(known, live, [])):
+                return False
+            return await self._trusted(guard, known, live, *answer, high_water)
+
+        async def refresh() -> None:
+            try:
+                await made.refresh(is_declared)
+            except _Doubt as fault:
+                self._doubt(known, str(fault), "has no current copy in this process")
+
+        made = FilterCopy(guard, self._router, step)
+        if (copy := self.copies.setdefault(key, made)) is made:
+            self._repeat(REFRESH_S, refresh)
+        return copy
+
+    def copy_lacks(self, asked: GuardedId) -> bool:
+        guard = asked.guard
+        copy = self.copies.get(guard.copy_key) if guard.local else None
+        return bool(copy and copy.lacks(asked))
 
     def is_odd(self, asked: GuardedId) -> bool:
         """After `absent`, which finds out the types of the filter's columns."""
@@ -82,6 +126,8 @@ class Guards:
     async def add(self, ids: Sequence[GuardedId]) -> str | None:
         """The problem, if Redis did not confirm every add. Those ids are tried again later."""
         problem, unsent = None, _by_guard(ids)
+        for copy in list(self.copies.values()):
+            copy.expect(ids)
         try:
             for guard, share in list(unsent.items()):
                 try:
@@ -134,10 +180,10 @@ class Guards:
             key, Confirmation(known.keys, self._channel, self._router, self._runtime)
         )
 
-    def _doubt(self, known: _Known, why: str) -> None:
+    def _doubt(self, known: _Known, why: str, outcome: str = "lets requests through") -> None:
         if why not in known.logged:
             known.logged.add(why)
-            log.warning("The filter '%s' lets requests through: %s", known.keys.name, why)
+            log.warning("The filter '%s' %s: %s", known.keys.name, outcome, why)
 
     async def _look_up(
         self, guard: BloomGuard, known: _Known, ids: list[GuardedId], *, confirmed: bool = False
@@ -224,11 +270,13 @@ class Guards:
         seen = known.seen or await self._read(known, lane)
         for _ in range(_ATTEMPTS):
             for share in commands.chunks(len(ids), seen.usable):
-                spelled = {
-                    each.generation: self._spell_adds(known, each, ids[share])
+                offsets = {
+                    each.generation: commands.offsets_of(
+                        each.shape, self._spell_adds(known, each, ids[share])
+                    )
                     for each in seen.usable
                 }
-                arguments = commands.add_arguments(seen, spelled)
+                arguments = commands.add_arguments(seen, offsets)
                 reply = _confirmed(await self._step(known, "add", arguments, lane))
                 if not reply:
                     break
@@ -242,6 +290,9 @@ class Guards:
     def _spell_adds(self, known: _Known, generation: Filter, ids: list[GuardedId]) -> list[bytes]:
         spelled = []
         for each in ids:
+            # Its follower counts the row. A second count would keep it there after its delete.
+            if generation.shape.counting and not each.guard.adds_every_id:
+                continue
             if (text := each.spelled_for(generation)) is not None:
                 spelled.append(text)
             elif each.guard.adds_every_id and not each.is_impossible_in(generation):
@@ -259,7 +310,7 @@ class Guards:
         return seen
 
     async def _step(self, known: _Known, name: str, arguments: Sequence[Any], lane: Lane) -> Any:
-        call: Command = (known.keys.live, known.keys.draft, names.step(name), *arguments)
+        call: Command = (*known.keys.for_script, names.step(name), *arguments)
         return (await _SCRIPT.run(self._router, [call], lane))[0]
 
 

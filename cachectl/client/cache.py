@@ -201,6 +201,8 @@ class Cache(BaseCache[Server]):
             key_of, varies, ttl_s = recipe.template.key, recipe.template.varies, recipe.ttl_s
 
             def read(*args: P.args, **kwargs: P.kwargs) -> Any:
+                if recipe.plain_id and not kwargs and self._turns_away(recipe, args):
+                    return None
                 key = key_of(args, kwargs)
                 form = recipe.form_for(args, kwargs) if varies else recipe.form
                 tagged = recipe.tags_of(args, kwargs) if recipe.tags else ()

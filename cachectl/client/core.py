@@ -50,7 +50,7 @@ class Core:
         self.local = local = LocalState(settings, runtime)
         self._bus = bus = Bus(target.address.db, settings, runtime, local, telemetry)
         self.store = store = Store(router, target.address.db, settings, local, telemetry)
-        self.guards = guards = Guards(router, settings, runtime, target.address.db)
+        self.guards = guards = Guards(router, settings, runtime, target.address.db, self._repeat)
         self.invalidator = Invalidator(settings, runtime, router, local, bus, guards, telemetry)
         self.marks = Marks(settings, self.invalidator)
         self._tracker = Tracker(settings, runtime, router, store, local)
@@ -90,13 +90,13 @@ class Core:
             self.launch()
             made = Sums(spec, self._settings, self._runtime, self.router, self.telemetry)
             if (sums := self._sums.setdefault(spec.name, made)) is made:
-                ticks = self._every(
-                    min(_TICK_S, self._settings.lease / 6),
-                    lambda: made.tick(flushes=not self._paused),
-                )
-                self._ends.append(contextvars.Context().run(self._spawn, ticks))
+                interval_s = min(_TICK_S, self._settings.lease / 6)
+                self._repeat(interval_s, lambda: made.tick(flushes=not self._paused))
         sums.spec = spec
         return sums
+
+    def _repeat(self, interval_s: float, work: Callable[[], Awaitable[None]]) -> None:
+        self._ends.append(contextvars.Context().run(self._spawn, self._every(interval_s, work)))
 
     async def finish_counters(self, *, last: bool) -> None:
         self._closing = True

@@ -56,6 +56,11 @@ class Recipe:
         self.tags_of = self.template.tagger(self.function, self.tags)
         if self.guard is not None:
             _check_guard(self.guard, self.template.paths)
+        # The key of a filter's copy, the id's place among the arguments, and their number.
+        self.plain_id: tuple[str, int, int] | None = None
+        if self.guard and self.guard.local and not self.not_found:
+            place = self.template.place_of(self.guard.by or self.template.paths)
+            self.plain_id = place and (self.guard.copy_key, *place)
         # Refuse an impossible type now, unless it is defined further down the module.
         with contextlib.suppress(NameError):
             self.forms.of_type(resolved(self.function) if self.type is None else self.type)

@@ -76,6 +76,10 @@ class Request:
         return self.found_sessions
 
 
+def _no_row(request: Request) -> Entry:
+    return Entry(NOT_FOUND, FREE, 0, b"", request.form.turned_away(), 0)
+
+
 @dataclass(eq=False, repr=False)
 class Reader:
     _settings: Settings
@@ -111,6 +115,8 @@ class Reader:
         author = object() if writing else (request.form.author, tags)
         values: dict[str, Any] = {}
         missed: set[str] = set()
+        if request.id_of and self._guards.copies:
+            keys = self._past_filter_copies(keys, request, values)
         while True:
             boarded: list[tuple[Flight, bool]] = []
             led: list[Flight] = []
@@ -165,6 +171,20 @@ class Reader:
             if not keys:
                 return values
             now = perf_counter()
+
+    def _past_filter_copies(
+        self, keys: Sequence[str], request: Request, values: dict[str, Any]
+    ) -> list[str]:
+        """Adds to `values` the keys that a filter in this process lacks, and returns the rest."""
+        assert request.id_of
+        rest = []
+        for key, asked in zip(keys, checked_ids([*map(request.id_of, keys)]), strict=True):
+            if self._guards.copy_lacks(asked):
+                self._telemetry.family_for(key, request.family).count_turned_away()
+                values[key] = request.form.value_of(_no_row(request))
+            else:
+                rest.append(key)
+        return rest
 
     async def _give_up(self, flight: Flight, request: Request, values: dict[str, Any]) -> None:
         """At the deadline: a stale value where that is allowed, or else the error."""
@@ -245,8 +265,7 @@ class Reader:
         for place, flight in enumerate(flights):
             if ids and absent[place]:  # not stored, as such ids seldom come twice
                 flight.family.turned_away += 1
-                no_row = Entry(NOT_FOUND, FREE, 0, b"", request.form.turned_away(), 0)
-                self._local.land(flight, no_row, asked_at, keep=False)
+                self._local.land(flight, _no_row(request), asked_at, keep=False)
                 continue
             odd = bool(ids) and self._guards.is_odd(ids[place])
             if odd or (request.has_odd_id and request.has_odd_id(flight.key)):

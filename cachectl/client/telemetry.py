@@ -58,6 +58,10 @@ class FamilyCounters:
         self.decode_latency = Histogram()
         self.load_latency = Histogram()
 
+    def count_turned_away(self) -> None:
+        self.misses += 1
+        self.turned_away += 1
+
 
 def summed(families: Sequence[FamilyCounters | FamilyStats]) -> FamilyStats:
     totals: dict[str, Any] = {n: sum(getattr(family, n) for family in families) for n in COUNTERS}

@@ -214,6 +214,14 @@ class KeyTemplate:
         arguments = self._bind(args, kwargs)
         return {path: f.value(arguments) for path, f in zip(self.paths, self._fields, strict=True)}
 
+    def place_of(self, paths: Sequence[str]) -> tuple[int, int] | None:
+        """If they are one parameter: its place in a call with no keywords, and of how many."""
+        parameters = self._signature.parameters
+        positional = all(p.kind <= p.POSITIONAL_OR_KEYWORD for p in parameters.values())
+        if len(paths) != 1 or paths[0] not in parameters or not positional:
+            return None
+        return list(parameters).index(paths[0]), len(parameters)
+
     def key(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str:
         """Ignored parameters may be missing from the arguments."""
         key = ""

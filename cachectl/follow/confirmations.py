@@ -2,8 +2,11 @@
 
 import logging
 import select
+import socket
+from collections.abc import Sequence
 from time import monotonic, sleep
 
+from cachectl.follow.wal.stream import Stream
 from cachectl.protocol.faults import Refusal
 from cachectl.protocol.names import BUS_GRANT, confirm_channel
 from cachectl.servers.link import pack
@@ -22,9 +25,13 @@ class Questions:
         if isinstance(reply, Refusal):
             log.warning("Guards will let every request through: %s", BUS_GRANT)
 
-    def wait(self, timeout_s: float) -> bool:
-        """Whether any has come. One answer serves all that came before it."""
-        if not select.select([self._link.socket], [], [], max(timeout_s, 0))[0]:
+    def wait(self, timeout_s: float, streams: Sequence[Stream] = ()) -> bool:
+        """Whether any has come. One answer serves all that came before it.
+
+        It also returns when one of `streams` has something to read.
+        """
+        watched: list[socket.socket | Stream] = [self._link.socket, *streams]
+        if self._link.socket not in select.select(watched, [], [], max(timeout_s, 0))[0]:
             return False
         sleep(max(self._next_at - monotonic(), 0))
         self._next_at = monotonic() + _LEAST_INTERVAL_S

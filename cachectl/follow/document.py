@@ -1,20 +1,34 @@
 """What the follow commands report, as JSON fields and as documents."""
 
 from collections.abc import Sequence
+from dataclasses import asdict
 
 from cachectl.bloom.document import Data, Paste, health_data
 from cachectl.follow import keys
 from cachectl.follow.install import InstallPlan
 from cachectl.follow.state import Followed
-from cachectl.follow.status import MOST_COUNTED, Status
+from cachectl.follow.status import MOST_COUNTED, SlotStatus, Status
 from cachectl.report.model import Block, Code, Document, Facts, Heading, Paragraph
-from cachectl.units import format_duration, format_percent, plural
+from cachectl.units import format_duration, format_percent, format_size, plural
+
+_SOURCES = {"outbox": "triggers and an outbox", "wal": "the WAL"}
+_COSTS = {
+    "outbox": "Each change to the table will also write a row to cachectl.outbox, which grows "
+    "while no follower runs.",
+    "wal": "A replication slot will keep the WAL on disk until a follower has read it. The table "
+    "must keep its replica identity, or Postgres refuses its UPDATE and DELETE.",
+}
 
 
 def followed_data(followed: Followed) -> Data:
     filters = [{"name": each.name, "columns": each.columns} for each in followed.filters]
     what = {"filters": filters, "columns": followed.columns, "ignored_columns": followed.ignored}
-    return {"table": followed.label, **_evictions_data(followed.evict), **what}
+    return {
+        "table": followed.label,
+        "source": followed.source,
+        **_evictions_data(followed.evict),
+        **what,
+    }
 
 
 def _evictions_data(templates: Sequence[str]) -> dict[str, list[str]]:
@@ -48,16 +62,17 @@ def install_plan(
         *duties,
         *(("No longer", f"{verb.lower()} {what}") for verb, what in ended),
         ("Recorded", ", ".join(plan.after.columns) or "that a row changed"),
+        ("Source", _SOURCES[plan.after.source]),
     ]
+    held = f"Installing may hold up the table's writers for {format_duration(lock_timeout_s)}."
     blocks: list[Block] = [
         _script(script),
         Facts(facts),
-        Paragraph(
-            "Each change to the table will also write a row to cachectl.outbox, which grows "
-            "while no follower runs. Installing may hold up the table's writers for "
-            f"{format_duration(lock_timeout_s)}."
-        ),
+        Paragraph(f"{_COSTS[plan.after.source]} {held}"),
     ]
+    if plan.sweep:
+        text = "Its present source may have missed changes, so all of its keys will be evicted."
+        blocks.append(Paragraph(text, "warning"))
     if any(keys.parse(template).glob for template in plan.after.evict):
         text = "Keys under a * are found by a walk of the whole keyspace, so they go later."
         blocks.append(Paragraph(text, "warning"))
@@ -78,9 +93,12 @@ def uninstall_plan(
     followed: Followed, script: str | None, last: bool, lock_timeout_s: float
 ) -> Document:
     rest = "the schema cachectl" if last else "its rows in the outbox"
+    what = "the table's triggers"
+    if followed.source == "wal":
+        what = "the table from the publication, the replication slot if no other table needs it,"
     facts = [("No longer", f"{verb.lower()} {what}") for verb, what in _duties(followed)]
     effect = Paragraph(
-        f"This removes the table's triggers and {rest}. Changes that are still waiting are not "
+        f"This removes {what} and {rest}. Changes that are still waiting are not "
         f"applied. It may hold up the table's users for {format_duration(lock_timeout_s)}."
     )
     blocks: list[Block] = [_script(script), Facts(facts), effect]
@@ -102,7 +120,8 @@ def status_data(status: Status) -> Data:
         {
             "table": each.table,
             "followed": each.followed,
-            "triggers_healthy": each.followed and not each.trigger_problems,
+            "source": each.source if each.followed else None,
+            "triggers_healthy": each.followed and not each.source_problems,
             **_evictions_data(each.evict),
             "warnings": each.warnings,
             "filters": [health_data(health) for health in each.filters],
@@ -117,8 +136,14 @@ def status_data(status: Status) -> Data:
         "backlog": status.backlog,
         "lag_s": status.lag_s,
         "sweeps": status.sweeps,
+        "slot": status.slot and asdict(status.slot),
         "tables": tables,
     }
+
+
+def describe_slot(slot: SlotStatus) -> str:
+    limit = f"of at most {format_size(slot.limit_bytes)}" if slot.limit_bytes else "with no limit"
+    return f"{slot.name} keeps {format_size(slot.retained_bytes)} of WAL, {limit}"
 
 
 def status_document(status: Status) -> Document:
@@ -131,12 +156,14 @@ def status_document(status: Status) -> Document:
         ("Backlog", plural(status.backlog, "change") + more),
         ("Lag", format_duration(round(status.lag_s, 3))),
         *([("Sweeps", f"{status.sweeps:,} waiting")] if status.sweeps else []),
+        *([("Slot", describe_slot(status.slot))] if status.slot else []),
     ]
     blocks: list[Block] = []
     for each in status.tables:
         if not each.followed:
             continue
-        rows = [("Triggers", "broken" if each.trigger_problems else "healthy")]
+        label = "Publication" if each.source == "wal" else "Triggers"
+        rows = [(label, "broken" if each.source_problems else "healthy")]
         rows += _evictions(each.evict)
         for health in each.filters:
             left = format_duration(round(health.lease_left_s, 1))

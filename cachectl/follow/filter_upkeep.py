@@ -1,16 +1,21 @@
 """The follower's dealings with one filter: adds, the lease, and when to rebuild it."""
 
+import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from cachectl.bloom.bitmap import many_offsets
 from cachectl.bloom.draft import is_vacant
 from cachectl.bloom.store import FilterStore, OutOfMemory
+from cachectl.follow.changes import TableChanges
 from cachectl.follow.keys import Row
 from cachectl.follow.state import KeptFilter
 from cachectl.keynames.ids import spell
 from cachectl.protocol.filters.commands import Generations
 from cachectl.protocol.filters.layout import NO_CAPTURE, Filter, Origin
 from cachectl.servers.postgres_catalog import Relation
+
+Id = tuple[str | None, ...]  # a part for each of the filter's columns
 
 
 @dataclass(frozen=True)
@@ -21,30 +26,49 @@ class Review:
     problem: str | None = None  # that no rebuild would solve
 
 
+def key_changes(kept: KeptFilter, changes: TableChanges) -> tuple[list[Id], list[Id]]:
+    """The keys that came, and those that went."""
+    moved = [
+        (old, new)
+        for old, new in changes.updated
+        if any(old.get(column) != new.get(column) for column in kept.columns)
+    ]
+    came, went = (
+        [*changes.inserted, *(new for _, new in moved)],
+        [*changes.deleted, *(old for old, _ in moved)],
+    )
+    return _ids(kept, came), _ids(kept, went) if kept.counting else []
+
+
+def _ids(kept: KeptFilter, rows: Sequence[Row]) -> list[Id]:
+    # A row that lacks a column dates from a change to it, which `capture` accounts for.
+    columns = ([row.get(column) for row in rows] for column in kept.columns)
+    return [parts for parts in zip(*columns, strict=True) if None not in parts]
+
+
+def spelled(generation: Filter, ids: Sequence[Id]) -> list[bytes]:
+    if generation.kinds == "i" and all(len(parts) == 1 for parts in ids[:1]):
+        # Postgres prints an integer as a filter spells it.
+        with contextlib.suppress(ValueError):
+            return [b"%d" % int(text or "") for (text,) in ids]
+    # A key has no spelling only after a change of type, which `capture` accounts for too.
+    return [text for parts in ids if (text := spell(generation.kinds, parts)) is not None]
+
+
 def apply(
     store: FilterStore,
     kept: KeptFilter,
-    rows: Sequence[Row],
+    ids: Sequence[Id],
     capture: bytes | None,
     lease_until_ms: int,
 ) -> KeptFilter:
-    """Add the rows' keys. With a fresh `capture`, also spoil what does not match, or lease it."""
+    """Add the keys. With a fresh `capture`, also spoil what does not match, or lease it."""
     owner = bytes.fromhex(kept.owner)
-    # A row that lacks a column dates from a change to it, which `capture` accounts for.
-    columns = ([row.get(column) for row in rows] for column in kept.columns)
-    ids = [parts for parts in zip(*columns, strict=True) if None not in parts]
-
-    def spell_for(generation: Filter) -> list[bytes]:
-        if generation.owner != owner:
-            return []
-        # A key has no spelling only after a change of type, which `capture` accounts for too.
-        return [text for parts in ids if (text := spell(generation.kinds, parts)) is not None]
-
     if capture == NO_CAPTURE:
         capture, lease_until_ms = owner.ljust(len(NO_CAPTURE), b"\0"), 0
     try:
         if ids:
-            store.add(spell_for)
+            store.add(lambda each: spelled(each, ids) if each.owner == owner else [], many_offsets)
         counts = int(bool(ids))
         batches = store.step("advance", capture or owner, kept.batches, counts, lease_until_ms)
     except OutOfMemory:
@@ -78,12 +102,14 @@ def review(store: FilterStore, kept: KeptFilter, table: Relation | None, capture
     if not isinstance(live, Filter):
         because = f"it is {live}"
     else:
-        kept = replace(kept, error_rate=live.error_rate, capacity=live.capacity)
+        kept = replace(
+            kept, error_rate=live.error_rate, capacity=live.capacity, counting=live.shape.counting
+        )
         lease_left_s = max(live.lease_until_ms - seen.now_ms, 0) / 1000
         if live.spoiled:
             because = live.spoiled.reason
         elif live.capture != capture:
-            because = "it was built without the triggers"
+            because = "it was built before its table was followed"
         elif live.entries > live.capacity:
             because = "it is over its capacity"
     return Review(kept, lease_left_s, because if because and is_vacant(store) else None)

@@ -1,4 +1,4 @@
-"""Hands changes from their source to the applier, a batch and a transaction at a time.
+"""Hands changes from their sources to the applier, a batch and a transaction at a time.
 
 Of several followers one leads. A batch leaves its source only when its transaction commits, after
 Redis has confirmed it. So a crash repeats work, all of which is safe to repeat.
@@ -7,16 +7,18 @@ Redis has confirmed it. So a crash repeats work, all of which is safe to repeat.
 import contextlib
 import logging
 import time
+from collections.abc import Sequence
 
 import psycopg
 
 from cachectl.errors import CannotFinish
 from cachectl.follow import state
-from cachectl.follow.applier import Applier
+from cachectl.follow.applier import Applier, Check
 from cachectl.follow.changes import ChangeSource
 from cachectl.follow.metrics import FollowerMetrics
 from cachectl.follow.state import SQL, Installation
 from cachectl.servers.postgres import Connection, scalar, transaction
+from cachectl.servers.postgres_catalog import describe
 
 log = logging.getLogger("cachectl.follow")
 
@@ -40,12 +42,12 @@ class Follower:
         self,
         name: str,
         db: Connection,
-        source: ChangeSource,
+        sources: Sequence[ChangeSource],
         applier: Applier,
         lease_s: float,
         metrics: FollowerMetrics,
     ) -> None:
-        self._name, self._db, self._source, self._applier = name, db, source, applier
+        self._name, self._db, self._sources, self._applier = name, db, sources, applier
         self._lease_s, self._metrics = lease_s, metrics
         self._leading: bool | None = None
         self._check_at = 0.0
@@ -53,17 +55,28 @@ class Follower:
         self._announced: list[str] = []
         self._problems: set[str] = set()
 
-    def poll(self) -> bool:
+    def poll(self, *, exact: bool = False) -> bool:
         """Apply a batch, if there is one. Whether more is waiting."""
-        db, checking = self._db, time.monotonic() >= self._check_at
-        if not checking and not (self._leading and self._source.has_changes()):
-            self._caught_up = bool(self._leading)
-            return False
+        checking = time.monotonic() >= self._check_at
+        if not checking:
+            looks = [each.has_changes(exact=exact) for each in self._sources if self._leading]
+            if not any(looks):
+                self._caught_up = bool(looks) and None not in looks
+                return self._applier.lower_counters()
+        try:
+            more = self._take_a_turn(checking)
+        except BaseException:
+            self._let_go()
+            raise
+        return self._applier.lower_counters() or more
+
+    def _take_a_turn(self, checking: bool) -> bool:
+        db = self._db
         with transaction(db, "READ COMMITTED", **_BATCH_SETTINGS):
             if not scalar(db, "SELECT pg_try_advisory_xact_lock(%s)", state.LOCK):
                 return False
             found = state.read(db)
-            if found.version != state.VERSION:
+            if found.version not in state.READABLE:
                 raise CannotFinish("the schema cachectl is now of another version")
             checking |= not self._applier.knows(found)
             if checking:
@@ -73,6 +86,7 @@ class Follower:
             if found.led and found.leader != self._name:
                 self._stand_by(found)
                 return False
+            self._let_go()
             self._applier.start(found)
             self._heartbeat(caught_up=False)
             self._metrics.leader.set(1)
@@ -82,13 +96,14 @@ class Follower:
     def poll_and_confirm(self) -> bool:
         """`poll`, and if that leaves nothing, tell the guards that wait."""
         moments_ms, self._caught_up = self._applier.moments(), False
-        more = self.poll()
+        more = self.poll(exact=True)
         if self._caught_up:
             self._applier.confirm(moments_ms)
         return more
 
     def resign(self) -> None:
         """Lets a standby take over at once."""
+        self._let_go()
         with contextlib.suppress(psycopg.Error):  # then it does so after a silence
             self._db.execute(SQL["resign"], [self._name])
 
@@ -96,23 +111,31 @@ class Follower:
         if self._leading is not False:
             log.info("Standing by: another follower is at work")
         self._leading, self._announced = False, []
-        self._applier.stop()
+        self._let_go()
         self._metrics.leader.set(0)
         self._metrics.keep_up_with(found.behind_s)
 
+    def _let_go(self) -> None:
+        self._applier.stop()
+        for source in self._sources:
+            source.release()
+
     def _pass_on(self, found: Installation, checking: bool) -> bool:
-        clocks_ms = self._applier.read_clocks(found) if checking else None
-        batch = self._source.take(found, from_start=checking)
-        self._metrics.changes.inc(batch.rows)
+        filters = self._applier.read_filters(found) if checking else {}
+        batches = [source.take(found, checking=checking) for source in self._sources]
+        caught_up = all(batch.caught_up for batch in batches)
+        self._metrics.changes.inc(sum(batch.rows for batch in batches))
         if checking:
-            # After the batch, so that no change to a table or the source can slip in between.
+            # After the batches, so that no change to a table or a source can slip in between.
             found = state.read(self._db)
-        problems = self._applier.apply(found, batch, clocks_ms)
-        if checking:
-            self._report(found, problems)
-        self._heartbeat(batch.caught_up)
-        self._caught_up = batch.caught_up
-        return not batch.caught_up
+            tables = describe(self._db, [followed.key for followed in found.tables])
+            problems = self._applier.apply(found, batches, Check(filters, tables, caught_up))
+            self._report(found, problems.union(*(s.review(found, tables) for s in self._sources)))
+        else:
+            self._applier.apply(found, batches, None)
+        self._heartbeat(caught_up)
+        self._caught_up = caught_up
+        return any(batch.more for batch in batches)
 
     def _report(self, found: Installation, problems: set[str]) -> None:
         if (labels := [followed.label for followed in found.tables]) != self._announced:
@@ -124,7 +147,6 @@ class Follower:
             log.info("Every table is followed in full again")
         self._problems = problems
         self._metrics.problems.set(len(problems))
-        self._metrics.backlog.set(self._source.backlog())
 
     def _heartbeat(self, caught_up: bool) -> None:
         beat = {"leader": self._name, "lease_s": self._lease_s, "caught_up": caught_up}

@@ -4,16 +4,22 @@ Under the followers' lock no batch is half done. So a change is either in the sn
 after, or in a later batch, which finds the draft.
 """
 
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from cachectl.bloom.draft import Capture
 from cachectl.bloom.source import Source
+from cachectl.bloom.store import FilterStore
 from cachectl.errors import UsageError
-from cachectl.follow import state, trigger_health
+from cachectl.follow import state, table_health
 from cachectl.follow.state import Followed, Installation, KeptFilter
+from cachectl.protocol.filters.layout import Filter
 from cachectl.servers.postgres import Connection, transaction
 from cachectl.servers.postgres_catalog import describe
+
+_RENEWALS = 2  # of the lease: the first may come from a check that began before the swap
+_TAKEOVER_S, _LOOK_EVERY_S = 1.5, 0.02
 
 
 def keeper_of(
@@ -51,6 +57,17 @@ def handover(db: Connection, name: str, source: Source) -> Iterator[Capture]:
         if found and (keeper := keeper_of(found, name, source)):
             followed, kept = keeper
             table = describe(db, [followed.key]).get(followed.key)
-            yield Capture(trigger_health.capture(followed, kept, table, found), kept.batches)
+            yield Capture(table_health.capture(followed, kept, table, found), kept.batches)
         else:
             yield Capture()
+
+
+def await_takeover(store: FilterStore) -> None:
+    """Until a running follower has caught up with the swap, from when it takes deletes off."""
+    leases, deadline = set[int](), time.monotonic() + _TAKEOVER_S
+    while len(leases) <= _RENEWALS and time.monotonic() < deadline:
+        live = store.read().live
+        if not (isinstance(live, Filter) and live.lease_until_ms):
+            return
+        leases.add(live.lease_until_ms)
+        time.sleep(_LOOK_EVERY_S)

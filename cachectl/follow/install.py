@@ -1,10 +1,5 @@
-"""Plans what a table's triggers record, and writes the SQL that puts them there or removes them.
+"""Plans what is to be followed of a table, and lets go of what no longer is."""
 
-Each script is one statement, so it is all or nothing whether or not a tool wraps it in a
-transaction.
-"""
-
-import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
@@ -13,16 +8,15 @@ from psycopg import sql
 from cachectl.bloom import source
 from cachectl.bloom.store import FilterStore
 from cachectl.errors import UsageError, did_you_mean
-from cachectl.follow import keys, state, trigger_health
+from cachectl.follow import keys, state, table_health
 from cachectl.follow.evictor import Evictor
-from cachectl.follow.state import Followed, Installation, KeptFilter
+from cachectl.follow.state import Followed, Installation, KeptFilter, SourceName
 from cachectl.protocol.filters.layout import Filter, FilterKeys, Origin
 from cachectl.protocol.names import TAG_PREFIX
-from cachectl.servers.postgres import Connection, statements
+from cachectl.servers.postgres import Connection
 from cachectl.servers.postgres_catalog import Relation, find_table, resolve
 from cachectl.servers.topology import Deployment
 
-_SQL = {name: sql.SQL(text) for name, text in statements("cachectl.follow", "install.sql").items()}
 _MOST_COLUMNS = 50  # a function takes 100 arguments
 
 
@@ -34,6 +28,7 @@ class InstallRequest:
     replace: bool
     tags: Sequence[str] = ()
     ignored: Sequence[str] = ()
+    source: SourceName | None = None  # None for the one that it has
 
 
 @dataclass(frozen=True)
@@ -41,6 +36,8 @@ class InstallPlan:
     table: Relation
     before: Followed | None
     after: Followed
+    found: Installation | None
+    sweep: bool  # it leaves a source that may have missed changes
 
 
 def make_plan(
@@ -51,13 +48,13 @@ def make_plan(
     table = find_table(db, request.table)
     if table.schema == "cachectl":
         raise UsageError("cachectl's own tables cannot be followed")
-    if why := trigger_health.unfollowable(table):
+    if why := table_health.unfollowable(table):
         raise UsageError(
             f"{table.label} cannot be followed: {why}", "Follow the tables that hold its rows."
         )
     before = found.table(table.key) if found else None
     kept = before if before and not request.replace else Followed.anew(table.key)
-    if gone := trigger_health.missing_columns(kept.columns, table):
+    if gone := table_health.missing_columns(kept.columns, table):
         raise UsageError(
             f"the followed column '{gone[0]}' is gone from {table.label}",
             "Give every --bloom and --evict that you want now, with --replace.",
@@ -82,7 +79,7 @@ def make_plan(
     needed.update(name for each in filters.values() for name in each.columns)
     if len(needed) > _MOST_COLUMNS:
         raise UsageError(f"at most {_MOST_COLUMNS} columns of a table can be followed")
-    if why := trigger_health.virtual_column(sorted(needed), table):
+    if why := table_health.virtual_column(sorted(needed), table):
         raise UsageError(why)
     ignored = {table.column(name).name for name in request.ignored}
     ignored.update(column.name for column in table.columns if column.name in kept.ignored)
@@ -101,8 +98,19 @@ def make_plan(
         columns=tuple(column.name for column in table.columns if column.name in needed),
         filters=tuple(filters.values()),
         ignored=tuple(sorted(ignored)),
+        source=request.source or (before.source if before else "outbox"),
     )
-    return InstallPlan(table, before, after)
+    moves = (
+        found and before and before.source != after.source and _in_doubt(db, before, table, found)
+    )
+    return InstallPlan(table, before, after, found, bool(moves))
+
+
+def _in_doubt(db: Connection, followed: Followed, table: Relation, found: Installation) -> bool:
+    now = table_health.storage(followed, table, found)
+    change = table_health.change(table_health.last_seen(db).get(followed.id, now), now)
+    broken = table_health.source_problem(followed, table, found)
+    return bool(broken or (change and change.keys_may_be_stale))
 
 
 def _filter(
@@ -116,7 +124,7 @@ def _filter(
             raise UsageError(
                 f"the filter '{name}' already follows {keeper[0].label}", "Choose another name."
             )
-        if not trigger_health.missing_columns(keeper[1].columns, table):
+        if not table_health.missing_columns(keeper[1].columns, table):
             names = names or keeper[1].columns
     elif not names and (live := built(name)):
         names = live.origin.columns
@@ -129,71 +137,6 @@ def _filter(
     columns = source.key_columns(table, names, f"--bloom {name}=COLUMN")
     source.kinds_of(columns)
     return KeptFilter(name, tuple(column.name for column in columns))
-
-
-def _array(texts: Sequence[str]) -> sql.Composed:
-    return sql.SQL("ARRAY[{}]::text[]").format(sql.SQL(", ").join(map(sql.Literal, texts)))
-
-
-def _common(followed: Followed, lock_timeout_s: float) -> dict[str, object]:
-    return {
-        "id": followed.id,
-        "function": sql.SQL(f"cachectl.capture_{followed.id}"),
-        "lock": state.LOCK,
-        "lock_timeout": f"{max(round(lock_timeout_s * 1000), 1)}ms",
-    }
-
-
-def install_script(plan: InstallPlan, lock_timeout_s: float) -> str:
-    followed = plan.after
-
-    def fields(record: str) -> sql.Composed:
-        return sql.SQL(",").join(
-            sql.SQL("\n            ")
-            + _SQL["field"].format(name=name, value=sql.SQL(record) + sql.Identifier(name))
-            for name in followed.columns
-        )
-
-    filters = [
-        sql.SQL("  {}\n").format(
-            _SQL["filter"].format(name=each.name, id=followed.id, columns=_array(each.columns))
-        )
-        for each in followed.filters
-    ]
-    assignments = sql.SQL(" ").join(
-        sql.SQL("rest.{0} := OLD.{0};").format(sql.Identifier(name)) for name in followed.ignored
-    )
-    skip = sql.SQL("    {}\n").format(_SQL["skip"].format(assignments=assignments))
-    # A name or a template could hold the tag, and so end the quote.
-    taken = repr(followed)
-    tags = (f"cachectl{number or ''}" for number in itertools.count())
-    tag = next(tag for tag in tags if f"${tag}$" not in taken and f"${tag}_body$" not in taken)
-    script = _SQL["install"].format(
-        **_common(followed, lock_timeout_s),
-        quote=sql.SQL(f"${tag}$"),
-        inner_quote=sql.SQL(f"${tag}_body$"),
-        version=state.VERSION,
-        table=plan.table.identifier,
-        label=plan.table.label,
-        schema=followed.schema,
-        name=followed.name,
-        row_trigger=sql.SQL(followed.row_trigger),
-        truncate_trigger=sql.SQL(followed.truncate_trigger),
-        old_fields=fields("OLD."),
-        new_fields=fields("NEW."),
-        wanted=sql.SQL("") if followed.evict else _SQL["only_new_keys"] + sql.SQL(" "),
-        columns=_array(followed.columns),
-        evict=_array(followed.evict),
-        ignored=_array(followed.ignored),
-        skip=skip if followed.ignored else sql.SQL(""),
-        filter_names=_array([each.name for each in followed.filters]),
-        filters=sql.Composed(filters),
-    )
-    return script.as_string()
-
-
-def uninstall_script(followed: Followed, lock_timeout_s: float) -> str:
-    return _SQL["uninstall"].format(**_common(followed, lock_timeout_s)).as_string()
 
 
 def find_followed(db: Connection, found: Installation | None, typed: str) -> Followed | None:

@@ -4,9 +4,10 @@ DECLARE
   lagging record;
   part regclass;
   give_up_at timestamptz;
+  colon_digests bytea[];
 BEGIN
-  -- Waits for the follower's batch, and for any other install.
   SET LOCAL lock_timeout = '15s';
+{find_colons}  -- Waits for the follower's batch, and for any other install.
   PERFORM pg_advisory_xact_lock({lock});
   -- The table's writers queue behind this, so the wait is short.
   SET LOCAL lock_timeout = {lock_timeout};
@@ -28,7 +29,7 @@ BEGIN
       leader text, seen_at timestamptz, caught_up_at timestamptz,
       lease_s float8, batches bigint NOT NULL DEFAULT 0,
       servers text[] NOT NULL DEFAULT ARRAY[]::text[]);
-    INSERT INTO cachectl.state VALUES ({version});
+    INSERT INTO cachectl.state VALUES (1);
     CREATE TABLE cachectl.followed (
       id text PRIMARY KEY, schema text NOT NULL, name text NOT NULL,
       evict text[] NOT NULL, columns text[] NOT NULL, seen jsonb);
@@ -42,14 +43,20 @@ BEGIN
       id bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
       table_id text NOT NULL REFERENCES cachectl.followed ON DELETE CASCADE,
       template text NOT NULL, prefix text);
-  ELSIF NOT EXISTS (SELECT FROM cachectl.state WHERE version = {version}) THEN
-    RAISE 'the schema cachectl is of another version';
   END IF;
-  IF NOT EXISTS (SELECT FROM pg_attribute
-    WHERE attrelid = 'cachectl.followed'::regclass AND attname = 'ignored')
-  THEN
+  IF EXISTS (SELECT FROM cachectl.state WHERE version = 1) THEN
+    ALTER TABLE cachectl.state ADD wal_position bigint, ADD wal_timeline text,
+      ADD wal_epoch int NOT NULL DEFAULT 0;
     ALTER TABLE cachectl.followed
-      ADD ignored text[] NOT NULL DEFAULT ARRAY[]::text[];
+      ADD IF NOT EXISTS ignored text[] NOT NULL DEFAULT ARRAY[]::text[],
+      ADD source text NOT NULL DEFAULT 'outbox',
+      ADD leaving_wal boolean NOT NULL DEFAULT false,
+      ADD colon_values bytea NOT NULL DEFAULT '';
+    ALTER TABLE cachectl.filters
+      ADD counting boolean NOT NULL DEFAULT false, ADD lowering bigint;
+    UPDATE cachectl.state SET version = {version};
+  ELSIF NOT EXISTS (SELECT FROM cachectl.state WHERE version = {version}) THEN
+    RAISE 'the schema cachectl is of another version, or is empty';
   END IF;
   IF to_regclass('cachectl.outbox') IS NULL THEN
     -- A vacuum that truncates would make the application's writes wait.
@@ -62,7 +69,24 @@ BEGIN
       autovacuum_vacuum_threshold = 1000);
   END IF;
 
-  CREATE OR REPLACE FUNCTION {function}() RETURNS trigger
+  {source_steps}
+
+  INSERT INTO cachectl.followed VALUES ({id}, {schema}, {name},
+    {evict},
+    {columns})
+  ON CONFLICT (id) DO UPDATE
+    SET evict = excluded.evict, columns = excluded.columns;
+  UPDATE cachectl.followed SET source = {source}, ignored = {ignored},
+    colon_values = colon_values || (
+      SELECT coalesce(string_agg(digest, ''), '') FROM unnest(colon_digests) AS digest
+      WHERE position(digest IN colon_values) = 0)
+  WHERE id = {id};
+  DELETE FROM cachectl.filters
+    WHERE table_id = {id} AND name <> ALL ({filter_names});
+{last_steps}END {quote};
+
+-- name: triggers
+CREATE OR REPLACE FUNCTION {function}() RETURNS trigger
   LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp
   SET DateStyle = 'ISO' SET bytea_output = 'hex' AS {inner_quote}
   DECLARE
@@ -96,9 +120,15 @@ BEGIN
     END IF;
     -- With no outbox that it can write to, the application's write goes on.
     IF {wanted}has_schema_privilege('cachectl', 'USAGE') THEN
-      IF has_table_privilege(to_regclass('cachectl.outbox'), 'INSERT') THEN
-        INSERT INTO cachectl.outbox (table_id, before, after)
-        VALUES ({id}, nullif(was, becomes), becomes);
+      -- A subscriber that is sent the outbox too must leave its ids to the publisher.
+      IF has_table_privilege(to_regclass('cachectl.outbox'), 'INSERT') AND NOT EXISTS (
+        SELECT FROM pg_subscription_rel WHERE srrelid = to_regclass('cachectl.outbox'))
+      THEN
+        LOOP  -- once it stands alone, the ids that it was sent are skipped
+          INSERT INTO cachectl.outbox (table_id, before, after)
+          VALUES ({id}, was, becomes) ON CONFLICT DO NOTHING;
+          EXIT WHEN FOUND;
+        END LOOP;
       END IF;
     END IF;
     RETURN NULL;
@@ -138,16 +168,77 @@ BEGIN
     EXECUTE format('ALTER TABLE %s ENABLE ALWAYS TRIGGER %I',
       lagging.tgrelid, lagging.tgname);
   END LOOP;
+  -- What is already in the WAL still comes from there.
+  IF EXISTS (SELECT FROM cachectl.followed WHERE id = {id} AND source = 'wal') THEN
+    IF {is_published} THEN
+      ALTER PUBLICATION cachectl DROP TABLE ONLY {table};
+    END IF;
+    UPDATE cachectl.followed SET leaving_wal = true WHERE id = {id};
+  END IF;
 
-  INSERT INTO cachectl.followed VALUES ({id}, {schema}, {name},
-    {evict},
-    {columns})
-  ON CONFLICT (id) DO UPDATE
-    SET evict = excluded.evict, columns = excluded.columns;
-  UPDATE cachectl.followed SET ignored = {ignored} WHERE id = {id};
-  DELETE FROM cachectl.filters
-    WHERE table_id = {id} AND name <> ALL ({filter_names});
-{filters}END {quote};
+-- name: is_published
+EXISTS (SELECT FROM pg_publication p JOIN pg_publication_rel r ON r.prpubid = p.oid
+      WHERE pubname = 'cachectl' AND prrelid = {label}::regclass)
+
+-- name: publish
+IF NOT EXISTS (SELECT FROM pg_publication WHERE pubname = 'cachectl') THEN
+    CREATE PUBLICATION cachectl;
+    -- A slot that is older than the publication cannot be read.
+    UPDATE cachectl.state SET wal_position = NULL;
+  END IF;
+  IF EXISTS (SELECT FROM pg_publication WHERE pubname = 'cachectl' AND NOT (
+    pubinsert AND pubupdate AND pubdelete AND pubtruncate AND NOT pubviaroot))
+  THEN
+    ALTER PUBLICATION cachectl SET (publish_via_partition_root = false,
+      publish = 'insert, update, delete, truncate');
+  END IF;
+  -- From Postgres 18, leaving them out fails writes under REPLICA IDENTITY FULL.
+  IF (SELECT to_jsonb(p) ->> 'pubgencols' FROM pg_publication p
+    WHERE pubname = 'cachectl') <> 's'
+  THEN
+    ALTER PUBLICATION cachectl SET (publish_generated_columns = stored);
+  END IF;
+  IF EXISTS (SELECT FROM pg_publication p JOIN pg_publication_rel r ON r.prpubid = p.oid
+    WHERE pubname = 'cachectl' AND prrelid = {label}::regclass
+      AND coalesce(to_jsonb(r) ->> 'prqual', to_jsonb(r) ->> 'prattrs') <> '')
+  THEN
+    ALTER PUBLICATION cachectl DROP TABLE ONLY {table};
+  END IF;
+  IF NOT {is_published} THEN
+    ALTER PUBLICATION cachectl ADD TABLE ONLY {table};
+  END IF;
+  -- If Postgres would now refuse the application's writes, this undoes it all.
+  FOR part IN SELECT relid FROM pg_partition_tree({label}) WHERE isleaf
+    UNION SELECT oid FROM pg_class WHERE oid = {label}::regclass AND relkind = 'r'
+  LOOP
+    EXECUTE format('EXPLAIN DELETE FROM ONLY %s', part);
+    EXECUTE format('EXPLAIN UPDATE ONLY %s SET %I = DEFAULT', part, {any_column});
+  END LOOP;
+  -- Triggers stay until a slot keeps the WAL.
+  IF to_regproc('{function}') IS NOT NULL AND EXISTS (
+    SELECT FROM cachectl.state, pg_replication_slots
+    WHERE slot_name = {slot} AND wal_status <> 'lost' AND wal_position IS NOT NULL)
+  THEN
+    DROP FUNCTION {function}() CASCADE;
+  END IF;
+  -- A follower that is not yet reading the WAL must not take its silence for rest.
+  INSERT INTO cachectl.outbox (table_id) VALUES ('');
+
+-- name: slot
+'cachectl_' || installation || '_' || (
+      SELECT oid FROM pg_database WHERE datname = current_database())
+
+-- name: find_colons
+-- A sweep takes a key with more colons than its template only for such a value.
+  colon_digests := ARRAY(
+    SELECT substr(sha256(convert_to(value, 'UTF8')), 1, 8) FROM (
+      SELECT DISTINCT rtrim(value) AS value
+      FROM (SELECT ARRAY[{texts}] FROM {table} LIMIT {most_rows}) AS sample (texts),
+        unnest(texts) AS value
+      WHERE strpos(value, ':') > 0 LIMIT {most_values}) AS found_values);
+
+-- name: sweep
+INSERT INTO cachectl.sweeps (table_id, template) SELECT {id}, unnest({evict});
 
 -- name: filter
 INSERT INTO cachectl.filters
@@ -171,12 +262,19 @@ IF TG_OP = 'UPDATE' THEN
 {name},
             CASE WHEN {value} IS NOT NULL THEN concat({value}) END
 
--- name: only_new_keys
-becomes IS NOT NULL AND becomes IS DISTINCT FROM was
+-- name: only_changed_keys
+becomes IS DISTINCT FROM was
       AND
+
+-- name: uses_wal
+to_jsonb(t) @> '{{"source": "wal"}}' OR to_jsonb(t) @> '{{"leaving_wal": true}}'
 
 -- name: uninstall
 DO $cachectl$
+DECLARE
+  used_wal boolean;
+  part regclass;
+  slot record;
 BEGIN
   SET LOCAL lock_timeout = '15s';
   PERFORM pg_advisory_xact_lock({lock});
@@ -189,7 +287,33 @@ BEGIN
   SET LOCAL lock_timeout = {lock_timeout};
   -- This takes the triggers with it.
   DROP FUNCTION IF EXISTS {function}() CASCADE;
-  DELETE FROM cachectl.followed WHERE id = {id};
+  DELETE FROM cachectl.followed t WHERE id = {id} RETURNING {uses_wal} INTO used_wal;
+  IF used_wal THEN
+    FOR part IN SELECT prrelid FROM pg_publication p
+      JOIN pg_publication_rel r ON r.prpubid = p.oid JOIN pg_class c ON c.oid = prrelid
+      JOIN pg_namespace n ON n.oid = relnamespace
+      WHERE pubname = 'cachectl' AND NOT EXISTS (SELECT FROM cachectl.followed t
+        WHERE (t.schema, t.name, t.source) = (nspname, relname, 'wal'))
+    LOOP
+      EXECUTE format('ALTER PUBLICATION cachectl DROP TABLE ONLY %s', part);
+    END LOOP;
+  END IF;
+  IF NOT EXISTS (SELECT FROM cachectl.followed t WHERE {uses_wal}) THEN
+    IF EXISTS (SELECT FROM pg_publication p WHERE pubname = 'cachectl' AND NOT puballtables
+      AND NOT EXISTS (SELECT FROM pg_publication_rel WHERE prpubid = p.oid))
+    THEN
+      DROP PUBLICATION cachectl;
+    END IF;
+    FOR slot IN SELECT slot_name, active_pid FROM cachectl.state, pg_replication_slots
+      WHERE slot_name = {slot}
+    LOOP
+      PERFORM pg_terminate_backend(slot.active_pid, 5000);
+      -- One that was still being made has gone with its maker.
+      PERFORM pg_drop_replication_slot(slot_name) FROM pg_replication_slots
+        WHERE slot_name = slot.slot_name;
+      UPDATE cachectl.state SET wal_position = NULL;
+    END LOOP;
+  END IF;
   IF NOT EXISTS (SELECT FROM cachectl.followed) THEN
     DROP TABLE IF EXISTS cachectl.outbox, cachectl.sweeps, cachectl.filters,
       cachectl.followed, cachectl.state;

@@ -19,8 +19,8 @@ _KIND_OF_TYPE = KIND_OF_TYPE | {"boolean": "?", "date": "t", "enum": "t"}
 _NULL = key_part(None)
 # A shortcut for most text: no % or colon, and a character that no numeral has.
 _NEEDS_NO_ESCAPE = re.compile(r"(?=.*?[^-+.\deinfa])[^%:]+", re.IGNORECASE).fullmatch
-# What a column's value can look like in a key. Text stops at a colon, or the sweep of
-# `user:{name}` would take `user:7:cart` too.
+# What a column's value can look like in a key. Text stops at a colon, unless the table is known
+# to hold that value, or the sweep of `user:{name}` would take `user:7:cart` too.
 _ANY_VALUE = {
     "i": rb"(?:%s)?(?:-|%2D)?[0-9]+",
     "u": rb"(?:%s)?[0-9a-f]{8}(?:(?:-|%2D)?[0-9a-f]{4}){3}(?:-|%2D)?[0-9a-f]{12}",
@@ -67,14 +67,19 @@ class Template:
     glob: str  # empty, or from the first star on; only stars are special in it
     is_tag: bool = False  # then its heads are the names of tags
 
+    def heads_of(self, rows: Sequence[Row], kinds: Kinds) -> tuple[list[str], bool]:
+        """The `heads` of all the rows, and whether each row had every column."""
+        if len(self.columns) != 1 or self.is_tag:
+            each_rows = [self.heads(row, kinds) for row in rows]
+            return [head for heads in each_rows for head in heads], all(each_rows)
+        # The usual case, faster.
+        (column,), (before, after), (separator,) = self.columns, self.literals, self.separators
+        kind, values = kinds.get(column, "t"), [row[column] for row in rows if column in row]
+        forms = (form for value in set(values) for form in _spellings(value, kind, separator))
+        return [f"{before}{form}{after}" for form in forms], len(values) == len(rows)
+
     def heads(self, row: Row, kinds: Kinds) -> list[str]:
         """The keys, or with a glob their beginnings. Empty if the row lacks a column."""
-        if (
-            len(self.columns) == 1 and not self.is_tag and (column := self.columns[0]) in row
-        ):  # the usual case, faster
-            before, after = self.literals
-            forms = _spellings(row[column], kinds.get(column, "t"), self.separators[0])
-            return [before + form + after for form in forms]
         heads = [self.literals[0]]
         for index, column in enumerate(self.columns):
             if column not in row:
@@ -98,15 +103,42 @@ class Template:
         """Whether a key, from the given place on, fits the glob."""
         return re.compile(self._glob_regex()).fullmatch
 
-    def any_row_matcher(self, kinds: Kinds) -> Callable[[bytes], object]:
+    def any_row_matcher(
+        self, kinds: Kinds, is_a_value: Callable[[bytes], bool] | None = None
+    ) -> Callable[[bytes], object]:
+        """`is_a_value` is asked about texts that hold a colon."""
         if self.is_tag:  # a record's key is a digest, so with a column any tag may be meant
             key = TAG_PREFIX if self.columns else tag_key(self.literals[0])
             return re.compile(re.escape(key.encode())).match
-        pattern = re.escape(self.literals[0].encode())
-        for column, after in zip(self.columns, self.literals[1:], strict=True):
-            value = _ANY_VALUE.get(kinds.get(column, "t"), rb"[^:]*")
-            pattern += b"(?:%b|%b)%b" % (value, _NULL.encode(), re.escape(after.encode()))
-        return re.compile(pattern + self._glob_regex()).fullmatch
+        start, *afters = (literal.encode() for literal in self.literals)
+        values = [_ANY_VALUE.get(kinds.get(column, "t")) for column in self.columns]
+
+        def whole(text: bytes) -> Callable[[bytes], object]:
+            pattern = re.escape(start)
+            for value, after in zip(values, afters, strict=True):
+                pattern += b"(?:%b|%b)%b" % (value or text, _NULL.encode(), re.escape(after))
+            return re.compile(pattern + self._glob_regex(), re.DOTALL).fullmatch
+
+        plain, loose, rest = whole(rb"[^:]*"), whole(rb".*"), self.rest_matcher()
+        if is_a_value is None or all(values):
+            return plain
+
+        def fits(key: bytes, at: int, index: int) -> bool:
+            if index == len(values):
+                return bool(rest(key, at))
+            value, after = values[index], afters[index]
+            return any(
+                fits(key, end + len(after), index + 1)
+                and (
+                    re.fullmatch(b"%b|%b" % (value, _NULL.encode()), key[at:end])
+                    if value
+                    else b":" not in key[at:end] or is_a_value(key[at:end])
+                )
+                for end in range(at, len(key) + 1)
+                if key.startswith(after, end)
+            )
+
+        return lambda key: plain(key) or (loose(key) and fits(key, len(start), 0))
 
 
 def is_tag(text: str) -> bool:

@@ -8,16 +8,18 @@ from prometheus_client import CollectorRegistry, Counter, Gauge
 class FollowerMetrics:
     def __init__(self) -> None:
         self.registry = CollectorRegistry()
-        self.changes = self._counter("changes", "Rows taken from the outbox")
+        self.changes = self._counter("changes", "Row changes that were applied")
         self.evicted = self._counter("evicted_keys", "Keys that existed and were evicted")
         self.rebuilds = self._counter("rebuilds", "Filters built")
         self.errors = self._counter("errors", "Lost connections, refusals and failed builds")
         self.leader = self._gauge("leader", "1 while at work, 0 on standby or disconnected")
         self.backlog = self._gauge("backlog", "About how many rows wait in the outbox")
-        self.problems = self._gauge("problems", "Broken triggers, columns and filters")
+        self.problems = self._gauge("problems", "Broken triggers, columns, slots and filters")
+        self.retained = self._gauge("slot_retained_bytes", "WAL that the replication slot keeps")
+        self.retention_limit = self._gauge("slot_limit_bytes", "Past this, the slot is lost")
         self._leases = self._gauge("lease_seconds", "Time left of a filter's lease", "filter")
         self._caught_up_at = time.monotonic()
-        lag = self._gauge("lag_seconds", "Time since the outbox was last found empty")
+        lag = self._gauge("lag_seconds", "Time since the follower had last caught up")
         lag.set_function(lambda: time.monotonic() - self._caught_up_at)
 
     def _counter(self, name: str, meaning: str) -> Counter:

@@ -2,7 +2,8 @@
 
 import msgspec
 
-from cachectl.follow.changes import Batch, TableChanges
+from cachectl.follow.changes import Batch, TableChanges, Tables
+from cachectl.follow.metrics import FollowerMetrics
 from cachectl.follow.state import SQL, Installation
 from cachectl.servers.postgres import Connection, scalar
 
@@ -12,32 +13,39 @@ _decode = msgspec.json.Decoder(list[tuple[str, _Row, _Row]]).decode
 
 
 class Outbox:
-    def __init__(self, db: Connection) -> None:
-        self._db = db
+    def __init__(self, db: Connection, metrics: FollowerMetrics) -> None:
+        self._db, self._metrics = db, metrics
         self._exists = False
         self._resume_after = 0  # spares a long drain the dead index entries behind it
 
-    def has_changes(self) -> bool:
-        return self._exists and bool(scalar(self._db, SQL["oldest"]))
+    def has_changes(self, *, exact: bool) -> bool:
+        return self._exists and bool(self._resume_after or scalar(self._db, SQL["oldest"]))
 
-    def take(self, installation: Installation, *, from_start: bool) -> Batch:
+    def take(self, installation: Installation, *, checking: bool) -> Batch:
         self._exists = installation.outbox_file is not None
-        after, self._resume_after = 0 if from_start else self._resume_after, 0
+        after, self._resume_after = 0 if checking else self._resume_after, 0
         if not self._exists:
-            return Batch()
+            return Batch("outbox")
         last, text = self._db.execute(SQL["take"], [after, BATCH]).fetchall()[0]
         rows = _decode(text or "[]")
         by_table: dict[str, TableChanges] = {}
         for table_id, old, new in rows:
             share = by_table.get(table_id) or by_table.setdefault(table_id, TableChanges())
-            if old is not None:
-                share.old.append(old)
-            if new is not None:
-                share.new.append(new)
-            elif old is None:
+            if old is None and new is None:
                 share.truncated = True
+            elif old is None and new is not None:
+                share.inserted.append(new)
+            elif old is not None and new is None:
+                share.deleted.append(old)
+            elif old is not None and new is not None:
+                share.updated.append((old, new))
         self._resume_after = last if len(rows) >= BATCH else 0
-        return Batch(by_table, len(rows), caught_up=not (after or self._resume_after))
+        more = bool(after or self._resume_after)
+        return Batch("outbox", by_table, len(rows), caught_up=not more, more=more)
 
-    def backlog(self) -> int:
-        return int(scalar(self._db, SQL["span"])) if self._resume_after else 0
+    def review(self, installation: Installation, tables: Tables) -> set[str]:
+        self._metrics.backlog.set(scalar(self._db, SQL["span"]) if self._resume_after else 0)
+        return set()
+
+    def release(self) -> None:
+        self._resume_after = 0

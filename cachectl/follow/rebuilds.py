@@ -5,6 +5,7 @@ import threading
 import time
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 from cachectl.bloom import build, source
 from cachectl.bloom.draft import Publishing
@@ -77,9 +78,10 @@ class Rebuilder:
     def _build(self, table: Relation, kept: KeptFilter) -> int:
         with postgres.connect(self._dsn) as db, self._connect() as deployment:
             rows = source.from_table(db, table.label, kept.columns)
-            planned = build.plan(db, rows, kept.error_rate or DEFAULT_ERROR_RATE)
+            shape_of = partial(shape_for, counting=kept.counting)
+            planned = build.plan(db, rows, kept.error_rate or DEFAULT_ERROR_RATE, None, shape_of)
             if kept.capacity and kept.capacity > planned.capacity:
-                shape = shape_for(kept.capacity, planned.error_rate, rows.kinds)
+                shape = shape_of(kept.capacity, planned.error_rate, rows.kinds)
                 planned = replace(planned, capacity=kept.capacity, shape=shape)
             how = replace(
                 self._how, handover=lambda: handover(db, kept.name, rows), waiting=self._go_on

@@ -18,6 +18,7 @@ from cachectl.follow.follower import Follower
 from cachectl.follow.metrics import FollowerMetrics
 from cachectl.follow.outbox import Outbox
 from cachectl.follow.rebuilds import Rebuilder
+from cachectl.follow.wal.source import Wal
 from cachectl.servers import postgres
 from cachectl.servers.topology import Deployment
 from cachectl.text import printable
@@ -29,6 +30,7 @@ _REPEAT_ERROR_S = 60
 _POLLS_OF_A_RECOVERY = 10  # a refusal that persists still lets the first few through
 _STOPPING_S = 3
 _NOTICES_A_STOP_S = 0.1
+_BETWEEN_KEEPALIVES_S = 0.001  # a busy server sends one for each commit, of any table
 _SYSLOG_PRIORITIES = {logging.INFO: 6, logging.WARNING: 4, logging.ERROR: 3}
 
 
@@ -76,16 +78,18 @@ class Service:
                 deployment.require_writable()
                 options, metrics = self._options, self.metrics
                 applier = Applier(db, deployment, options, self._rebuilder, metrics)
-                follower = Follower(self._name, db, Outbox(db), applier, options.lease_s, metrics)
+                wal = Wal(self._dsn, db, metrics)
+                sources = (Outbox(db, metrics), wal)
+                follower = Follower(self._name, db, sources, applier, options.lease_s, metrics)
                 questions, asked = Questions(deployment), False
                 try:
                     while not self.stop.is_set():
-                        asked = self._step(follower, applier, questions, asked)
+                        asked = self._step(follower, applier, wal, questions, asked)
                 finally:
                     follower.resign()
 
     def _step(
-        self, follower: Follower, applier: Applier, questions: Questions, asked: bool
+        self, follower: Follower, applier: Applier, wal: Wal, questions: Questions, asked: bool
     ) -> bool:
         """Returns whether a guard waits for the next poll."""
         next_at = time.monotonic() + self._options.poll_s
@@ -94,9 +98,14 @@ class Service:
         while applier.sweep() and time.monotonic() < next_at:
             if questions.wait(0):
                 return True
+            if more := more or bool(wal.has_changes(exact=False)):
+                break
         while not more and not self.stop.is_set() and (left_s := next_at - time.monotonic()) > 0:
-            if questions.wait(min(left_s, _NOTICES_A_STOP_S)):
+            streams, nap_s = wal.watch()
+            if questions.wait(min(left_s, nap_s, _NOTICES_A_STOP_S), streams):
                 return True
+            if not (more := bool(wal.has_changes(exact=False))) and streams:
+                time.sleep(_BETWEEN_KEEPALIVES_S)
         return questions.wait(0)
 
 

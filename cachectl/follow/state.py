@@ -2,6 +2,7 @@
 
 import hashlib
 from dataclasses import dataclass
+from typing import Literal
 
 import msgspec
 
@@ -9,12 +10,16 @@ from cachectl.errors import CannotFinish
 from cachectl.servers.postgres import Connection, require_primary, scalar, statements
 from cachectl.servers.postgres_catalog import TableName
 
-SQL = statements("cachectl.follow", "outbox.sql")
-VERSION = 1
+SQL = statements("cachectl.follow", "state.sql")
+VERSION = 2  # `install` raises the schema to it; until then the earlier one is used as it is
+READABLE = (1, VERSION)
+PUBLICATION = "cachectl"
 # The advisory lock of every batch, install and hand-over.
 LOCK = int.from_bytes(b"cachectl")
 TAKEOVER_S = 2.0  # of a leader's silence
 DEFAULT_LEASE_S = 5.0
+
+SourceName = Literal["outbox", "wal"]
 
 
 @dataclass(frozen=True)
@@ -27,6 +32,8 @@ class KeptFilter:
     owner: str = ""  # random hex, which marks the generations that this definition covers
     epoch: int = 0  # raised when adds were skipped
     batches: int = 0
+    counting: bool = False
+    lowering: int | None = None  # the generation whose counters deletes may lower
 
 
 @dataclass(frozen=True)
@@ -41,6 +48,9 @@ class Followed:
     filters: tuple[KeptFilter, ...] = ()
     recording: bool = True  # false if its trigger's role may not write to the outbox
     ignored: tuple[str, ...] = ()  # an UPDATE of only these is not recorded
+    source: SourceName = "outbox"
+    has_triggers: bool = True  # they stay on a table that moves to the WAL until there is a slot
+    leaving_wal: bool = False  # it has moved to the outbox, and its earlier changes are yet to come
 
     @classmethod
     def anew(cls, key: TableName) -> "Followed":
@@ -73,10 +83,19 @@ class Installation:
     started: str  # when Postgres did; a failover or a restore can bring deleted rows back
     leader: str | None
     silent_s: float | None
-    behind_s: float | None  # since a follower last found the outbox empty
+    behind_s: float | None  # since a follower last had caught up
     lease_s: float | None
     batches: int  # of evictions
     servers: tuple[str, ...]  # the Redis processes that those went to
+    slot: str  # its name, whether or not it exists
+    publication: str | None  # its version; None if it is missing, or leaves some changes out
+    wal_position: int | None = None  # every commit before it is applied; None with no slot
+    wal_timeline: str | None = None
+    wal_epoch: int = 0  # raised after each gap in the WAL that was read
+
+    @property
+    def uses_wal(self) -> bool:
+        return any(table.source == "wal" or table.leaving_wal for table in self.tables)
 
     @property
     def led(self) -> bool:
@@ -105,7 +124,7 @@ def find(db: Connection) -> Installation | None:
     require_primary(db, "which runs no triggers and takes no writes")
     if is_readable(db) is None:
         return None
-    if (version := scalar(db, SQL["version"])) != VERSION:
+    if (version := scalar(db, SQL["version"])) not in READABLE:
         raise CannotFinish(
             f"the schema cachectl is at version {version}, and this cachectl knows {VERSION}",
             "Use the version of cachectl that installed it.",

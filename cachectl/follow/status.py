@@ -5,18 +5,22 @@ from dataclasses import dataclass
 
 from cachectl.bloom.health import FilterHealth, health_of
 from cachectl.bloom.store import FilterStore
-from cachectl.follow import filter_upkeep, state, trigger_health
+from cachectl.follow import filter_upkeep, state, table_health
+from cachectl.follow.colon_values import ColonValues
 from cachectl.follow.evictor import Evictor
 from cachectl.follow.install import find_followed
 from cachectl.follow.live_keys import template_warnings
-from cachectl.follow.state import SQL, Followed, Installation, KeptFilter
+from cachectl.follow.state import SQL, Followed, Installation, KeptFilter, SourceName
+from cachectl.follow.wal import slot
+from cachectl.follow.wal.slot import Slot
 from cachectl.protocol.filters.layout import FilterKeys
 from cachectl.servers.postgres import Connection, scalar
 from cachectl.servers.postgres_catalog import Relation, describe
 from cachectl.servers.topology import Deployment
-from cachectl.units import format_duration
+from cachectl.units import format_duration, format_size
 
 MOST_COUNTED = 1_000_000
+_NEAR_THE_LIMIT = 0.8
 
 
 @dataclass(frozen=True)
@@ -25,9 +29,17 @@ class TableStatus:
     followed: bool
     evict: tuple[str, ...] = ()
     filters: tuple[FilterHealth, ...] = ()
-    trigger_problems: tuple[str, ...] = ()
+    source_problems: tuple[str, ...] = ()
     filter_problems: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
+    source: SourceName = "outbox"
+
+
+@dataclass(frozen=True)
+class SlotStatus:
+    name: str
+    retained_bytes: int
+    limit_bytes: int | None
 
 
 @dataclass(frozen=True)
@@ -39,13 +51,20 @@ class Status:
     lag_s: float = 0
     sweeps: int = 0
     follower_problems: tuple[str, ...] = ()
+    slot: SlotStatus | None = None
+    abandoned_slots: tuple[SlotStatus, ...] = ()  # of a schema that was dropped by hand
 
     @property
     def problems(self) -> list[str]:
         found = list(self.follower_problems)
+        found += [
+            f"nothing reads the slot {each.name}, which keeps {format_size(each.retained_bytes)} "
+            f"of WAL; run SELECT pg_drop_replication_slot('{each.name}')"
+            for each in self.abandoned_slots
+        ]
         for each in self.tables:
             own = [] if each.followed else ["it is not followed"]
-            own += [*each.trigger_problems, *each.filter_problems]
+            own += [*each.source_problems, *each.filter_problems]
             found += [f"{each.table}: {problem}" for problem in own]
         return found
 
@@ -57,14 +76,21 @@ class Status:
 def read_status(db: Connection, deployment: Deployment, names: Sequence[str] = ()) -> Status:
     """Of the named tables, or of all that are followed."""
     found = state.find(db)
+    slots = slot.all_slots(db)
+    own = slots.pop(found.slot, None) if found else None
+    abandoned = tuple(map(_slot_status, slots.values()))
     if found is None:
         missing = tuple(TableStatus(name, followed=False) for name in names)
-        return Status(missing, follower_problems=("no table is followed in this database",))
+        return Status(
+            missing,
+            follower_problems=("no table is followed in this database",),
+            abandoned_slots=abandoned,
+        )
     asked = {name: find_followed(db, found, name) for name in names}
     chosen = asked or {followed.label: followed for followed in found.tables}
     catalog = describe(db, [followed.key for followed in chosen.values() if followed])
     tables = tuple(
-        _table_status(deployment, found, followed, catalog.get(followed.key))
+        _table_status(db, deployment, found, followed, catalog.get(followed.key))
         if followed
         else TableStatus(name, followed=False)
         for name, followed in chosen.items()
@@ -74,6 +100,8 @@ def read_status(db: Connection, deployment: Deployment, names: Sequence[str] = (
         backlog, oldest_s = db.execute(SQL["backlog"], [MOST_COUNTED]).fetchall()[0]
         # A row from a long transaction is older than its commit, and a follower is not late for it.
         lag_s = max(min(oldest_s, found.behind_s or oldest_s), 0) if backlog else 0
+    if found.uses_wal:  # nothing says how old the next change in the WAL is
+        lag_s = max(lag_s, found.behind_s or 0)
     promised_s = found.lease_s or state.DEFAULT_LEASE_S
     running = found.leader is not None and (found.silent_s or 0) < max(promised_s, state.TAKEOVER_S)
     problems = []
@@ -83,12 +111,41 @@ def read_status(db: Connection, deployment: Deployment, names: Sequence[str] = (
         problems.append(f"the follower is {format_duration(lag_s)} behind")
     if running and Evictor(deployment, found.installation).has_forgotten(found):
         problems.append(f"the follower's evictions have not reached {deployment.address}")
+    if found.uses_wal:
+        problems += _wal_problems(db, own, found, running)
     sweeps = scalar(db, SQL["count_sweeps"])
-    return Status(tables, running, found.silent_s, backlog, lag_s, sweeps, tuple(problems))
+    counts = found.silent_s, backlog, lag_s, sweeps
+    return Status(
+        tables, running, *counts, tuple(problems), _slot_status(own) if own else None, abandoned
+    )
+
+
+def _slot_status(found: Slot) -> SlotStatus:
+    return SlotStatus(found.name, found.retained_bytes, found.limit_bytes)
+
+
+def _wal_problems(
+    db: Connection, own: Slot | None, found: Installation, running: bool
+) -> list[str]:
+    problems = [problem] if (problem := slot.standby_problem(db)) else []
+    if why := slot.why_unusable(own, found):
+        problems.append(f"the replication slot {why}; a follower makes one, and evicts all keys")
+    elif own and running and not own.reader:
+        problems.append("the follower does not read the replication slot; its log says why")
+    elif own and own.limit_bytes and own.retained_bytes > own.limit_bytes * _NEAR_THE_LIMIT:
+        problems.append(
+            f"the replication slot keeps {format_size(own.retained_bytes)} of WAL, and is lost at "
+            f"{format_size(own.limit_bytes)}"
+        )
+    return problems
 
 
 def _table_status(
-    deployment: Deployment, found: Installation, followed: Followed, table: Relation | None
+    db: Connection,
+    deployment: Deployment,
+    found: Installation,
+    followed: Followed,
+    table: Relation | None,
 ) -> TableStatus:
     filters, problems = [], []
     for kept in followed.filters:
@@ -97,10 +154,20 @@ def _table_status(
         problem = table and filter_upkeep.conflict(store.read(), kept, table)
         if problem := problem or _lease_problem(health, followed, kept, table, found):
             problems.append(f"the filter '{kept.name}' is not trusted: {problem}")
-    broken = tuple(trigger_health.problems(followed, table, found))
-    warnings = tuple(template_warnings(deployment, followed.evict, table)) if table else ()
+    broken = tuple(table_health.problems(followed, table, found))
+    warnings = template_warnings(deployment, followed.evict, table) if table else []
+    if followed.source == "wal" and followed.has_triggers:
+        warnings.append(
+            "its triggers are still on; once there is a slot, follow install drops them"
+        )
+    if ColonValues.read(db, followed.id).are_usual:
+        warnings.append(
+            "many of its values hold a colon, so a sweep of the table takes any key that fits a "
+            "template, however many colons it has"
+        )
+    found_problems = broken, tuple(problems), tuple(warnings)
     return TableStatus(
-        followed.label, True, followed.evict, tuple(filters), broken, tuple(problems), warnings
+        followed.label, True, followed.evict, tuple(filters), *found_problems, followed.source
     )
 
 
@@ -116,6 +183,6 @@ def _lease_problem(
         return f"it is {health.state}{building}"
     if live.spoiled:
         return f"{live.spoiled.reason}{building}"
-    if live.capture != trigger_health.capture(followed, kept, table, found):
-        return f"it was not built under the triggers as they are now{building}"
+    if live.capture != table_health.capture(followed, kept, table, found):
+        return f"it was not built from the table as it is followed now{building}"
     return None if health.lease_left_s else "it has no lease"

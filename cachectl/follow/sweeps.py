@@ -9,6 +9,7 @@ from itertools import takewhile
 from typing import NamedTuple
 
 from cachectl.follow import keys
+from cachectl.follow.colon_values import ColonValues
 from cachectl.follow.evictor import Evictor
 from cachectl.follow.state import SQL, Followed
 from cachectl.keynames import globs
@@ -50,7 +51,7 @@ def walk(
     starts = [(sweep.head or keys.parse(sweep.template).start).encode() for sweep in sweeps]
     pairs = takewhile(lambda pair: pair[0] == pair[1], zip(min(starts), max(starts), strict=False))
     match = globs.quote(bytes(byte for byte, _ in pairs)) + b"*"  # what they all start with
-    is_stale = _matcher(sweeps, kinds)
+    is_stale = _matcher(db, sweeps, kinds)
     for node in deployment.nodes:
         with closing(Link(node.endpoint, node.address, node.timeout_s)) as link:
             for names in scan(link, Throttle(max_load, node.round_trips_s[0]), match):
@@ -58,12 +59,16 @@ def walk(
     db.execute(SQL["end_sweeps"], [[row[0] for row in rows], evictor.count_batch()])
 
 
-def _matcher(sweeps: set[Sweep], kinds: Mapping[str, keys.Kinds]) -> Callable[[bytes], bool]:
+def _matcher(
+    db: Connection, sweeps: set[Sweep], kinds: Mapping[str, keys.Kinds]
+) -> Callable[[bytes], bool]:
     whole = []
     heads: dict[tuple[str, int], set[bytes]] = {}  # by template and length, for one probe each
     for table_id, template, head in sweeps:
         if head is None:
-            whole.append(keys.parse(template).any_row_matcher(kinds.get(table_id, {})))
+            colons = ColonValues.read(db, table_id)
+            is_a_value = colons.has if colons.digests else None
+            whole.append(keys.parse(template).any_row_matcher(kinds.get(table_id, {}), is_a_value))
         else:
             heads.setdefault((template, len(head.encode())), set()).add(head.encode())
     probes = [

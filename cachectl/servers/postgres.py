@@ -49,11 +49,11 @@ def without_password(dsn: str) -> str:
     return make_conninfo(**{k: v for k, v in parameters(dsn).items() if "password" not in k})
 
 
-def open_connection(dsn: str) -> Connection:
+def open_connection(dsn: str, **changes: str) -> Connection:
     """In autocommit, with no prepared statements. An empty `dsn` means libpq's defaults."""
     timeout = {"connect_timeout": os.environ.get("PGCONNECT_TIMEOUT", 10)}
     settings: dict[str, Any] = _DEFAULTS | timeout | parameters(dsn)
-    settings |= {"client_encoding": "UTF8", "fallback_application_name": "cachectl"}
+    settings |= {"client_encoding": "UTF8", "fallback_application_name": "cachectl", **changes}
     try:
         return psycopg.connect(make_conninfo(**settings), autocommit=True, prepare_threshold=None)
     except psycopg.Error as error:

@@ -1,7 +1,7 @@
 """Turns the names that people type into tables and columns, as the catalog has them."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import msgspec
 import psycopg
@@ -40,6 +40,11 @@ class Member:
     partition: bool
     file: int  # changes when the rows are rewritten or truncated
     triggers: tuple[Trigger, ...]
+    label: str
+    logged: bool
+    identity: str  # pg_class.relreplident
+    identity_columns: tuple[str, ...]  # empty if that is FULL, or there is none
+    primary_key_is_usable: bool  # as a replica identity, which a deferrable one is not
 
 
 @dataclass(frozen=True)
@@ -54,7 +59,10 @@ class Relation:
     primary_key: tuple[str, ...]
     columns: tuple[Column, ...]
     members: tuple[Member, ...]  # itself first
+    generated: tuple[str, ...] = ()
     virtual: tuple[str, ...] = ()  # generated columns that are not stored
+    # Those that name it. Each has a version, or None if it leaves rows or columns out.
+    publications: dict[str, str | None] = field(default_factory=dict)
 
     @property
     def key(self) -> TableName:

@@ -46,6 +46,13 @@ SELECT json_build_object(
     WHERE a.attrelid = c.oid AND a.attnum > 0 AND NOT a.attisdropped
     ORDER BY a.attnum),
   'virtual', ARRAY(SELECT attname FROM pg_attribute WHERE attrelid = c.oid AND attgenerated = 'v'),
+  'generated', ARRAY(
+    SELECT attname FROM pg_attribute WHERE attrelid = c.oid AND attgenerated <> ''),
+  'publications', (
+    SELECT coalesce(json_object_agg(p.pubname, CASE
+      WHEN coalesce(to_jsonb(r) ->> 'prqual', to_jsonb(r) ->> 'prattrs') IS NULL
+      THEN r.oid::text END), '{}')
+    FROM pg_publication_rel r JOIN pg_publication p ON p.oid = r.prpubid WHERE prrelid = c.oid),
   'members', ARRAY(
     WITH RECURSIVE tree (oid, depth) AS (
       SELECT c.oid, 0
@@ -55,6 +62,16 @@ SELECT json_build_object(
       SELECT json_build_object(
         'oid', m.oid::bigint, 'name', m.relname, 'kind', m.relkind, 'partition', m.relispartition,
         'file', m.relfilenode::bigint,
+        'label', (SELECT quote_ident(nspname) FROM pg_namespace WHERE oid = m.relnamespace)
+          || '.' || quote_ident(m.relname),
+        'logged', m.relpersistence = 'p', 'identity', m.relreplident,
+        'identity_columns', ARRAY(
+          SELECT a.attname FROM pg_index x JOIN pg_attribute a
+            ON a.attrelid = m.oid AND a.attnum = ANY ((x.indkey::int2[])[0:x.indnkeyatts - 1])
+          WHERE x.indrelid = m.oid AND x.indisvalid AND x.indimmediate
+            AND CASE m.relreplident WHEN 'd' THEN indisprimary WHEN 'i' THEN indisreplident END),
+        'primary_key_is_usable', EXISTS (
+          SELECT FROM pg_index WHERE indrelid = m.oid AND indisprimary AND indimmediate),
         'triggers', ARRAY(
           SELECT json_build_object(
             'name', tgname, 'enabled', tgenabled, 'version', g.oid || '/' || g.xmin)

@@ -24,12 +24,19 @@ _ON_POSTGRES = ("build", "verify", "install", "uninstall", "status", "run")
 
 
 class Shop(contextlib.ExitStack):
+    source = "outbox"
+
     def __init__(self, postgres, server, cachectl, options=""):
         super().__init__()
         self.postgres, self._cachectl = postgres, cachectl
         self.name = f"shop_{secrets.token_hex(4)}"
         self._administer(f"CREATE DATABASE {self.name} {options}")
         self.callback(self._administer, f"DROP DATABASE {self.name} WITH (FORCE)")
+        self.callback(
+            self._administer,
+            "SELECT pg_terminate_backend(active_pid, 30000) FROM pg_replication_slots "
+            f"WHERE database = '{self.name}'",
+        )
         self.dsn = postgres.dsn_for(self.name)
         self.db = self.session()
         self.use(server)

@@ -93,7 +93,7 @@ def test_an_empty_table_then_one_insert(shop):
         (lambda r: (r.delete(KEY), r.setbit(KEY, 200_000, 1)), "damaged"),
         (lambda r: r.set(KEY, r.getrange(KEY, 0, 5000)), "damaged"),
         (lambda r: (r.delete(KEY), r.hset(KEY, "a", 1)), "damaged"),
-        (lambda r: r.setrange(KEY, 3, b"\x02"), "unknown-version"),
+        (lambda r: r.setrange(KEY, 3, b"\x09"), "unknown-version"),
     ],
 )
 def test_a_filter_in_doubt_says_maybe_and_an_add_recreates_nothing(shop, harm, state):

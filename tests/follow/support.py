@@ -1,25 +1,35 @@
 """A follower that takes a step only when a test says so, and one in a process of its own."""
 
+import pytest
+
 from cachectl.bloom.draft import Publishing
 from cachectl.follow.applier import Applier, FollowOptions
 from cachectl.follow.follower import Follower
 from cachectl.follow.metrics import FollowerMetrics
 from cachectl.follow.outbox import Outbox
 from cachectl.follow.rebuilds import Rebuilder
+from cachectl.follow.wal.source import Wal
 from cachectl.sandbox.processes import wait_until
 from cachectl.servers.postgres import open_connection
 from tests.support import spawn
 
 DUTIES = ("--bloom", "users", "--evict", "user:{id}", "--evict", "user:email:{email}")
+both_sources = pytest.mark.usefixtures("each_source")
 PATIENT = ("--yes", "--lock-timeout", "1m")
 
 
 def install(shop, *duties, table="users", dsn=None):
-    return shop.json("follow", "install", "--table", table, *(duties or DUTIES), *PATIENT, dsn=dsn)
+    """From the shop's source."""
+    if shop.source == "wal":
+        leaves = "SELECT relid FROM pg_partition_tree(%s) WHERE isleaf"
+        for leaf in shop.sql(leaves, table) or [table]:
+            shop.sql(f"ALTER TABLE {leaf} REPLICA IDENTITY FULL")
+    options = (*(duties or DUTIES), "--source", shop.source, *PATIENT)
+    return shop.json("follow", "install", "--table", table, *options, dsn=dsn)
 
 
 def backlog(shop):
-    return shop.sql("SELECT count(*) FROM cachectl.outbox")[0]
+    return shop.sql("SELECT count(*) FROM cachectl.outbox WHERE table_id <> ''")[0]
 
 
 def cache(shop, *keys):
@@ -49,7 +59,12 @@ class Stepped:
         options = FollowOptions(poll_s=0.01, lease_s=600, max_load=1)
         metrics = FollowerMetrics()
         self.applier = Applier(db, deployment, options, self.requests, metrics)
-        self.inner = Follower(self.name, db, Outbox(db), self.applier, options.lease_s, metrics)
+        if self.inner:
+            self.wal.release()
+        self.wal = Wal(shop.dsn, db, metrics)
+        shop.callback(self.wal.release)
+        sources = (Outbox(db, metrics), self.wal)
+        self.inner = Follower(self.name, db, sources, self.applier, options.lease_s, metrics)
 
     def check(self):
         """Read the catalog, and finish the outbox and sweeps. Returns its reasons to rebuild."""
@@ -58,7 +73,7 @@ class Stepped:
         self.requests.clear()
         self.inner._check_at = 0
         while self.inner.poll():
-            pass
+            self.inner._check_at = 0  # a batch that is not a check does not wait for the WAL
         while self.applier.sweep():
             pass
         return [because for _, _, because in self.requests]

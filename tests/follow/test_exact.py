@@ -6,7 +6,7 @@ from cachectl.client import BloomGuard, Cache
 from cachectl.sandbox.processes import wait_until
 from tests.bloom.support import STRANGER
 from tests.client.support import CALM, OnALoop, start
-from tests.follow.support import await_health, backlog, cache, cached, install, launch
+from tests.follow.support import await_health, backlog, both_sources, cache, cached, install, launch
 
 USERS = BloomGuard("users")
 
@@ -22,6 +22,7 @@ def await_refusals(opened):
 
 @pytest.mark.parametrize("build", [Cache, OnALoop])
 @pytest.mark.parametrize("kind", ["standalone", "cluster"])
+@both_sources
 def test_a_new_row_is_never_absent(shop, sandbox, build, kind):
     if kind == "cluster":
         shop.use(sandbox.cluster(shards=2))
@@ -33,6 +34,7 @@ def test_a_new_row_is_never_absent(shop, sandbox, build, kind):
     await_refusals(opened)
 
     def create_and_read(db, ids):
+        db.execute(f"SET synchronous_commit = {'off' if ids[0] % 2 else 'on'}")
         return [
             id
             for id in ids
@@ -46,6 +48,7 @@ def test_a_new_row_is_never_absent(shop, sandbox, build, kind):
     await_refusals(opened)
 
 
+@both_sources
 def test_a_lease_without_an_answer_is_maybe(shop, follower):
     install(shop)
     follower.settle()
@@ -74,6 +77,20 @@ def test_an_ignored_column_evicts_nothing_alone(shop):
     assert (refused.code, "cannot be ignored" in refused.err) == (2, True)
 
 
+@both_sources
+def test_only_an_ignored_column_is_ignored(shop, follower):
+    shop.sql("ALTER TABLE users ADD views int, ADD essay text, ALTER essay SET STORAGE EXTERNAL")
+    shop.sql("UPDATE users SET essay = repeat('x', 9000)")
+    install(shop, "--evict", "user:{id}", "--ignore-column", "views")
+    follower.settle()
+    cache(shop, "user:1", "user:2", "user:3", "user:4")
+    for id, change in enumerate(["", ", plan = NULL", ", essay = essay || 'y'", ", id = 0"], 1):
+        shop.sql(f"UPDATE users SET views = 1{change} WHERE id = {id}")
+    follower.settle()
+    assert cached(shop) == {"user:1"}
+
+
+@both_sources
 def test_tags(shop, follower):
     done = install(shop, "--evict-tag", "users", "--evict-tag", "mail:{email}")
     assert (done["evict"], done["evict_tags"]) == ([], ["users", "mail:{email}"])

@@ -3,13 +3,14 @@
 import pytest
 
 from cachectl.client import BloomGuard, Cache
-from cachectl.follow import outbox
+from cachectl.follow import colon_values, outbox
 from cachectl.follow.evictor import Evictor
 from cachectl.follow.status import read_status
+from cachectl.follow.wal import source
 from cachectl.sandbox.processes import wait_until
 from tests.bloom.support import KEY, STRANGER, Shop, after_the_scan
 from tests.client.support import CALM
-from tests.follow.support import Stepped, backlog, cache, cached, install
+from tests.follow.support import Stepped, backlog, both_sources, cache, cached, install
 
 PARTED = (
     "DROP TABLE users; CREATE TABLE users (id int PRIMARY KEY, email text) PARTITION BY RANGE (id);"
@@ -17,6 +18,22 @@ PARTED = (
     "CREATE TABLE high PARTITION OF users FOR VALUES FROM (100) TO (200);"
     "INSERT INTO users VALUES (7)"
 )
+
+MISHAPS = {
+    "outbox": {
+        "lose_a_row": "INSERT INTO users VALUES (500); TRUNCATE cachectl.outbox",
+        "switch_off": "ALTER TABLE users DISABLE TRIGGER ALL",
+        "switch_on": "ALTER TABLE users ENABLE ALWAYS TRIGGER {0}, "
+        "ENABLE ALWAYS TRIGGER {0}_truncate",
+    },
+    "wal": {
+        "lose_a_row": "ALTER PUBLICATION cachectl SET (publish = 'update'); "
+        "INSERT INTO users VALUES (500);"
+        "ALTER PUBLICATION cachectl SET (publish = 'insert, update, delete, truncate')",
+        "switch_off": "ALTER PUBLICATION cachectl DROP TABLE users",
+        "switch_on": "ALTER PUBLICATION cachectl ADD TABLE users",
+    },
+}
 
 
 def restart(shop, follower):
@@ -26,6 +43,7 @@ def restart(shop, follower):
     follower.reconnect()
 
 
+@both_sources
 def test_old_and_new_keys_go_after_the_commit(shop, follower):
     install(shop)
     follower.settle()
@@ -57,6 +75,7 @@ def test_a_late_commit_of_an_early_id_is_delivered(shop, follower, monkeypatch):
     assert shop.answers(*range(501, 507)) == ["maybe"] * 6
 
 
+@both_sources
 def test_every_kind_of_writer_is_covered(shop, follower):
     shop.sql(PARTED)
     shop.sql(
@@ -74,6 +93,7 @@ def test_every_kind_of_writer_is_covered(shop, follower):
     assert shop.answers(1, 150, 44, 8, 9, 10) == ["maybe"] * 5 + ["absent"]
 
 
+@both_sources
 def test_values_are_spelled_alike_whatever_the_writers_settings(shop, follower):
     shop.sql("CREATE TYPE mood AS ENUM ('ok')")
     shop.sql("CREATE TABLE t (b bytea, c char(4), u uuid, d date, f bool, m mood)")
@@ -87,6 +107,7 @@ def test_values_are_spelled_alike_whatever_the_writers_settings(shop, follower):
     assert (cached(shop), answers) == (set(), ["maybe", "absent"])
 
 
+@both_sources
 def test_the_librarys_tiers_and_guard_hear_of_it(shop, follower):
     install(shop)
     follower.settle()
@@ -104,6 +125,7 @@ def test_the_librarys_tiers_and_guard_hear_of_it(shop, follower):
         wait_until(lambda: plan_of(7) == "pro", "the in-process copy to go")
 
 
+@both_sources
 def test_values_stay_text_in_keys_and_globs(shop, follower):
     install(shop, "--evict", "mail:{email}", "--evict", "feed:{email}:*:[p]")
     spared = {"mail:a", "mail:ab:c", "feed:a:1:[p]", "feed:ab:c:1:[p]", "feed:*:1:p"}
@@ -115,6 +137,7 @@ def test_values_stay_text_in_keys_and_globs(shop, follower):
     assert (cached(shop), shop.sql("TABLE cachectl.sweeps")) == (spared, [])
 
 
+@both_sources
 def test_truncate_evicts_the_templates_keys_and_no_others(shop, follower):
     install(shop)
     follower.settle()
@@ -125,12 +148,41 @@ def test_truncate_evicts_the_templates_keys_and_no_others(shop, follower):
     assert (cached(shop), shop.answers(7)) == (spared, ["absent"])
 
 
+@both_sources
+@pytest.mark.parametrize("when", ["before", "after"])
+def test_truncate_evicts_a_value_with_a_colon(shop, follower, when):
+    shop.sql("CREATE TABLE pages (id int PRIMARY KEY, site text, path char(9))")
+    insert = "INSERT INTO pages VALUES (1, 'a:b', 'c:d'), (2, 'e', 'f:g:h')"
+    shop.sql(insert * (when == "before"))
+    install(shop, "--evict", "p:{site}:{id}:{path}", "--evict", "s:{site}:*:x", table="pages")
+    shop.sql(insert * (when == "after"))
+    follower.settle()
+    spared = {"p:a:b:1:c:d:cart", "p:e:2:f:g", "p:x:y:1:z", "s:a:b:y"}
+    cache(shop, *spared, "p:a:b:1:c:d", "p:e:2:f:g:h    ", "p:a%3Ab:1:c%3Ad", "s:a:b:7:x")
+    shop.sql("TRUNCATE pages")
+    follower.settle()
+    assert cached(shop) == spared
+
+
+def test_where_colons_are_usual_any_value_may_hold_them(shop, follower, monkeypatch):
+    monkeypatch.setattr(colon_values, "MOST_KEPT", 50)
+    shop.sql("UPDATE users SET email = 'https://' || id")
+    install(shop, "--evict", "page:{email}")
+    cache(shop, *(f"page:https://{id}" for id in range(1, 101)), "other:a")
+    shop.sql("TRUNCATE users")
+    follower.settle()
+    assert cached(shop) == {"other:a"}
+    assert "however many colons" in shop.run("follow", "status").words
+
+
+@both_sources
 def test_no_lease_before_the_triggers_or_while_behind(shop, follower, monkeypatch):
     monkeypatch.setattr(outbox, "BATCH", 10)
+    monkeypatch.setattr(source, "BATCH", 10)
     shop.build()
     shop.sql("INSERT INTO users VALUES (500)")
     install(shop)
-    assert follower.check() == ["it was built without the triggers"]
+    assert follower.check() == ["it was built before its table was followed"]
     assert shop.health().keeper == "nobody"
     shop.build()
     shop.sql("INSERT INTO users SELECT generate_series(501, 525)")
@@ -143,6 +195,7 @@ def test_no_lease_before_the_triggers_or_while_behind(shop, follower, monkeypatc
     assert shop.answers(500, 525, STRANGER) == ["maybe", "maybe", "absent"]
 
 
+@both_sources
 def test_a_build_hands_over_without_losing_a_row_or_the_lease(shop, follower, monkeypatch):
     install(shop)
     follower.settle()
@@ -160,6 +213,7 @@ def test_a_build_hands_over_without_losing_a_row_or_the_lease(shop, follower, mo
     assert shop.answers(500, 501, STRANGER) == ["maybe", "maybe", "absent"]
 
 
+@both_sources
 def test_a_batch_that_fails_halfway_is_done_again(shop, follower, monkeypatch):
     install(shop)
     follower.settle()
@@ -169,7 +223,6 @@ def test_a_batch_that_fails_halfway_is_done_again(shop, follower, monkeypatch):
         patch.setattr(Evictor, "evict", lambda *_: 1 / 0)
         with pytest.raises(ZeroDivisionError):
             follower.check()
-    assert backlog(shop) == 1
     # What that attempt left must not pass for the retry, which has one more row.
     between = shop.redis.get(KEY)
     shop.sql("INSERT INTO users VALUES (501)")
@@ -178,6 +231,7 @@ def test_a_batch_that_fails_halfway_is_done_again(shop, follower, monkeypatch):
     assert follower.check() == ["Redis went back to older data"]
 
 
+@both_sources
 def test_a_missing_or_overfull_filter_is_rebuilt_as_it_was(shop, follower):
     install(shop)
     shop.build("--capacity", 200, "--error-rate", "0.001")
@@ -198,13 +252,8 @@ def test_a_missing_or_overfull_filter_is_rebuilt_as_it_was(shop, follower):
     ("setup", "change", "swept"),
     [
         ("", "ALTER TABLE users ALTER id TYPE bigint USING id + 493", True),
-        ("", "INSERT INTO users VALUES (500); TRUNCATE cachectl.outbox", True),
-        (
-            "",
-            "ALTER TABLE users DISABLE TRIGGER ALL; INSERT INTO users VALUES (500);"
-            "ALTER TABLE users ENABLE ALWAYS TRIGGER {0}, ENABLE ALWAYS TRIGGER {0}_truncate",
-            True,
-        ),
+        ("", "{lose_a_row}", True),
+        ("", "{switch_off}; INSERT INTO users VALUES (500); {switch_on}", True),
         (
             "",
             "ALTER TABLE users RENAME id TO n; INSERT INTO users VALUES (500);"
@@ -213,7 +262,8 @@ def test_a_missing_or_overfull_filter_is_rebuilt_as_it_was(shop, follower):
         ),
         (
             PARTED,
-            "CREATE TABLE late (LIKE users); INSERT INTO late VALUES (500);"
+            "CREATE TABLE late (LIKE users); ALTER TABLE late REPLICA IDENTITY FULL;"
+            "INSERT INTO late VALUES (500);"
             "ALTER TABLE users ATTACH PARTITION late DEFAULT",
             True,
         ),
@@ -221,14 +271,16 @@ def test_a_missing_or_overfull_filter_is_rebuilt_as_it_was(shop, follower):
         (PARTED, "DROP TABLE low", True),
         ("", "VACUUM FULL users", False),
     ],
-    ids=["using", "outbox", "disabled", "renamed", "attach", "leaf", "drop-leaf", "vacuum"],
+    ids=["using", "lost", "disabled", "renamed", "attach", "leaf", "drop-leaf", "vacuum"],
 )
+@both_sources
 def test_changes_with_no_row_event(shop, follower, setup, change, swept):
     shop.sql(setup)
     install(shop)
     follower.settle()
     cache(shop, "user:7")
-    shop.sql(change.format("cachectl_" + shop.sql("SELECT id FROM cachectl.followed")[0]))
+    trigger = "cachectl_" + shop.sql("SELECT id FROM cachectl.followed")[0]
+    shop.sql(change.format_map(MISHAPS[shop.source]).format(trigger))
     assert follower.check() == ["it may have missed changes to its table"]
     assert (shop.answers(500, STRANGER), shop.health().keeper) == (["maybe"] * 2, "nobody")
     assert cached(shop) == (set() if swept else {"user:7"})
@@ -236,6 +288,7 @@ def test_changes_with_no_row_event(shop, follower, setup, change, swept):
     assert shop.json("bloom", "verify", "users")["kept_current_by"] == "follower"
 
 
+@both_sources
 def test_everyday_maintenance_disturbs_nothing(shop, follower):
     install(shop)
     follower.settle()
@@ -250,17 +303,30 @@ def test_everyday_maintenance_disturbs_nothing(shop, follower):
 
 
 @pytest.mark.parametrize(
-    ("change", "said"),
+    ("source", "change", "said"),
     [
-        ("RENAME id TO key", "the column 'id' was renamed or dropped"),
-        ("DISABLE TRIGGER ALL", "is disabled"),
-        ("DISABLE TRIGGER ALL; ALTER TABLE users ENABLE TRIGGER ALL", "no longer enabled ALWAYS"),
-        ("RENAME TO old; CREATE TABLE users (LIKE old INCLUDING ALL)", "is missing"),
-        ("RENAME TO old", "dropped or renamed"),
-        ("ADD n int; CREATE TABLE heir () INHERITS (users)", "heir inherits from it"),
+        *(
+            (source, *case)
+            for source in ("outbox", "wal")
+            for case in [
+                ("RENAME id TO key", "the column 'id' was renamed or dropped"),
+                ("RENAME TO old", "dropped or renamed"),
+                ("ADD n int; CREATE TABLE heir () INHERITS (users)", "heir inherits from it"),
+            ]
+        ),
+        ("outbox", "DISABLE TRIGGER ALL", "is disabled"),
+        ("outbox", "DISABLE TRIGGER ALL, ENABLE TRIGGER ALL", "no longer enabled ALWAYS"),
+        ("outbox", "RENAME TO old; CREATE TABLE users (LIKE old INCLUDING ALL)", "is missing"),
+        (
+            "wal",
+            "RENAME TO old; CREATE TABLE users (LIKE old INCLUDING ALL)",
+            "no longer published",
+        ),
+        ("wal", "REPLICA IDENTITY DEFAULT", "lacks the old values of 'email'"),
     ],
 )
-def test_what_broke_is_said_and_ends_the_lease(shop, follower, caplog, change, said):
+def test_what_broke_is_said_and_ends_the_lease(shop, follower, caplog, source, change, said):
+    shop.source = source
     install(shop)
     follower.settle()
     shop.sql(f"ALTER TABLE users {change}")
@@ -271,6 +337,7 @@ def test_what_broke_is_said_and_ends_the_lease(shop, follower, caplog, change, s
     assert (status.code, said in status.words) == (1, True)
 
 
+@both_sources
 def test_other_keys_are_still_evicted_after_a_rename_and_replace_mends_it(shop, follower):
     install(shop)
     follower.settle()
@@ -285,6 +352,7 @@ def test_other_keys_are_still_evicted_after_a_rename_and_replace_mends_it(shop, 
     assert shop.json("follow", "status")["problems"] == []
 
 
+@both_sources
 def test_an_older_dump_is_noticed(shop, server, follower):
     shop.use(server)
     install(shop)
@@ -304,12 +372,14 @@ def test_an_older_dump_is_noticed(shop, server, follower):
     assert shop.answers(500, STRANGER) == ["maybe", "absent"]
 
 
+@both_sources
 def test_a_dump_from_before_a_sweep_is_noticed(shop, server, follower):
     shop.use(server)
     install(shop, "--evict", "feed:{id}:*")
     follower.check()
     cache(shop, "feed:7:1")
     shop.sql("DELETE FROM users WHERE id = 7")
+    follower.inner._check_at = 0
     follower.inner.poll()
     shop.redis.save()
     follower.check()
@@ -319,6 +389,7 @@ def test_a_dump_from_before_a_sweep_is_noticed(shop, server, follower):
     assert cached(shop) == set()
 
 
+@both_sources
 def test_a_template_needs_no_column(shop, follower):
     install(shop, "--evict", "users:count")
     cache(shop, "users:count")
@@ -327,6 +398,7 @@ def test_a_template_needs_no_column(shop, follower):
     assert cached(shop) == set()
 
 
+@both_sources
 def test_a_full_redis_still_gets_evictions_but_no_lease(shop, server, follower):
     shop.use(server)
     install(shop)
@@ -351,17 +423,19 @@ def test_another_databases_filter_is_left_alone(shop, follower, cachectl, caplog
         assert f"in the database {other.name}" in caplog.text
 
 
+@both_sources
 def test_a_standby_waits_for_silence(shop, follower):
     install(shop)
     follower.settle()
     standby = Stepped(shop, "standby")
     shop.sql("INSERT INTO users VALUES (500); UPDATE cachectl.state SET seen_at = now() + '1h'")
     standby.check()
-    assert backlog(shop) == 1
+    assert shop.answers(500) == ["absent"]
     shop.sql("UPDATE cachectl.state SET seen_at = now() - interval '3s'")
     assert (standby.check(), backlog(shop), shop.answers(500)) == ([], 0, ["maybe"])
 
 
+@both_sources
 def test_on_a_cluster(shop, cluster, follower):
     shop.use(cluster)
     install(shop, "--bloom", "users", "--evict", "user:{id}", "--evict", "feed:{id}:*")

@@ -1,9 +1,12 @@
 """What goes into Postgres, and that the application's writes never fail because of it."""
 
+import subprocess
+
 import psycopg
 import pytest
 
-from cachectl.sandbox.processes import free_port
+from cachectl.sandbox.binaries import postgres_program
+from cachectl.sandbox.processes import free_port, wait_until
 from tests.bloom.support import KEY
 from tests.follow.support import DUTIES, PATIENT, backlog, cache, cached, install
 
@@ -39,7 +42,11 @@ def test_the_outbox_is_logged_and_holds_only_what_is_needed(shop):
     install(shop, "--bloom", "users")
     shop.sql("UPDATE users SET email = 'x'; DELETE FROM users WHERE id = 1")
     shop.sql("INSERT INTO users VALUES (500, 'a'); UPDATE users SET id = 501 WHERE id = 500")
-    assert outbox(shop) == [(None, {"id": "500"}), ({"id": "500"}, {"id": "501"})]
+    assert outbox(shop) == [
+        ({"id": "1"}, None),
+        (None, {"id": "500"}),
+        ({"id": "500"}, {"id": "501"}),
+    ]
     assert shop.sql("SELECT relpersistence FROM pg_class WHERE relname = 'outbox'") == ["p"]
 
 
@@ -182,7 +189,7 @@ def test_writes_outlive_a_change_to_the_table(shop, change, recorded):
     shop.sql(f"{writes}; DELETE FROM cachectl.outbox; ALTER TABLE users {change}")
     for session in (shop.db, shop.session()):  # with the function's plans cached, and without
         session.execute(writes)
-    assert outbox(shop) == [(None, recorded), (None, recorded), (recorded, None)] * 2
+    assert outbox(shop) == [(None, recorded), (recorded, recorded), (recorded, None)] * 2
 
 
 def test_writes_outlive_the_outbox_and_unusual_rows(shop):
@@ -216,9 +223,9 @@ def test_uninstall_removes_everything(shop, follower):
 
 def test_another_version_of_the_schema_is_left_alone(shop):
     install(shop)
-    shop.sql("UPDATE cachectl.state SET version = 2")
+    shop.sql("UPDATE cachectl.state SET version = 9")
     for words in (INSTALL, ("follow", "run"), ("follow", "status")):
-        assert "at version 2" in shop.run(*words).err
+        assert "at version 9" in shop.run(*words).err
 
 
 @pytest.mark.parametrize(
@@ -264,3 +271,24 @@ def test_text_columns_need_an_encoding_that_always_converts(shop, postgres):
         db.execute("CREATE TABLE users (id int PRIMARY KEY, email text)")
     assert "in a SQL_ASCII database" in shop.run(*INSTALL, *DUTIES, "--yes", dsn=dsn).err
     assert install(shop, "--evict", "user:{id}", dsn=dsn)
+
+
+def test_a_subscriber_that_is_sent_the_outbox_goes_on(shop, sandbox):
+    install(shop, "--evict", "user:{id}")
+    shop.sql("CREATE PUBLICATION everything FOR ALL TABLES")
+    other = sandbox.postgres()
+    dump = [postgres_program("pg_dump"), "--schema-only", "--no-publications", shop.dsn]
+    schema = subprocess.run(dump, capture_output=True, check=True).stdout
+    subprocess.run([postgres_program("psql"), "-q", other.dsn], input=schema, check=True)
+    copy = shop.session(other.dsn)
+    copy.execute(f"CREATE SUBSCRIPTION copy CONNECTION '{shop.dsn}' PUBLICATION everything")
+
+    def count(query):
+        return copy.execute(f"SELECT count(*) FROM {query}").fetchone()[0]
+
+    wait_until(lambda: not count("pg_subscription_rel WHERE srsubstate <> 'r'"), "the copy", 90)
+    shop.sql("INSERT INTO users SELECT generate_series(500, 502)")
+    wait_until(lambda: count("users") == 103, "replication", 90)
+    copy.execute("DROP SUBSCRIPTION copy")
+    copy.execute("INSERT INTO users VALUES (503)")  # as after a move to that server
+    assert count("cachectl.outbox") == 4

@@ -15,7 +15,16 @@ from cachectl.sandbox.processes import free_port, wait_until
 from cachectl.sandbox.proxy import FaultProxy
 from tests.bloom.support import after_the_scan, granted, limited_url
 from tests.client.support import CALM, start
-from tests.follow.support import PATIENT, await_health, backlog, cache, cached, install, launch
+from tests.follow.support import (
+    PATIENT,
+    await_health,
+    backlog,
+    both_sources,
+    cache,
+    cached,
+    install,
+    launch,
+)
 from tests.support import finish
 
 
@@ -25,6 +34,7 @@ def await_eviction(shop, id):
     wait_until(lambda: not shop.redis.exists(f"user:{id}"), "the eviction", 90)
 
 
+@both_sources
 def test_it_builds_serves_metrics_reconnects_and_stops(shop):
     install(shop)
     port, direct = free_port(), shop.url
@@ -52,6 +62,19 @@ def test_it_builds_serves_metrics_reconnects_and_stops(shop):
     assert (process.wait(), log.endswith("<6>Stopped\n")) == (0, True)
     assert "lost the connection to Postgres" in log
     assert shop.postgres.password not in log
+
+
+@both_sources
+def test_a_standby_takes_over_from_a_frozen_follower(shop):
+    install(shop, "--evict", "user:{id}")
+    first = launch(shop)
+    await_health(shop)
+    assert "Standing by" in launch(shop).stderr.readline()
+    first.send_signal(signal.SIGSTOP)
+    await_eviction(shop, 500)
+    first.send_signal(signal.SIGCONT)
+    assert any("Standing by" in line for line in first.stderr)
+    await_eviction(shop, 501)
 
 
 def test_a_standby_takes_over_and_a_frozen_server_does_not_hold_up_the_exit(shop, server):
@@ -131,6 +154,7 @@ def test_the_listed_grants_are_enough(shop, server):
 LEASE_S = 1
 
 
+@both_sources
 def test_the_promise_holds_under_faults(shop, server, monkeypatch):
     """No row older than the lease is ever absent, and no key stays stale."""
     shop.use(server)

@@ -11,6 +11,8 @@ def judge(evidence: Evidence) -> Iterator[Verdict]:
     status, paste = evidence.follower, evidence.snapshot.paste
     if status is None or not status.tables:
         return
+    from cachectl.follow.document import describe_slot  # it brings psycopg
+
     for table in status.tables:
         if not table.evict:
             what = "evicts no key" if table.followed else "is not followed"
@@ -30,14 +32,21 @@ def judge(evidence: Evidence) -> Iterator[Verdict]:
         for warning in table.warnings:
             advice = "Check its templates against the families that cachectl audit lists."
             yield Verdict("warn", "keyspace", f"{table.table}: {warning}.", advice)
-        for problem in table.trigger_problems:
+        for problem in table.source_problems:
             fix = [paste.cachectl("follow", "install", "--table", table.table)]
             yield Verdict("fail", "postgres", f"{table.table}: {problem}.", "To repair it:", fix)
     for problem in status.follower_problems if any(t.evict for t in status.tables) else ():
         reason, fix = f"{problem[0].upper()}{problem[1:]}.", [paste.cachectl("follow", "run")]
         yield Verdict("fail", "postgres", reason, "Keep this running, as a service:", fix)
+    for each in status.abandoned_slots:
+        advice = f"In Postgres, run SELECT pg_drop_replication_slot('{each.name}')."
+        yield Verdict("fail", "postgres", f"Nothing reads it, but {describe_slot(each)}.", advice)
+    kept = f" The slot {describe_slot(status.slot)}." if status.slot else ""
+    if status.slot and status.slot.limit_bytes is None:
+        advice = "Set max_slot_wal_keep_size in Postgres, or a stopped follower fills its disk."
+        yield Verdict("warn", "postgres", kept.strip(), advice)
     names = ", ".join(table.table for table in status.tables)
-    yield Verdict("pass", "postgres", f"Triggers are on {names}, and the follower is caught up.")
+    yield Verdict("pass", "postgres", f"The follower is caught up with {names}.{kept}")
 
 
 GATE = Gate(

@@ -12,7 +12,7 @@ from cachectl.errors import CachectlError, Exit, UsageError
 if TYPE_CHECKING:
     from cachectl.cli.invocation import Invocation
     from cachectl.follow.install import InstallPlan
-    from cachectl.follow.state import Installation, KeptFilter
+    from cachectl.follow.state import Installation, KeptFilter, SourceName
     from cachectl.protocol.filters.layout import Filter
 
 _INSTALL = "cachectl follow install --table users --bloom users --evict 'user:{id}'"
@@ -39,23 +39,27 @@ def _script_options(function: F) -> F:
     "follow",
     cls=Group,
     short_help="Evict keys and keep filters current as Postgres rows change.",
-    examples=[("Put triggers on a table", _INSTALL), ("Run the service", "cachectl follow run")],
+    examples=[("Follow a table", _INSTALL), ("Run the service", "cachectl follow run")],
 )
 def command() -> None:
     """Evict keys and keep Bloom filters current as rows change, whoever writes them.
 
-    Triggers record each change in an outbox table, in the writer's own transaction. The follower
-    applies the outbox to Redis.
+    Changes come from an outbox table, which triggers fill, or from Postgres's write-ahead log
+    (WAL). The follower applies them to Redis.
     """
 
 
 @command.command(
-    short_help="Put triggers on a table.",
+    short_help="Start following a table.",
     examples=[
         ("See the SQL, then decide", _INSTALL),
         (
             "Keep a filter of another column",
             "cachectl follow install --table users --bloom e=email",
+        ),
+        (
+            "With no triggers",
+            "cachectl follow install --table users --evict 'user:{id}' --source wal",
         ),
         ("Write a migration", "cachectl follow install --table users --evict 'user:{id}' --sql"),
     ],
@@ -88,6 +92,16 @@ def command() -> None:
     multiple=True,
     help="Evict nothing for an UPDATE that changes only such columns.",
 )
+@click.option(
+    "--source",
+    type=options.choice("outbox", "wal"),
+    help="Triggers and an outbox, or logical replication.  [default: the table's, or outbox]",
+)
+@click.option(
+    "--allow-unlimited-wal",
+    is_flag=True,
+    help="Make a slot although max_slot_wal_keep_size does not limit it.",
+)
 @click.option("--replace", is_flag=True, help="Forget what was asked for this table before.")
 @_script_options
 @both_servers
@@ -97,26 +111,34 @@ def install(
     evict: tuple[str, ...],
     tags: tuple[str, ...],
     ignored: tuple[str, ...],
+    source: "SourceName | None",
+    allow_unlimited_wal: bool,
     replace: bool,
     only_sql: bool,
     lock_timeout: float,
 ) -> Exit:
-    """Put triggers on a table, and record what to do when its rows change.
+    """Start recording a table's changes, and say what to do with them.
 
-    It shows its SQL and asks. Running it again adds to what is followed, and repairs the triggers.
+    It shows its SQL and asks. Running it again adds to what is followed and repairs it, or moves
+    the table to another source.
     """
     from cachectl.cli.invocation import Invocation
     from cachectl.follow import document, state
-    from cachectl.follow.install import InstallRequest, install_script, make_plan
+    from cachectl.follow.install import InstallRequest, make_plan
+    from cachectl.follow.scripts import install_script
+    from cachectl.follow.wal import setup
     from cachectl.servers import postgres
 
     run = Invocation()
-    with postgres.connect(dsn_of(run)) as db:
+    dsn = dsn_of(run)
+    with postgres.connect(dsn) as db:
         plan = make_plan(
             db,
-            InstallRequest(table, blooms, evict, replace, tags, ignored),
+            InstallRequest(table, blooms, evict, replace, tags, ignored, source),
             lambda name: _built(run, name),
         )
+        if from_wal := plan.after.source == "wal":
+            setup.require_ready(db, None if only_sql else dsn, plan, allow_unlimited_wal)
         script = install_script(plan, lock_timeout)
         warnings = [] if only_sql else _template_warnings(run, plan)
         data = document.followed_data(plan.after) | {"sql": script, "warnings": warnings}
@@ -124,7 +146,10 @@ def install(
         if only_sql:
             run.emit(data, lambda: shown, text=lambda: script + "\n")
         elif run.consent("Run this SQL?", data, shown):
-            db.execute(script)
+            if from_wal:
+                setup.install(db, dsn, script)
+            else:
+                db.execute(script)
             found, names = state.read(db), {each.name for each in plan.after.filters}
             ended = [f for f in plan.before.filters if f.name not in names] if plan.before else []
             if ended and (why := _release(run, found, ended, last=False)):
@@ -200,7 +225,7 @@ def _release(
     type=options.DURATION.at_most("10m"),
     default="5s",
     show_default=True,
-    help="The promised lag: how long filters are trusted after the outbox was found empty.",
+    help="The promised lag: how long filters are trusted after the follower had caught up.",
 )
 @click.option("--metrics", type=options.LISTEN, help="Serve metrics here; the host is 127.0.0.1.")
 @click.option("--allow-eviction", is_flag=True, help="Build filters even if Redis must evict keys.")
@@ -210,7 +235,7 @@ def _release(
 def run_service(
     poll: float, lease: float, metrics: tuple[str, int] | None, allow_eviction: bool
 ) -> Exit:
-    """Apply the outbox to Redis until SIGTERM, reconnecting to either server as needed.
+    """Apply changes to Redis until SIGTERM, reconnecting to either server as needed.
 
     It builds filters that are missing, overfull or invalid. A second follower stands by.
     """
@@ -232,7 +257,7 @@ def run_service(
 
 
 @command.command(
-    short_help="Show backlog, lag, leases and trigger health.",
+    short_help="Show the backlog, the lag, leases and what is broken.",
     examples=[
         ("As a health check", "cachectl follow status"),
         ("For one table, as JSON", "cachectl follow status --table users --format json"),
@@ -241,7 +266,7 @@ def run_service(
 @click.option("--table", "tables", multiple=True, help="Only this table, which must be followed.")
 @both_servers
 def status(tables: tuple[str, ...]) -> Exit:
-    """Show the backlog, the lag, each filter's lease and the triggers. Exits 1 if unhealthy."""
+    """Show the backlog, the lag, leases, triggers and the slot. Exits 1 if unhealthy."""
     from cachectl.cli.invocation import Invocation
     from cachectl.follow import document
     from cachectl.follow.status import read_status
@@ -255,17 +280,18 @@ def status(tables: tuple[str, ...]) -> Exit:
 
 
 @command.command(
-    short_help="Remove a table's triggers, and end its filters' leases.",
+    short_help="Stop following a table.",
     examples=[("See the SQL, then decide", "cachectl follow uninstall --table users")],
 )
 @click.option("--table", required=True, help="The table, even if it has been dropped.")
 @_script_options
 @both_servers
 def uninstall(table: str, only_sql: bool, lock_timeout: float) -> Exit:
-    """Remove a table's triggers and end its filters' leases. The last table takes the schema."""
+    """Stop following a table, and end its filters' leases. The last takes the schema and slot."""
     from cachectl.cli.invocation import Invocation
     from cachectl.follow import document, state
-    from cachectl.follow.install import find_followed, require_table, uninstall_script
+    from cachectl.follow.install import find_followed, require_table
+    from cachectl.follow.scripts import uninstall_script
     from cachectl.report.model import Document, Paragraph
     from cachectl.servers import postgres
 

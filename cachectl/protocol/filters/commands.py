@@ -4,8 +4,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from cachectl.protocol.filters.hashing import positions
+from cachectl.protocol.filters.hashing import Shape, positions
 from cachectl.protocol.filters.layout import (
+    COUNTING_MAGIC,
     END_MARK,
     HEADER_BYTES,
     MAGIC,
@@ -18,9 +19,16 @@ from cachectl.protocol.names import script
 
 Argument = bytes | str | int
 
-SCRIPT = script(__package__, "filter.lua", MAGIC=MAGIC, HEADER_BYTES=HEADER_BYTES, **OFFSETS)
+SCRIPT = script(
+    __package__,
+    "filter.lua",
+    MAGIC=MAGIC,
+    COUNTING_MAGIC=COUNTING_MAGIC,
+    HEADER_BYTES=HEADER_BYTES,
+    **OFFSETS,
+)
 BITS_PER_CALL = 1400  # about a millisecond of the server's time
-_FIRST_BIT = HEADER_BYTES * 8
+FIRST_BIT = HEADER_BYTES * 8
 _FIELDS = {"SPOILED": "u8"} | dict.fromkeys(("GENERATION", "LEASE", "ADDED", "DECLARED_AT"), "i64")
 _GET_FIELDS = [
     "GET",
@@ -28,7 +36,6 @@ _GET_FIELDS = [
     0,
     *(w for n, width in _FIELDS.items() for w in ("GET", width, OFFSETS[n] * 8)),
 ]
-_WHOLE = (int.from_bytes(MAGIC), END_MARK[0])
 
 
 @dataclass(frozen=True)
@@ -69,32 +76,37 @@ def chunks(count: int, generations: Sequence[Filter]) -> list[slice]:
     return [slice(start, start + size) for start in range(0, count, size)]
 
 
+def offsets_of(shape: Shape, spelled: Sequence[bytes]) -> list[int]:
+    """Where each value's bits or counters are in the string, as BITFIELD counts."""
+    width = shape.width
+    return [FIRST_BIT + width * each for value in spelled for each in positions(shape, value)]
+
+
 def lookup_command(key: bytes, live: Filter, spelled: Sequence[bytes]) -> tuple[Argument, ...]:
     command: list[Any] = [b"BITFIELD_RO", key, *_GET_FIELDS, "GET", "u8", live.end_offset * 8]
-    for value in spelled:
-        for position in positions(live.shape, value):
-            command += "GET", "u1", _FIRST_BIT + position
+    field = f"u{live.shape.width}"
+    for offset in offsets_of(live.shape, spelled):
+        command += "GET", field, offset
     return tuple(command)
 
 
 def parse_lookup(live: Filter, reply: Sequence[int]) -> Lookup | None:
     """None if the key no longer holds all of `live`. An evicted key reads as zeros."""
     magic, spoiled, generation, lease_until_ms, added, declared_at_ms, end_mark, *bits = reply
-    if (magic, end_mark) != _WHOLE or generation != live.generation:
+    if (magic, end_mark) != (
+        int.from_bytes(live.magic),
+        END_MARK[0],
+    ) or generation != live.generation:
         return None
     hashes = live.shape.hashes
     found = [all(bits[start : start + hashes]) for start in range(0, len(bits), hashes)]
     return Lookup(found, spoiled, lease_until_ms, added, declared_at_ms)
 
 
-def add_arguments(seen: Generations, spelled: Mapping[int, Sequence[bytes]]) -> list[Argument]:
-    """For the script's `add`. `spelled` has the values as each generation spells them."""
-    counts: list[Argument] = []
-    offsets: list[int] = []
-    for each in (seen.live, seen.draft):
-        before = len(offsets)
-        if isinstance(each, Filter):
-            for value in spelled.get(each.generation, ()):
-                offsets += positions(each.shape, value)
-        counts.append(len(offsets) - before)
-    return [token(seen.live), token(seen.draft), *counts, *map(_FIRST_BIT.__add__, offsets)]
+def add_arguments(seen: Generations, offsets: Mapping[int, Sequence[int]]) -> list[Argument]:
+    """For the script's `add`. `offsets` has those of the values, by generation."""
+    live, draft = (
+        offsets.get(each.generation, ()) if isinstance(each, Filter) else ()
+        for each in (seen.live, seen.draft)
+    )
+    return [token(seen.live), token(seen.draft), len(live), len(draft), *live, *draft]

@@ -14,6 +14,7 @@ from xxhash import xxh3_64_intdigest, xxh128
 MULTIPLIER = 6364136223846793005  # Knuth's, for a generator modulo 2**64
 WEAK_BITS = 16  # such a generator's low bits repeat soon
 MASK = 2**64 - 1
+COUNTER_BITS = 4
 # SplitMix64's finaliser: for each round, a shift to XOR in and a factor.
 MIXING = ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1))
 
@@ -31,10 +32,15 @@ class Shape:
     bits: int
     hashes: int
     scheme: Scheme = Scheme.TEXT
+    counting: bool = False  # then each of its `bits` is a counter
+
+    @property
+    def width(self) -> int:
+        return COUNTER_BITS if self.counting else 1
 
     @property
     def size_bytes(self) -> int:
-        return (self.bits + 7) // 8
+        return (self.bits * self.width + 7) // 8
 
     def error_rate_at(self, entries: float) -> float:
         return (-math.expm1(-self.hashes * entries / self.bits)) ** self.hashes
@@ -82,3 +88,38 @@ def positions(shape: Shape, spelled: bytes) -> list[int]:
         state = (state * MULTIPLIER + 1) & MASK
         found.append((state >> WEAK_BITS) % bits)
     return found
+
+
+def bit_tester(shape: Shape, data: bytearray) -> Callable[[Any], bool]:
+    """Whether a value has a clear bit in `data`: `positions`, stopping at the first.
+
+    The value is spelled, or is the `int` of an integer column or the `str` of a text one.
+    """
+    bits, rounds, integers = shape.bits, range(shape.hashes), shape.scheme == Scheme.INTEGER
+    (shift_1, factor_1), (shift_2, factor_2), (shift_3, _) = MIXING
+
+    def lacks(value: Any) -> bool:
+        if integers:
+            state = int(value) & MASK
+            state = ((state ^ state >> shift_1) * factor_1) & MASK
+            state = ((state ^ state >> shift_2) * factor_2) & MASK
+            state ^= state >> shift_3
+        else:
+            state = xxh3_64_intdigest(_as_bytes(value))
+        for _ in rounds:
+            state = (state * MULTIPLIER + 1) & MASK
+            position = (state >> WEAK_BITS) % bits
+            if not data[position >> 3] & 0x80 >> (position & 7):
+                return True
+        return False
+
+    def lacks_slices(value: Any) -> bool:
+        return not all(
+            data[at >> 3] & 0x80 >> (at & 7) for at in positions(shape, _as_bytes(value))
+        )
+
+    return lacks_slices if shape.scheme == Scheme.PYBLOOM else lacks
+
+
+def _as_bytes(value: bytes | str | int) -> bytes:
+    return value if isinstance(value, bytes) else str(value).encode()

@@ -14,8 +14,9 @@ from cachectl.protocol.names import OWN
 
 PREFIX = OWN + "bloom:"
 MAGIC = b"\xffCB\x01"
+COUNTING_MAGIC = b"\xffCB\x02"
 END_MARK = b"\xff"
-_HEADER = struct.Struct(">4sBBBx3Q16s2Qd4Q16sQ")
+_HEADER = struct.Struct(">4sBBBx3Q16s2Qdq3Q16sQ")
 HEADER_BYTES = _HEADER.size
 # In bytes, of the header's fields that are read or changed in place.
 OFFSETS = {"HASHES": 5, "SPOILED": 6, "GENERATION": 8, "BITS": 16, "LEASE": 24, "LENGTH": 48}
@@ -74,6 +75,15 @@ class FilterKeys:
     def draft(self) -> bytes:
         """The next generation, while it is being built."""
         return self.live + b":next"
+
+    @property
+    def log(self) -> bytes:
+        """The latest changes to its bits, while any process keeps a copy of them."""
+        return self.live + b":log"
+
+    @property
+    def for_script(self) -> tuple[bytes, bytes, bytes]:
+        return self.live, self.draft, self.log
 
     @property
     def confirmed(self) -> bytes:
@@ -139,6 +149,10 @@ class Filter:
         return self.capture[:OWNER_BYTES]
 
     @property
+    def magic(self) -> bytes:
+        return COUNTING_MAGIC if self.shape.counting else MAGIC
+
+    @property
     def end_offset(self) -> int:
         return HEADER_BYTES + self.shape.size_bytes
 
@@ -148,7 +162,7 @@ class Filter:
     def header(self) -> bytes:
         shape = self.shape
         return _HEADER.pack(
-            *(MAGIC, shape.scheme, shape.hashes, self.spoiled),
+            *(self.magic, shape.scheme, shape.hashes, self.spoiled),
             *(self.generation, shape.bits, self.lease_until_ms, self.kinds.encode()),
             *(self.end_offset + len(self.tail()), self.capacity, self.error_rate),
             *(self.rows, self.added, self.built_at_ms, self.declared_at_ms),
@@ -159,20 +173,26 @@ class Filter:
 def parse(header: bytes, tail: bytes) -> Filter | Unusable:
     if not header:
         return "missing"
-    if header[:3] == MAGIC[:3] and header[:4] != MAGIC:
+    known = header[:4] in (MAGIC, COUNTING_MAGIC)
+    if header[:3] == MAGIC[:3] and not known:
         return "unknown-version"
-    if len(header) != HEADER_BYTES or header[:4] != MAGIC or tail[:1] != END_MARK:
+    if len(header) != HEADER_BYTES or not known or tail[:1] != END_MARK:
         return "damaged"
     fields = _HEADER.unpack(header)
-    _, scheme, hashes, spoiled, generation, bits, lease, letters, _, capacity, rate, *rest = fields
+    magic, scheme, hashes, spoiled, generation, bits, lease, letters, _, capacity, rate, *rest = (
+        fields
+    )
     try:
         kinds = letters.rstrip(b"\0").decode()
         origin = msgspec.json.decode(tail[1:], type=Origin)
-        shape, spoiled = Shape(bits, hashes, Scheme(scheme)), Spoiled(spoiled)
+        shape = Shape(bits, hashes, Scheme(scheme), counting=magic == COUNTING_MAGIC)
+        spoiled = Spoiled(spoiled)
     except (ValueError, msgspec.DecodeError):
         return "damaged"
     if not (0 < hashes <= bits and capacity and kinds and set(kinds) <= KIND_NAMES.keys()):
         return "damaged"
     if shape.scheme == Scheme.INTEGER and kinds != "i":
         return "damaged"
-    return Filter(shape, kinds, capacity, rate, origin, generation, spoiled, lease, *rest)
+    rows, added, *rest = rest
+    counts = max(rows, 0), max(added + min(rows, 0), 0)  # deletes are taken off the rows
+    return Filter(shape, kinds, capacity, rate, origin, generation, spoiled, lease, *counts, *rest)

@@ -77,6 +77,11 @@ def command() -> None:
 @click.option("--name", help="The filter's name.  [default: the table's]")
 @_error_rate_option
 @click.option("--capacity", type=options.COUNT, help="[default: 1.5 times the rows, at least 10k]")
+@click.option(
+    "--counting",
+    is_flag=True,
+    help="Keep counters, four times the size, so that a follower can remove deleted rows.",
+)
 @click.option("--pybloom", type=options.FILE, help="Write this file, and leave Redis alone.")
 @_upload_options
 @both_servers
@@ -88,6 +93,7 @@ def build(
     name: str | None,
     error_rate: float,
     capacity: int | None,
+    counting: bool,
     pybloom: str | None,
     allow_eviction: bool,
 ) -> None:
@@ -102,6 +108,7 @@ def build(
         name,
         error_rate,
         capacity,
+        counting,
         pybloom,
         allow_eviction,
     )

@@ -18,7 +18,7 @@ from cachectl.bloom.store import FilterStore
 from cachectl.cli.invocation import Invocation
 from cachectl.cli.postgres_options import dsn_of
 from cachectl.errors import Exit, UsageError
-from cachectl.follow.handover import handover, keeper_of, visible_setup
+from cachectl.follow.handover import await_takeover, handover, keeper_of, visible_setup
 from cachectl.keynames.ids import KIND_NAMES
 from cachectl.protocol.filters.layout import Filter, FilterKeys
 from cachectl.report.model import Block, Document, Paragraph
@@ -55,25 +55,37 @@ def build(
     name: str | None,
     error_rate: float,
     capacity: int | None,
+    counting: bool,
     pybloom: str | None,
     allow_eviction: bool,
 ) -> None:
     run = Invocation()
     asked.check()
+    if counting and (pybloom is not None or asked.query or asked.where):
+        raise UsageError(
+            "--counting needs a whole table, and a filter in Redis",
+            "Only a follower lowers its counters. Leave out --pybloom, --query and --where.",
+        )
     if pybloom is not None:
         return _build_file(run, asked, Path(pybloom), name, error_rate, capacity)
     if name is None and asked.query is not None:
         raise UsageError("a filter from --query needs a --name")
+    shape_of = partial(shape_for, counting=counting)
     if capacity:
-        require_one_string(shape_for(capacity, error_rate))
+        require_one_string(shape_of(capacity, error_rate))
     with postgres.connect(dsn_of(run)) as db:
         rows = asked.resolve(db)
         keys = _keys(name, rows.table.name if rows.table else "")
-        keeper_of(visible_setup(db), keys.name, rows)
+        found = visible_setup(db)
+        if keeper_of(found, keys.name, rows) and counting and found and found.version == 1:
+            raise UsageError(
+                "the triggers of this table are too old to record what a counting filter needs",
+                "Run 'cachectl follow install' for it again.",
+            )
         with run.connect() as deployment:
             store = FilterStore(deployment, keys)
             deployment.require_writable()
-            planned = building.plan(db, rows, error_rate, capacity)
+            planned = building.plan(db, rows, error_rate, capacity, shape_of)
             store.reconnect()
             if not _agreed(run, store, planned, allow_eviction):
                 return None
@@ -81,6 +93,8 @@ def build(
                 how = _publishing(run, allow_eviction, progress)
                 how = replace(how, handover=partial(handover, db, keys.name, rows))
                 built = building.build(store, db, rows, planned, how, progress)
+            if counting:
+                await_takeover(store)
             _report(run, store, built, f"Built the filter {keys.name} from {rows.origin}")
     return None
 

@@ -56,7 +56,7 @@ def info(name: str) -> None:
         store = FilterStore(deployment, keys)
         live = store.require()
         throttle = Throttle(run.options.max_load, store.node.round_trips_s[0])
-        bits_set = sum(count for _, count in store.pieces("BITCOUNT", live, throttle))
+        bits_set = store.count_set(live, throttle)
         health, live = health_of(store), store.require_still(live)
     counted = {"bits_set": bits_set, "present_error_rate": live.shape.error_rate_with(bits_set)}
     run.emit(

@@ -1,4 +1,4 @@
-"""Judges from the catalog whether the triggers see every change to a table. It does no I/O.
+"""Judges from the catalog whether every change to a table is recorded.
 
 ATTACH PARTITION, a rewrite and a disabled trigger all change rows without a row event.
 """
@@ -9,8 +9,10 @@ from dataclasses import dataclass
 
 import msgspec
 
-from cachectl.follow.state import Followed, Installation, KeptFilter
+from cachectl.follow.state import PUBLICATION, SQL, Followed, Installation, KeptFilter, SourceName
+from cachectl.follow.wal import health as wal_health
 from cachectl.protocol.filters.layout import NO_CAPTURE, OWNER_BYTES
+from cachectl.servers.postgres import Connection
 from cachectl.servers.postgres_catalog import Relation
 
 _KINDS = {"v": "a view", "m": "a materialized view", "f": "a foreign table"}
@@ -23,10 +25,11 @@ class Storage:
 
     outbox_file: int | None
     files: dict[int, int]  # by the oid of each member
-    triggers: dict[int, str]
+    triggers: dict[int, str]  # their versions, or that of the publication
     columns: dict[int, str]
     numbers: dict[str, int]  # of the followed columns
     whole: bool  # whether every followed column is being recorded
+    source: SourceName = "outbox"
 
 
 @dataclass(frozen=True)
@@ -37,7 +40,7 @@ class Change:
 
 
 def unfollowable(table: Relation) -> str | None:
-    """Why triggers cannot cover this relation."""
+    """Why neither source can cover this relation."""
     if table.kind in _KINDS:
         return f"it is {_KINDS[table.kind]}, whose rows change without firing triggers"
     for member in table.members[1:]:
@@ -55,9 +58,11 @@ def virtual_column(names: Sequence[str], table: Relation) -> str | None:
     return None
 
 
-def trigger_problem(followed: Followed, table: Relation | None, setup: Installation) -> str | None:
+def source_problem(followed: Followed, table: Relation | None, setup: Installation) -> str | None:
     if table is None:
         return "the table was dropped or renamed; run follow uninstall, and install anew"
+    if followed.source == "wal":
+        return unfollowable(table) or wal_health.problem(followed, table, setup)
     if setup.outbox_file is None:
         return f"the outbox was dropped; {_REINSTALL}"
     if not followed.recording:
@@ -81,39 +86,57 @@ def missing_columns(names: tuple[str, ...], table: Relation) -> list[str]:
 
 
 def problems(followed: Followed, table: Relation | None, setup: Installation) -> list[str]:
-    found = [problem] if (problem := trigger_problem(followed, table, setup)) else []
+    found = [problem] if (problem := source_problem(followed, table, setup)) else []
     for name in missing_columns(followed.columns, table) if table else ():
         found.append(f"the column '{name}' was renamed or dropped; {_REINSTALL}, with --replace")
     return found
 
 
+def recorded_columns(followed: Followed, table: Relation) -> set[str]:
+    """Those that every change brings, if they are followed."""
+    if followed.source == "wal":
+        return wal_health.logged_columns(table)
+    return {column.name for column in table.columns}
+
+
 def storage(followed: Followed, table: Relation, setup: Installation) -> Storage:
     ours = (followed.row_trigger, followed.truncate_trigger)
-    return Storage(
-        setup.outbox_file,
-        {member.oid: member.file for member in table.members},
-        {
+    if followed.source == "wal":
+        versions = {
+            table.members[0].oid: f"{setup.publication} {table.publications.get(PUBLICATION)}"
+        }
+        recording = not source_problem(followed, table, setup)
+    else:
+        versions = {
             member.oid: " ".join(each.version for each in member.triggers if each.name in ours)
             for member in table.members
-        },
+        }
+        recording = followed.recording
+    return Storage(
+        setup.outbox_file if followed.source == "outbox" else None,
+        {member.oid: member.file for member in table.members},
+        versions,
         {column.number: column.version for column in table.columns},
         {column.name: column.number for column in table.columns if column.name in followed.columns},
-        followed.recording and not missing_columns(followed.columns, table),
+        recording and not missing_columns(followed.columns, table),
+        followed.source,
     )
 
 
 def capture(
     followed: Followed, kept: KeptFilter, table: Relation | None, setup: Installation
 ) -> bytes:
-    """Stays the same for as long as every new key has gone through the outbox to the filter."""
-    if not table or trigger_problem(followed, table, setup) or missing_columns(kept.columns, table):
+    """Stays the same for as long as every new key has gone through the source to the filter."""
+    if not table or source_problem(followed, table, setup) or missing_columns(kept.columns, table):
+        return NO_CAPTURE
+    if followed.source == "wal" and setup.wal_position is None:
         return NO_CAPTURE
     now = storage(followed, table, setup)
     columns = [table.column(name) for name in kept.columns]
     facts = (
         kept.epoch,
         setup.started,
-        setup.grants,
+        setup.wal_epoch if followed.source == "wal" else setup.grants,
         now.outbox_file,
         now.files,
         now.triggers,
@@ -123,14 +146,22 @@ def capture(
     return bytes.fromhex(kept.owner) + digest[: len(NO_CAPTURE) - OWNER_BYTES]
 
 
+def last_seen(db: Connection) -> dict[str, Storage]:
+    """By the followed table's id: as a follower last found it."""
+    rows = db.execute(SQL["seen"])
+    return {table_id: msgspec.json.decode(text, type=Storage) for table_id, text in rows}
+
+
 def change(old: Storage, new: Storage) -> Change | None:
     """Only what can have changed or removed a row calls for evictions: VACUUM FULL does not."""
-    if old.outbox_file != new.outbox_file:
+    stayed = old.source == new.source  # otherwise `install` has judged the source that it left
+    if stayed and old.outbox_file != new.outbox_file:
         return Change("the outbox was emptied or replaced", True)
     if old.files.keys() - new.files.keys():
         return Change("the table was replaced, or lost a partition", True)
-    if any(new.triggers[oid] != version for oid, version in old.triggers.items()):
-        return Change("its triggers were changed", True)
+    if stayed and any(new.triggers.get(oid) != was for oid, was in old.triggers.items()):
+        what = "its publication was" if new.source == "wal" else "its triggers were"
+        return Change(f"{what} changed", True)
     if new.whole and not old.whole:
         return Change("every followed column is recorded again", True)
     if any(new.numbers.get(name, number) != number for name, number in old.numbers.items()):

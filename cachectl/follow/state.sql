@@ -8,9 +8,8 @@ GROUP BY n.oid
 SELECT version FROM cachectl.state
 
 -- name: setup
-SELECT json_build_object(
-  'version', version, 'installation', installation, 'leader', leader, 'lease_s', lease_s,
-  'batches', batches, 'servers', servers,
+-- Whole rows, so that it reads the columns of each version of the schema.
+SELECT (to_jsonb(s) || jsonb_build_object(
   'silent_s', extract(epoch FROM clock_timestamp() - seen_at),
   'behind_s', extract(epoch FROM clock_timestamp() - caught_up_at),
   'outbox_file', pg_relation_filenode(to_regclass('cachectl.outbox'))::bigint,
@@ -18,10 +17,14 @@ SELECT json_build_object(
     SELECT n.xmin || '/' || c.xmin FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
     WHERE c.oid = to_regclass('cachectl.outbox')),
   'started', extract(epoch FROM pg_postmaster_start_time())::text,
+  'slot', 'cachectl_' || installation || '_' || (
+    SELECT oid FROM pg_database WHERE datname = current_database()),
+  'publication', (
+    SELECT oid || '/' || xmin FROM pg_publication WHERE pubname = 'cachectl'
+      AND pubinsert AND pubupdate AND pubdelete AND pubtruncate AND NOT pubviaroot),
   'tables', ARRAY(
-    SELECT json_build_object(
-      'id', id, 'schema', schema, 'name', name, 'evict', evict, 'columns', columns,
-      'ignored', coalesce(to_jsonb(t) -> 'ignored', '[]'),
+    SELECT to_jsonb(t) - 'seen' - 'colon_values' || jsonb_build_object(
+      'has_triggers', to_regproc('cachectl.capture_' || t.id) IS NOT NULL,
       'recording', NOT EXISTS (
         SELECT FROM pg_proc WHERE oid = to_regproc('cachectl.capture_' || t.id) AND NOT (
           has_schema_privilege(proowner, 'cachectl', 'USAGE')
@@ -29,8 +32,8 @@ SELECT json_build_object(
       'filters', ARRAY(
         SELECT to_json(f) FROM cachectl.filters f WHERE table_id = t.id ORDER BY name))
     FROM cachectl.followed t ORDER BY schema, name)
-)::text
-FROM cachectl.state
+))::text
+FROM cachectl.state s
 
 -- name: oldest
 SELECT min(id) FROM cachectl.outbox
@@ -63,6 +66,15 @@ UPDATE cachectl.state SET leader = NULL WHERE leader = %s
 UPDATE cachectl.filters
 SET epoch = %(epoch)s, batches = %(batches)s, error_rate = %(error_rate)s, capacity = %(capacity)s
 WHERE name = %(name)s
+
+-- name: save_counting
+UPDATE cachectl.filters SET counting = %(counting)s, lowering = %(lowering)s WHERE name = %(name)s
+
+-- name: colon_values
+SELECT decode(substr(to_jsonb(t) ->> 'colon_values', 3), 'hex') FROM cachectl.followed t WHERE id = %s
+
+-- name: add_colon_values
+UPDATE cachectl.followed SET colon_values = colon_values || %s WHERE id = %s
 
 -- name: seen
 SELECT id, seen::text FROM cachectl.followed WHERE seen IS NOT NULL
