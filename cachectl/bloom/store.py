@@ -18,6 +18,7 @@ from cachectl.servers.topology import Deployment
 PIECE_BYTES = 256 * 1024
 _SHA = hashlib.sha1(commands.SCRIPT, usedforsecurity=False).hexdigest()
 _ATTEMPTS = 10
+_MOST_UNREAD = 64
 Offsets = Callable[[Shape, Sequence[bytes]], list[int]]
 
 
@@ -38,17 +39,29 @@ class FilterStore:
         link.send(pack("EVALSHA", _SHA, *call))
         return self._outcome(link, call)
 
-    def _steps(self, name: str, each_arguments: Iterable[Sequence[Argument]]) -> bool:
-        """Whether all succeeded. Each is prepared while the server runs the one before."""
-        link, running = self.node.link, None
-        for arguments in each_arguments:
-            call = self._call(name, arguments)
-            packed = pack("EVALSHA", _SHA, *call)
-            if running and not self._outcome(link, running):
+    def _steps(
+        self,
+        name: str,
+        each_arguments: Iterable[Sequence[Argument]],
+        meanwhile: Callable[[], object] = lambda: None,
+    ) -> bool:
+        """Whether all succeeded. The first teaches the server the script; the rest do not wait."""
+        link, calls = self.node.link, iter(each_arguments)
+        if (first := next(calls, None)) is not None and not self.step(name, *first):
+            return False
+        unread, succeeded = 0, True
+        for arguments in calls:
+            link.send(pack("EVALSHA", _SHA, *self._call(name, arguments)))
+            if (unread := unread + 1) == _MOST_UNREAD:
+                unread, succeeded = 0, self._all_succeeded(link.read(unread))
+            if not succeeded:
                 return False
-            link.send(packed)
-            running = call
-        return running is None or bool(self._outcome(link, running))
+        meanwhile()
+        return self._all_succeeded(link.read(unread))
+
+    def _all_succeeded(self, replies: Sequence[Any]) -> bool:
+        forgot = any(isinstance(reply, Refusal) and reply.code == "NOSCRIPT" for reply in replies)
+        return not forgot and all(self._expected("EVALSHA", reply) for reply in replies)
 
     def _call(self, name: str, arguments: Sequence[Argument]) -> tuple[Argument, ...]:
         live = self.keys.live
@@ -59,6 +72,10 @@ class FilterStore:
         command, (reply,) = "EVALSHA", link.read(1)
         if isinstance(reply, Refusal) and reply.code == "NOSCRIPT":
             command, reply = "EVAL", link.attempt("EVAL", commands.SCRIPT, *call)
+        return self._expected(command, reply)
+
+    def _expected(self, command: str, reply: Any) -> Any:
+        link = self.node.link
         if isinstance(reply, Refusal) and "OOM " in str(reply):
             raise OutOfMemory(f"{link.endpoint} is out of memory", "Raise its maxmemory.")
         return link.expect(command, reply)
@@ -105,8 +122,12 @@ class FilterStore:
         self,
         spell_for: Callable[[Filter], Sequence[bytes]],
         offsets_of: Offsets = commands.offsets_of,
+        meanwhile: Callable[[], object] = lambda: None,
     ) -> Generations:
-        """Add to the filter and to any draft, as each spells the values. Creates no key."""
+        """Add to the filter and to any draft, as each spells the values. Creates no key.
+
+        It may call `meanwhile`, while the server works.
+        """
         seen = self._seen or self.read()
         for _ in range(_ATTEMPTS):
             spelled = [(each, spell_for(each)) for each in seen.usable]
@@ -116,7 +137,9 @@ class FilterStore:
                 {each.generation: offsets_of(each.shape, values[share]) for each, values in spelled}
                 for share in commands.chunks(most, seen.usable)
             )
-            if self._steps("add", (commands.add_arguments(seen, share) for share in shares)):
+            if self._steps(
+                "add", (commands.add_arguments(seen, share) for share in shares), meanwhile
+            ):
                 return seen
             seen = self.read()
         raise CannotFinish(f"the filter '{self.keys.name}' keeps being replaced")

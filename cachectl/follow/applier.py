@@ -1,8 +1,9 @@
 """What is done with row changes, wherever they come from: filters, evictions and sweeps."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
+from functools import cache, partial
 
 import msgspec
 
@@ -109,18 +110,18 @@ class Applier:
         problems: set[str] = set()
         stale: set[str] = set()
         for followed in found.tables:
+            # Worked out while Redis adds to a filter, if there is one.
+            collect = cache(partial(self._collect, found, followed, batches, stale, due))
             # Filters first, or a reader that misses the evicted key would be turned away.
             for kept in followed.filters:
                 ids = self._new_ids(followed, kept, batches)
-                problems |= self._keep(found, followed, kept, ids, check)
-            for batch in batches:
-                if changes := batch.by_table.get(followed.id):
-                    self._collect(found, followed, changes, stale, due)
+                problems |= self._keep(found, followed, kept, ids, check, collect)
+            collect()
             if check:
                 broken = table_health.problems(followed, check.tables.get(followed.key), found)
                 problems.update(f"{followed.label}: {problem}" for problem in broken)
         if stale or due:
-            self._metrics.evicted.inc(self.evictor.evict([key.encode() for key in stale]))
+            self._metrics.evicted.inc(self.evictor.evict(stale))
             self.evictor.count_batch()
         if due:
             sweeps.enqueue(self._db, due)
@@ -170,13 +171,14 @@ class Applier:
         kept: KeptFilter,
         ids: Sequence[Id],
         check: Check | None,
+        meanwhile: Callable[[], object],
     ) -> set[str]:
         """Returns the filter's problems."""
         after, problem = kept, None
         if check:
             after, problem = self._check_filter(found, followed, kept, ids, check)
         elif ids:
-            after = filter_upkeep.apply(self._store(kept.name), kept, ids, None, 0)
+            after = filter_upkeep.apply(self._store(kept.name), kept, ids, None, 0, meanwhile)
         if after.epoch != kept.epoch:
             self._whole.discard(kept.name)
             self._removals.pop(kept.name, None)
@@ -221,14 +223,18 @@ class Applier:
         self,
         found: Installation,
         followed: Followed,
-        changes: TableChanges,
+        batches: Sequence[Batch],
         stale: set[str],
         due: set[Sweep],
     ) -> None:
-        if changes.truncated:
+        shares = [batch.by_table[followed.id] for batch in batches if followed.id in batch.by_table]
+        if any(changes.truncated for changes in shares):
             log.warning("%s was truncated, so all of its keys are evicted", followed.label)
             due |= sweeps.of_every_row(followed)
-        rows, kinds = changes.rows(), self._kinds[followed.id]
+        rows, kinds = (
+            [row for changes in shares for row in changes.rows()],
+            self._kinds[followed.id],
+        )
         if found.version > 1:
             self._colons.note(followed, kinds, rows)
         for template in map(keys.parse, followed.evict):

@@ -55,7 +55,7 @@ class ColonRecorder:
     def note(self, followed: Followed, kinds: keys.Kinds, rows: Sequence[keys.Row]) -> None:
         if followed.id in self._full:
             return
-        values = (row.get(column) for column in text_columns(followed, kinds) for row in rows)
+        values = [row.get(column) for column in text_columns(followed, kinds) for row in rows]
         if digests := {_digest(value.encode()) for value in values if value and ":" in value}:
             known = ColonValues.read(self._db, followed.id)
             if known.are_usual:

@@ -1,21 +1,21 @@
 """Evicts keys as the client library does, and notices a Redis that has forgotten evictions."""
 
-import itertools
 import logging
 from collections.abc import Collection
 from functools import cached_property
+from itertools import compress, count
+from typing import AnyStr
 
 from cachectl.follow.state import Installation
 from cachectl.protocol import bus
 from cachectl.protocol.faults import Refusal
-from cachectl.protocol.names import BUS_GRANT, OWN, OWN_PREFIX, TAG_PREFIX, bus_channel
+from cachectl.protocol.names import BUS_GRANT, OWN, TAG_PREFIX, bus_channel
 from cachectl.servers.link import Argument
 from cachectl.servers.topology import Deployment, Node
 
 log = logging.getLogger("cachectl.follow")
 
 _KEYS_PER_CALL = 500
-_TAGS = TAG_PREFIX.encode()
 
 
 class Evictor:
@@ -25,29 +25,39 @@ class Evictor:
         self.batches = 0
         self._warned = False
 
-    def evict(self, keys: Collection[bytes]) -> int:
+    def evict(self, keys: Collection[str]) -> int:
         """How many existed. Announces only after deleting, or a listener could read them back."""
-        names = [key for key in keys if not key.startswith(OWN_PREFIX) or key.startswith(_TAGS)]
+        names = list(keys)
+        return self._evict(names, names)
+
+    def evict_found(self, keys: list[bytes]) -> int:
+        return self._evict(keys, [key.decode(errors="replace") for key in keys])
+
+    def _evict(self, names: list[AnyStr], texts: list[str]) -> int:
+        if OWN in "".join(texts):  # a row's value can spell one of our own keys
+            kept = [not text.startswith(OWN) or text.startswith(TAG_PREFIX) for text in texts]
+            names, texts = list(compress(names, kept)), list(compress(texts, kept))
         deleted = 0
         for start in range(0, len(names), _KEYS_PER_CALL):
             batch = names[start : start + _KEYS_PER_CALL]
             for node, commands in self._deletions(batch).items():
                 replies = node.link.pipeline(commands)
                 deleted += sum(node.link.expect("UNLINK", reply) for reply in replies)
-            self._announce(batch)
+            self._announce(texts[start : start + _KEYS_PER_CALL])
         return deleted
 
-    def _deletions(self, keys: list[bytes]) -> dict[Node, list[tuple[Argument, ...]]]:
+    def _deletions(self, keys: list[AnyStr]) -> dict[Node, list[tuple[Argument, ...]]]:
         if self._deployment.mode != "cluster":
             return {self._deployment.nodes[0]: [("UNLINK", *keys)]}
         shares: dict[Node, list[tuple[Argument, ...]]] = {}
         for key in keys:
-            shares.setdefault(self._deployment.node_for(key), []).append(("UNLINK", key))
+            node = self._deployment.node_for(key.encode() if isinstance(key, str) else key)
+            shares.setdefault(node, []).append(("UNLINK", key))
         return shares
 
-    def _announce(self, keys: list[bytes]) -> None:
+    def _announce(self, keys: list[str]) -> None:
         link = self._deployment.nodes[0].link
-        message = bus.message("evict", [key.decode(errors="replace") for key in keys])
+        message = bus.message("evict", keys)
         reply = link.attempt("PUBLISH", bus_channel(self._deployment.address.db), message)
         if not (isinstance(reply, Refusal) and reply.code == "NOPERM"):
             link.expect("PUBLISH", reply)
@@ -92,7 +102,7 @@ class Evictor:
     def _marks(self) -> dict[Node, bytes]:
         """A key on each shard."""
         marks: dict[Node, bytes] = {}
-        for number in itertools.count():
+        for number in count():
             key = b"%b{%d}" % (self._prefix, number)
             marks.setdefault(self._deployment.node_for(key), key)
             if len(marks) == len(self._deployment.nodes):

@@ -75,8 +75,16 @@ class Template:
         # The usual case, faster.
         (column,), (before, after), (separator,) = self.columns, self.literals, self.separators
         kind, values = kinds.get(column, "t"), [row[column] for row in rows if column in row]
-        forms = (form for value in set(values) for form in _spellings(value, kind, separator))
-        return [f"{before}{form}{after}" for form in forms], len(values) == len(rows)
+        distinct, complete = set(values), len(values) == len(rows)
+        if kind == "i":
+            plain = {value for value in distinct if value and value.isdigit()}
+            heads = [f"{before}{mark}{value}{after}" for value in plain for mark in ("", "%s")]
+        else:
+            is_plain = _NEEDS_NO_ESCAPE if (kind, separator) == ("t", ":") else lambda _: False
+            plain = set(filter(is_plain, filter(None, distinct)))
+            heads = [f"{before}{value}{after}" for value in plain]
+        forms = (form for value in distinct - plain for form in _spellings(value, kind, separator))
+        return heads + [f"{before}{form}{after}" for form in forms], complete
 
     def heads(self, row: Row, kinds: Kinds) -> list[str]:
         """The keys, or with a glob their beginnings. Empty if the row lacks a column."""

@@ -55,7 +55,7 @@ def walk(
     for node in deployment.nodes:
         with closing(Link(node.endpoint, node.address, node.timeout_s)) as link:
             for names in scan(link, Throttle(max_load, node.round_trips_s[0]), match):
-                yield evictor.evict([name for name in names if is_stale(name)])
+                yield evictor.evict_found([name for name in names if is_stale(name)])
     db.execute(SQL["end_sweeps"], [[row[0] for row in rows], evictor.count_batch()])
 
 

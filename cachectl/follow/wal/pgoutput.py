@@ -8,7 +8,6 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from cachectl.follow.changes import TableChanges
-from cachectl.follow.keys import Row
 
 KEEPALIVE = ord("k")
 BODY = 25
@@ -17,9 +16,6 @@ CHANGES = frozenset((INSERT, UPDATE, DELETE, TRUNCATE))
 _NEW, _WHOLE_OLD, _TEXT, _NULL = b"NOtn"
 _int32 = struct.Struct(">I").unpack_from
 _int64 = struct.Struct(">Q").unpack_from
-
-_UNCHANGED = b"\0"  # a large value that is not sent again; no text holds this byte
-_Values = list[bytes | None]
 
 
 def keepalive(message: bytes) -> tuple[int, bool]:
@@ -67,53 +63,53 @@ class RowDecoder:
     """Keeps the wanted columns of one table's changes. One that is not known is left out."""
 
     def __init__(self, layout: Layout, wanted: Collection[str], ignored: Collection[str]) -> None:
-        places = list(enumerate(layout.names))
-        self._wanted = [(place, name) for place, name in places if name in wanted]
-        self._in_identity = [pair for pair in self._wanted if pair[1] in layout.identity]
-        self._compared = [place for place, name in places if name not in ignored] if ignored else []
-        self._all = len(places)
-        self._enough = max((place + 1 for place, _ in self._wanted), default=0)
+        in_identity = layout.identity.intersection(wanted)
+        self._wanted, self._in_identity = _only(wanted, layout), _only(in_identity, layout)
+        self._all, self._none = layout.names, [None] * len(layout.names)
+        self._compared = [name for name in layout.names if name not in ignored] if ignored else []
 
     def add(self, message: bytes, changes: TableChanges) -> None:
-        kind, part = message[BODY], message[BODY + 5]
+        kind, part, at = message[BODY], message[BODY + 5], BODY + 6
         if kind == INSERT:
-            changes.inserted.append(_row(_values(message, BODY + 6, self._enough)[0], self._wanted))
+            changes.inserted.append(_row(message, at, self._wanted)[0])
             return
         known = self._wanted if part == _WHOLE_OLD else self._in_identity
+        old, _ = _row(message, at, known)
         if kind == DELETE:
-            changes.deleted.append(_row(_values(message, BODY + 6, self._enough)[0], known))
-        elif part == _NEW:  # its identity is as it was
-            new, _ = _values(message, BODY + 6, self._enough)
-            changes.updated.append((_row(new, known), _row(new, self._wanted)))
-        else:
-            old, at = _values(message, BODY + 6, self._all)
-            new, _ = _values(message, at + 1, self._all)
+            changes.deleted.append(old)
+            return
+        if part != _NEW:  # otherwise its identity is as it was, and there is one tuple
             compared = self._compared if part == _WHOLE_OLD else []
-            if compared and all(new[place] in (old[place], _UNCHANGED) for place in compared):
-                return
-            before = _row(old, known)
-            changes.updated.append((before, {**before, **_row(new, self._wanted)}))
+            whole, end = _row(message, at, self._all if compared else self._none)
+            at = end + 1
+            if compared:
+                now = whole | _row(message, at, self._all)[0]
+                if all(now.get(name) == whole.get(name) for name in compared):
+                    return
+        changes.updated.append((old, old | _row(message, at, self._wanted)[0]))
 
 
-def _values(message: bytes, at: int, count: int) -> tuple[_Values, int]:
-    """A tuple's first values, and where they end."""
-    values: _Values = []
+def _only(names: Collection[str], layout: Layout) -> list[str | None]:
+    """The columns up to the last of these, with None for the others."""
+    kept = [name if name in names else None for name in layout.names]
+    while kept and kept[-1] is None:
+        kept.pop()
+    return kept
+
+
+def _row(message: bytes, at: int, names: Sequence[str | None]) -> tuple[dict[str, str | None], int]:
+    """A tuple's first values, and where they end. A large one that is unchanged is not sent."""
+    row: dict[str, str | None] = {}
     at += 2
-    for _ in range(count):
+    for name in names:
         kind = message[at]
         if kind == _TEXT:
             start = at + 5
             at = start + _int32(message, at + 1)[0]
-            values.append(message[start:at])
+            if name:
+                row[name] = message[start:at].decode()
         else:
-            values.append(None if kind == _NULL else _UNCHANGED)
             at += 1
-    return values, at
-
-
-def _row(values: _Values, columns: Sequence[tuple[int, str]]) -> Row:
-    row: dict[str, str | None] = {}
-    for place, name in columns:
-        if (value := values[place]) is not _UNCHANGED:
-            row[name] = None if value is None else value.decode()
-    return row
+            if name and kind == _NULL:
+                row[name] = None
+    return row, at
