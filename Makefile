@@ -11,13 +11,13 @@ test: $(VENV)/.dev
 	$(BIN)/pytest -q -n 3 --dist loadgroup $(ARGS)
 
 test-system: $(VENV)/.dev
-	$(BIN)/pytest -q -m system
+	PATH="$$PATH:$(abspath $(BIN))" $(BIN)/pytest -q -m system
 
 test-versions:
 	.ci/versions
 
 bench: $(VENV)/.bench
-	for name in $(or $(ONLY),audit rejitter hitrate stampede checklist client applications bloom follow); do \
+	for name in $(or $(ONLY),audit rejitter hitrate curve stampede checklist client applications bloom follow); do \
 		echo "== $$name"; $(BIN)/python -m benchmarks.$$name || exit; done
 
 generate: $(VENV)/.dev

@@ -11,6 +11,7 @@ import hiredis
 from benchmarks.harness import CACHECTL
 from cachectl.sandbox import Sandbox
 from cachectl.sandbox.binaries import redis_program
+from cachectl.traffic.departures import Departures
 from cachectl.traffic.stream import Stream
 from cachectl.traffic.tally import TrafficTally
 
@@ -53,9 +54,13 @@ def analysis(data: bytes) -> None:
         list(iter(reader.gets, False))
     bare_s = time.perf_counter() - started
     print(f"hiredis, only splitting the stream: {_COMMANDS / bare_s:,.0f} commands/s")
-    for method in ("exact", "estimated"):
-        started, tally = time.perf_counter(), TrafficTally()
-        stream = Stream(tally, 0, b"start", b"end", exact=method == "exact", replica=False)
+    for method in ("exact", "estimated", "top"):
+        departures = Departures() if method == "exact" else None
+        started, tally = (
+            time.perf_counter(),
+            TrafficTally((), departures, by_client=method == "top"),
+        )
+        stream = Stream(tally, 0, b"start", b"end", exact=method != "estimated", replica=False)
         for piece in pieces:
             stream.feed(piece)
             if stream.estimator:

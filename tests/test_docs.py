@@ -66,6 +66,7 @@ def rules_for(command, client):
         ["audit", "--sample", 50],
         ["rejitter", "a:*", "--set-missing", "1h", "--include-unknown", "-y"],
         ["hitrate", "--duration", 0.2, "-y"],
+        ["top", "--duration", 0.2, "-y"],
         ["stampede-test", "--scenario", "race", "--strategy", "full", "--processes", 2],
     ],
     ids=lambda words: words[0],

@@ -3,6 +3,7 @@
 import contextlib
 import ipaddress
 import time
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -15,10 +16,12 @@ from cachectl.keyspace.summary import Keyspace
 from cachectl.keyspace.survey import Progress, SurveyOptions, survey
 from cachectl.protocol.faults import ConnectionFault, Refusal
 from cachectl.protocol.names import FILTERS_KEY
-from cachectl.servers.info import Info, pairs
+from cachectl.servers.clients import client_list
+from cachectl.servers.info import Info
 from cachectl.servers.interrupts import deferred_interrupt
 from cachectl.servers.link import CLIENT_NAME, Link
 from cachectl.servers.pasteable import Pasteable
+from cachectl.servers.slowlog import read_slowlog
 from cachectl.servers.topology import Deployment, Node, connect
 from cachectl.traffic.counters import counted, read_reports
 from cachectl.traffic.result import FamilyTraffic, Traffic
@@ -28,7 +31,6 @@ _SETTINGS = (
     "maxmemory-samples maxclients activedefrag active-defrag-ignore-bytes save timeout bind "
     "protected-mode slowlog-log-slower-than"
 )
-_MOST_CLIENTS_LISTED = 5000  # CLIENT LIST is one call, however many there are
 _LEAST_RATE_WINDOW_S = 1.0
 _MOST_DATABASES = 64
 _LEAST_SAMPLE = 1000
@@ -45,6 +47,9 @@ def collect(
     progress: Progress = lambda *_: None,
     observed: Traffic | None = None,
 ) -> Snapshot:
+    def open_database(db: int) -> Deployment:
+        return connect(replace(deployment.address, db=db), deployment.nodes[0].timeout_s)
+
     started = time.monotonic()
     nodes = [_read_node(node, deployment.mode == "cluster") for node in deployment.nodes]
     reports, filters = read_reports(deployment), _read_filters(deployment)
@@ -67,7 +72,7 @@ def collect(
         counted(reports, (), options.families),
         *filters,
     )
-    snapshot = _with_other_databases(snapshot, deployment, options, progress, finished)
+    snapshot = with_other_databases(snapshot, open_database, options, progress, finished)
     later = tuple(
         _with_later_memory(_with_eviction_rate(seen, node, finished), node, finished)
         for seen, node in zip(nodes, deployment.nodes, strict=True)
@@ -97,9 +102,9 @@ def _judged_together(keyspace: Keyspace, observed: Traffic) -> tuple[Keyspace, T
     )
 
 
-def _with_other_databases(
+def with_other_databases(
     snapshot: Snapshot,
-    deployment: Deployment,
+    open_database: Callable[[int], Deployment],
     options: SurveyOptions,
     progress: Progress,
     finished: bool,
@@ -116,9 +121,7 @@ def _with_other_databases(
         share = keys / sum(counts.values())
         sample = options.sample and max(round(options.sample * share), _LEAST_SAMPLE)
         try:
-            with connect(
-                replace(deployment.address, db=db), deployment.nodes[0].timeout_s
-            ) as other:
+            with open_database(db) as other:
                 examined[db] = survey(other, replace(options, sample=sample), progress)
         except CachectlError as error:
             unexamined[db] = str(error)
@@ -149,17 +152,21 @@ def _read_node(node: Node, clustered: bool) -> NodeSnapshot:
         return reply
 
     settings = [ask("config", "CONFIG GET", name) for name in _SETTINGS.split()]
-    if node.info.number("connected_clients") > _MOST_CLIENTS_LISTED:
-        missing["clients"] = f"listing over {_MOST_CLIENTS_LISTED:,} clients would block the server"
-    clients = ask("clients", "CLIENT LIST") or b""
-    slowlog = ask("slowlog", "SLOWLOG GET", 128) or []
+    clients, slowlog = client_list(node), read_slowlog(node, 128)
+    if isinstance(clients, str):
+        missing["clients"], clients = clients, []
+    if isinstance(slowlog, str):
+        missing["slowlog"], slowlog = slowlog, []
+    now_s = node.now_ms() / 1000
     cluster = ask("cluster", "CLUSTER INFO") if clustered else None
     return NodeSnapshot(
         node.endpoint,
         node.info,
         config={pair[0].decode(): pair[1].decode(errors="replace") for pair in settings if pair},
         clients=_clients(clients),
-        slow_calls=_slow_calls(slowlog, node.now_ms() / 1000),
+        slow_calls=tuple(
+            SlowCall(e.command, now_s - e.at_s, e.took_s) for e in slowlog if not e.is_ours
+        ),
         cluster=Info.parse(cluster or b""),
         round_trip_s=node.round_trips_s[len(node.round_trips_s) // 2],
         open_to_anyone=_answers_strangers(node),
@@ -168,8 +175,7 @@ def _read_node(node: Node, clustered: bool) -> NodeSnapshot:
     )
 
 
-def _clients(reply: bytes) -> tuple[Client, ...]:
-    rows = (pairs(line, " ") for line in reply.decode(errors="replace").splitlines())
+def _clients(rows: list[dict[str, str]]) -> tuple[Client, ...]:
     return tuple(
         Client(
             int(row["id"]), int(row.get("idle", 0)), int(row.get("omem", 0)), row.get("flags", "")
@@ -177,17 +183,6 @@ def _clients(reply: bytes) -> tuple[Client, ...]:
         for row in rows
         if "id" in row and row.get("name") != CLIENT_NAME
     )
-
-
-def _slow_calls(entries: list[Any], now_s: float) -> tuple[SlowCall, ...]:
-    calls = []
-    for _, at_s, took_us, *rest in entries:
-        # Redis Enterprise puts other fields around the arguments.
-        arguments = next((field for field in rest if isinstance(field, list)), None)
-        if arguments and CLIENT_NAME.encode() not in rest:
-            command = arguments[0].decode(errors="replace").upper()
-            calls.append(SlowCall(command, now_s - at_s, took_us / 1e6))
-    return tuple(calls)
 
 
 def _answers_strangers(node: Node) -> bool:

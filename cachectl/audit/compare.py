@@ -1,66 +1,19 @@
 """What has changed since a saved audit: findings that came and went, and growth by family."""
 
-import datetime
-import json
 import math
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, field, replace
-from pathlib import Path
-from typing import Annotated
-
-import msgspec
+from dataclasses import asdict, dataclass
 
 from cachectl.audit.data import finding_data
+from cachectl.audit.drift import Drift, drift_blocks, drifts
 from cachectl.audit.judge import Audit
 from cachectl.audit.phrases import label
 from cachectl.audit.rule import Finding, all_rules
-from cachectl.errors import UsageError
+from cachectl.audit.saved import SavedAudit, SavedFamily, SavedFinding
 from cachectl.report.model import Block, Facts, Heading, Paragraph, Table
 from cachectl.units import format_duration, format_size
 
-_MAX_BYTES = 50 << 20
 _MOST_FAMILIES = 10
-_Count = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
-
-
-@dataclass(frozen=True)
-class SavedFinding:
-    rule: str
-    severity: str
-    family: str | None
-    message: str
-    families: list[str] = field(default_factory=list)
-
-    def parts(self) -> list["SavedFinding"]:
-        """One for each family, so that it does not matter how either report grouped them."""
-        return [replace(self, family=each, families=[each]) for each in self.families] or [self]
-
-
-@dataclass(frozen=True)
-class _SavedFamily:
-    pattern: str
-    keys: _Count
-    bytes: _Count | None
-    keys_margin: _Count
-
-
-@dataclass(frozen=True)
-class _SavedKeyspace:
-    families: list[_SavedFamily]
-
-
-@dataclass(frozen=True)
-class _SavedServer:
-    url: str
-
-
-@dataclass(frozen=True)
-class SavedAudit:
-    taken_at: Annotated[datetime.datetime, msgspec.Meta(tz=True)]
-    partial: bool
-    findings: list[SavedFinding]
-    keyspace: _SavedKeyspace
-    server: _SavedServer
 
 
 @dataclass(frozen=True)
@@ -86,28 +39,8 @@ class Comparison:
     resolved: list[SavedFinding]
     unknown: list[SavedFinding]  # gone from the report, but their rule was not fully checked
     growth: list[Growth]  # most first
+    drifts: list[Drift]
     cautions: list[str]
-
-
-def read_saved(path: Path) -> SavedAudit:
-    how = "Save one with: cachectl audit --format json -o FILE"
-    try:
-        with path.open("rb") as file:
-            raw = file.read(_MAX_BYTES + 1)
-    except OSError as error:
-        raise UsageError(f"--compare: cannot read {path}: {error.strerror}") from error
-    if len(raw) > _MAX_BYTES:
-        raise UsageError(f"--compare: {path} is larger than 50 MiB, which no audit is", how)
-    try:
-        data = json.loads(raw)
-    except (ValueError, RecursionError) as error:
-        raise UsageError(f"--compare: {path} is not JSON: {error}", how) from error
-    if isinstance(data, dict) and data.get("schema", 1) != 1:
-        raise UsageError(f"--compare: {path} has a newer schema", "Upgrade cachectl.")
-    try:
-        return msgspec.convert(data, SavedAudit)
-    except msgspec.ValidationError as error:
-        raise UsageError(f"--compare: {path} is not a saved audit: {error}", how) from error
 
 
 def compare(old: SavedAudit, audit: Audit) -> Comparison:
@@ -122,29 +55,29 @@ def compare(old: SavedAudit, audit: Audit) -> Comparison:
     doubted |= {r.id for r in all_rules().values() if "signs" in r.parts and not snapshot.observed}
     then = {family.pattern: family for family in old.keyspace.families}
     present = {
-        stats.pattern: _SavedFamily(
+        stats.pattern: SavedFamily(
             stats.pattern, stats.keys, stats.bytes, keyspace.margin(stats.keys)
         )
         for stats in keyspace.families
     }
     growth = []
     for pattern in {**present, **then}:
-        first, last = (
-            side.get(pattern, _SavedFamily(pattern, 0, 0, 0)) for side in (then, present)
-        )
+        first, last = (side.get(pattern, SavedFamily(pattern, 0, 0, 0)) for side in (then, present))
         error = math.hypot(first.keys_margin, last.keys_margin)
         within = bool(error) and abs(last.keys - first.keys) <= error
         growth.append(Growth(pattern, first.keys, last.keys, first.bytes, last.bytes, within))
     cautions = ["One of the two reports is partial."] * (old.partial or bool(keyspace.gaps))
-    if old.server.url != str(snapshot.paste.address):
+    if old.server.url != snapshot.source:
         cautions.append(f"The saved audit is of {old.server.url}.")
+    seconds = keyspace.forecast.origin_s - old.taken_at.timestamp()
     return Comparison(
         old,
-        keyspace.forecast.origin_s - old.taken_at.timestamp(),
+        seconds,
         new=[finding for finding in standing if (finding.rule, finding.family) not in before],
         resolved=[finding for finding in gone if finding.rule not in doubted],
         unknown=[finding for finding in gone if finding.rule in doubted],
         growth=sorted(growth, key=lambda g: (-(g.added_bytes or 0), g.keys_before - g.keys)),
+        drifts=drifts(old, snapshot, seconds),
         cautions=cautions,
     )
 
@@ -157,6 +90,7 @@ def comparison_data(comparison: Comparison) -> dict[str, object]:
         "resolved": [asdict(finding) for finding in comparison.resolved],
         "unknown": [asdict(finding) for finding in comparison.unknown],
         "families": [asdict(growth) for growth in comparison.growth],
+        "changes": [asdict(drift) for drift in comparison.drifts],
         "cautions": comparison.cautions,
     }
 
@@ -181,6 +115,7 @@ def comparison_blocks(comparison: Comparison) -> Iterator[Block]:
         yield Table(("Family", "Keys before", "Now", "Change", "Memory"), list(map(_row, moved)))
     if any(growth.within_error for growth in moved):
         yield Paragraph("~ is within the error of the samples.", "quiet")
+    yield from drift_blocks(comparison.drifts)
 
 
 def _row(growth: Growth) -> tuple[str, ...]:

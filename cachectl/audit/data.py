@@ -9,6 +9,7 @@ from cachectl.audit.snapshot import NodeSnapshot, Snapshot
 from cachectl.keynames.masking import ShowKey
 from cachectl.keyspace.summary import ExaminedKey, FamilySummary, Keyspace
 from cachectl.report.model import CHART_COLUMNS
+from cachectl.traffic.curve.document import curve_data
 from cachectl.traffic.document import traffic_data
 
 _LISTED_KEYS = 20
@@ -37,12 +38,13 @@ def audit_data(audit: Audit, show_key: ShowKey) -> dict[str, object]:
         ],
         "keyspace": _keyspace(snapshot, show_key),
         "traffic": traffic and traffic_data(traffic, show_key),
+        **(curve_data(snapshot.curve) if snapshot.curve else {}),
         "server": {
-            "url": str(snapshot.paste.address),
+            "url": snapshot.source,
             "mode": snapshot.mode,
             "db": snapshot.db,
             "other_databases": snapshot.other_databases(),
-            "nodes": [_node(node) for node in snapshot.nodes],
+            "nodes": [] if snapshot.dump else [_node(node) for node in snapshot.nodes],
             "unreachable": [str(endpoint) for endpoint in snapshot.unreachable],
         },
     }

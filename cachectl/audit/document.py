@@ -1,5 +1,6 @@
 """An audit as a document: the verdict and the findings first, then what they rest on."""
 
+import datetime
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import groupby
@@ -11,6 +12,7 @@ from cachectl.audit.rule import Finding
 from cachectl.audit.snapshot import Snapshot
 from cachectl.keynames.masking import ShowKey
 from cachectl.report.model import Block, Callout, Document, Facts, Heading, Paragraph, Table
+from cachectl.traffic.curve.document import curve_blocks
 from cachectl.traffic.document import traffic_blocks
 from cachectl.units import format_duration, format_percent, plural
 
@@ -30,7 +32,8 @@ def audit_document(
         *_waivers(audit),
         *keyspace_blocks(audit, show_key, everything),
         *([Heading("Hit rates"), *traffic_blocks(traffic)] if traffic else []),
-        *server_blocks(snapshot),
+        *(curve_blocks(snapshot.curve) if snapshot.curve else []),
+        *([] if snapshot.dump else server_blocks(snapshot)),
         *_unchecked(audit),
     ]
     return Document(title(snapshot), blocks)
@@ -38,6 +41,8 @@ def audit_document(
 
 def title(snapshot: Snapshot) -> str:
     first = snapshot.nodes[0]
+    if snapshot.dump:
+        return f"The dump {snapshot.dump}, database {snapshot.db}"
     if snapshot.mode == "cluster":
         shards = plural(len(snapshot.nodes) + len(snapshot.unreachable), "shard")
         return f"{first.info.product} cluster of {shards} at {snapshot.paste.address.endpoints[0]}"
@@ -62,6 +67,13 @@ def _verdict(audit: Audit) -> Paragraph:
 def coverage(snapshot: Snapshot) -> Iterator[Paragraph]:
     keyspace, took = snapshot.keyspace, format_duration(round(snapshot.took_s, 1) or 0.1)
     examined, keys = f"{keyspace.examined:,}", plural(keyspace.keys, "key")
+    if snapshot.dump:
+        saved = datetime.datetime.fromtimestamp(keyspace.forecast.origin_s, datetime.UTC)
+        yield Paragraph(
+            f"As it was saved, at {saved:%Y-%m-%d %H:%M:%S} UTC; times count from then. The fixes "
+            f"are for {snapshot.paste.address}: -u names the server that it came from.",
+            "quiet",
+        )
     if keyspace.gaps:
         why = "; ".join(keyspace.gaps)
         yield Paragraph(f"Partial report, from {examined} of {keys}: {why}.", "warning")

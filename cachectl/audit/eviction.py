@@ -130,8 +130,8 @@ def larger_limit(node: NodeSnapshot) -> float:
     return max(min(wanted, 0.7 * (node.ram_bytes or float("inf"))), SLACK * node.used_bytes)
 
 
-def raise_limit(node: NodeSnapshot, snapshot: Snapshot, *then: str) -> list[str]:
-    limit = larger_limit(node)
+def raise_limit(node: NodeSnapshot, snapshot: Snapshot, *then: str, limit: float = 0) -> list[str]:
+    limit = limit or larger_limit(node)
     steps = [*fixes.configure(node, snapshot, maxmemory=fixes.megabytes(limit)), *then]
     if 0 < node.ram_bytes < limit * HEADROOM:
         question = f"Does the machine have {format_size(limit * HEADROOM)} of RAM yet? Then:"

@@ -11,6 +11,7 @@ from cachectl.protocol.reports import ClientReport
 from cachectl.servers.info import Info, to_number
 from cachectl.servers.pasteable import Pasteable
 from cachectl.servers.policies import Reach, reach_of
+from cachectl.traffic.curve.result import Curve
 from cachectl.traffic.result import FamilyTraffic, Signs, Traffic
 
 _HOUSEKEEPING = frozenset(
@@ -155,6 +156,8 @@ class Snapshot:
     # The policy and the limit cover every database.
     other_keyspaces: Mapping[int, Keyspace] = field(default_factory=dict)
     unexamined: Mapping[int, str] = field(default_factory=dict)  # database: why
+    curve: Curve | None = None
+    dump: str | None = None  # the file, if the keys came from one
 
     @property
     def shown_traffic(self) -> Traffic | None:
@@ -173,6 +176,10 @@ class Snapshot:
         for each in self.observed.families if self.observed else ():
             if each.signs and each.family.kind in kinds:
                 yield each, each.signs
+
+    @property
+    def source(self) -> str:
+        return self.dump or str(self.paste.address)
 
     @property
     def db(self) -> int:
@@ -211,7 +218,7 @@ class Snapshot:
     @property
     def keys_without_ttl(self) -> int | None:
         """By the server's own count, which is exact even when the keys are sampled."""
-        if any("info" in node.missing for node in self.nodes):
+        if any("info" in node.missing for node in self.nodes) and not self.dump:
             return None
         records = [node.databases().get(self.db, {}) for node in self.nodes]
         return sum(int(r.get("keys", 0)) - int(r.get("expires", 0)) for r in records)

@@ -127,15 +127,32 @@ def reveal_keys_option(function: F) -> F:
     return decorate(function)
 
 
-def observe_options(function: F) -> F:
+def observe_options(
+    purpose: str = "Also watch real traffic for this long, as hitrate does.",
+) -> Callable[[F], F]:
     return combined(
         click.option(
             "--observe",
             type=DURATION.at_most("1d"),
-            help="Also watch real traffic for this long, as hitrate does.",
+            help=purpose,
         ),
-        shared("-y", "--yes", is_flag=True, help="Let --observe turn on keymiss notifications."),
-    )(function)
+        shared("-y", "--yes", is_flag=True, help="Let --observe turn on notifications."),
+    )
+
+
+def serve_options(port: str, every: str) -> Callable[[F], F]:
+    return combined(
+        click.option(
+            "--serve",
+            type=LISTEN,
+            is_flag=False,
+            flag_value=port,
+            help=f"Serve Prometheus metrics.  [default: 127.0.0.1:{port}]",
+        ),
+        click.option(
+            "--every", type=DURATION, help=f"With --serve, how often to look.  [default: {every}]"
+        ),
+    )
 
 
 def consent_options(function: F) -> F:

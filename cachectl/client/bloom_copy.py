@@ -1,6 +1,6 @@
 """Copies of Bloom filters in the process, which follow the log of each filter's changes."""
 
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Awaitable, Callable, Sequence
 from time import perf_counter
 from typing import Any
@@ -59,6 +59,8 @@ class FilterCopy:
         self._bits: _Bits | None = None
         self._trusted_until = self._rest_until = 0.0
         self._own: OrderedDict[bytes | None, None] = OrderedDict()
+        self._unspelled: deque[GuardedId] = deque(maxlen=_MOST_OWN_IDS)  # until there are bits
+        self.started = False
 
     def lacks_value(self, value: object) -> bool | None:
         """`lacks`, faster, for a key of one column."""
@@ -80,11 +82,15 @@ class FilterCopy:
         return None if spelled is None or spelled in self._own else bits.lacks(spelled)
 
     def expect(self, ids: Sequence[GuardedId]) -> None:
-        """This process has added them, so it must not wait for the copy to show them."""
-        if bits := self._bits:
+        """This cache has added them, so it must not wait for the copy to show them."""
+        self._unspelled.extend(each for each in ids if each.guard.keys == self._guard.keys)
+        self._spell_own(self._bits)
+
+    def _spell_own(self, bits: _Bits | None) -> None:
+        if bits:
             with STATE_LOCK:
-                for each in (each for each in ids if each.guard.keys == self._guard.keys):
-                    self._own[spelled := each.spelled_for(bits.live)] = None
+                while self._unspelled:
+                    self._own[spelled := self._unspelled.popleft().spelled_for(bits.live)] = None
                     self._own.move_to_end(spelled)
                 while len(self._own) > _MOST_OWN_IDS:
                     self._own.popitem(last=False)
@@ -113,7 +119,9 @@ class FilterCopy:
                     return
             elif bits.version == version:
                 trust_s = (live.lease_until_ms - now_ms) / 1000 if leased else _DECLARED_TRUST_S
-                self._bits, self._trusted_until = bits, asked_at + trust_s
+                self._bits = bits
+                self._spell_own(bits)
+                self._trusted_until = asked_at + trust_s
                 return
 
     async def _download(self, live: Filter, version: int) -> _Bits | None:

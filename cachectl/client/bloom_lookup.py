@@ -75,7 +75,7 @@ class Guards:
         for guard, share in _by_guard(ids).items():
             known = self._known(guard)
             if guard.local:
-                copy = self._copy(guard)
+                copy = self._running_copy(guard)
                 answers |= {
                     each: lacks for each in share if (lacks := copy.lacks(each)) is not None
                 }
@@ -89,12 +89,17 @@ class Guards:
 
     def _copy(self, guard: BloomGuard) -> FilterCopy:
         """Guards that are made anew for each call share one."""
-        key, known = guard.copy_key, self._known(guard)
-        if copy := self.copies.get(key):
-            return copy
 
         async def step(name: str, arguments: Sequence[Any]) -> Any:
-            return _confirmed(await self._step(known, name, arguments, "normal"))
+            return _confirmed(await self._step(self._known(guard), name, arguments, "normal"))
+
+        key = guard.copy_key
+        return self.copies.get(key) or self.copies.setdefault(
+            key, FilterCopy(guard, self._router, step)
+        )
+
+    def _running_copy(self, guard: BloomGuard) -> FilterCopy:
+        copy, known = self._copy(guard), self._known(guard)
 
         async def is_declared() -> bool:
             high_water, live = known.high_water, (await self._read(known, "normal")).live
@@ -104,12 +109,13 @@ class Guards:
 
         async def refresh() -> None:
             try:
-                await made.refresh(is_declared)
+                await copy.refresh(is_declared)
             except _Doubt as fault:
                 self._doubt(known, str(fault), "has no current copy in this process")
 
-        made = FilterCopy(guard, self._router, step)
-        if (copy := self.copies.setdefault(key, made)) is made:
+        with STATE_LOCK:
+            first, copy.started = not copy.started, True
+        if first:
             self._repeat(REFRESH_S, refresh)
         return copy
 
@@ -126,7 +132,7 @@ class Guards:
     async def add(self, ids: Sequence[GuardedId]) -> str | None:
         """The problem, if Redis did not confirm every add. Those ids are tried again later."""
         problem, unsent = None, _by_guard(ids)
-        for copy in list(self.copies.values()):
+        for copy in {*list(self.copies.values()), *(self._copy(g) for g in unsent if g.local)}:
             copy.expect(ids)
         try:
             for guard, share in list(unsent.items()):

@@ -4,15 +4,19 @@
 can no longer say. Only digests are kept.
 """
 
+import contextlib
 import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import psycopg
+from psycopg import sql
+
 from cachectl.follow import keys
 from cachectl.follow.state import SQL, Followed
-from cachectl.servers.postgres import Connection, scalar
+from cachectl.servers.postgres import Connection, scalar, transaction
 
-MOST_ROWS_READ = 1_000_000  # by install; the follower adds what changes from then on
+MOST_ROWS_READ = 1_000_000  # the follower also notes every one that it sees
 MOST_KEPT = 10_000
 _DIGEST_BYTES = 8
 
@@ -27,6 +31,18 @@ def text_columns(followed: Followed, kinds: keys.Kinds) -> list[str]:
     return sorted(column for column in named if kinds.get(column) in ("t", "c"))
 
 
+def finding(followed: Followed, kinds: keys.Kinds) -> sql.Composed | None:
+    """The query for the digests of those that the table holds now."""
+    if not (columns := text_columns(followed, kinds)):
+        return None
+    return sql.SQL(SQL["find_colon_values"]).format(
+        texts=sql.SQL(", ").join(sql.SQL("concat({})").format(sql.Identifier(c)) for c in columns),
+        table=sql.Identifier(*followed.key),
+        most_rows=MOST_ROWS_READ,
+        most_values=MOST_KEPT + 1,
+    )
+
+
 @dataclass(frozen=True)
 class ColonValues:
     digests: frozenset[bytes]
@@ -37,6 +53,20 @@ class ColonValues:
         return cls(
             frozenset(kept[i : i + _DIGEST_BYTES] for i in range(0, len(kept), _DIGEST_BYTES))
         )
+
+    def with_present(self, db: Connection, followed: Followed, kinds: keys.Kinds) -> "ColonValues":
+        """Also those that came while changes were missed, if this role may read the table."""
+        found: list[tuple[bytes]] = []
+        refused = (
+            psycopg.ProgrammingError,
+            psycopg.errors.LockNotAvailable,
+            psycopg.errors.QueryCanceled,
+        )
+        if not self.are_usual and (query := finding(followed, kinds)):
+            limits = transaction(db, lock_timeout="100ms", statement_timeout="1s")
+            with contextlib.suppress(*refused), limits:
+                found = db.execute(query).fetchall()
+        return ColonValues(self.digests | {digest for (digest,) in found})
 
     @property
     def are_usual(self) -> bool:

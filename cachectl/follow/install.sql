@@ -46,7 +46,7 @@ BEGIN
   END IF;
   IF EXISTS (SELECT FROM cachectl.state WHERE version = 1) THEN
     ALTER TABLE cachectl.state ADD wal_position bigint, ADD wal_timeline text,
-      ADD wal_epoch int NOT NULL DEFAULT 0;
+      ADD wal_publication bigint, ADD wal_epoch int NOT NULL DEFAULT 0;
     ALTER TABLE cachectl.followed
       ADD IF NOT EXISTS ignored text[] NOT NULL DEFAULT ARRAY[]::text[],
       ADD source text NOT NULL DEFAULT 'outbox',
@@ -83,6 +83,7 @@ BEGIN
   WHERE id = {id};
   DELETE FROM cachectl.filters
     WHERE table_id = {id} AND name <> ALL ({filter_names});
+  {unpublish_others}
 {last_steps}END {quote};
 
 -- name: triggers
@@ -169,12 +170,7 @@ CREATE OR REPLACE FUNCTION {function}() RETURNS trigger
       lagging.tgrelid, lagging.tgname);
   END LOOP;
   -- What is already in the WAL still comes from there.
-  IF EXISTS (SELECT FROM cachectl.followed WHERE id = {id} AND source = 'wal') THEN
-    IF {is_published} THEN
-      ALTER PUBLICATION cachectl DROP TABLE ONLY {table};
-    END IF;
-    UPDATE cachectl.followed SET leaving_wal = true WHERE id = {id};
-  END IF;
+  UPDATE cachectl.followed SET leaving_wal = true WHERE id = {id} AND source = 'wal';
 
 -- name: is_published
 EXISTS (SELECT FROM pg_publication p JOIN pg_publication_rel r ON r.prpubid = p.oid
@@ -183,8 +179,6 @@ EXISTS (SELECT FROM pg_publication p JOIN pg_publication_rel r ON r.prpubid = p.
 -- name: publish
 IF NOT EXISTS (SELECT FROM pg_publication WHERE pubname = 'cachectl') THEN
     CREATE PUBLICATION cachectl;
-    -- A slot that is older than the publication cannot be read.
-    UPDATE cachectl.state SET wal_position = NULL;
   END IF;
   IF EXISTS (SELECT FROM pg_publication WHERE pubname = 'cachectl' AND NOT (
     pubinsert AND pubupdate AND pubdelete AND pubtruncate AND NOT pubviaroot))
@@ -217,7 +211,8 @@ IF NOT EXISTS (SELECT FROM pg_publication WHERE pubname = 'cachectl') THEN
   -- Triggers stay until a slot keeps the WAL.
   IF to_regproc('{function}') IS NOT NULL AND EXISTS (
     SELECT FROM cachectl.state, pg_replication_slots
-    WHERE slot_name = {slot} AND wal_status <> 'lost' AND wal_position IS NOT NULL)
+    WHERE slot_name = {slot} AND wal_status <> 'lost' AND wal_position IS NOT NULL
+      AND wal_publication = (SELECT oid::bigint FROM pg_publication WHERE pubname = 'cachectl'))
   THEN
     DROP FUNCTION {function}() CASCADE;
   END IF;
@@ -231,11 +226,7 @@ IF NOT EXISTS (SELECT FROM pg_publication WHERE pubname = 'cachectl') THEN
 -- name: find_colons
 -- A sweep takes a key with more colons than its template only for such a value.
   colon_digests := ARRAY(
-    SELECT substr(sha256(convert_to(value, 'UTF8')), 1, 8) FROM (
-      SELECT DISTINCT rtrim(value) AS value
-      FROM (SELECT ARRAY[{texts}] FROM {table} LIMIT {most_rows}) AS sample (texts),
-        unnest(texts) AS value
-      WHERE strpos(value, ':') > 0 LIMIT {most_values}) AS found_values);
+    {query});
 
 -- name: sweep
 INSERT INTO cachectl.sweeps (table_id, template) SELECT {id}, unnest({evict});
@@ -266,13 +257,23 @@ IF TG_OP = 'UPDATE' THEN
 becomes IS DISTINCT FROM was
       AND
 
+-- name: unpublish_others
+FOR part IN SELECT prrelid FROM cachectl.state s, pg_publication p
+    JOIN pg_publication_rel r ON r.prpubid = p.oid JOIN pg_class c ON c.oid = prrelid
+    JOIN pg_namespace n ON n.oid = relnamespace
+    WHERE pubname = 'cachectl' AND s.version > 1 AND NOT EXISTS (
+      SELECT FROM cachectl.followed t
+      WHERE (t.schema, t.name, to_jsonb(t) ->> 'source') = (nspname, relname, 'wal'))
+  LOOP
+    EXECUTE format('ALTER PUBLICATION cachectl DROP TABLE ONLY %s', part);
+  END LOOP;
+
 -- name: uses_wal
 to_jsonb(t) @> '{{"source": "wal"}}' OR to_jsonb(t) @> '{{"leaving_wal": true}}'
 
 -- name: uninstall
 DO $cachectl$
 DECLARE
-  used_wal boolean;
   part regclass;
   slot record;
 BEGIN
@@ -287,17 +288,8 @@ BEGIN
   SET LOCAL lock_timeout = {lock_timeout};
   -- This takes the triggers with it.
   DROP FUNCTION IF EXISTS {function}() CASCADE;
-  DELETE FROM cachectl.followed t WHERE id = {id} RETURNING {uses_wal} INTO used_wal;
-  IF used_wal THEN
-    FOR part IN SELECT prrelid FROM pg_publication p
-      JOIN pg_publication_rel r ON r.prpubid = p.oid JOIN pg_class c ON c.oid = prrelid
-      JOIN pg_namespace n ON n.oid = relnamespace
-      WHERE pubname = 'cachectl' AND NOT EXISTS (SELECT FROM cachectl.followed t
-        WHERE (t.schema, t.name, t.source) = (nspname, relname, 'wal'))
-    LOOP
-      EXECUTE format('ALTER PUBLICATION cachectl DROP TABLE ONLY %s', part);
-    END LOOP;
-  END IF;
+  DELETE FROM cachectl.followed WHERE id = {id};
+  {unpublish_others}
   IF NOT EXISTS (SELECT FROM cachectl.followed t WHERE {uses_wal}) THEN
     IF EXISTS (SELECT FROM pg_publication p WHERE pubname = 'cachectl' AND NOT puballtables
       AND NOT EXISTS (SELECT FROM pg_publication_rel WHERE prpubid = p.oid))

@@ -30,6 +30,7 @@ def _common(followed: Followed, lock_timeout_s: float) -> dict[str, object]:
         "id": followed.id,
         "function": sql.SQL(f"cachectl.capture_{followed.id}"),
         "slot": _SQL["slot"],
+        "unpublish_others": _SQL["unpublish_others"],
         "lock": state.LOCK,
         "lock_timeout": f"{max(round(lock_timeout_s * 1000), 1)}ms",
     }
@@ -97,15 +98,8 @@ def _triggers(followed: Followed, names: dict[str, object], tag: str) -> sql.Com
 
 
 def _find_colons(plan: InstallPlan) -> list[sql.Composed]:
-    columns = colon_values.text_columns(plan.after, keys.kinds_of(plan.table))
-    texts = sql.SQL(", ").join(sql.SQL("concat({})").format(sql.Identifier(c)) for c in columns)
-    step = _SQL["find_colons"].format(
-        texts=texts,
-        table=plan.table.identifier,
-        most_rows=colon_values.MOST_ROWS_READ,
-        most_values=colon_values.MOST_KEPT + 1,
-    )
-    return [step] if columns else []
+    query = colon_values.finding(plan.after, keys.kinds_of(plan.table))
+    return [_SQL["find_colons"].format(query=query)] if query else []
 
 
 def uninstall_script(followed: Followed, lock_timeout_s: float) -> str:

@@ -18,6 +18,7 @@ from cachectl.follow.follower import Follower
 from cachectl.follow.metrics import FollowerMetrics
 from cachectl.follow.outbox import Outbox
 from cachectl.follow.rebuilds import Rebuilder
+from cachectl.follow.wal.rescue import let_go_of_broken_tables
 from cachectl.follow.wal.source import Wal
 from cachectl.servers import postgres
 from cachectl.servers.topology import Deployment
@@ -74,6 +75,7 @@ class Service:
                     f"no table is followed in the database {db.info.dbname}",
                     "Run 'cachectl follow install' first.",
                 )
+            let_go_of_broken_tables(db)
             with self._connect() as deployment:
                 deployment.require_writable()
                 options, metrics = self._options, self.metrics

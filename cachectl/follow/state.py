@@ -89,9 +89,16 @@ class Installation:
     servers: tuple[str, ...]  # the Redis processes that those went to
     slot: str  # its name, whether or not it exists
     publication: str | None  # its version; None if it is missing, or leaves some changes out
+    publication_oid: int | None
+    wal_publication: int | None = None  # the oid that it had when the slot was made
     wal_position: int | None = None  # every commit before it is applied; None with no slot
     wal_timeline: str | None = None
     wal_epoch: int = 0  # raised after each gap in the WAL that was read
+
+    @property
+    def has_new_publication(self) -> bool:
+        """As after a restore. A slot cannot be read across a time without one."""
+        return self.wal_publication != self.publication_oid
 
     @property
     def uses_wal(self) -> bool:

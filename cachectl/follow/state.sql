@@ -19,6 +19,7 @@ SELECT (to_jsonb(s) || jsonb_build_object(
   'started', extract(epoch FROM pg_postmaster_start_time())::text,
   'slot', 'cachectl_' || installation || '_' || (
     SELECT oid FROM pg_database WHERE datname = current_database()),
+  'publication_oid', (SELECT oid::bigint FROM pg_publication WHERE pubname = 'cachectl'),
   'publication', (
     SELECT oid || '/' || xmin FROM pg_publication WHERE pubname = 'cachectl'
       AND pubinsert AND pubupdate AND pubdelete AND pubtruncate AND NOT pubviaroot),
@@ -98,3 +99,10 @@ SELECT count(*) FROM cachectl.sweeps
 -- name: end_sweeps
 WITH ended AS (DELETE FROM cachectl.sweeps WHERE id = ANY (%s::bigint[]))
 UPDATE cachectl.state SET batches = greatest(batches, %s)
+
+-- name: find_colon_values
+SELECT substr(sha256(convert_to(value, 'UTF8')), 1, 8) FROM (
+      SELECT DISTINCT rtrim(value) AS value
+      FROM (SELECT ARRAY[{texts}] FROM {table} LIMIT {most_rows}) AS sample (texts),
+        unnest(texts) AS value
+      WHERE strpos(value, ':') > 0 LIMIT {most_values}) AS found_values

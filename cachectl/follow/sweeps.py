@@ -8,7 +8,7 @@ from contextlib import closing
 from itertools import takewhile
 from typing import NamedTuple
 
-from cachectl.follow import keys
+from cachectl.follow import keys, state
 from cachectl.follow.colon_values import ColonValues
 from cachectl.follow.evictor import Evictor
 from cachectl.follow.state import SQL, Followed
@@ -62,12 +62,18 @@ def walk(
 def _matcher(
     db: Connection, sweeps: set[Sweep], kinds: Mapping[str, keys.Kinds]
 ) -> Callable[[bytes], bool]:
-    whole = []
+    whole, swept = [], {sweep.table_id for sweep in sweeps if sweep.head is None}
+    colons = {
+        each.id: ColonValues.read(db, each.id).with_present(db, each, kinds.get(each.id, {}))
+        for each in (state.read(db).tables if swept else ())
+        if each.id in swept
+    }
     heads: dict[tuple[str, int], set[bytes]] = {}  # by template and length, for one probe each
     for table_id, template, head in sweeps:
         if head is None:
-            colons = ColonValues.read(db, table_id)
-            is_a_value = colons.has if colons.digests else None
+            is_a_value = (
+                colons[table_id].has if table_id in colons and colons[table_id].digests else None
+            )
             whole.append(keys.parse(template).any_row_matcher(kinds.get(table_id, {}), is_a_value))
         else:
             heads.setdefault((template, len(head.encode())), set()).add(head.encode())

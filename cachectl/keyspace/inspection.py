@@ -45,6 +45,8 @@ class _Inspector:
     def expects_library(self) -> bool:
         """The library stores entries through a script, and lists its running processes."""
         deployment = self._deployment
+        if deployment.nodes[0].saved_at_ms:  # a dump holds no scripts, and reading it harms nothing
+            return True
         scripted = [n for n in deployment.nodes if n.info.number("number_of_cached_scripts")]
         return bool(scripted) and (self._link(scripted[0])[1] or deployment.may_hold(CLIENTS_KEY))
 

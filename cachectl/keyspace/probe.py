@@ -29,6 +29,8 @@ class Prober:
             self._commands["usage"] = "OBJECT FREQ" if lfu else "OBJECT IDLETIME"
         self._asked: list[list[str]] = []  # the parts of each request not yet answered
         self.missing: dict[str, str] = {}
+        if node.saved_at_ms:
+            self.missing["usage"] = "a dump does not show this"
         self.skipped: Counter[str] = Counter()
         self.refusal: str | None = None
 
@@ -38,7 +40,7 @@ class Prober:
         self._asked.append(parts)
         # PTTL goes last, so that it catches a key that vanished under the other commands.
         calls = [(self._commands[part], encoded[:: self._stride(part)]) for part in parts]
-        calls.append(("PTTL", encoded))
+        calls.append(("PEXPIRETIME" if self._node.saved_at_ms else "PTTL", encoded))
         return b"".join(for_each(*call) for call in calls), sum(len(keys) for _, keys in calls)
 
     def _stride(self, part: str) -> int:
@@ -80,6 +82,9 @@ class Prober:
 
     def _ttls(self, replies: list[Any]) -> Integers:
         ttl_ms = _integers(replies, _GONE)
+        if saved_at_ms := self._node.saved_at_ms:  # they are deadlines, and some had passed by then
+            left_ms = np.where(ttl_ms < saved_at_ms, _GONE, ttl_ms - saved_at_ms)
+            ttl_ms = np.where(ttl_ms < 0, ttl_ms, left_ms)
         for row in np.flatnonzero(ttl_ms == _GONE).tolist():
             reply = replies[row]
             if not isinstance(reply, Refusal):

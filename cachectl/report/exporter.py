@@ -1,8 +1,20 @@
-"""Serves Prometheus metrics."""
+"""Serves and prints Prometheus metrics."""
 
-from prometheus_client import CollectorRegistry, start_http_server
+from prometheus_client import CollectorRegistry, generate_latest, start_http_server
+from prometheus_client.registry import Collector
 
 from cachectl.errors import CannotFinish
+
+
+def registry_of(*collectors: Collector) -> CollectorRegistry:
+    registry = CollectorRegistry()
+    for collector in collectors:
+        registry.register(collector)
+    return registry
+
+
+def metrics_text(*collectors: Collector) -> str:
+    return generate_latest(registry_of(*collectors)).decode()
 
 
 def serve_metrics(registry: CollectorRegistry, host: str, port: int) -> str:

@@ -24,6 +24,19 @@ def redis_program(name: str = "redis-server") -> Path:
     return server.with_name(server.name.replace("server", name.removeprefix("redis-")))
 
 
+def dump_reader(*, valkey: bool) -> Path:
+    """A server that can show keys past their deadline. Neither loads the other's newest format."""
+    name, least = ("valkey-server", (9, 0)) if valkey else ("redis-server", (8, 8))
+    found = shutil.which(name)
+    if (
+        found
+        and _version(Path(found)) >= least
+        and (valkey or "valkey" not in os.path.realpath(found))
+    ):
+        return Path(found)
+    return install(name) / name
+
+
 def postgres_program(name: str) -> Path:
     return _postgres_folder(os.environ.get(POSTGRES_CHOICE)) / name
 

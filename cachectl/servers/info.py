@@ -44,6 +44,17 @@ class Info:
         )
 
     @property
+    def buffer_bytes(self) -> float:
+        names = ("clients_normal", "clients_slaves", "replication_backlog", "aof_buffer")
+        return sum(self.number(f"mem_{name}") for name in names)
+
+    @property
+    def main_cpu_s(self) -> float:
+        """Of the thread that runs commands, where the server tells it apart."""
+        thread = "_main_thread" if "used_cpu_sys_main_thread" in self else ""
+        return self.number(f"used_cpu_sys{thread}") + self.number(f"used_cpu_user{thread}")
+
+    @property
     def product(self) -> str:
         if "valkey_version" in self:  # Valkey also reports a fixed redis_version
             return f"Valkey {self.text('valkey_version')}"

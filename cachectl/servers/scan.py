@@ -24,14 +24,16 @@ def _next_size(size: int, throttle: Throttle) -> int:
     return min(size * 2, BATCH)
 
 
-def scan(link: Link, throttle: Throttle, match: bytes | None = None) -> Iterator[list[bytes]]:
+def scan(
+    link: Link, throttle: Throttle, match: bytes | None = None, most: int = BATCH
+) -> Iterator[list[bytes]]:
     """Every name, once. A batch can be empty.
 
     It may leave a reply unread, so it needs a connection of its own.
     """
     # When its table shrinks, the server repeats names that it has only just returned.
     recent: deque[set[bytes]] = deque(maxlen=_BATCHES_REMEMBERED)
-    for names in _pages(link, throttle, match):
+    for names in _pages(link, throttle, match, most):
         fresh = set(names)
         for earlier in recent:
             fresh -= earlier
@@ -40,7 +42,7 @@ def scan(link: Link, throttle: Throttle, match: bytes | None = None) -> Iterator
         yield names if len(fresh) == len(names) else [n for n in dict.fromkeys(names) if n in fresh]
 
 
-def _pages(link: Link, throttle: Throttle, match: bytes | None) -> Iterator[list[bytes]]:
+def _pages(link: Link, throttle: Throttle, match: bytes | None, most: int) -> Iterator[list[bytes]]:
     matching: tuple[str | bytes, ...] = () if match is None else ("MATCH", match)
     cursor, size, asked = b"0", _SMALLEST_BATCH, False
     while True:
@@ -48,7 +50,7 @@ def _pages(link: Link, throttle: Throttle, match: bytes | None) -> Iterator[list
             if not asked:
                 link.send(pack("SCAN", cursor, "COUNT", size, *matching))
             cursor, names = link.expect("SCAN", link.read(1)[0])
-        size = _next_size(size, throttle)
+        size = min(_next_size(size, throttle), most)
         # With no load limit, the server finds the next names while the caller works on these.
         if asked := throttle.unlimited and cursor != b"0":
             link.send(pack("SCAN", cursor, "COUNT", size, *matching))

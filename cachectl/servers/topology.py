@@ -1,6 +1,7 @@
 """Finds the servers behind an address: one node, Sentinel's primary, or a whole cluster."""
 
 import time
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any, Literal, Self
@@ -19,7 +20,16 @@ DEFAULT_TIMEOUT_S = 5.0
 class Node:
     """A connected server. `info` was read first, before any probe could change its counters."""
 
-    def __init__(self, endpoint: Endpoint, address: RedisAddress, timeout_s: float) -> None:
+    def __init__(
+        self,
+        endpoint: Endpoint,
+        address: RedisAddress,
+        timeout_s: float,
+        greeting: Sequence[tuple[str, ...]] = (),
+        saved_at_ms: int | None = None,
+    ) -> None:
+        """The last two are for a server that holds a dump: its clock stands at `saved_at_ms`."""
+        self._greeting, self.saved_at_ms = greeting, saved_at_ms
         self.endpoint = endpoint
         self.address = address
         self.timeout_s = timeout_s
@@ -50,7 +60,7 @@ class Node:
 
     def now_ms(self) -> int:
         """The server's clock, never behind it and ahead by at most a round trip."""
-        return int((time.monotonic() + self._clock_offset_s) * 1000) + 1
+        return self.saved_at_ms or int((time.monotonic() + self._clock_offset_s) * 1000) + 1
 
     @property
     def is_replica(self) -> bool:
@@ -59,6 +69,8 @@ class Node:
     def open_link(self) -> Link:
         """Another connection, closed with the node."""
         self._links.append(Link(self.endpoint, self.address, self.timeout_s))
+        for command in self._greeting:
+            self._links[-1].call(*command)
         return self._links[-1]
 
     def close_link(self, link: Link) -> None:

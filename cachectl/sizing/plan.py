@@ -7,13 +7,14 @@ from cachectl.audit.eviction import SLACK, is_harmless
 from cachectl.audit.fixes import megabytes, undecided
 from cachectl.audit.judge import Audit
 from cachectl.errors import CannotFinish
-from cachectl.report.model import Block, Code, Document, Paragraph, Table
+from cachectl.report.model import Block, Code, Document, Heading, Paragraph, Table
+from cachectl.traffic.curve.document import curve_blocks, curve_data
+from cachectl.traffic.curve.result import Curve
 from cachectl.units import plural
 
 KEY_OVERHEAD_BYTES = 48
 ALLOCATOR = 1.25
 _MOST_FAMILIES = 12
-_BUFFERS = ("mem_clients_normal", "mem_clients_slaves", "mem_replication_backlog", "mem_aof_buffer")
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,7 @@ class Sizing:
     growth: float | None
     headroom: float
     shard_bytes: float
+    curve: Curve | None = None
 
     @property
     def limit(self) -> tuple[float, str]:
@@ -93,7 +95,7 @@ def from_server(audit: Audit) -> Demand:
             "this database holds no keys to measure", "Give --keys, --key-bytes and --value-bytes."
         )
     infos = [node.info for node in nodes]
-    used = sum(i.number("used_memory") - sum(map(i.number, _BUFFERS)) for i in infos)
+    used = sum(info.number("used_memory") - info.buffer_bytes for info in infos)
     steps = [
         (stats.pattern, f"{stats.keys:,} × {stats.bytes / stats.keys:,.0f} B", float(stats.bytes))
         for stats in keyspace.families[:_MOST_FAMILIES]
@@ -133,6 +135,10 @@ def _limits(audit: Audit) -> tuple[tuple[float, str], tuple[float, str]]:
         advised = len(nodes) * limit, f"as audit advises ({rule})"
         outgrown = all(0 < node.limit_bytes < limit for node in nodes)
         return advised, advised if outgrown else least
+    best = audit.snapshot.curve.worth_buying if audit.snapshot.curve else None
+    if best and best.factor > 1:
+        measured = float(best.maxmemory_bytes), f"{best.factor:g}× today's, by the curve"
+        return measured, measured
     today = len(nodes) * max(node.limit_bytes for node in nodes)
     return (
         max(today, in_use),
@@ -154,6 +160,7 @@ def sizing_data(sizing: Sizing) -> dict[str, object]:
             for step, how, size in _steps(sizing)
         ],
         "notes": sizing.demand.notes,
+        **(curve_data(sizing.curve) if sizing.curve else {}),
     }
 
 
@@ -188,4 +195,6 @@ def sizing_document(sizing: Sizing) -> Document:
         ),
         *(Paragraph(note, "quiet") for note in sizing.demand.notes),
     ]
+    if sizing.curve:
+        blocks = [*curve_blocks(sizing.curve), Heading("What to set"), *blocks]
     return Document(f"Memory for {plural(sizing.demand.keys * sizing.factor, 'key')}", blocks)

@@ -5,9 +5,10 @@ from dataclasses import asdict, astuple
 from operator import attrgetter
 
 from cachectl.keynames.masking import ShowKey
-from cachectl.protocol.address import Endpoint
 from cachectl.report.model import Block, Code, Document, Heading, Paragraph, Table
 from cachectl.servers.pasteable import Pasteable
+from cachectl.traffic.miss_advice import cause_blocks, what_would_help
+from cachectl.traffic.permission import FlagChanges
 from cachectl.traffic.result import FamilyTraffic, Traffic
 from cachectl.traffic.watchdog.flags import SETTING
 from cachectl.units import format_duration, format_percent, plural
@@ -22,14 +23,17 @@ _METHODS = {
 }
 
 
-def consent_plan(changes: dict[Endpoint, str], paste: Pasteable) -> Document:
-    if not changes:
-        return Document("Plan", [Paragraph("Watch commands with MONITOR. No setting changes.")])
-    repairs = [paste.redis_cli(n, "CONFIG", "SET", SETTING, flags) for n, flags in changes.items()]
+def consent_plan(changes: FlagChanges, paste: Pasteable) -> Document:
+    if not changes.added:
+        return Document("Plan", [Paragraph("Watch the server's traffic. No setting changes.")])
+    repairs = [
+        paste.redis_cli(n, "CONFIG", "SET", SETTING, was) for n, was in changes.before.items()
+    ]
     intent = (
-        f"For exact rates, add the flags E and m to {SETTING} on {plural(len(changes), 'node')} "
-        "while MONITOR runs. They are removed afterwards, even if cachectl is killed. Only if this "
-        "whole machine is lost meanwhile, put them back with:"
+        f"To hear which keys are missed or dropped, add the flags {''.join(sorted(changes.added))} "
+        f"to {SETTING} on {plural(len(repairs), 'node')} for the time being. They are removed "
+        "afterwards, even if cachectl is killed. Only if this whole machine is lost meanwhile, put "
+        "the setting back with:"
     )
     return Document("Plan", [Paragraph(intent), Code(repairs)])
 
@@ -51,6 +55,8 @@ def traffic_data(traffic: Traffic, show_key: ShowKey) -> dict[str, object]:
                 "writes": each.writes,
                 "hits": each.hits,
                 "misses": each.misses,
+                "miss_causes": each.miss_causes,
+                "would_help": what_would_help(each),
                 "hit_rate": each.hit_rate,
                 "interval": each.interval,
                 "reads_per_second": round(each.reads_per_s, 2),
@@ -98,6 +104,7 @@ def traffic_blocks(traffic: Traffic) -> Iterator[Block]:
         yield Table(columns, [_row(each) for each in read[:_MOST_FAMILIES]])
     if len(read) > _MOST_FAMILIES:
         yield Paragraph(f"--format json lists {len(read) - _MOST_FAMILIES} more.", "quiet")
+    yield from cause_blocks(traffic, read[:_MOST_FAMILIES])
     signs = [
         (each.family.pattern, *(f"{count:,}" for count in astuple(each.signs)[:4]))
         for each in read[:_MOST_FAMILIES]

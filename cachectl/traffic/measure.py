@@ -1,11 +1,11 @@
 """Picks the best method that a deployment allows, and measures with it."""
 
-import threading
+import contextlib
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Literal, Self
 
 from cachectl.config import DeclaredFamily
 from cachectl.errors import CachectlError, CannotFinish
@@ -14,23 +14,21 @@ from cachectl.protocol.connecting import of_member
 from cachectl.protocol.faults import Refusal
 from cachectl.servers.info import Info
 from cachectl.servers.interrupts import deferred_interrupt
-from cachectl.servers.policies import Reach, reach_of
 from cachectl.servers.throttle import DEFAULT_MAX_LOAD
 from cachectl.servers.topology import Deployment, Node
 from cachectl.traffic.counters import counted, read_reports
-from cachectl.traffic.monitor_window import NoNotifications, NotAllowed
+from cachectl.traffic.departures import Departures
 from cachectl.traffic.observer import Observer
+from cachectl.traffic.permission import Ask, FlagChanges, agreed_flags, changes_for, lacks_room
 from cachectl.traffic.result import Traffic
 from cachectl.traffic.tally import TrafficTally
-from cachectl.traffic.watchdog.flags import NEEDED, SETTING, hides_flags, read_flags
-from cachectl.units import format_duration, format_size, plural
+from cachectl.traffic.tap import NoNotifications, NotAllowed
+from cachectl.traffic.watchdog.flags import EVICTIONS, EXPIRIES, MISSES, Flags, channels
+from cachectl.traffic.watchdog.handle import Watchdog
+from cachectl.units import format_duration, plural
 
 Wanted = Literal["best", "exact", "estimated", "counters"]
-# Given each node whose flags would change, with those flags; says whether they may.
-Ask = Callable[[dict[Endpoint, str]], bool]
-
-_LEAST_ROOM_SHARE = 0.05
-_LEAST_ROOM_BYTES = 40 << 20  # what the server itself lets a subscriber's buffer reach, and more
+_CAUSES = EVICTIONS | EXPIRIES
 
 
 @dataclass(frozen=True)
@@ -39,9 +37,31 @@ class MeasureOptions:
     method: Wanted = "best"
     max_load: float = DEFAULT_MAX_LOAD
     families: Sequence[DeclaredFamily] = ()
+    by_client: bool = False  # for `top`, which asks no causes
 
 
-def measure(deployment: Deployment, options: MeasureOptions, ask: Ask) -> Traffic:
+class Session:
+    """What samples that follow each other share: the flags stay on, and departures are known."""
+
+    def __init__(self, stopped: Callable[[], bool] = lambda: False) -> None:
+        self.stopped = stopped  # called many times a second
+        self.departures = Departures()
+        self._closing = contextlib.ExitStack()
+        self._watchdog: Watchdog | None = None
+
+    @property
+    def watchdog(self) -> Watchdog:
+        self._watchdog = self._watchdog or self._closing.enter_context(Watchdog())
+        return self._watchdog
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._closing.close()
+
+
+def measure(deployment: Deployment, options: MeasureOptions, ask: Ask, session: Session) -> Traffic:
     replicas, gaps = _replicas(deployment)
     gaps += [f"a shard was not observed: {why}" for why in deployment.unreachable.values()]
     nodes, notes = [*replicas, *deployment.nodes], list[str]()
@@ -49,9 +69,9 @@ def measure(deployment: Deployment, options: MeasureOptions, ask: Ask) -> Traffi
         before = _lookups(nodes)
         traffic = None
         if options.method != "counters":
-            traffic = _monitor(deployment, nodes, options, ask, notes)
+            traffic = _monitor(deployment, nodes, options, ask, session, notes)
         if traffic is None:
-            traffic = _counters_or_info(deployment, options, notes)
+            traffic = _counters_or_info(deployment, options, session, notes)
         hits, misses = (now - then for now, then in zip(_lookups(nodes), before, strict=True))
     finally:
         for node in replicas:
@@ -96,40 +116,27 @@ def _lookups(nodes: list[Node]) -> tuple[int, int]:
     return int(hits), int(misses)
 
 
-def lacks_room(node: Node) -> str | None:
-    """A server that cannot evict would refuse writes to make room for MONITOR's buffer."""
-    if node.info_problem:
-        return f"MONITOR is unsafe without knowing the free memory, and {node.info_problem}"
-    limit, policy = node.info.number("maxmemory"), node.info.text("maxmemory_policy")
-    expiring = any(record.get("expires") != "0" for record in node.info.records("db").values())
-    reach = reach_of(policy)
-    if not limit or reach is Reach.ALL or (reach is Reach.EXPIRING and expiring):
-        return None
-    room = limit - node.info.number("used_memory")
-    if room >= max(_LEAST_ROOM_SHARE * limit, min(_LEAST_ROOM_BYTES, limit / 4)):
-        return None
-    free = format_size(max(room, 0))
-    evicts = "cannot evict" if reach is not None else f"has the unknown policy '{policy}'"
-    return f"{node.endpoint} {evicts} and has {free} free, too little for MONITOR's buffer"
-
-
 def _monitor(
-    deployment: Deployment, nodes: list[Node], options: MeasureOptions, ask: Ask, notes: list[str]
+    deployment: Deployment,
+    nodes: list[Node],
+    options: MeasureOptions,
+    ask: Ask,
+    session: Session,
+    notes: list[str],
 ) -> Traffic | None:
     try:
         if problem := next(filter(None, map(lacks_room, nodes)), None):
             raise NotAllowed(problem)
         if options.method != "estimated":
             try:
-                changes = _unset(nodes)
-                if not (consent := ask(changes)) and changes:
-                    raise NoNotifications("keymiss notifications need your consent (--yes)")
-                return _observe(deployment, nodes, options, notes, exact=True, consent=consent)
+                wanted = frozenset() if options.by_client or not _may_hear(nodes[0]) else _CAUSES
+                flags, consent = agreed_flags(nodes, MISSES, wanted, ask)
+                return _observe(deployment, nodes, options, session, notes, flags, consent)
             except NoNotifications as error:
                 if options.method == "exact":
                     raise
                 notes.append(f"Not exact: {error}.")
-        return _observe(deployment, nodes, options, notes, exact=False, consent=False)
+        return _observe(deployment, nodes, options, session, notes, frozenset(), False)
     except NotAllowed as error:
         if options.method != "best":
             raise
@@ -137,30 +144,25 @@ def _monitor(
         return None
 
 
-def _unset(nodes: list[Node]) -> dict[Endpoint, str]:
-    """The flags of each node that does not send keymiss notifications."""
-    found = {}
-    for node in nodes:
-        flags = read_flags(node.link)
-        if isinstance(flags, Refusal):
-            raise NoNotifications(flags.reason("CONFIG GET"))
-        if NEEDED - set(flags) and hides_flags(flags, node.info):
-            raise NoNotifications(
-                f"{SETTING} has A, which hides other flags that a change would lose; "
-                "add E and m to it yourself"
-            )
-        if NEEDED - set(flags):
-            found[node.endpoint] = flags
-    return found
+def _may_hear(node: Node) -> bool:
+    """An ACL can allow the channel of misses, and not those of their causes."""
+    for channel in channels(_CAUSES, node.address.db):
+        link = node.open_link()
+        reply = link.attempt("SUBSCRIBE", channel)
+        node.close_link(link)
+        if isinstance(reply, Refusal):
+            return False
+    return True
 
 
-def flag_changes(deployment: Deployment) -> dict[Endpoint, str]:
+def flag_changes(deployment: Deployment, *, causes: bool = True) -> FlagChanges:
     """What an exact measurement would have to change."""
     replicas, _ = _replicas(deployment)
     try:
-        return _unset([*replicas, *deployment.nodes])
-    except NoNotifications:
-        return {}
+        for flags in (MISSES | _CAUSES, MISSES)[not causes :]:
+            with contextlib.suppress(NoNotifications):
+                return changes_for([*replicas, *deployment.nodes], flags)
+        return FlagChanges({}, frozenset())
     finally:
         for node in replicas:
             node.close()
@@ -170,15 +172,23 @@ def _observe(
     deployment: Deployment,
     nodes: list[Node],
     options: MeasureOptions,
+    session: Session,
     notes: list[str],
-    *,
-    exact: bool,
+    flags: Flags,
     consent: bool,
 ) -> Traffic:
-    tally = TrafficTally(options.families)
+    exact, departures = bool(flags), session.departures if flags >= _CAUSES else None
+    tally = TrafficTally(options.families, departures, by_client=options.by_client)
     with deferred_interrupt() as interrupt:
-        observer = Observer(nodes, tally, exact, consent, options.max_load, interrupt.is_set)
-        seen = observer.observe(options.duration_s)
+        observer = Observer(
+            nodes,
+            tally,
+            flags,
+            consent,
+            options.max_load,
+            lambda: session.stopped() or interrupt.is_set(),
+        )
+        seen = observer.observe(session.watchdog, options.duration_s)
     for reason, count in seen.early_ends.items():
         notes.append(
             f"This is a sample of {format_duration(seen.seconds)}: {plural(count, 'window')} "
@@ -197,11 +207,15 @@ def _observe(
         seen.seconds,
         families,
         check=seen.check,
+        activity=tally.activity,
+        busiest_keys=tally.busiest_keys(),
         interrupted=interrupt.is_set(),
     )
 
 
-def _counters_or_info(deployment: Deployment, options: MeasureOptions, notes: list[str]) -> Traffic:
+def _counters_or_info(
+    deployment: Deployment, options: MeasureOptions, session: Session, notes: list[str]
+) -> Traffic:
     earlier = read_reports(deployment)
     if not earlier and options.method == "counters":
         raise CannotFinish("no cachectl.client process publishes its counters in this database")
@@ -209,7 +223,11 @@ def _counters_or_info(deployment: Deployment, options: MeasureOptions, notes: li
         raise CannotFinish(f"nothing here shows hits and misses: {problem}", " ".join(notes))
     began = time.monotonic()
     with deferred_interrupt() as interrupt:
-        _wait(interrupt, options.duration_s)
+        # In short sleeps: a signal handler cannot set an event that its own thread waits on.
+        while time.monotonic() < began + options.duration_s:
+            if session.stopped() or interrupt.is_set():
+                break
+            time.sleep(0.02)
     took_s = time.monotonic() - began
     if not earlier:
         notes.append("No cachectl.client process publishes counters, so there is only the total.")
@@ -222,10 +240,3 @@ def _counters_or_info(deployment: Deployment, options: MeasureOptions, notes: li
     notes.append(f"From {processes} that use cachectl.client; other readers are not seen.")
     families = counted(now, earlier, options.families)
     return Traffic("counters", took_s, families, interrupted=interrupt.is_set())
-
-
-def _wait(interrupt: threading.Event, seconds: float) -> None:
-    # In short sleeps: a signal handler cannot set an event that its own thread waits on.
-    until = time.monotonic() + seconds
-    while not interrupt.is_set() and time.monotonic() < until:
-        time.sleep(0.02)

@@ -3,11 +3,11 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from cachectl.keynames import globs
+from cachectl.traffic.departures import CAUSES
 from cachectl.traffic.result import Traffic
 
 _MOST_FAMILIES = 200
@@ -16,14 +16,12 @@ _NAME = "cachectl_hitrate"
 
 class HitRateMetrics(Collector):
     def __init__(self) -> None:
-        self.registry = CollectorRegistry()
         # Replaced whole, never changed, since another thread serves it.
         self._state: tuple[dict[str, Counter[str]], Counter[str], Traffic | None] = (
             {},
             Counter(),
             None,
         )
-        self.registry.register(self)
 
     def add(self, traffic: Traffic | None) -> None:
         """None is a sample that failed."""
@@ -32,7 +30,8 @@ class HitRateMetrics(Collector):
         for each in traffic.families if traffic else ():
             if each.reads:
                 label = _label(each.family.pattern, families)
-                families.setdefault(label, Counter()).update(hits=each.hits, misses=each.misses)
+                counts = families.setdefault(label, Counter())
+                counts.update(each.miss_causes or {}, hits=each.hits, misses=each.misses)
         if traffic:
             server.update(hits=traffic.server_hits, misses=traffic.server_misses)
             server.update(milliseconds=round(traffic.seconds * 1000))
@@ -50,6 +49,12 @@ class HitRateMetrics(Collector):
             yield counter
             about = f"The server's own count of {event} during the samples"
             yield CounterMetricFamily(f"{_NAME}_server_{event}", about, server[event])
+        about = "Sampled misses, by why the key was absent"
+        causes = CounterMetricFamily(f"{_NAME}_miss_causes", about, labels=["family", "cause"])
+        for pattern, counts in families.items():
+            for cause in filter(counts.__contains__, CAUSES):
+                causes.add_metric([pattern, cause], counts[cause])
+        yield causes
         if last:
             method = GaugeMetricFamily(f"{_NAME}_method", "Of the last sample", labels=["method"])
             method.add_metric([last.method], 1)
@@ -59,9 +64,6 @@ class HitRateMetrics(Collector):
                 if each.hit_rate is not None and each.family.pattern in families:
                     ratio.add_metric([each.family.pattern], each.hit_rate)
             yield ratio
-
-    def text(self) -> str:
-        return generate_latest(self.registry).decode()
 
 
 def _label(pattern: str, known: dict[str, Counter[str]]) -> str:

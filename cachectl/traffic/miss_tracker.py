@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from cachectl.traffic.departures import Cause
 from cachectl.traffic.tally import TrafficTally
 
 _LONGEST_LOAD_S = 5.0
@@ -14,6 +15,7 @@ _MOST_OPEN = 100_000
 @dataclass(slots=True)
 class _Episode:
     began_s: float
+    cause: Cause
     misses: int = 0
     fills: int = 0
     claimed: int = 0  # misses that the client library has since reported itself
@@ -30,28 +32,44 @@ class MissTracker:
         self._open: dict[bytes, _Episode] = {}  # oldest first
         self.began_s = self.now_s = self._swept_s = 0.0
 
-    def miss(self, key: bytes, count: int = 1, *, late: bool = False) -> None:
+    def miss(
+        self, key: bytes, count: int = 1, *, late: bool = False, otherwise: Cause = "never_seen"
+    ) -> None:
         """A `late` miss is one that is learned of only when its fill arrives."""
         self._tally.misses[key] += count
-        episode = self._open.get(key)
+        episode, departures = self._open.get(key), self._tally.departures
         if episode is None or (episode.fills and not late):
             self._open.pop(key, None)
-            episode = self._open[key] = _Episode(self.now_s)
+            episode = self._open[key] = _Episode(self.now_s, otherwise)
         episode.misses += count
+        if departures:
+            self._tally.causes[departures.cause(key) or episode.cause][key] += count
+
+    def left(self, key: bytes, cause: Cause) -> None:
+        # A replica is sent a DEL for each expiry and eviction, of which its primary tells.
+        if self._tally.departures and not self._replica:
+            self._tally.departures.left(key, cause)
 
     def claim(self, key: bytes) -> None:
         """The library says that it missed. Redis called it a hit if the key held only a lease."""
         episode = self._open.get(key)
         if episode is None or episode.claimed >= episode.misses:
-            self.miss(key, late=episode is not None and not episode.fills)
+            # An entry that is there and cannot be used has had a tag evicted, or a writer's mark.
+            self.miss(key, late=episode is not None and not episode.fills, otherwise="invalidated")
         self._open[key].claimed += 1
 
+    def _came_back(self, key: bytes) -> None:
+        if self._tally.departures and not self._replica:
+            self._tally.departures.came_back(key)
+
     def close(self, key: bytes) -> None:
+        self._came_back(key)
         self._open.pop(key, None)
 
     def write(self, key: bytes, *, whole: bool, explained: bool = False) -> None:
         """A `whole` write replaces the value; others may be one of several that build it."""
         tally, episode = self._tally, self._open.get(key)
+        self._came_back(key)
         if episode is not None and episode.awaits_fill(self.now_s):
             if episode.fills and not whole:
                 return

@@ -13,9 +13,10 @@ from cachectl.servers.topology import Node
 from cachectl.traffic.monitor_window import MonitorWindow
 from cachectl.traffic.result import Check
 from cachectl.traffic.tally import TrafficTally
+from cachectl.traffic.tap import MOST_BACKLOG_BYTES
+from cachectl.traffic.watchdog.flags import Flags
 from cachectl.traffic.watchdog.handle import Watchdog
 
-_MOST_BACKLOG_BYTES = 24 << 20
 _LOAD_EVERY_S = 0.25
 _SATURATED = 0.9
 _SHORTEST_REST_S = 0.1
@@ -42,10 +43,8 @@ class _Load:
     def _read(self) -> tuple[float, ...]:
         replies = self._node.link.pipeline([("INFO", "cpu"), ("INFO", "stats")])
         info = Info.parse(b"".join(reply for reply in replies if isinstance(reply, bytes)))
-        thread = "_main_thread" if "used_cpu_sys_main_thread" in info else ""
-        cpu_s = info.number(f"used_cpu_sys{thread}") + info.number(f"used_cpu_user{thread}")
         counts = map(info.number, ("total_commands_processed", "evicted_keys"))
-        return time.monotonic(), cpu_s, *counts
+        return time.monotonic(), info.main_cpu_s, *counts
 
     def since_last(self) -> tuple[float, float]:
         """Its share of a core, and its commands a second."""
@@ -69,36 +68,35 @@ class _Load:
 class Observer:
     nodes: Sequence[Node]
     tally: TrafficTally
-    exact: bool
+    flags: Flags
     consent: bool
     max_load: float
     stopped: Callable[[], bool]
 
-    def observe(self, duration_s: float) -> Observation:
+    def observe(self, watchdog: Watchdog, duration_s: float) -> Observation:
         result = Observation()
-        with Watchdog() as watchdog:
-            loads = [_Load(node) for node in self.nodes]
-            rest_s, end_at = _LOAD_EVERY_S, None
-            while True:
-                rested_at = min(time.monotonic() + rest_s, end_at or float("inf"))
-                while time.monotonic() < rested_at and not self.stopped():
-                    watchdog.beat()
-                    time.sleep(0.02)
-                if self.stopped() or (end_at and time.monotonic() >= end_at):
-                    return result
-                for load in loads:
-                    load.set_baseline()
-                began = time.monotonic()
-                left_s = end_at - began if end_at else duration_s
-                reason, opened_at = self._window(watchdog, loads, left_s, result)
-                end_at = end_at or opened_at + duration_s
-                if reason is None:
-                    return result
-                result.early_ends[reason] += 1
-                for load in loads:
-                    load.since_last()
-                took_s = min(time.monotonic() - began, 1)
-                rest_s = max(took_s * (1 / self.max_load - 1), _SHORTEST_REST_S)
+        loads = [_Load(node) for node in self.nodes]
+        rest_s, end_at = _LOAD_EVERY_S, None
+        while True:
+            rested_at = min(time.monotonic() + rest_s, end_at or float("inf"))
+            while time.monotonic() < rested_at and not self.stopped():
+                watchdog.beat()
+                time.sleep(0.02)
+            if self.stopped() or (end_at and time.monotonic() >= end_at):
+                return result
+            for load in loads:
+                load.set_baseline()
+            began = time.monotonic()
+            left_s = end_at - began if end_at else duration_s
+            reason, opened_at = self._window(watchdog, loads, left_s, result)
+            end_at = end_at or opened_at + duration_s
+            if reason is None:
+                return result
+            result.early_ends[reason] += 1
+            for load in loads:
+                load.since_last()
+            took_s = min(time.monotonic() - began, 1)
+            rest_s = max(took_s * (1 / self.max_load - 1), _SHORTEST_REST_S)
 
     def _window(
         self, watchdog: Watchdog, loads: list[_Load], length_s: float, result: Observation
@@ -108,9 +106,9 @@ class Observer:
         with ExitStack() as closing:
             closing.callback(watchdog.cut)
             for node in self.nodes:
-                windows.append(MonitorWindow(node, self.tally, exact=self.exact))
+                windows.append(MonitorWindow(node, self.tally, self.flags))
                 closing.callback(windows[-1].close)
-                windows[-1].start(watchdog, consent=self.consent)
+                windows[-1].begin(watchdog, consent=self.consent)
                 _pump(windows, watchdog, 0)
             opened_at = time.monotonic()
             reason = self._listen(windows, watchdog, loads, opened_at + length_s)
@@ -139,7 +137,7 @@ class Observer:
             _pump(windows, watchdog, 0 if any(window.backlog_bytes for window in windows) else 0.01)
             if not all(window.open for window in windows):
                 return _CUT
-            if sum(window.backlog_bytes for window in windows) > _MOST_BACKLOG_BYTES:
+            if sum(window.backlog_bytes for window in windows) > MOST_BACKLOG_BYTES:
                 return "commands came faster than they could be counted"
             for window, load in zip(windows, loads, strict=True):
                 if window.stream.estimator:

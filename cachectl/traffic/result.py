@@ -6,6 +6,8 @@ from typing import Literal
 from cachectl.keynames.kinds import Family
 from cachectl.keyspace.classify import Usage
 from cachectl.keyspace.sampling import wilson
+from cachectl.traffic.activity import Activity, Counts
+from cachectl.traffic.departures import Cause
 
 Method = Literal["exact", "estimated", "counters", "info"]
 LEAST_OBSERVED_S = 2  # for the signs to mean something
@@ -35,6 +37,8 @@ class FamilyTraffic:
     signs: Signs | None = None
     local_hits: int | None = None  # served inside the application's process
     writes: int = 0
+    miss_causes: dict[Cause, int] | None = None
+    bytes_in: int | None = None
     hottest: tuple[tuple[bytes, int], ...] = field(default=(), repr=False)  # reads and writes
     most_missed: tuple[tuple[bytes, int], ...] = field(default=(), repr=False)
 
@@ -82,3 +86,6 @@ class Traffic:
     notes: tuple[str, ...] = ()
     gaps: tuple[str, ...] = ()  # traffic that was not seen
     interrupted: bool = False
+    # Only for `top`.
+    activity: Activity | None = None
+    busiest_keys: dict[bytes, Counts] = field(default_factory=dict, repr=False)

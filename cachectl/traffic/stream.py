@@ -1,6 +1,7 @@
 """Reads one window of one node's MONITOR stream. Values pass through and are never kept.
 
-The same connection carries `keymiss` events, each just before the line of its command.
+The same connection carries `keymiss` events, each just before the line of its command, and
+`expired` and `evicted` events.
 """
 
 import codecs
@@ -12,7 +13,9 @@ import hiredis
 
 from cachectl.protocol.entries import MAGIC, Step
 from cachectl.protocol.names import OWN_PREFIX
+from cachectl.traffic.activity import Activity, argument_bytes
 from cachectl.traffic.commands import EFFECTS, Effect
+from cachectl.traffic.departures import Cause
 from cachectl.traffic.miss_estimator import MissEstimator, ttl_of
 from cachectl.traffic.miss_tracker import MissTracker
 from cachectl.traffic.tally import TrafficTally
@@ -23,6 +26,8 @@ _OWN_STEP = re.compile(rb'"%b[a-z-]+"' % OWN_PREFIX)
 # What applications store to say that a row does not exist.
 _NOT_FOUND = re.compile(rb'(?i) (?:"\d+" )?"_*(?:|null|nil|none|N;|not.?found|missing)_*"(?: |$)')
 _AUDITS_PEEK = b' "0" "%d"' % (len(MAGIC) - 1)
+_STORES = (Step.COMMIT, Step.OVERWRITE, Step.WRITE)
+_DEPARTURES: dict[bytes, Cause] = {b"expired": "expired", b"evicted": "evicted"}
 _READ, _OTHER = Effect.READ, Effect.OTHER
 
 
@@ -50,6 +55,7 @@ class Stream:
         self.lookups = self.miss_events = self.commands = 0
         self._missed: list[bytes] = []
         self._reads: list[bytes] = []
+        self._writes = 0
         self._own_script = False
         self._step: tuple[str, bytes] | None = None  # and its key, until the script proves to run
         self._just_checked: dict[bytes, bytes] = {}  # by client, the key of its last EXISTS
@@ -70,11 +76,16 @@ class Stream:
         items = list(iter(self._reader.gets, False))
         missed, db, effects, estimator = self._missed, self._db, EFFECTS, self.estimator
         note_read, checked = self._reads.append, self._just_checked
+        activity = self._tally.activity
+        plain_reads, missed_reads = list[list[bytes]](), list[list[bytes]]()
         for place, line in enumerate(items):
             if type(line) is not bytes:
                 if type(line) is list and line[0] == b"message" and self.counting:
-                    self.miss_events += 1
-                    missed.append(line[2])
+                    if cause := _DEPARTURES.get(line[1][-7:]):
+                        self._tracker.left(line[2], cause)
+                    else:
+                        self.miss_events += 1
+                        missed.append(line[2])
                 continue
             parts = line.split(b'"', 4)
             if len(parts) < 5:
@@ -88,18 +99,27 @@ class Stream:
                 and self.counting
                 and not (self._own_script or checked or 92 in parts[3])
                 and db in parts[0]
+                and not (activity and parts[0].endswith(b" lua] "))
             ):
                 note_read(parts[3])
+                if activity:
+                    plain_reads.append(parts)
+                    if missed:
+                        missed_reads.append(parts)
                 if estimator:
                     if parts[3] in estimator.ends_at_s:
                         self._set_clock(line)
                     estimator.read(parts[3])
                 elif missed:
                     self._tracker.miss(parts[3])
+            elif activity:
+                self._attribute(activity, line, parts, effect)
             elif effect is not _OTHER or self._own_script:
                 self._command(line, parts, effect)
             if missed:
                 missed.clear()
+        if activity:
+            activity.note_reads(plain_reads, missed_reads)
         self.commands += len(items)
         self.lookups += len(self._reads)
         self._tally.reads.update(self._reads)
@@ -113,6 +133,29 @@ class Stream:
     def _set_clock(self, line: bytes) -> None:
         if line[:1].isdigit() and not self.ended:
             self._tracker.now_s = float(line[: line.index(b" ")])
+
+    def _attribute(
+        self, activity: Activity, line: bytes, parts: list[bytes], effect: Effect
+    ) -> None:
+        """`_command`, and what it counted also goes to the client."""
+        origin, tally = parts[0].partition(b" ")[2], self._tally
+        reads, writes = len(self._reads), self._writes
+        self._command(line, parts, effect)
+        if not (self.counting and self._db in parts[0] and line[:1].isdigit()):
+            return
+        if counts := activity.note_call(origin, parts):
+            counts.reads += len(self._reads) - reads
+            counts.writes += self._writes - writes
+            counts.misses += min(len(self._missed), len(self._reads) - reads)
+        if effect is Effect.STORE_PAIRS:
+            arguments = _arguments(line)
+            for key, value in zip(arguments[::2], arguments[1::2], strict=False):
+                tally.value_bytes[key] += len(value)
+        elif effect in (Effect.STORE, Effect.ADD, Effect.CHANGE) and not self._own_script:
+            key = _arguments(line)[0] if 92 in parts[3] else parts[3]
+            tally.value_bytes[key] += argument_bytes(parts[4][2:])
+        elif effect is Effect.SCRIPT and self._step and self._step[0] in _STORES:
+            tally.value_bytes[self._step[1]] += max(map(len, _arguments(line)))
 
     def _command(self, line: bytes, parts: list[bytes], effect: Effect) -> None:
         client, key = parts[0].partition(b" ")[2], parts[3]
@@ -144,6 +187,8 @@ class Stream:
                     self.estimator.set_ttl(key, None)
                     if parts[1].lower() != b"getex":
                         self.estimator.delete(key)
+                if parts[1].lower() == b"getdel" and not self._missed:
+                    self._tracker.left(key, "invalidated")
                 if parts[1].lower() == b"getset":
                     self._write(key, False, None)
             case Effect.EXISTS:
@@ -170,15 +215,13 @@ class Stream:
                 self._write(key, False, None)
             case Effect.CHANGE:
                 self._tally.changes[key] += 1
-                self._tally.writes[key] += 1
+                self._count_write(key)
                 if self.estimator:
                     self.estimator.write(key, None)
                 self._tracker.close(key)
             case Effect.DELETE:
                 for each in _arguments(line):
-                    self._tally.deletes[each] += 1
-                    if self.estimator:
-                        self.estimator.delete(each)
+                    self._delete(each)
             case Effect.SET_TTL if self.estimator:
                 self.estimator.set_ttl(key, ttl_of(parts[1], parts[4]))
             case Effect.FLUSH if self.estimator:
@@ -204,8 +247,19 @@ class Stream:
             for key in self._missed:
                 self._tracker.miss(key)
 
-    def _write(self, key: bytes, whole: bool, ttl_s: float | None) -> None:
+    def _count_write(self, key: bytes) -> None:
         self._tally.writes[key] += 1
+        self._writes += 1
+
+    def _delete(self, key: bytes) -> None:
+        self._tally.deletes[key] += 1
+        self._writes += 1
+        self._tracker.left(key, "invalidated")
+        if self.estimator:
+            self.estimator.delete(key)
+
+    def _write(self, key: bytes, whole: bool, ttl_s: float | None) -> None:
+        self._count_write(key)
         if not whole:
             self._tally.additions[key] += 1
         explained = self.estimator.write(key, ttl_s) if self.estimator else False
@@ -232,13 +286,13 @@ class Stream:
                 self._tracker.miss(key)
             self._tracker.claim(key)
         elif step == Step.EVICT:
-            self._tally.deletes[key] += 1
-            if self.estimator:
-                self.estimator.delete(key)
+            self._delete(key)
+        elif step == Step.MARK:
+            self._tracker.left(key, "invalidated")
         elif step == Step.REFRESH:
             self._tracker.close(key)
-        elif step in (Step.COMMIT, Step.OVERWRITE, Step.WRITE):
+        elif step in _STORES:
             if self.estimator and step != Step.COMMIT:
                 self.estimator.write(key, None)
-            self._tally.writes[key] += 1
+            self._count_write(key)
             self._tracker.write(key, whole=True, explained=True)

@@ -1,15 +1,19 @@
 """Adds up events by key, and then by family, in bounded memory."""
 
 import copy
+import operator
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields, replace
+from itertools import compress
 
 from cachectl.config import DeclaredFamily
 from cachectl.keynames.kinds import Family, Role
 from cachectl.keynames.shapes import MAX_NAME_BYTES
 from cachectl.keyspace.classify import by_usage
 from cachectl.keyspace.families import FamilyIndex
+from cachectl.traffic.activity import Activity, BusiestKeys, Counts
+from cachectl.traffic.departures import CAUSES, Departures
 from cachectl.traffic.result import FamilyTraffic, Signs
 
 _FLUSH_KEYS = 30_000
@@ -43,7 +47,18 @@ class _Row:
 class TrafficTally:
     """Add to the counters of `_EVENTS` by key, and call `settle` now and then."""
 
-    def __init__(self, declared: Sequence[DeclaredFamily] = ()) -> None:
+    def __init__(
+        self,
+        declared: Sequence[DeclaredFamily] = (),
+        departures: Departures | None = None,
+        *,
+        by_client: bool = False,
+    ) -> None:
+        self.departures = departures
+        self.causes: dict[str, Counter[bytes]] = {cause: Counter() for cause in CAUSES}
+        self.activity = Activity() if by_client else None
+        self.value_bytes: Counter[bytes] = Counter()
+        self._busiest = BusiestKeys() if by_client else None
         self.reads: Counter[bytes] = Counter()
         self.writes: Counter[bytes] = Counter()
         self.misses: Counter[bytes] = Counter()
@@ -68,7 +83,11 @@ class TrafficTally:
 
     def _flush(self) -> None:
         events: dict[str, Counter[bytes]] = {event: getattr(self, event) for event in _EVENTS}
+        events |= self.causes if self.departures else {}
         names = list(set().union(*events.values()))
+        if self._busiest is not None:
+            self._busiest.add(self.reads, self.writes + self.deletes, self.misses, self.value_bytes)
+            events["bytes_in"] = self.value_bytes
         for start in range(0, len(names), _BATCH):
             batch = names[start : start + _BATCH]
             by_slot: dict[int, list[bytes]] = defaultdict(list)
@@ -81,12 +100,22 @@ class TrafficTally:
         for counts in events.values():
             counts.clear()
 
+    def busiest_keys(self) -> dict[bytes, Counts]:
+        """After `families`."""
+        return self._busiest.counts if self._busiest else {}
+
     def _count(self, row: _Row, names: list[bytes], events: dict[str, Counter[bytes]]) -> None:
         row.keys += len(names)
         for event, counter in events.items():
             counts = list(map(counter.get, names)) if counter else []
             row.totals[event] += sum(filter(None, counts))
-            if counts and (top := _TOPS.get(event)):
+            if self._busiest:
+                if event in ("reads", "writes", "deletes"):
+                    used = compress(names, counts)
+                    row.totals["bytes_in"] += sum(
+                        map(operator.mul, map(len, used), filter(None, counts))
+                    )
+            elif counts and (top := _TOPS.get(event)):
                 # Once the list is full, a key that was seen once cannot lead it.
                 least = 2 if len(row.top[top]) >= _TOP_SHOWN else 1
                 pairs = zip(names, counts, strict=True)
@@ -108,9 +137,19 @@ class TrafficTally:
         rows, families = self._regrouped(index, final=True), index.families()
         if server_misses is not None:
             _reconcile([(families[slot], row.totals) for slot, row in rows.items()], server_misses)
-        found = (_traffic(families[slot], row, seconds) for slot, row in rows.items() if row.keys)
+        found = (
+            self._traffic(families[slot], row, seconds) for slot, row in rows.items() if row.keys
+        )
         theirs = (each for each in found if each.family.role is not Role.OWN)
         return tuple(sorted(theirs, key=lambda each: (-each.reads, each.family.pattern)))
+
+    def _traffic(self, family: Family, row: _Row, seconds: float) -> FamilyTraffic:
+        traffic = _traffic(family, row, seconds)
+        causes = {cause: row.totals[cause] for cause in CAUSES} if self.departures else None
+        if causes:  # the library can report a miss whose read came before the window
+            causes[max(causes, key=causes.__getitem__)] -= sum(causes.values()) - traffic.misses
+        bytes_in = row.totals["bytes_in"] if self.activity else None
+        return replace(traffic, miss_causes=causes, bytes_in=bytes_in)
 
 
 def _reconcile(families: list[tuple[Family, Counter[str]]], server_misses: int) -> None:

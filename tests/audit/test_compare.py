@@ -1,6 +1,8 @@
 import pytest
 
+from cachectl.audit.drift import _ttl_differs
 from tests.support import ROOT, by_pattern, fill, numbered
+from tests.traffic.load import Load
 
 SAMPLE = (ROOT / "tests/samples/audit-report.json").read_text()
 
@@ -56,3 +58,40 @@ def test_a_file_that_is_no_audit(audit, tmp_path, content, message):
         (tmp_path / "old.json").write_text(content)
     result = audit("--compare", "old.json")
     assert (result.code, result.out, message in result.err) == (2, "", True)
+
+
+def test_changed_ttls_sizes_and_hit_rates(server, audit):
+    client = server.client()
+
+    def deploy(ttl, size, present, **more):
+        fill(client, numbered("same:%d", 50), "v" * 100, ex=3000)
+        fill(client, numbered("page:%d", 50), "v" * size, ex=ttl)
+        fill(client, numbered("user:%d", 50), **more)
+        keys = [f"page:{n if n < present else 100 + n}" for n in range(10)]
+        return Load(lambda: client.mget(keys))
+
+    observing = ("--observe", 0.5, "-y", "--format", "json")
+    with deploy(3600, 100, 9, ex=600):
+        audit(*observing, "-o", "old.json")
+    with deploy(60, 2000, 4):
+        changes = audit(*observing, "--compare", "old.json").json["comparison"]["changes"]
+    found = {(each["family"], each["measure"]): (each["before"], each["now"]) for each in changes}
+    assert found.pop(("page:*", "ttl_seconds")) == pytest.approx((3600, 60), abs=20)
+    assert found.pop(("page:*", "hit_rate")) == pytest.approx((0.9, 0.4), abs=0.02)
+    assert found.pop(("user:*", "without_ttl")) == (0, 1)
+    assert found.pop(("page:*", "bytes_per_key"))[1] > 2000
+    assert found.keys() - {("user:*", "bytes_per_key")} <= {(None, "hit_rate")}
+    assert "page:* Longest TTL" in audit("--compare", "old.json").words
+
+
+@pytest.mark.parametrize(
+    ("was", "now", "passed", "differs"),
+    [
+        (3600, 3000, 600, False),
+        (3600, 3500, 86_400, False),
+        (3600, 300, 86_400, True),
+        (60, 600, 9, True),
+    ],
+)
+def test_a_ttl_that_only_ran_down_has_not_changed(was, now, passed, differs):
+    assert _ttl_differs(was, now, passed, was) == differs

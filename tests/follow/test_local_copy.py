@@ -84,7 +84,9 @@ def test_its_own_new_ids_are_never_absent(shop, follower, app):
     install(shop)
     shop.build("--counting")
     follower.settle()
+    app.invalidate("row:499", guard=LOCAL.id(499))
     await_copy(app)
+    assert is_there(app, 499)
     for id in range(500, 520):
         app.invalidate(f"row:{id}", guard=LOCAL.id(id))
         assert is_there(app, id)

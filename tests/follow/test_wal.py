@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from cachectl.follow.wal import source
 from cachectl.follow.wal.reader import Snapshot
+from cachectl.follow.wal.stream import Stream
 from cachectl.sandbox.processes import wait_until
 from tests.bloom.support import STRANGER, Shop, granted
 from tests.client.support import start
@@ -127,7 +128,7 @@ def test_a_table_is_refused_before_its_writes_could_fail(shop, follower, table, 
     refused = attempt(shop, "--evict", "t:{id}", *options, table="t")
     assert (refused.code, said in refused.err, traces(shop)) == (2, True, [])
     if "FULL" in said:
-        shop.sql(refused.err.splitlines()[-1])
+        shop.sql(refused.err[refused.err.index("ALTER TABLE") :])
         follow(shop, "--evict", "t:{id}", *options, table="t")
         cache(shop, "t:1")
     shop.sql(WRITES.format("t"))
@@ -203,7 +204,49 @@ def test_a_gap_in_the_slot_is_swept_for(shop, follower, mishap):
     assert (cached(shop), shop.answers(500, STRANGER)) == ({"order:1"}, ["maybe", "absent"])
 
 
-def test_a_dropped_publication_is_mended(shop, follower):
+def test_a_batch_outlives_a_fault_of_the_stream(shop, follower, monkeypatch):
+    follow(shop)
+    follower.settle()
+    cache(shop, "user:500")
+    shop.sql("INSERT INTO users VALUES (500)")
+
+    def fail(*_, **__):
+        raise psycopg.OperationalError("lost")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Stream, "report", fail)
+        follower.check()
+    assert (follower.check(), cached(shop), shop.answers(500)) == ([], set(), ["maybe"])
+
+
+def test_a_gap_is_swept_for_values_with_a_colon_too(shop, follower):
+    shop.sql("CREATE TABLE tags (name text PRIMARY KEY)")
+    follow(shop, "--evict", "tag:{name}", table="tags")
+    cache(shop, "tag:a:b", "tag:a:c")
+    shop.sql("INSERT INTO tags VALUES ('a:b')")
+    shop.sql(f"SELECT pg_drop_replication_slot(slot_name) {SLOT}")
+    wait_until(lambda: follower.check() or cached(shop) == {"tag:a:c"}, "the sweep")
+
+
+def test_a_table_that_was_swapped_out_is_unpublished(shop):
+    follow(shop)
+    shop.sql("ALTER TABLE users RENAME TO old; CREATE TABLE users (LIKE old INCLUDING ALL)")
+    follow(shop)
+    assert shop.sql("SELECT tablename FROM pg_publication_tables") == ["users"]
+
+
+def test_writes_are_rescued_while_redis_is_down(shop, server):
+    shop.use(server)
+    follow(shop)
+    launch(shop, stderr=subprocess.DEVNULL)
+    await_health(shop)
+    server.kill()
+    shop.sql("ALTER TABLE users DROP CONSTRAINT users_pkey")
+    wait_until(lambda: not shop.sql("TABLE pg_publication_tables"), "the rescue")
+
+
+@pytest.mark.parametrize("by", ["install", "a restore"])
+def test_a_dropped_publication_is_mended(shop, follower, by):
     follow(shop)
     follower.settle()
     cache(shop, "user:500")
@@ -211,7 +254,7 @@ def test_a_dropped_publication_is_mended(shop, follower):
     shop.sql("INSERT INTO users VALUES (500)")
     follower.check()
     assert "run follow install again" in shop.run("follow", "status").words
-    follow(shop)
+    follow(shop) if by == "install" else shop.sql("CREATE PUBLICATION cachectl FOR TABLE users")
     wait_until(follower.check, "a rebuild")
     follower.settle()
     assert (cached(shop), shop.answers(500, STRANGER)) == (set(), ["maybe", "absent"])

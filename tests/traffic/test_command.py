@@ -208,7 +208,7 @@ def test_a_frozen_or_killed_run_costs_a_full_cache_little(sandbox, blow):
     )
     try:
         wait_until(lambda: monitors(client), "MONITOR")
-        assert flags(client) == set("KxEm")
+        assert flags(client) == set("KxEme")
         os.killpg(process.pid, blow)
         for _ in range(8000):
             client.set("churn", bytes(4000))
@@ -239,7 +239,7 @@ def test_two_runs_at_once(server):
     wait_until(lambda: len(monitors(client)) == 2, "the second")
     first.send_signal(signal.SIGINT)
     assert finish(first).code == 130
-    assert flags(client) == set("Em")
+    assert flags(client) == set("Emxe")
     wait_until(lambda: client.get("a:1") or calls(client, "echo") >= 3, "its window")
     client.get("a:1")
     second.send_signal(signal.SIGINT)

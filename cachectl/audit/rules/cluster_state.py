@@ -4,6 +4,8 @@ from cachectl.units import plural
 
 
 def check(snapshot: Snapshot, limits: Limits) -> Verdicts:
+    if snapshot.dump:
+        yield Unchecked(snapshot.nodes[0].missing["cluster"])
     if snapshot.mode != "cluster":
         return
     states = [node.cluster for node in snapshot.nodes]

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 from cachectl import units
 from cachectl.audit import eviction
 from cachectl.audit.rule import Finding, Limits, Rule, Threshold, Verdicts
@@ -10,16 +12,37 @@ def check_node(node: NodeSnapshot, snapshot: Snapshot, limits: Limits) -> Verdic
     if not rate or rate < limits["keys_per_second"]:
         return
     turnover_s = sum(int(record.get("keys", 0)) for record in node.databases().values()) / rate
-    if turnover_s < limits["turnover"]:
-        yield Finding(
-            "critical" if turnover_s < limits["critical_turnover"] else "warning",
-            f"During the audit it evicted {rate:,.0f} keys a second, which replaces the whole "
-            f"cache every {format_duration(turnover_s)}.",
-            {"keys_per_second": round(rate), "turnover_seconds": round(turnover_s, 1)},
-            "Keys are gone before they are read again. Cache less, or raise the limit:",
-            eviction.raise_limit(node, snapshot),
-            limit_bytes=eviction.larger_limit(node),
-        )
+    if turnover_s >= limits["turnover"]:
+        return
+    finding = Finding(
+        "critical" if turnover_s < limits["critical_turnover"] else "warning",
+        f"During the audit it evicted {rate:,.0f} keys a second, which replaces the whole "
+        f"cache every {format_duration(turnover_s)}.",
+        {"keys_per_second": round(rate), "turnover_seconds": round(turnover_s, 1)},
+        "Keys are gone before they are read again. Cache less, or raise the limit:",
+        eviction.raise_limit(node, snapshot),
+        limit_bytes=eviction.larger_limit(node),
+    )
+    yield _by_the_curve(finding, node, snapshot)
+
+
+def _by_the_curve(finding: Finding, node: NodeSnapshot, snapshot: Snapshot) -> Finding:
+    curve = snapshot.curve
+    if not (curve and (best := curve.worth_buying)):
+        return finding
+    today, shown = curve.at(1), best if best.factor > 1 else curve.known[-1]
+    measured = replace(
+        finding,
+        message=f"{finding.message} With {shown.factor:g}× the memory, the hit rate would go from "
+        f"{today.hit_rate:.1%} to {shown.hit_rate:.1%}.",
+        evidence={**finding.evidence, "factor": shown.factor, "predicted_hit_rate": shown.hit_rate},
+    )
+    if best.factor > 1:
+        limit = best.factor * node.limit_bytes
+        fix = eviction.raise_limit(node, snapshot, limit=limit)
+        return replace(measured, advice="Raise the limit:", fix=fix, limit_bytes=limit)
+    advice = "More memory would gain little. Stop caching what is written and not read; to find it:"
+    return replace(measured, advice=advice, fix=[snapshot.paste.cachectl("top")], limit_bytes=None)
 
 
 RULE = Rule(
@@ -28,7 +51,8 @@ RULE = Rule(
     what="Keys are evicted so fast that the cache turns over in minutes.",
     why="A full cache that evicts slowly is healthy. One that replaces itself in less time than "
     "its TTLs is too small for its working set, and the database pays the difference.",
-    fix="Add memory, or stop caching the family that is written most and read least.",
+    fix="Add memory, or stop caching the family that is written most and read least. "
+    "With --observe, the limit that it advises comes from the measured hit rate at each size.",
     check_node=check_node,
     fields=("evicted_keys", "maxmemory"),
     parts=("evictions",),

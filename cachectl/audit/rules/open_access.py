@@ -40,4 +40,5 @@ RULE = Rule(
     "can be replaced. A server that only its own machine can reach is not reported.",
     fix="Require a password or ACL users, and bind to private addresses only.",
     check_node=check_node,
+    parts=("access",),
 )

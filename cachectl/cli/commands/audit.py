@@ -5,11 +5,15 @@ import click
 
 from cachectl.cli import options
 from cachectl.cli.command import Command
-from cachectl.errors import Exit
+from cachectl.errors import CannotFinish, Exit, UsageError
 from cachectl.report.formats import FORMATS
 
 if TYPE_CHECKING:
     from cachectl.audit.rule import Severity
+    from cachectl.cli.collect import Observing
+    from cachectl.cli.invocation import Invocation
+
+_LIGHT_SAMPLE, _EVERY_S = 20_000, 300
 
 
 @click.command(
@@ -20,12 +24,14 @@ if TYPE_CHECKING:
         ("Diagnose from a sample, in seconds", "cachectl audit -u redis://cache:6379/0"),
         ("Examine every key, gently", "cachectl audit --full --max-load 10"),
         ("Find a leak, from yesterday's JSON", "cachectl audit --compare yesterday.json"),
+        ("Leave production alone", "cachectl audit --rdb dump.rdb"),
+        ("Export to Prometheus", "cachectl audit --serve 9474"),
         ("Fail a job on a critical finding", "cachectl audit --fail-on critical --format json"),
     ],
 )
 @click.option("--full", is_flag=True, help="Examine every key, not a sample.")
 @click.option(
-    "--sample", type=options.COUNT, default="250,000", show_default=True, help="Keys to examine."
+    "--sample", type=options.COUNT, help="Keys to examine.  [default: 250,000; 20,000 with --serve]"
 )
 @click.option(
     "--fail-on",
@@ -38,18 +44,25 @@ if TYPE_CHECKING:
 @click.option(
     "--compare", "saved", type=options.FILE, help="Show what changed since this JSON audit."
 )
-@options.observe_options
+@click.option(
+    "--rdb", type=options.FILE, help="Audit this dump as it was saved, and contact no server."
+)
+@options.observe_options()
+@options.serve_options("9474", "5m")
 @options.reveal_keys_option
 @options.max_load_option
 @options.output_options(*FORMATS)
 @options.redis_options
 def command(
     full: bool,
-    sample: int,
+    sample: int | None,
     fail_on: "Severity | None",
     everything: bool,
     observe: float | None,
     saved: str | None,
+    rdb: str | None,
+    serve: tuple[str, int] | None,
+    every: float | None,
 ) -> Exit:
     """Find what will hurt in a live Redis, and print how to fix it.
 
@@ -63,15 +76,30 @@ def command(
     from cachectl.audit.data import audit_data
     from cachectl.audit.document import audit_document
     from cachectl.audit.judge import judge
+    from cachectl.audit.saved import read_saved
     from cachectl.audit.suite import audit_suite
-    from cachectl.cli.collect import take_snapshot
+    from cachectl.cli import serving
+    from cachectl.cli.collect import Observing, take_dump_snapshot, take_snapshot
     from cachectl.cli.invocation import Invocation
-    from cachectl.errors import CannotFinish
+    from cachectl.keyspace.survey import DEFAULT_SAMPLE
 
     run = Invocation()
-    old = compare.read_saved(Path(saved)) if saved else None
-    with run.connect() as deployment:
-        snapshot = take_snapshot(run, deployment, None if full else sample, observe)
+    serving.check_options(run, serve, every)
+    if rdb is not None and (observe or serve):
+        raise UsageError("a dump has no traffic, so --rdb goes with neither --observe nor --serve")
+    if serve and (saved or fail_on):
+        raise UsageError("--serve goes with neither --compare nor --fail-on")
+    sample = None if full else sample or (_LIGHT_SAMPLE if serve else DEFAULT_SAMPLE)
+    observing = Observing(run, observe) if observe else None
+    if serve:
+        _serve(run, sample, observing, serve, every or _EVERY_S)
+    old = read_saved(Path(saved)) if saved else None
+    if rdb is not None:
+        snapshot = take_dump_snapshot(run, Path(rdb), sample)
+    else:
+        with run.connect() as deployment:
+            observed = observing.with_curve(deployment) if observing else (None, None)
+            snapshot = take_snapshot(run, deployment, sample, *observed)
     audit = judge(snapshot, run.config, datetime.date.today())
     data, changes = audit_data(audit, run.show_key), []
     if old:
@@ -89,3 +117,33 @@ def command(
     if snapshot.keyspace.failure:
         raise CannotFinish(f"the report is partial: {snapshot.keyspace.failure}")
     return Exit.GATE_FAILED if fail_on and audit.reaches(fail_on) else Exit.DONE
+
+
+def _serve(
+    run: "Invocation",
+    sample: int | None,
+    observing: "Observing | None",
+    where: tuple[str, int],
+    every_s: float,
+) -> None:
+    import datetime
+
+    from cachectl.audit.judge import judge
+    from cachectl.audit.metrics import AuditMetrics
+    from cachectl.cli.collect import take_whole_snapshot
+    from cachectl.cli.serving import serve_forever
+    from cachectl.traffic.metrics import HitRateMetrics
+
+    def look() -> None:
+        with run.connect() as deployment:
+            traffic = observing(deployment) if observing else None
+            snapshot = take_whole_snapshot(run, deployment, sample, traffic)
+        rates.add(snapshot.observed)
+        metrics.set(judge(snapshot, run.config, datetime.date.today()))
+
+    def failed() -> None:
+        metrics.set(None)
+        rates.add(None)
+
+    metrics, rates = AuditMetrics(), HitRateMetrics()
+    serve_forever(where, [metrics, rates] if observing else [metrics], every_s, look, failed)

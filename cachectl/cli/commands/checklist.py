@@ -29,7 +29,7 @@ from cachectl.report.formats import FORMATS
     multiple=True,
     help="Check only this gate; repeatable.",
 )
-@options.observe_options
+@options.observe_options()
 @options.max_load_option
 @options.output_options(*FORMATS)
 @postgres_options
@@ -49,7 +49,7 @@ def command(
     from cachectl.checklist import document, gather
     from cachectl.checklist.evidence import Evidence
     from cachectl.checklist.gate import all_gates, check
-    from cachectl.cli.collect import take_whole_snapshot
+    from cachectl.cli.collect import Observing, take_whole_snapshot
     from cachectl.cli.invocation import Invocation
     from cachectl.keyspace.survey import DEFAULT_SAMPLE
     from cachectl.report.progress import ProgressLine
@@ -58,7 +58,8 @@ def command(
     config, dsn = run.config, dsn_of(run)
     with run.connect() as deployment:
         sample = None if strict or full else DEFAULT_SAMPLE
-        snapshot = take_whole_snapshot(run, deployment, sample, observe)
+        traffic = Observing(run, observe)(deployment) if observe else None
+        snapshot = take_whole_snapshot(run, deployment, sample, traffic)
         evidence = Evidence(judge(snapshot, config, today), config, run.writes_a_file)
         wants_postgres = config.critical_tables or (dsn and config.critical_tables is None)
         if wants_postgres and "outbox-invalidation" in (only or GATE_IDS):

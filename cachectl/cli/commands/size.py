@@ -3,7 +3,7 @@ import click
 from cachectl import units
 from cachectl.cli import options
 from cachectl.cli.command import Command
-from cachectl.errors import UsageError
+from cachectl.errors import Exit, UsageError
 
 _GROWTH = options.Quantity("factor", units.parse_growth, "1000x")
 
@@ -11,9 +11,10 @@ _GROWTH = options.Quantity("factor", units.parse_growth, "1000x")
 @click.command(
     "size",
     cls=Command,
-    short_help="Plan maxmemory, RAM and shards.",
+    short_help="Plan memory, and predict the hit rate of other sizes.",
     examples=[
         ("From numbers", "cachectl size --keys 5M --key-bytes 44 --value-bytes 512"),
+        ("What more or less memory would buy", "cachectl size --observe 10m --yes"),
         ("From a live server that will double", "cachectl size --growth 2x"),
     ],
 )
@@ -33,8 +34,9 @@ _GROWTH = options.Quantity("factor", units.parse_growth, "1000x")
     show_default=True,
     help="The most that one shard should hold.",
 )
+@options.observe_options("Watch for this long, and draw the hit rate against memory.")
 @options.max_load_option
-@options.output_options("markdown")
+@options.output_options("markdown", "html")
 @options.redis_options
 def command(
     keys: int | None,
@@ -43,30 +45,37 @@ def command(
     growth: float | None,
     headroom: float | None,
     shard_size: int,
-) -> None:
+    observe: float | None,
+) -> Exit:
     """Recommend maxmemory, the machine's RAM and the number of shards, and show the arithmetic.
 
     With --keys, --key-bytes and --value-bytes it needs no server. Without them it measures a live
-    one, which is more exact, and never advises less than is in use.
+    one, which is more exact, and never advises less than is in use. --observe also predicts the
+    hit rate with more or less memory; it uses no MONITOR, so it can run for hours.
     """
     import datetime
 
     from cachectl.audit.eviction import HEADROOM
     from cachectl.audit.judge import judge
-    from cachectl.cli.collect import take_whole_snapshot
+    from cachectl.cli.collect import Observing, take_whole_snapshot
     from cachectl.cli.invocation import Invocation
     from cachectl.sizing import plan as sizing
 
     run = Invocation()
     if headroom and headroom < 1:
         raise UsageError("--headroom must be at least 1")
+    if observe and (keys or key_bytes or value_bytes):
+        raise UsageError("--observe measures a live server, so it takes none of its numbers")
+    curve = None
     if keys and key_bytes and value_bytes:
         demand = sizing.from_numbers(keys, key_bytes, value_bytes)
     elif keys or key_bytes or value_bytes:
         raise UsageError("give all of --keys, --key-bytes and --value-bytes, or none to measure")
     else:
         with run.connect() as deployment:
-            snapshot = take_whole_snapshot(run, deployment)
+            curve = Observing(run, observe).curve(deployment) if observe else None
+            snapshot = take_whole_snapshot(run, deployment, curve=curve)
         demand = sizing.from_server(judge(snapshot, run.config, datetime.date.today()))
-    plan = sizing.Sizing(demand, growth, headroom or HEADROOM, shard_size)
+    plan = sizing.Sizing(demand, growth, headroom or HEADROOM, shard_size, curve)
     run.emit(sizing.sizing_data(plan), lambda: sizing.sizing_document(plan))
+    return Exit.INTERRUPTED if curve and curve.interrupted else Exit.DONE

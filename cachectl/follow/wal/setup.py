@@ -111,6 +111,8 @@ def _table_steps(
         yield "The WAL lacks old values that are needed. This logs whole rows, in more WAL:"
         for member in lacking[:_MOST_LISTED]:
             yield f"  ALTER TABLE {member.label} REPLICA IDENTITY FULL;"
+        if db.info.server_version >= 180_000:
+            yield "  -- From then on, a generated column that you add must be STORED."
         if rest := lacking[_MOST_LISTED:]:
             yield f"  -- and the same for {len(rest)} more partitions"
     elif why := health.breaks_writes(table):

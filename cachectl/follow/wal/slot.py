@@ -44,7 +44,7 @@ def why_unusable(slot: Slot | None, found: Installation) -> str | None:
         return "was given up by Postgres, as it had fallen too far behind"
     if found.wal_position is None or slot.confirmed is None:
         return "is not ready"
-    return None
+    return "is older than its publication" if found.has_new_publication else None
 
 
 def start_over(db: Connection, slot: Slot, missed: Iterable[Followed]) -> None:

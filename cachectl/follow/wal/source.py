@@ -11,14 +11,14 @@ from collections import deque
 from collections.abc import Iterator
 
 import psycopg
-from psycopg import sql
 
 from cachectl.errors import CachectlError
 from cachectl.follow.changes import Batch, Tables
 from cachectl.follow.metrics import FollowerMetrics
-from cachectl.follow.state import PUBLICATION, Installation
-from cachectl.follow.wal import health, slot
+from cachectl.follow.state import Installation
+from cachectl.follow.wal import slot
 from cachectl.follow.wal.reader import WalReader
+from cachectl.follow.wal.rescue import let_go_of_broken_tables
 from cachectl.follow.wal.slot import SQL
 from cachectl.follow.wal.stream import Stream
 from cachectl.servers.postgres import Connection, explained, open_connection, scalar
@@ -82,11 +82,12 @@ class Wal:
                 patience_s = PATIENCE_S if checking else _GUARD_PATIENCE_S
                 by_table, rows = reader.take(found.tables, BATCH, horizon, patience_s)
                 caught_up = horizon is not None and reader.position >= horizon
+                more = rows >= BATCH or reader.has_change()
+                # Last, since a fault of the stream drops the batch and not the transaction.
                 if checking:
                     self._save(reader)
                 if checking and caught_up and any(t.leaving_wal for t in found.tables):
                     self._db.execute(SQL["drained"])
-                more = rows >= BATCH or reader.has_change()
                 return Batch("wal", by_table, rows, caught_up, more, repeats)
         return Batch("wal", caught_up=not self._wanted, repeats=True)
 
@@ -94,10 +95,8 @@ class Wal:
         now = slot.find(self._db, installation) if installation.uses_wal else None
         self._metrics.retained.set(now.retained_bytes if now else 0)
         self._metrics.retention_limit.set((now and now.limit_bytes) or float("inf"))
-        for followed in installation.tables:
-            table = tables.get(followed.key)
-            if table and PUBLICATION in table.publications and health.breaks_writes(table):
-                self._unpublish(table.identifier, table.label)
+        if installation.publication_oid:
+            let_go_of_broken_tables(self._db)
         return {f"the WAL is not read: {self._problem}"} if self._problem else set()
 
     def release(self) -> None:
@@ -129,7 +128,9 @@ class Wal:
     def _keep_open(self, found: Installation) -> None:
         if problem := slot.standby_problem(self._db):
             raise CachectlError(problem)
-        if self._reader and found.wal_position is None:
+        if not found.publication_oid:
+            raise CachectlError("the publication was dropped; run follow install again")
+        if self._reader and (found.wal_position is None or found.has_new_publication):
             self.release()
         if self._reader or not self._has_a_slot(found):
             return
@@ -180,12 +181,12 @@ class Wal:
             log.warning("%s: %s, so all of its keys are evicted", table.label, because)
 
     def _save(self, reader: WalReader) -> None:
-        self._db.execute(SQL["advance"], [reader.position])
         now = time.monotonic()
         while self._saved and self._saved[0][0] < now - _DURABLE_AFTER_S:
             reader.confirmed = self._saved.popleft()[1]
         self._saved.append((now, reader.position))
         reader.report()
+        self._db.execute(SQL["advance"], [reader.position])
 
     def _retire(self, found: Installation) -> None:
         self._problem = None
@@ -202,11 +203,3 @@ class Wal:
 
     def _followers_of(self, oid: int) -> list[str]:
         return [each for (each,) in self._db.execute(SQL["followers"], {"oid": str(oid)})]
-
-    def _unpublish(self, table: sql.Identifier, label: str) -> None:
-        if not scalar(self._db, SQL["owns_publication"], PUBLICATION):
-            return
-        statement = sql.SQL("SET LOCAL lock_timeout = 100; ALTER PUBLICATION {} DROP TABLE ONLY {}")
-        with contextlib.suppress(psycopg.errors.LockNotAvailable), self._db.transaction():
-            self._db.execute(statement.format(sql.Identifier(PUBLICATION), table))
-            log.error("%s is no longer published, so that its UPDATE and DELETE work", label)

@@ -19,7 +19,8 @@ WHERE pid = %s AND application_name = %s
 
 -- name: start
 UPDATE cachectl.state
-SET wal_position = %s, wal_timeline = %s, wal_epoch = wal_epoch + 1
+SET wal_position = %s, wal_timeline = %s, wal_epoch = wal_epoch + 1,
+  wal_publication = (SELECT oid FROM pg_publication WHERE pubname = 'cachectl')::bigint
 
 -- name: advance
 UPDATE cachectl.state SET wal_position = %s
@@ -43,8 +44,10 @@ WHERE t.seen -> 'files' ? %(oid)s::text OR EXISTS (
   WHERE (n.nspname, c.relname) = (t.schema, t.name) AND (
     c.oid = %(oid)s::oid OR c.oid IN (SELECT pg_partition_ancestors(%(oid)s::oid))))
 
--- name: owns_publication
-SELECT pg_has_role(pubowner, 'USAGE') FROM pg_publication WHERE pubname = %s
+-- name: published_by_us
+SELECT nspname, relname FROM pg_publication p JOIN pg_publication_rel r ON r.prpubid = p.oid
+JOIN pg_class c ON c.oid = prrelid JOIN pg_namespace n ON n.oid = relnamespace
+WHERE pubname = %s AND pg_has_role(pubowner, 'USAGE')
 
 -- name: server
 SELECT json_build_object(

@@ -1,7 +1,7 @@
 """A separate process that protects the servers from a frozen or killed observer.
 
-It holds a copy of each MONITOR socket, and shuts it down when replies pile up on the server or the
-observer falls silent. It alone changes the notification flags, and puts them back when its
+It holds a copy of each listening socket, and shuts it down when replies pile up on the server or
+the observer falls silent. It alone changes the notification flags, and puts them back when its
 channel to the observer closes, however that happens. `handle.Watchdog` is the other end.
 """
 
@@ -20,10 +20,10 @@ from cachectl.errors import CachectlError, CannotFinish
 from cachectl.protocol.address import Endpoint, RedisAddress
 from cachectl.servers.info import pairs
 from cachectl.servers.link import Link
-from cachectl.traffic.watchdog.flags import SETTING, FlagHold
+from cachectl.traffic.watchdog.flags import SETTING, FlagHold, Flags
 
 MESSAGE_BYTES = 16_384
-_POLL_S = 0.002
+_POLL_S = {True: 0.002, False: 0.02}  # by whether it is a MONITOR
 _SILENCE_S = 2.0
 _STALL_S = 0.1
 _RESTORE_ATTEMPTS = 10
@@ -31,29 +31,33 @@ _RESTORE_ATTEMPTS = 10
 
 @dataclass(frozen=True)
 class Order:
-    """Watch a connection, whose descriptor comes with the message, before it starts MONITOR."""
+    """Watch a connection, whose descriptor comes with the message, before it subscribes."""
 
     endpoint: Endpoint
     address: RedisAddress
     timeout_s: float
     client_id: int | None
     buffer_limit_bytes: int
-    notifications: bool
+    flags: Flags  # the notifications that it needs
     consent: bool
+    monitor: bool  # notifications alone fill a buffer far more slowly
 
 
 class _Ward:
     def __init__(self, order: Order) -> None:
         self.order = order
         self.link = self._connect()
-        self.hold = None
-        if order.notifications:
-            self.hold = FlagHold(self.link, self._connect(), consent=order.consent)
+        self.hold: FlagHold | None = None
         self.monitor: socket.socket | None = None
         self._unread, self._unread_since = 0, 0.0
 
     def _connect(self) -> Link:
         return Link(self.order.endpoint, self.order.address, self.order.timeout_s)
+
+    def hold_flags(self, order: Order) -> None:
+        if order.flags:
+            self.hold = self.hold or FlagHold(self.link, self._connect())
+            self.hold.take(order.flags, consent=order.consent)
 
     def overfull(self) -> bool:
         if self.order.client_id is not None:
@@ -85,12 +89,16 @@ class _Ward:
                 if attempt:
                     time.sleep(1)
                     self.link = self.hold.link = self._connect()
-                self.hold.release()
+                if left := self.hold.release():
+                    sys.stderr.write(
+                        f"cachectl: someone changed {SETTING} on {self.order.endpoint} meanwhile, "
+                        f"and may rely on what cachectl added. It keeps {''.join(sorted(left))}.\n"
+                    )
                 return
         if self.hold:
             sys.stderr.write(
                 f"cachectl: could not restore {SETTING} on {self.order.endpoint}. "
-                "If it still has the flag m, remove it with CONFIG SET.\n"
+                f"Remove those of {''.join(sorted(self.order.flags))} that it lacked before.\n"
             )
 
 
@@ -100,8 +108,7 @@ def _obey(order: Order, descriptor: int, wards: dict[Endpoint, _Ward]) -> str:
     try:
         ward = wards.get(order.endpoint) or wards.setdefault(order.endpoint, _Ward(order))
         ward.cut()
-        if ward.hold:
-            ward.hold.take()
+        ward.hold_flags(order)
     except CachectlError as error:
         monitor.close()
         return str(error)
@@ -113,7 +120,8 @@ def _watch(channel: socket.socket, lifeline: int, wards: dict[Endpoint, _Ward]) 
     heard_at, resting = time.monotonic(), False
     while True:
         watching = [ward for ward in wards.values() if ward.monitor]
-        ready = select.select([channel.fileno(), lifeline], [], [], _POLL_S if watching else 0.2)[0]
+        poll_s = min((_POLL_S[ward.order.monitor] for ward in watching), default=0.2)
+        ready = select.select([channel.fileno(), lifeline], [], [], poll_s)[0]
         if lifeline in ready:
             return
         if ready:

@@ -1,0 +1,82 @@
+"""The latest audit as Prometheus metrics."""
+
+import time
+from collections import Counter
+from collections.abc import Iterator
+
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from cachectl.audit.judge import Audit
+from cachectl.audit.rule import SEVERITIES, all_rules
+
+_MOST_FAMILIES = 200
+_NAME = "cachectl_audit"
+
+
+def _gauge(name: str, meaning: str, *labels: str) -> GaugeMetricFamily:
+    return GaugeMetricFamily(f"{_NAME}_{name}", meaning, labels=labels)
+
+
+class AuditMetrics(Collector):
+    def __init__(self) -> None:
+        self._latest: tuple[list[Metric], float] = [], 0  # replaced whole: another thread serves it
+
+    def set(self, audit: Audit | None) -> None:
+        """None is an audit that failed. Its figures go, so that no graph shows them as current."""
+        if audit is None:
+            self._latest = [], self._latest[1]
+        else:
+            self._latest = [*_families(audit), *_findings(audit), *_server(audit)], time.time()
+
+    def collect(self) -> Iterator[Metric]:
+        metrics, at_s = self._latest
+        yield GaugeMetricFamily(f"{_NAME}_up", "Whether the last audit worked", bool(metrics))
+        yield GaugeMetricFamily(
+            f"{_NAME}_last_success_timestamp_seconds", "When one last did", at_s
+        )
+        yield from metrics
+
+
+def _families(audit: Audit) -> Iterator[Metric]:
+    totals: dict[tuple[str, str], Counter[str]] = {}
+    keyspace = audit.snapshot.keyspace
+    for place, stats in enumerate(keyspace.families):
+        labels: tuple[str, str] = (
+            (stats.pattern, stats.family.kind) if place < _MOST_FAMILIES else ("*", "unknown")
+        )
+        totals.setdefault(labels, Counter()).update(
+            keys=stats.keys, bytes=stats.bytes or 0, lasting=stats.lasting
+        )
+    keys = _gauge("family_keys", "Keys, estimated from a sample", "family", "kind")
+    memory = _gauge("family_memory_bytes", "Memory, estimated from a sample", "family", "kind")
+    covered = _gauge("family_ttl_ratio", "The share of its keys that expire", "family", "kind")
+    for labels, counts in totals.items():
+        keys.add_metric(labels, counts["keys"])
+        covered.add_metric(labels, 1 - counts["lasting"] / counts["keys"])
+        if "sizes" not in keyspace.missing:
+            memory.add_metric(labels, counts["bytes"])
+    yield from (keys, memory, covered)
+    yield GaugeMetricFamily(f"{_NAME}_sample_ratio", "The share examined", 1 / keyspace.weight)
+
+
+def _findings(audit: Audit) -> Iterator[Metric]:
+    counts = Counter((finding.rule, finding.severity) for finding in audit.findings)
+    doubted = {each.rule for each in audit.unchecked}
+    findings = _gauge("findings", "Findings that are not waived", "rule", "severity")
+    unchecked = _gauge("unchecked", "1 if the rule could not be fully checked", "rule")
+    for rule in all_rules().values():
+        if audit.snapshot.observed or "signs" not in rule.parts:
+            unchecked.add_metric([rule.id], rule.id in doubted)
+            for severity in SEVERITIES:
+                findings.add_metric([rule.id, severity], counts[rule.id, severity])
+    yield from (findings, unchecked)
+
+
+def _server(audit: Audit) -> Iterator[Metric]:
+    snapshot = audit.snapshot
+    if "used_memory" in snapshot.nodes[0].info:
+        total = snapshot.total
+        yield GaugeMetricFamily(f"{_NAME}_used_memory_bytes", "Of all shards", total("used_memory"))
+        yield GaugeMetricFamily(f"{_NAME}_maxmemory_bytes", "0 with no limit", total("maxmemory"))
+        yield CounterMetricFamily(f"{_NAME}_evicted_keys", "By the server", total("evicted_keys"))

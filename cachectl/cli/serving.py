@@ -1,0 +1,49 @@
+"""Takes a sample on a schedule, and serves its metrics: `--serve`."""
+
+import signal
+import sys
+import time
+from collections.abc import Callable, Sequence
+from typing import NoReturn
+
+import click
+from prometheus_client.registry import Collector
+
+from cachectl.cli.invocation import Invocation
+from cachectl.errors import CachectlError, Exit, UsageError
+from cachectl.report.exporter import registry_of, serve_metrics
+from cachectl.text import printable
+
+
+def check_options(run: Invocation, serve: object, every: float | None) -> None:
+    if every and not serve:
+        raise UsageError("--every needs --serve")
+    if serve and (run.format != "text" or run.options.output):
+        raise UsageError("--serve goes with neither --format nor --output")
+
+
+def serve_forever(
+    where: tuple[str, int],
+    collectors: Sequence[Collector],
+    every_s: float,
+    sample: Callable[[], str | None],
+    failed: Callable[[], None],
+) -> NoReturn:
+    """A first sample that fails ends it, as the address is likely wrong. It may say something."""
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(Exit.DONE))
+    click.echo(f"Serving {serve_metrics(registry_of(*collectors), *where)}", err=True)
+    worked = False
+    while True:
+        began = time.monotonic()
+        try:
+            said = sample()
+        except CachectlError as error:
+            if not worked:
+                raise
+            failed()
+            click.echo(f"cachectl: {printable(str(error))}", err=True)
+        else:
+            if said and not worked:
+                click.echo(printable(said), err=True)
+            worked = True
+        time.sleep(max(began + every_s - time.monotonic(), 0))

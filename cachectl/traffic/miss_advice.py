@@ -1,0 +1,53 @@
+"""Why a family misses, and what would help."""
+
+from collections.abc import Iterator, Sequence
+
+from cachectl.report.model import Block, Facts, Heading, Paragraph, Table
+from cachectl.traffic.departures import CAUSES
+from cachectl.traffic.result import FamilyTraffic, Signs, Traffic
+from cachectl.units import format_percent
+
+_LEAST_MISSES, _HEALTHY_HIT_RATE = 20, 0.95
+_LEAST_SHARE = 0.25  # of the misses, for a cause to be worth acting on
+_HELP = {
+    "expired": "{} had expired: give them a longer TTL.",
+    "evicted": "{} had been evicted: add memory. 'cachectl size --observe' says how much.",
+    "invalidated": "{} had been deleted: evict only when a cached field changes.",
+    "unfilled": "{} were never stored afterwards: cache 'not found', or use a Bloom guard.",
+    "first": "{} were new, or had left before the window began: a longer --duration tells which.",
+}
+
+
+def what_would_help(each: FamilyTraffic) -> list[str]:
+    """The largest cause first. State, and a family that seldom misses, need no help."""
+    healthy = each.misses < _LEAST_MISSES or (each.hit_rate or 0) >= _HEALTHY_HIT_RATE
+    if not each.miss_causes or healthy or each.family.role.marked:
+        return []
+    counts: dict[str, int] = {cause: each.miss_causes[cause] for cause in CAUSES}
+    never_seen, signs = counts.pop("never_seen"), each.signs or Signs()
+    # A fill answers the other causes first. The window's last misses may be filled yet.
+    filled = signs.fills + signs.shared_misses + signs.repeated_fills - sum(counts.values())
+    counts["first"] = min(max(filled, 0), never_seen)
+    counts["unfilled"] = never_seen - counts["first"]
+    return [
+        _HELP[cause].format(format_percent(count / each.misses))
+        for cause, count in sorted(counts.items(), key=lambda pair: -pair[1])
+        if count >= _LEAST_SHARE * each.misses
+    ]
+
+
+def cause_blocks(traffic: Traffic, families: Sequence[FamilyTraffic]) -> Iterator[Block]:
+    missing = [each for each in families if each.misses]
+    rows = [
+        (each.family.pattern, *(f"{each.miss_causes[cause]:,}" for cause in CAUSES))
+        for each in missing
+        if each.miss_causes
+    ]
+    if rows:
+        yield Heading("Why they miss")
+        yield Table(("Family", "Expired", "Evicted", "Invalidated", "Never seen"), rows)
+        if advice := [(e.family.pattern, text) for e in missing for text in what_would_help(e)]:
+            yield Facts(advice)
+    elif missing and traffic.method in ("exact", "estimated"):
+        text = "Why they miss is not known: that needs notifications of expired and evicted keys."
+        yield Paragraph(text, "quiet")
