@@ -39,7 +39,7 @@ class Run:
     output: str
 
 
-def run(*command: object, stdin: str = "") -> Run:
+def run(*command: object, stdin: str = "", exits: tuple[int, ...] = (0,)) -> Run:
     """A whole process, with none of the developer's servers or config in reach."""
     own = ("REDIS", "PG", "DATABASE_URL")
     env = {name: value for name, value in os.environ.items() if not name.startswith(own)}
@@ -57,7 +57,7 @@ def run(*command: object, stdin: str = "") -> Run:
         _, status, usage = os.wait4(process.pid, 0)
         seconds = time.perf_counter() - started
         process.returncode = os.waitstatus_to_exitcode(status)
-        if process.returncode:
+        if process.returncode not in exits:
             raise SystemExit(f"{command} ended with exit code {process.returncode}")
         output.seek(0)
         peak_bytes = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)

@@ -9,6 +9,7 @@ import psycopg
 import pytest
 
 from tests.audit.snapshots import snapshot
+from tests.grants import known_to, limited_url
 from tests.support import ROOT, fill, numbered, version
 
 
@@ -47,17 +48,13 @@ def test_the_example_config(cachectl, tmp_path):
     assert cachectl("explain").code == 0
 
 
-def rules_for(command, client):
-    rows = dict(
-        re.findall(
-            r"^\| (Every command|`[\w-]+`) \| `(\S.*)` \|$",
-            (ROOT / "docs/production.md").read_text(),
-            re.M,
-        )
-    )
-    rules = f"{rows['Every command']} {rows[f'`{command}`']}".replace("\\|", "|").split()
-    too_new = {"+pexpiretime": (7, 0), "+client|no-touch": (7, 2)}
-    return [rule for rule in rules if version(client) >= too_new.get(rule, ())]
+def test_the_example_user_has_the_listed_rules(server):
+    words = shlex.split(block("docs/access.md", "sh", "SETUSER").replace("\\\n", ""))
+    client = server.client()
+    client.execute_command(*known_to(client, [*words[1:], "resetchannels"]))
+    limited_url(server, "audit")
+    users = [client.acl_getuser(name) for name in ("auditor", "few")]
+    assert len({(*sorted(user["commands"]), *user["keys"]) for user in users}) == 1
 
 
 @pytest.mark.parametrize(
@@ -67,6 +64,7 @@ def rules_for(command, client):
         ["rejitter", "a:*", "--set-missing", "1h", "--include-unknown", "-y"],
         ["hitrate", "--duration", 0.2, "-y"],
         ["top", "--duration", 0.2, "-y"],
+        ["size", "--observe", 1, "-y"],
         ["stampede-test", "--scenario", "race", "--strategy", "full", "--processes", 2],
     ],
     ids=lambda words: words[0],
@@ -75,10 +73,10 @@ def test_the_documented_grants_are_enough(server, cachectl, words):
     client = server.client()
     fill(client, numbered("a:%d", 100), ex=50)
     client.set("a:lasting", 1)
-    client.execute_command(
-        "ACL", "SETUSER", "u", "on", ">pw", "resetchannels", *rules_for(words[0], client)
-    )
-    login = ("-p", server.port, "--user", "u", "-a", "pw", "--format", "json")
+    row = "size --observe" if words[0] == "size" else words[0]
+    client.config_set("maxmemory", client.info()["used_memory"] + 3_000_000)
+    client.config_set("maxmemory-policy", "allkeys-lru")
+    login = ("-u", limited_url(server, row), "--format", "json")
     result = cachectl(*words, *login)
     assert result.code == 0, result.err
     if words[0] == "rejitter":

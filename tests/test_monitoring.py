@@ -13,6 +13,8 @@ from cachectl.client import Cache
 from cachectl.follow.metrics import FollowerMetrics
 from cachectl.report.exporter import metrics_text
 from cachectl.sandbox.processes import wait_until
+from cachectl.stale.inspection import Staleness
+from cachectl.stale.metrics import StaleMetrics
 from tests.support import ROOT, fill, finish, numbered, spawn
 from tests.traffic.load import Load
 
@@ -72,6 +74,9 @@ def test_the_dashboard_shows_every_metric_and_nothing_names_another(server, audi
         cache.get_or_load("a:1", lambda: 1, 60)
         library = metrics_text(cache.collector(all_processes=True))
     text = audit_exporter() + generate_latest(follower.registry).decode() + library
+    stale = StaleMetrics([])
+    stale.latest["user:{id}"] = Staleness("user:{id}", "user:*", sampled=1)
+    text += metrics_text(stale)
     exported = {
         name for name, *_ in samples(text) if not name.endswith(("_created", "_sum", "_count"))
     }

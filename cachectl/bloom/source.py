@@ -1,7 +1,6 @@
 """The rows that a filter is made of: a table's columns or a query's, and whether they are safe."""
 
 import hmac
-import re
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -14,12 +13,12 @@ from cachectl.protocol.filters.layout import Origin
 from cachectl.servers import postgres
 from cachectl.servers.postgres import Connection, scalar
 from cachectl.servers.postgres_catalog import Column, Relation, find_column, find_table
+from cachectl.servers.user_query import bare
 
 SQL = {
     name: sql.SQL(text)
     for name, text in postgres.statements("cachectl.bloom", "source.sql").items()
 }
-_FINAL_SEMICOLON = re.compile(r";[\s;]*(?:--[^\n']*\s*)*\Z")
 _LOWERED = (
     "Build from --query 'SELECT lower(column::text) COLLATE \"C\" FROM ...', and look up only "
     "values that are lowered in the same way."
@@ -110,7 +109,7 @@ def from_table(db: Connection, name: str, typed: Sequence[str] = (), where: str 
     _require_primary(db)
     table = find_table(db, name)
     columns = key_columns(table, typed)
-    where = _FINAL_SEMICOLON.sub("", where).strip()
+    where = bare(where)
     names = tuple(column.name for column in columns)
     origin = Origin(table.database, table.label, names, where, "", where and signature(db, where))
     return Source(origin, kinds_of(columns), table)
@@ -118,7 +117,7 @@ def from_table(db: Connection, name: str, typed: Sequence[str] = (), where: str 
 
 def from_query(db: Connection, query: str, typed: Sequence[str] = ()) -> Source:
     _require_primary(db)
-    query = _FINAL_SEMICOLON.sub("", query.removeprefix("\ufeff")).strip()
+    query = bare(query)
     rows = _subquery(query)
     with reading(db):
         # Binary results need the extended protocol, which takes only one statement.

@@ -9,16 +9,18 @@ from cachectl.audit.judge import Audit
 from cachectl.audit.snapshot import Snapshot
 from cachectl.config import Config
 from cachectl.protocol.settings import Settings
+from cachectl.stale.document import fix_for, summary
 from cachectl.traffic.result import LEAST_OBSERVED_S, Signs
 from cachectl.units import plural
 
 if TYPE_CHECKING:
     from cachectl.follow.status import Status as FollowerStatus
+    from cachectl.stale.inspection import Staleness
     from cachectl.stampede.result import Run
 
 Status = Literal["pass", "warn", "fail", "unknown", "attested", "waived", "not-applicable"]
 Source = Literal[
-    "keyspace", "server", "clients", "app", "traffic", "postgres", "exporter", "config"
+    "keyspace", "server", "clients", "app", "traffic", "postgres", "exporter", "config", "stale"
 ]
 
 _ENOUGH_SIGHTINGS = 5
@@ -49,6 +51,8 @@ class Evidence:
     exporter_problem: str | None = None  # with the config's metrics_url
     exported_setup_fault: bool = False
     app_setup_fault: str | None = None
+    stale: Sequence["Staleness"] = ()
+    stale_problem: str | None = None  # why the config's checks were not run
 
     @property
     def snapshot(self) -> Snapshot:
@@ -100,3 +104,20 @@ class Evidence:
         observed = self.snapshot.observed
         if count >= _ENOUGH_SIGHTINGS and observed and observed.seconds >= LEAST_OBSERVED_S:
             yield Verdict("pass", "traffic", f"In observed traffic, {count:,} {good}.")
+
+    def staleness(self) -> Iterator[Verdict]:
+        """What the config's stale_checks found."""
+        if self.stale_problem:
+            yield Verdict(
+                "unknown", "stale", f"The stale checks were not run: {self.stale_problem}."
+            )
+        for each in self.stale:
+            reason = f"{each.template}: {summary(each)}"
+            if each.stale:
+                advice = "To evict such keys whoever changes the row:"
+                yield Verdict("fail", "stale", reason, advice, fix_for(each, self.snapshot.paste))
+            elif each.judged < max(_ENOUGH_SIGHTINGS, each.sampled / 2) or each.failure:
+                advice = "Too few entries were compared to tell. cachectl stale says why."
+                yield Verdict("unknown", "stale", reason, advice)
+            else:
+                yield Verdict("pass", "stale", reason)

@@ -60,6 +60,20 @@ def with_follower(evidence: Evidence, deployment: Deployment, dsn: str) -> Evide
     return replace(evidence, follower=status, suggested_templates=templates)
 
 
+def with_stale_checks(
+    evidence: Evidence, deployment: Deployment, dsn: str, max_load: float, progress: Progress
+) -> Evidence:
+    from cachectl.stale.runner import DEFAULT_OPTIONS, Runner
+
+    outcomes = []
+    with Runner(dsn, replace(DEFAULT_OPTIONS, max_load=max_load)) as runner:
+        for each in evidence.config.stale_checks:
+            outcomes.append(runner.run(deployment, each, progress).outcome)
+            if outcomes[-1].interrupted:
+                raise KeyboardInterrupt
+    return replace(evidence, stale=outcomes)
+
+
 def _template(table: str, columns: Sequence[str], families: list[Family]) -> tuple[str, bool]:
     """From the family that ends in the table's name and its key; and whether that is cache."""
     name = table.lower()

@@ -101,11 +101,19 @@ class Invocation:
             tls=replace(address.tls or Tls(), **tls) if tls or given.tls else address.tls,
         )
 
-    @cached_property
-    def pasteable(self) -> Pasteable:
+    @property
+    def _typed(self) -> bool:
         given = self.options
         named = (given.url, given.host, given.port, given.socket, given.user, given.tls)
-        typed = given.db is not None or any((*named, *(getattr(given, n) for n in _TLS_OPTIONS)))
+        return given.db is not None or any((*named, *(getattr(given, n) for n in _TLS_OPTIONS)))
+
+    @property
+    def names_a_server(self) -> bool:
+        return self._typed or bool(os.environ.get("REDIS_URL") or self.config.url)
+
+    @cached_property
+    def pasteable(self) -> Pasteable:
+        typed = self._typed or (not self.names_a_server and str(self.address) != DEFAULT_URL)
         if dsn := self.options.dsn:
             from cachectl.servers.postgres import without_password
 

@@ -16,7 +16,9 @@ from cachectl.errors import CachectlError, Exit, NotReady, UsageError
 from cachectl.text import printable
 
 # In the order of a first day with the tool. A command that is not named here comes last.
-_ORDER = "audit explain hitrate top rejitter bloom follow stampede-test checklist size init demo"
+_ORDER = (
+    "audit explain hitrate top stale rejitter bloom follow stampede-test checklist size init demo"
+)
 _PASSWORD = re.compile(r"(?<=://)\S*@|(?<=password=)[^\s&)']+")
 
 

@@ -81,6 +81,15 @@ def _redis(*names: str, **settings: Any) -> Callable[[F], F]:
 
 
 def redis_options(function: F) -> F:
+    return _redis_options("--key", "--tls-key")(function)
+
+
+def redis_options_but_key(function: F) -> F:
+    """For a command that has a --key of its own."""
+    return _redis_options("--tls-key")(function)
+
+
+def _redis_options(*key_names: str) -> Callable[[F], F]:
     return combined(
         _redis(
             "-u",
@@ -98,7 +107,7 @@ def redis_options(function: F) -> F:
         _redis("--tls", is_flag=True, help="Use TLS."),
         _redis("--cacert", type=FILE, help="Authority that signed the server's certificate."),
         _redis("--cert", type=FILE, help="Client certificate."),
-        _redis("--key", type=FILE, help="Private key of the client certificate."),
+        _redis(*key_names, "key", type=FILE, help="Private key of the client certificate."),
         _redis("--sni", metavar="NAME", help="Name to ask for, and to expect on the certificate."),
         _redis("--insecure", is_flag=True, help="Do not verify the server's certificate."),
         _redis(
@@ -106,7 +115,7 @@ def redis_options(function: F) -> F:
             type=DURATION.at_most("1h"),
             help="Longest wait for an answer.  [default: the URL's socket_timeout, or 5s]",
         ),
-    )(function)
+    )
 
 
 def max_load_option(function: F) -> F:
@@ -136,7 +145,7 @@ def observe_options(
             type=DURATION.at_most("1d"),
             help=purpose,
         ),
-        shared("-y", "--yes", is_flag=True, help="Let --observe turn on notifications."),
+        shared("-y", "--yes", is_flag=True, help="Go ahead without asking."),
     )
 
 

@@ -285,7 +285,16 @@ class BaseCache(Generic[ServerT]):
                 )
             template = KeyTemplate(text, function, ignore)
             author = name or self._authors.name_of(function, template.family)
-            recipe = Recipe(function, template, author, type, self._forms, *options, listed)
+            recipe = Recipe(
+                function,
+                template,
+                author,
+                type,
+                self._forms,
+                *options,
+                listed,
+                self._target.address,
+            )
             if len(self._templates) < _MOST_TEMPLATES:
                 self._templates[text] = template
             return recipe

@@ -15,6 +15,7 @@ from cachectl.client.keys import Key
 from cachectl.client.reading import Request
 from cachectl.client.templates import KeyTemplate
 from cachectl.errors import CacheUsageError, did_you_mean
+from cachectl.protocol.address import RedisAddress
 from cachectl.protocol.entries import ANY_AUTHOR
 
 P = ParamSpec("P")
@@ -51,6 +52,7 @@ class Recipe:
     timeout_s: float
     lends: bool
     tags: Sequence[str]
+    address: RedisAddress
 
     def __post_init__(self) -> None:
         self.tags_of = self.template.tagger(self.function, self.tags)
@@ -117,6 +119,7 @@ class Recipe:
             }
 
         vars(functools.update_wrapper(wrapper, self.function)).update(helpers())
+        wrapper.cachectl_recipe = self  # for `cachectl stale`
         if not self.template.is_method:
             return wrapper
         wrapper._helpers = helpers

@@ -78,17 +78,22 @@ class Form:
             raise EncodeError(problem, _GIVE_THE_TYPE) from None
         return VALUE, payload, msgspec.json.encode(repairs) if repairs else b""
 
+    def accepts(self, entry: Entry) -> bool:
+        """Whether its stamp lets a reader of this form take it."""
+        shape, author = entry.stamp[: len(self.shape)], entry.stamp[len(self.shape) :]
+        if author != self.author and ANY_AUTHOR not in (author, self.author):
+            return False
+        return entry.kind == NOT_FOUND or shape == self.shape or ANY_SHAPE in (shape, self.shape)
+
     def value_of(self, entry: Entry) -> Any:
         """Raises `Unfit`, or whatever the codec does."""
-        shape, author = self.shape, self.author
+        shape = self.shape
         if entry.stamp != self.stamp:
-            shape, author = entry.stamp[: len(shape)], entry.stamp[len(shape) :]
-            if author != self.author and ANY_AUTHOR not in (author, self.author):
+            if not self.accepts(entry):
                 raise Unfit
+            shape = entry.stamp[: len(shape)]
         if entry.kind == NOT_FOUND:
             return NoRow(not_found.decode(entry.payload, self.not_found)) if entry.payload else None
-        if shape != self.shape and ANY_SHAPE not in (shape, self.shape):
-            raise Unfit
         value = self.decode(entry.payload)
         if shape != self.shape and shape == ANY_SHAPE:
             # Its writer recorded no shape, so see whether a default has filled a gap.

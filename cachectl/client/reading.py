@@ -76,6 +76,10 @@ class Request:
         return self.found_sessions
 
 
+# While it is set, reads call their loaders and leave Redis alone.
+BYPASS = ContextVar("cachectl_bypass", default=False)
+
+
 def _no_row(request: Request) -> Entry:
     return Entry(NOT_FOUND, FREE, 0, b"", request.form.turned_away(), 0)
 
@@ -103,6 +107,8 @@ class Reader:
         return value
 
     async def read(self, keys: Sequence[str], request: Request) -> dict[str, Any]:
+        if BYPASS.get():
+            return await self._load_directly(keys, request)
         if self.start:
             await self.start()
         began = now = perf_counter()
@@ -171,6 +177,11 @@ class Reader:
             if not keys:
                 return values
             now = perf_counter()
+
+    async def _load_directly(self, keys: Sequence[str], request: Request) -> dict[str, Any]:
+        loader = partial(request.loader, list(keys)) if request.batch else request.loader
+        value = await self._runtime.call(loader, request.timeout_s)
+        return {key: value.get(key) for key in keys} if request.batch else {keys[0]: value}
 
     def _past_filter_copies(
         self, keys: Sequence[str], request: Request, values: dict[str, Any]

@@ -12,6 +12,8 @@ from typing import Any
 from urllib.parse import unquote
 from uuid import UUID
 
+import msgspec
+
 from cachectl.client.arguments import Path, left_out, other_fields, spelled_out
 from cachectl.client.codec import resolved
 from cachectl.client.forms import digest
@@ -25,6 +27,7 @@ _ONE_TYPE = (int, str, "int", "str", int | None, str | None, "int | None", "str 
 _KINDS = {int: "i", UUID: "u", str: "t"}
 _PLAIN = frozenset([int, str, bool, type(None)])
 _DIGEST = bytes(16)
+_CONSTANTS = {key_part(value): value for value in (None, True, False)}
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,6 +62,17 @@ def _unescaped(text: str) -> str:
     return unquote(text.removeprefix("%s"))
 
 
+def _read_back(text: str, hint: Any) -> Any:
+    if text in _CONSTANTS:
+        return _CONSTANTS[text]
+    if text.startswith("%x"):
+        return bytes.fromhex(text[2:])
+    if hint is Any or text.startswith("%s") or typing.get_args(hint):
+        number = re.fullmatch(r"-?\d+(\.\d+)?", text)
+        return _unescaped(text) if not number else float(text) if number[1] else int(text)
+    return msgspec.convert(_unescaped(text), hint, strict=False)
+
+
 @functools.lru_cache(maxsize=1024)
 def _class_name(cls: type) -> str:
     """The classes that one factory makes have one name, and differ in their attributes."""
@@ -87,6 +101,7 @@ class KeyTemplate:
 
     def __init__(self, template: str, function: Callable[..., Any], ignore: Collection[str]):
         self.text, self._signature = template, inspect.signature(function)
+        self._function = function
         parameters = self._signature.parameters
         literals, self.paths = split(template)
         self._tail = literals[-1]
@@ -264,6 +279,33 @@ class KeyTemplate:
             for field, part in zip(self._fields, parts.groups(), strict=True)
         )
         return ["".join(texts) + self._tail for texts in itertools.product(*choices)]
+
+    def not_in_keys(self) -> str | None:
+        """A parameter that a call needs, and that `arguments_in` cannot give."""
+        parameters, whole = (
+            self._signature.parameters,
+            {f.parameter for f in self._fields if not f.attributes},
+        )
+        needed = (
+            name
+            for name, each in parameters.items()
+            if each.kind == each.POSITIONAL_ONLY
+            or (name not in whole and (each.default is each.empty or name not in self._ignored))
+        )
+        return next(needed, None)
+
+    def arguments_in(self, key: str) -> dict[str, Any] | None:
+        """Keyword arguments whose key this is, if it can be read back."""
+        if not (parts := self._parts(key)):
+            return None
+        try:
+            arguments = {
+                field.parameter: _read_back(text, _annotation(self._function, field.parameter))
+                for field, text in zip(self._fields, parts.groups(), strict=True)
+            }
+            return arguments if self.key((), arguments) == key else None
+        except (ValueError, TypeError, msgspec.ValidationError):
+            return None
 
     def has_odd_id(self, key: str, but: Collection[str]) -> bool:
         """Whether it has an id such as "007", whose row would be evicted under another key."""

@@ -31,6 +31,25 @@ class Attestation:
 
 
 @dataclass(frozen=True)
+class StaleCheck:
+    """A key template and its query, or else a cached function."""
+
+    key: str | None = None
+    query: str | None = None
+    app: str | None = None
+    ignore_fields: tuple[str, ...] = ()
+    settle: float | None = None
+
+    @property
+    def is_whole(self) -> bool:
+        return (bool(self.key), bool(self.query)) == (not self.app,) * 2
+
+    @property
+    def name(self) -> str:
+        return self.app or self.key or ""
+
+
+@dataclass(frozen=True)
 class Config:
     url: str | None = field(default=None, repr=False)
     dsn: str | None = field(default=None, repr=False)
@@ -41,3 +60,4 @@ class Config:
     critical_tables: tuple[str, ...] | None = None  # None if the config does not say
     metrics_url: str | None = field(default=None, repr=False)
     machine_memory: float | None = None
+    stale_checks: tuple[StaleCheck, ...] = ()

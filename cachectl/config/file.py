@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from cachectl.config import Attestation, Config, DeclaredFamily, Waiver
+from cachectl.config import Attestation, Config, DeclaredFamily, StaleCheck, Waiver
 from cachectl.config.section import Section
 from cachectl.errors import UsageError
-from cachectl.units import parse_size
+from cachectl.units import parse_duration, parse_size
 
 FILE_NAME = "cachectl.toml"
 VERSION = 1
@@ -102,6 +102,10 @@ def _config(table: Section, known: Vocabulary) -> Config:
     patterns = [family.pattern for family in families]
     if len(set(patterns)) < len(patterns):
         table.fail(f"the family '{max(patterns, key=patterns.count)}' is declared twice")
+    checks = tuple(map(_stale_check, table.tables("stale_checks")))
+    names = [check.name for check in checks]
+    if len(set(names)) < len(names):
+        table.fail(f"'{max(names, key=names.count)}' is checked twice")
     metrics_url = table.text("metrics_url")
     if metrics_url and not metrics_url.lower().startswith(("http://", "https://")):
         table.fail("'metrics_url' must start with http:// or https://")
@@ -115,7 +119,19 @@ def _config(table: Section, known: Vocabulary) -> Config:
         critical_tables=table.texts("critical_tables"),
         metrics_url=metrics_url,
         machine_memory=table.quantity("machine_memory", parse_size),
+        stale_checks=checks,
     )
+
+
+def _stale_check(table: Section) -> StaleCheck:
+    table.allow(*StaleCheck.__dataclass_fields__)
+    texts = table.text("key"), table.text("query"), table.text("app")
+    check = StaleCheck(
+        *texts, table.texts("ignore_fields") or (), table.quantity("settle", parse_duration)
+    )
+    if not check.is_whole:
+        table.fail("a check has a 'key' and a 'query', or else an 'app'")
+    return check
 
 
 def _family(table: Section) -> DeclaredFamily:

@@ -8,6 +8,7 @@ import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import psycopg
 import redis
 
 SETTINGS = ("maxmemory 256mb", "maxmemory-policy allkeys-lru")
@@ -54,6 +55,15 @@ def fill(client: redis.Redis, seed: int = 7) -> None:
     pipe.set("page:sitemap", "x" * 5_000_000, ex=86_400)
     for _ in range(5000):
         pipe.get(f"product:{rng.randint(1, PRODUCTS * 21 // 20)}")
+    pipe.execute()
+
+
+def cache_users(client: redis.Redis, dsn: str) -> None:
+    """As JSON, with nothing to evict it when a row changes."""
+    rng, pipe = random.Random(7), client.pipeline(transaction=False)
+    with psycopg.connect(dsn) as db:
+        for id_, row in db.execute("SELECT id, to_json(users)::text FROM users LIMIT 500"):
+            pipe.set(f"user:{id_}", row, ex=rng.randint(1800, 3600))
     pipe.execute()
 
 

@@ -18,14 +18,17 @@ from cachectl.protocol.names import CLIENTS_KEY
 from cachectl.report import terminal
 from cachectl.report.model import Block, Code, Document, Heading, Paragraph
 from cachectl.sandbox import Sandbox
+from cachectl.sandbox.binaries import postgres_program
 from cachectl.sandbox.processes import wait_until
 from cachectl.text import shell
 
 _EXAMPLE = Path(__file__).parent
 _APP = "cachectl.demo.shop"
+_QUERY = "SELECT id, name FROM users WHERE id = $1"
+_STALE = ("stale", "--key", "user:{id}", "--query", _QUERY, "--settle", "1s", "--yes")
 _TO_TRY = (
     "audit --all",
-    "hitrate --watch",
+    "top",
     "stampede-test",
     "follow status",
     "bloom check users 7 99999",
@@ -72,6 +75,11 @@ class _Tour:
             raise CannotFinish(f"the demo's '{words[0]}' step ended with exit code {code}")
         sys.stdout.write("" if quiet else "\n")
 
+    def psql(self, statement: str) -> None:
+        _say(Code([f'$ psql -c "{statement}"']))
+        command = [str(postgres_program("psql")), "-Xqc", statement, self.servers["DATABASE_URL"]]
+        subprocess.run(command, env=self._env, check=True)
+
     def declare_cache(self, pattern: str) -> None:
         entry = ["[[families]]", f'pattern = "{pattern}"', 'kind = "cache"']
         with (self.redis.folder / "cachectl.toml").open("a") as config:
@@ -96,11 +104,15 @@ def run_tour(*, keep: bool, pause: bool) -> None:
             tour.show("hitrate", "--duration", "2s", "--yes")
         tour.chapter("3. What does a cold key do to the database?")
         tour.show("stampede-test", "--scenario", "cold")
-        tour.chapter("4. The checklist fails")
+        tour.chapter("4. Is the cache right?")
+        faults.cache_users(tour.client, tour.servers["DATABASE_URL"])
+        tour.psql("UPDATE users SET name = 'Ada' WHERE id = 7")
+        tour.show(*_STALE, "--evict", expect=Exit.GATE_FAILED)
+        tour.chapter("5. The checklist fails")
         tour.show("checklist", expect=Exit.GATE_FAILED)
-        tour.chapter("5. The fixes")
+        tour.chapter("6. The fixes")
         _fix(tour)
-        tour.chapter("6. The checklist passes")
+        tour.chapter("7. The checklist passes")
         tour.show("checklist", "--strict", "--app", f"{_APP}:cache")
         if keep:
             _wait(tour)
@@ -127,6 +139,8 @@ def _fix(tour: _Tour) -> None:
     tour.start("cachectl", "follow", "run")
     wait_until(tour.follower_is_ready, "the follower")
     tour.show("bloom", "info", "users")
+    tour.psql("UPDATE users SET name = 'Grace' WHERE id = 8")
+    tour.show(*_STALE)
     tour.start(_APP)
     done = (
         "Also done: logins, locks and jobs are taken off this server, the policy is volatile-lru, "

@@ -37,7 +37,7 @@ class FollowOptions:
 
 
 @dataclass(frozen=True)
-class Check:
+class Upkeep:
     """What the follower reads twice a second, to find what no row change shows."""
 
     filters: dict[str, Generations]  # from before the batches: a lease vouches for that moment
@@ -101,7 +101,9 @@ class Applier:
         self.evictor.ping()
         return {name: self._store(name).read() for name in names}
 
-    def apply(self, found: Installation, batches: Sequence[Batch], check: Check | None) -> set[str]:
+    def apply(
+        self, found: Installation, batches: Sequence[Batch], check: Upkeep | None
+    ) -> set[str]:
         """With a `check` it also judges tables, renews leases, and returns the problems."""
         due: set[Sweep] = set()
         if check:
@@ -170,7 +172,7 @@ class Applier:
         followed: Followed,
         kept: KeptFilter,
         ids: Sequence[Id],
-        check: Check | None,
+        check: Upkeep | None,
         meanwhile: Callable[[], object],
     ) -> set[str]:
         """Returns the filter's problems."""
@@ -194,7 +196,7 @@ class Applier:
         followed: Followed,
         kept: KeptFilter,
         ids: Sequence[Id],
-        check: Check,
+        check: Upkeep,
     ) -> tuple[KeptFilter, str | None]:
         store, table = self._store(kept.name), check.tables.get(followed.key)
         before, removals = check.filters.get(kept.name), self._removals.get(kept.name)

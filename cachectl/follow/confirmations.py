@@ -6,7 +6,7 @@ import socket
 from collections.abc import Sequence
 from time import monotonic, sleep
 
-from cachectl.follow.wal.stream import Stream
+from cachectl.follow.wal.stream import WalStream
 from cachectl.protocol.faults import Refusal
 from cachectl.protocol.names import BUS_GRANT, confirm_channel
 from cachectl.servers.link import pack
@@ -25,12 +25,12 @@ class Questions:
         if isinstance(reply, Refusal):
             log.warning("Guards will let every request through: %s", BUS_GRANT)
 
-    def wait(self, timeout_s: float, streams: Sequence[Stream] = ()) -> bool:
+    def wait(self, timeout_s: float, streams: Sequence[WalStream] = ()) -> bool:
         """Whether any has come. One answer serves all that came before it.
 
         It also returns when one of `streams` has something to read.
         """
-        watched: list[socket.socket | Stream] = [self._link.socket, *streams]
+        watched: list[socket.socket | WalStream] = [self._link.socket, *streams]
         if self._link.socket not in select.select(watched, [], [], max(timeout_s, 0))[0]:
             return False
         sleep(max(self._next_at - monotonic(), 0))

@@ -13,7 +13,7 @@ import psycopg
 
 from cachectl.errors import CannotFinish
 from cachectl.follow import state
-from cachectl.follow.applier import Applier, Check
+from cachectl.follow.applier import Applier, Upkeep
 from cachectl.follow.changes import ChangeSource
 from cachectl.follow.metrics import FollowerMetrics
 from cachectl.follow.state import SQL, Installation
@@ -129,7 +129,7 @@ class Follower:
             # After the batches, so that no change to a table or a source can slip in between.
             found = state.read(self._db)
             tables = describe(self._db, [followed.key for followed in found.tables])
-            problems = self._applier.apply(found, batches, Check(filters, tables, caught_up))
+            problems = self._applier.apply(found, batches, Upkeep(filters, tables, caught_up))
             self._report(found, problems.union(*(s.review(found, tables) for s in self._sources)))
         else:
             self._applier.apply(found, batches, None)

@@ -17,11 +17,15 @@ class Throttle:
         self._ready_at = 0.0
         self.last_busy_s = 0.0
 
-    @contextmanager
-    def turn(self) -> Iterator[None]:
-        """Rest for what earlier calls owe, then time the call in the block."""
+    def rest(self) -> None:
+        """For what earlier calls owe."""
         if not self.unlimited and (rest_s := self._ready_at - time.monotonic()) > 0:
             time.sleep(rest_s)
+
+    @contextmanager
+    def turn(self) -> Iterator[None]:
+        """Rest, then time the call in the block."""
+        self.rest()
         started = time.monotonic()
         yield
         took_s = time.monotonic() - started

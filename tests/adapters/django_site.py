@@ -60,7 +60,7 @@ settings.configure(
     MIDDLEWARE=["django.contrib.sessions.middleware.SessionMiddleware"],
 )
 django.setup()
-admin = redis.Redis.from_url(url)
+admin = redis.Redis.from_url(url.replace("few:pw@", ""))
 if admin.info()["cluster_enabled"]:
     admin = redis.RedisCluster.from_url(url)
 

@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+from tests.grants import limited_url
 from tests.support import ROOT
 
 
@@ -14,6 +15,7 @@ from tests.support import ROOT
     [
         ("the_api", "standalone"),
         ("the_api", "cluster"),
+        ("the_api", "with the listed grants"),
         ("the_page", "standalone"),
         ("views_and_sessions", "standalone"),
         ("an_outage", "standalone"),
@@ -21,6 +23,9 @@ from tests.support import ROOT
 )
 def test_django(shop, sandbox, checks, kind):
     url = sandbox.cluster(shards=2).url if kind == "cluster" else shop.url
+    if kind == "with the listed grants":
+        url = limited_url(server := sandbox.redis(), "the Django backend")
+        server.client().execute_command("ACL", "SETUSER", "few", "~*")
     words = [
         sys.executable,
         "-m",

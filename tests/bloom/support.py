@@ -117,19 +117,3 @@ def after_the_scan(monkeypatch, action):
 def blocks(page, language):
     text = (ROOT / "docs" / page).read_text()
     return re.findall(rf"^```{language}\n(.*?)^```", text, re.M | re.S)
-
-
-def granted(page, who):
-    """The code spans in the row of the page's access table that starts with `who`."""
-    section = (ROOT / "docs" / page).read_text().partition("## Access control")[2]
-    (row,) = (line for line in section.splitlines() if line.startswith(f"| {who} |"))
-    return [re.findall(r"`(.+?)`", cell.replace("\\|", "|")) for cell in row.split(" | ")[1:]]
-
-
-def limited_url(shop, rules):
-    """For a user with only these rules, on a server of the test's own."""
-    words = [word for rule in rules for word in rule.split()]
-    shop.redis.execute_command(
-        "ACL", "SETUSER", "few", "reset", "on", ">pw", "resetchannels", *words
-    )
-    return shop.server.url.replace("//", "//few:pw@")

@@ -12,7 +12,8 @@ from cachectl.bloom.store import FilterStore
 from cachectl.protocol.filters.layout import FilterKeys
 from cachectl.sandbox.processes import free_port, wait_until
 from cachectl.sandbox.proxy import FaultProxy
-from tests.bloom.support import DRAFT, KEY, STRANGER, after_the_scan, granted, limited_url
+from tests.bloom.support import DRAFT, KEY, STRANGER, after_the_scan
+from tests.grants import limited_dsn, limited_url
 from tests.support import fill, finish, numbered, spawn
 
 OWN_KEYS = {KEY.encode(), b"cachectl:blooms"}
@@ -323,18 +324,17 @@ def test_the_listed_grants_are_enough(shop, server, monkeypatch):
     shop.use(server)
     shop.build("--pybloom", "file.bloom")
     shop.sql("INSERT INTO users VALUES (0)")
-    adder, (common, _) = shop.store(), granted("bloom.md", "Every command")
+    adder = shop.store()
     after_the_scan(monkeypatch, lambda: adder.add(lambda _: [b"555"]))
     for who, commands in {
-        "`build`, `load`": [("build", "--table", "users"), ("load", "file.bloom")],
-        "`check`, `info`, `list`": [("check", "users", 7), ("info", "users"), ("list",)],
-        "`verify`": [("verify", "users")],
-        "`add`": [("add", "users", STRANGER)],
-        "`drop`": [("drop", "users")],
+        "bloom build": [("build", "--table", "users"), ("load", "file.bloom")],
+        "bloom check": [("check", "users", 7), ("info", "users"), ("list",)],
+        "bloom verify": [("verify", "users")],
+        "bloom add": [("add", "users", STRANGER)],
+        "bloom drop": [("drop", "users")],
     }.items():
-        rules, grants = granted("bloom.md", who)
-        shop.url = limited_url(shop, common + rules)
-        dsn = shop.role(*(grant.replace("TO role", "TO {}") for grant in grants))
+        shop.url = limited_url(server, who)
+        dsn = limited_dsn(shop, *[who] * (who in ("bloom build", "bloom verify")))
         for words in commands:
             shop.json("bloom", *words, dsn=dsn)
     assert shop.redis.acl_log() == []

@@ -8,8 +8,9 @@ from cachectl.bloom.draft import put_values
 from cachectl.client import AsyncCache, BloomGuard, Cache, CacheUsageError, InvalidationFailed
 from cachectl.sandbox.processes import wait_until
 from cachectl.sandbox.proxy import FaultProxy
-from tests.bloom.support import KEY, STRANGER, after_the_scan, blocks, granted, limited_url
+from tests.bloom.support import KEY, STRANGER, after_the_scan, blocks
 from tests.client.support import CALM, OnALoop, never
+from tests.grants import limited_url
 from tests.support import calls
 
 DECLARED = BloomGuard("users", adds_every_id=True)
@@ -224,10 +225,7 @@ def test_mistakes_are_named_and_fakeredis_lets_everything_through():
 def test_the_pages_example_runs_with_the_listed_grants(shop, server, caplog):
     shop.use(server)
     shop.build()
-    library = "+get +pttl +del +eval +evalsha +set +zrem +publish +subscribe +ping +type +time"
-    library += " +getrange +setrange +pexpire +zadd +zrangebyscore ~* &cachectl:bus:*"
-    library += " +info +client|id +client|tracking &__redis__:invalidate"
-    url = limited_url(shop, [library, *granted("bloom.md", "`BloomGuard`")[0]])
+    url = limited_url(server, "BloomGuard")
     scope = {"__name__": __name__, "db": shop.db, "cache": shop.enter_context(Cache(url, **CALM))}
     for example in blocks("bloom.md", "python"):
         exec(example, scope)

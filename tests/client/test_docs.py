@@ -12,6 +12,7 @@ from cachectl.protocol import bus
 from cachectl.protocol.entries import FREE, VALUE, Entry, pack
 from cachectl.sandbox.processes import wait_until
 from tests.client.support import never
+from tests.grants import limited_url
 
 DOCS = Path(__file__).parents[2] / "docs"
 
@@ -50,16 +51,19 @@ def test_the_formats_examples_are_real(open_sync, admin):
 
 
 def test_the_listed_grants_are_enough(open_sync, server, caplog):
-    section = (DOCS / "library-reference.md").read_text().partition("## Access control")[2]
-    commands = [f"+{name}" for name in re.findall(r"`([A-Z]+)`", section)]
-    commands += [f"+client|{name}" for name in re.findall(r"`CLIENT ([A-Z]+)`", section)]
-    rules = ["on", ">pw", "resetchannels", "~k:*", *re.findall(r"`([~&].+?)`", section)]
     with server.client() as client:
-        client.execute_command("ACL", "SETUSER", "app", *rules, *commands)
-        cache = open_sync(server.url.replace("//", "//app:pw@"))
-        cache.get_or_load("k:1", lambda: 1, 300)
+        cache = open_sync(limited_url(server, "the library"))
+        cache.get_or_load("user:1", lambda: 1, 300)
         wait_until(lambda: client.exists("cachectl:clients"), "a report")
         wait_until(lambda: cache.stats().tracking, "tracking")
-        assert cache.invalidate("k:1")
+        assert cache.invalidate("user:1")
         cache.close()
         assert (client.acl_log(), client.keys(), caplog.text) == ([], [], "")
+
+
+def test_the_listed_grants_are_enough_for_counters(open_sync, server):
+    cache, flushed = open_sync(limited_url(server, "counters")), []
+    views = cache.counter("views", flush=lambda _, counts: flushed.append(counts), every=60)
+    views.add("a")
+    views.flush()
+    assert (flushed, server.client().acl_log()) == ([{"a": 1}], [])

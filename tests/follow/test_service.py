@@ -13,7 +13,7 @@ import psycopg
 from cachectl.client import BloomGuard, Cache
 from cachectl.sandbox.processes import free_port, wait_until
 from cachectl.sandbox.proxy import FaultProxy
-from tests.bloom.support import after_the_scan, granted, limited_url
+from tests.bloom.support import after_the_scan
 from tests.client.support import CALM, start
 from tests.follow.support import (
     PATIENT,
@@ -25,6 +25,7 @@ from tests.follow.support import (
     install,
     launch,
 )
+from tests.grants import limited_dsn, limited_url
 from tests.support import finish
 
 
@@ -118,35 +119,23 @@ def test_a_wrong_start_is_an_error(shop):
 
 
 def test_the_listed_grants_are_enough(shop, server):
-    def role(who):
-        grants = (grant.replace("TO role", "TO {}") for grant in granted("follow.md", who)[1])
-        return shop.role(
-            *(grant.replace("DATABASE shop", f"DATABASE {shop.name}") for grant in grants)
-        )
-
     shop.use(server)
-    common = granted("bloom.md", "Every command")[0]
-    owner, changing = (
-        role("`install`, `uninstall`"),
-        granted("follow.md", "`install`, `uninstall`")[0],
-    )
-    shop.url = limited_url(shop, common + changing)
+    owner, shop.url = limited_dsn(shop, "follow install"), limited_url(server, "follow install")
     install(shop, "--bloom", "users", "--evict", "user:{id}", "--evict", "feed:{id}:*", dsn=owner)
-    building = granted("bloom.md", "`build`, `load`")[0]
-    limited_url(shop, common + building + granted("follow.md", "`run`")[0])
-    process = launch(shop, dsn=role("`run`"))
+    limited_url(server, "follow run")
+    process = launch(shop, dsn=limited_dsn(shop, "follow run"))
     cache(shop, "feed:500:1")
     await_eviction(shop, 500)
     wait_until(lambda: shop.health().keeper == "follower" and not cached(shop), "the follower")
     process.terminate()
     assert "ERROR" not in finish(process).err
-    reader = role("`status`, and `bloom build`")
-    limited_url(shop, common + granted("follow.md", "`status`, and `bloom build`")[0])
+    reader = limited_dsn(shop, "follow status")
+    limited_url(server, "follow status")
     assert "no follower is running" in shop.json("follow", "status", code=1, dsn=reader)["problems"]
-    limited_url(shop, common + building)
-    shop.build(dsn=reader)
+    limited_url(server, "bloom build")
+    shop.build(dsn=limited_dsn(shop, "bloom build of a followed table"))
     assert shop.health().followed
-    limited_url(shop, common + changing)
+    limited_url(server, "follow install")
     removed = shop.json("follow", "uninstall", "--table", "users", *PATIENT, dsn=owner)
     assert (removed["redis_problem"], shop.redis.acl_log()) == (None, [])
 

@@ -9,12 +9,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cachectl.follow.wal import source
-from cachectl.follow.wal.reader import Snapshot
-from cachectl.follow.wal.stream import Stream
+from cachectl.follow.wal.reader import VisibleCommits
+from cachectl.follow.wal.stream import WalStream
 from cachectl.sandbox.processes import wait_until
-from tests.bloom.support import STRANGER, Shop, granted
+from tests.bloom.support import STRANGER, Shop
 from tests.client.support import start
 from tests.follow.support import PATIENT, Stepped, await_health, cache, cached, launch
+from tests.grants import limited_dsn
 from tests.support import LOGICAL, finish
 
 BY_ID = ("--bloom", "users", "--evict", "user:{id}")
@@ -214,7 +215,7 @@ def test_a_batch_outlives_a_fault_of_the_stream(shop, follower, monkeypatch):
         raise psycopg.OperationalError("lost")
 
     with monkeypatch.context() as patch:
-        patch.setattr(Stream, "report", fail)
+        patch.setattr(WalStream, "report", fail)
         follower.check()
     assert (follower.check(), cached(shop), shop.answers(500)) == ([], set(), ["maybe"])
 
@@ -392,19 +393,14 @@ def test_a_slot_whose_schema_was_dropped_is_pointed_out(shop):
 
 
 def test_the_listed_grants_are_enough(shop):
-    def role(*rows):
-        grants = [grant for row in rows for grant in granted("follow.md", row)[1]]
-        texts = (grant.replace(" role", " {}").replace("shop", shop.name) for grant in grants)
-        return shop.role(*texts)
-
-    wal = "With `--source wal`, also"
-    follow(shop, dsn=(owner := role("`install`, `uninstall`", wal)))
+    wal = "follow with --source wal"
+    follow(shop, dsn=(owner := limited_dsn(shop, "follow install", wal)))
     cache(shop, "user:7")
     shop.sql("DELETE FROM users WHERE id = 7")
-    process = launch(shop, dsn=role("`run`", wal))
+    process = launch(shop, dsn=limited_dsn(shop, "follow run", wal))
     wait_until(lambda: not cached(shop), "the eviction", 90)
     await_health(shop)
-    assert shop.run("follow", "status", dsn=role("`status`, and `bloom build`")).code == 0
+    assert shop.run("follow", "status", dsn=limited_dsn(shop, "follow status")).code == 0
     assert shop.json("follow", "uninstall", "--table", "users", *PATIENT, dsn=owner)["removed"]
     assert traces(shop) == []
     process.kill()
@@ -414,5 +410,5 @@ def test_the_listed_grants_are_enough(shop):
 def test_a_snapshot_judges_ids_across_a_wraparound(near, offset, running):
     end = near // 2**32 * 2**32 + 2**32 + near % 200 - 100
     xid = end + offset
-    snapshot = Snapshot(f"{end - 500}:{end}:{xid if running and offset < 0 else ''}")
+    snapshot = VisibleCommits(f"{end - 500}:{end}:{xid if running and offset < 0 else ''}")
     assert snapshot.sees(xid % 2**32) == (offset < 0 and not running)

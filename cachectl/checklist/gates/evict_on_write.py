@@ -15,6 +15,7 @@ def judge(evidence: Evidence) -> Iterator[Verdict]:
         "a slow load can store an evicted value",
         "refuse_stale_sets=True",
     )
+    yield from evidence.staleness()
     yield from evidence.findings("traffic", "update-in-place")
     yield from evidence.seen_in_traffic(lambda signs: signs.deletes, "cache keys were deleted")
 
@@ -22,7 +23,7 @@ def judge(evidence: Evidence) -> Iterator[Verdict]:
 GATE = Gate(
     id="evict-on-write",
     holds_when="Writes delete the key and never update it in place, and stale sets are refused.",
-    settled_by="add --app MODULE:ATTR, or --observe 10s while rows change.",
+    settled_by="add --app MODULE:ATTR, or --observe 10s while rows change, or list stale_checks.",
     judge=judge,
     probe="race",
 )

@@ -8,6 +8,8 @@ from cachectl.checklist.gate import Gate
 def judge(evidence: Evidence) -> Iterator[Verdict]:
     if evidence.config.critical_tables == ():
         yield Verdict("not-applicable", "config", "The config says that no table is critical.")
+    else:
+        yield from evidence.staleness()
     status, paste = evidence.follower, evidence.snapshot.paste
     if status is None or not status.tables:
         return

@@ -1,3 +1,5 @@
+from typing import TYPE_CHECKING
+
 import click
 
 from cachectl.checklist.names import GATE_IDS
@@ -6,6 +8,11 @@ from cachectl.cli.command import Command
 from cachectl.cli.postgres_options import dsn_of, postgres_options
 from cachectl.errors import Exit
 from cachectl.report.formats import FORMATS
+
+if TYPE_CHECKING:
+    from cachectl.checklist.evidence import Evidence
+    from cachectl.cli.invocation import Invocation
+    from cachectl.servers.topology import Deployment
 
 
 @click.command(
@@ -40,8 +47,8 @@ def command(
     """Check each gate of the production checklist against evidence, and exit 1 if one fails.
 
     The evidence is an audit of the server, the settings that cachectl.client processes publish,
-    probes of --app, traffic with --observe, the follower in Postgres, and attestations in the
-    config file. A gate with no evidence is unknown, never passed.
+    probes of --app, traffic with --observe, the follower in Postgres, and the config file's
+    stale_checks and attestations. A gate with no evidence is unknown, never passed.
     """
     import datetime
 
@@ -64,6 +71,10 @@ def command(
         wants_postgres = config.critical_tables or (dsn and config.critical_tables is None)
         if wants_postgres and "outbox-invalidation" in (only or GATE_IDS):
             evidence = gather.with_follower(evidence, deployment, dsn)
+        if config.stale_checks and {"evict-on-write", "outbox-invalidation"} & set(
+            only or GATE_IDS
+        ):
+            evidence = _with_stale_checks(run, evidence, deployment)
         if config.metrics_url:
             evidence = gather.with_exporter(
                 evidence, config.metrics_url, deployment.nodes[0].timeout_s
@@ -78,3 +89,23 @@ def command(
         lambda: document.checklist_suite(checklist, run.config_name),
     )
     return Exit.DONE if checklist.passed else Exit.GATE_FAILED
+
+
+def _with_stale_checks(
+    run: "Invocation", evidence: "Evidence", deployment: "Deployment"
+) -> "Evidence":
+    from dataclasses import replace
+
+    from cachectl.checklist import gather
+    from cachectl.report.progress import ProgressLine
+    from cachectl.stale.document import plan_document
+    from cachectl.stale.runner import DEFAULT_OPTIONS, DEFAULT_TIMEOUT_S
+
+    max_load = run.options.max_load
+    limits = replace(DEFAULT_OPTIONS, max_load=max_load), DEFAULT_TIMEOUT_S
+    if not (
+        run.options.yes or run.offer("Go ahead?", plan_document(run.config.stale_checks, *limits))
+    ):
+        return replace(evidence, stale_problem="they need your consent (--yes)")
+    with ProgressLine("Comparing") as progress:
+        return gather.with_stale_checks(evidence, deployment, dsn_of(run), max_load, progress)

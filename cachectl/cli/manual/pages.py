@@ -46,6 +46,8 @@ CONFIG_KEYS = {
     "machine_memory": "Each server's RAM, where INFO hides it or shows the host's.",
     "families": "Each [[families]] has a pattern, a Redis glob; the first match wins. Optional are "
     "kind (cache, state, index or unknown) and no_ttl_reason.",
+    "stale_checks": "Each [[stale_checks]] has a key template and a query, or else an app, as "
+    "cachectl stale takes them. Optional are ignore_fields and settle.",
     "thresholds": "Each [thresholds.RULE] changes limits that are listed below.",
     "waivers": "Each [[waivers]] has a rule, optionally with a family, or else a gate; a reason; "
     "and until, its last day.",

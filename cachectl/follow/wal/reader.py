@@ -7,14 +7,14 @@ from cachectl.follow.changes import TableChanges
 from cachectl.follow.state import Followed
 from cachectl.follow.wal import pgoutput
 from cachectl.follow.wal.pgoutput import BODY, Layout, RowDecoder
-from cachectl.follow.wal.stream import Stream
+from cachectl.follow.wal.stream import WalStream
 
 _ASK_EVERY_S = 0.005
 _LOOK_AGAIN_S = 0.001
 _MOST_SKIPPED = 20_000  # messages with no row in them, between two looks at the clock
 
 
-class Snapshot:
+class VisibleCommits:
     """Which transactions had ended. The stream has only the low 32 bits of their ids."""
 
     def __init__(self, text: str) -> None:
@@ -34,7 +34,7 @@ class WalReader:
 
     def __init__(
         self,
-        stream: Stream,
+        stream: WalStream,
         position: int,
         snapshot: Callable[[], str],
         followers_of: Callable[[int], Sequence[str]],
@@ -46,7 +46,7 @@ class WalReader:
         self._next: bytes | None = None
         self._in_transaction = False
         self._unseen_xid: int | None = None
-        self._snapshot: Snapshot | None = None
+        self._snapshot: VisibleCommits | None = None
         self._layouts: dict[int, Layout] = {}
         self._tables: dict[str, tuple[tuple[str, ...], tuple[str, ...]]] = {}
         self._decoders: dict[int, list[tuple[str, RowDecoder]]] = {}
@@ -147,7 +147,7 @@ class WalReader:
         if (xid := self._unseen_xid) is None:
             return True
         if not (self._snapshot and self._snapshot.sees(xid)):
-            self._snapshot = Snapshot(self._take_snapshot())
+            self._snapshot = VisibleCommits(self._take_snapshot())
             if not self._snapshot.sees(xid):
                 self.held_since = self.held_since or time.monotonic()
                 return False

@@ -20,7 +20,7 @@ from cachectl.follow.wal import slot
 from cachectl.follow.wal.reader import WalReader
 from cachectl.follow.wal.rescue import let_go_of_broken_tables
 from cachectl.follow.wal.slot import SQL
-from cachectl.follow.wal.stream import Stream
+from cachectl.follow.wal.stream import WalStream
 from cachectl.servers.postgres import Connection, explained, open_connection, scalar
 
 log = logging.getLogger("cachectl.follow")
@@ -42,13 +42,13 @@ class Wal:
         self._dsn, self._db, self._metrics = dsn, db, metrics
         self._wanted = False
         self._side: Connection | None = None  # for what must commit, or may fail, by itself
-        self._stream: Stream | None = None
+        self._stream: WalStream | None = None
         self._reader: WalReader | None = None
         self._horizon: int | None = None
         self._saved: deque[tuple[float, int]] = deque()
         self._problem: str | None = None
 
-    def watch(self) -> tuple[list[Stream], float]:
+    def watch(self) -> tuple[list[WalStream], float]:
         """What to wait on for a change, and for how long at most."""
         if self._reader and (since := self._reader.held_since):
             return [], min((time.monotonic() - since) / 2, _LONGEST_NAP_S)
@@ -146,7 +146,7 @@ class Wal:
         if self._stream is None:
             if not scalar(self._db, "SELECT pg_try_advisory_xact_lock(%s)", slot.LOCK):
                 return False
-            now, self._stream = slot.find(side, found), Stream(self._dsn)
+            now, self._stream = slot.find(side, found), WalStream(self._dsn)
             why = slot.why_unusable(now, found)
             if now and not why:
                 slot.free(side, now)

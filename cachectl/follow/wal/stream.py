@@ -27,7 +27,7 @@ def open_replication(dsn: str) -> Connection:
     return db
 
 
-class Stream:
+class WalStream:
     """Never waits, except in `wait` and for the answer to `start`."""
 
     def __init__(self, dsn: str) -> None:

@@ -30,7 +30,7 @@ _BLUR = 0.4
 
 
 @dataclass(frozen=True)
-class Batch:
+class ResidentSample:
     db: int
     names: list[bytes]  # the last to be evicted first
     usage: list[int]  # idle seconds, or the LFU counter
@@ -68,8 +68,8 @@ class Residents:
         # An audit takes these out of the server's hits, which it cannot do for PTTL.
         self._old = node.info.text("redis_version").startswith("6.")
         self._rng = random.Random()
-        self.waiting: deque[Batch] = deque()
-        self.watched: dict[tuple[int, bytes], Batch] = {}
+        self.waiting: deque[ResidentSample] = deque()
+        self.watched: dict[tuple[int, bytes], ResidentSample] = {}
         self.extra = {share: Extra() for share in shares}
         self.batches, self.key_seconds = 0, 0.0
         self.own_lookups: Counter[bool] = Counter()  # by whether they were hits
@@ -129,7 +129,7 @@ class Residents:
         names, usage, sizes, lives_s = map(list, zip(*rows, strict=True))
         depths = [kept / total for kept in itertools.accumulate(sizes, initial=total - sum(sizes))]
         self.waiting.append(
-            batch := Batch(db, names, usage, lives_s, depths[:-1], time.monotonic())
+            batch := ResidentSample(db, names, usage, lives_s, depths[:-1], time.monotonic())
         )
         self.watched.update(((db, name), batch) for name in names)
         self._keep_examples(rows[int(len(rows) * _COLDEST) :])
@@ -140,13 +140,13 @@ class Residents:
                 if shape in self._examples or len(self._examples) < _MOST_SHAPES:
                     self._examples.setdefault(shape, deque(maxlen=_EXAMPLES)).append((size, life_s))
 
-    def probe_again(self) -> tuple[Batch, list[Any], float]:
+    def probe_again(self) -> tuple[ResidentSample, list[Any], float]:
         """For `conclude`, once the notifications up to now have been read."""
         batch = self.waiting.popleft()
         (usage,) = self._ask(self._walk(batch.db)[0], batch.names, self._usage)
         return batch, usage, time.monotonic() - batch.at_s
 
-    def conclude(self, batch: Batch, usage: list[Any], seconds: float) -> None:
+    def conclude(self, batch: ResidentSample, usage: list[Any], seconds: float) -> None:
         for name in batch.names:
             del self.watched[batch.db, name]
         count, cold = len(batch.names), int(len(batch.names) * _COLD)

@@ -1,0 +1,31 @@
+"""Finds an object in the user's own code."""
+
+import importlib
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from cachectl.errors import UsageError, did_you_mean
+
+
+def import_attribute(spec: str, wanted: str, fits: Callable[[object], bool]) -> Any:
+    """From `module:attribute`, searching the working folder first, as application servers do."""
+    module_name, _, path = spec.partition(":")
+    if not module_name or not path:
+        raise UsageError(f"--app must be module:attribute, as in shop.cache:cache, not '{spec}'")
+    sys.path.insert(0, str(Path.cwd()))
+    try:
+        module = importlib.import_module(module_name.removesuffix(".py").replace("/", "."))
+    except (Exception, SystemExit) as error:
+        raise UsageError(
+            f"--app: cannot import {module_name}: {type(error).__name__}: {error}"
+        ) from None
+    found: object = module
+    for name in path.split("."):
+        found = getattr(found, name, None)
+    if not fits(found):
+        what = "does not exist" if found is None else f"is a {type(found).__name__}"
+        hint = did_you_mean(path, [name for name, value in vars(module).items() if fits(value)])
+        raise UsageError(f"--app: {spec} {what}, and must be {wanted}. {hint}")
+    return found

@@ -1,0 +1,193 @@
+"""The outcomes of checks, as a document and as JSON data."""
+
+import json
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from cachectl.config import StaleCheck
+from cachectl.keynames.masking import ShowKey
+from cachectl.report.model import Block, Code, Document, Facts, Heading, Paragraph, Table, Tone
+from cachectl.servers.pasteable import Pasteable
+from cachectl.stale.inspection import CheckOptions, StaleEntry, Staleness
+from cachectl.text import printable
+from cachectl.units import format_duration, format_percent, plural
+
+_MOST_EXAMPLES, _LONGEST_VALUE = 10, 200
+_ENOUGH_TO_DOUBT = 20
+_ADVICE = (
+    "To evict such keys whoever changes the row, follow its table, "
+    "and keep 'cachectl follow run' running:"
+)
+_WHY = {"row-gone": "its row is gone", "row-exists": "it says not found, and the row exists"}
+
+
+def plan_document(
+    checks: Sequence[StaleCheck], options: CheckOptions, timeout_s: float
+) -> Document:
+    keys = "every key" if options.sample is None else f"up to {plural(options.sample, 'key')}"
+    limits = (
+        f"For {keys} of each check, at most {options.max_rate:,.0f} a second and "
+        f"{format_percent(options.max_load)} of the time, "
+        f"each for {format_duration(timeout_s)} at most:"
+    )
+    rows = [
+        (each.app, "Call this function. It is your own code, so it must only read.")
+        if each.app
+        else (each.key or "", f"Run, read-only: {' '.join((each.query or '').split())}")
+        for each in checks
+    ]
+    return Document(
+        "Plan to compare cached values with their source", [Paragraph(limits), Facts(rows)]
+    )
+
+
+def eviction_plan(outcomes: Sequence[Staleness], show_key: ShowKey) -> Document:
+    blocks = [block for each in outcomes if each.stale for block in _findings(each, show_key)]
+    count = plural(sum(len(each.entries) for each in outcomes), "stale entry", "stale entries")
+    return Document(f"Plan to evict {count}, unless they change first", blocks)
+
+
+def fix_for(outcome: Staleness, paste: Pasteable) -> list[str]:
+    if not outcome.stale:
+        return []
+    table, template = outcome.following or ("TABLE", outcome.template)
+    install = paste.cachectl("follow", "install", "--table", table, "--evict", template)
+    if outcome.following:
+        return [install]
+    return [
+        "# Which table do they come from, and are these its columns? Then:",
+        f"#   {printable(install)}",
+    ]
+
+
+def _shown(value: Any) -> str:
+    text = (
+        value
+        if isinstance(value, str)
+        else json.dumps(value, default=str, ensure_ascii=False).strip('"')
+    )
+    text = text.encode(errors="replace").decode()
+    return text if len(text) <= _LONGEST_VALUE else text[:_LONGEST_VALUE] + "..."
+
+
+def _entry_data(entry: StaleEntry, outcome: Staleness, show_key: ShowKey) -> dict[str, object]:
+    values = {
+        n: {"cached": _shown(old), "source": _shown(new)} for n, (old, new) in entry.values.items()
+    }
+    return {
+        "key": show_key(entry.key, outcome.family),
+        "reason": entry.why,
+        "fields": entry.fields,
+        "ttl_seconds": None if entry.life_s == math.inf else round(entry.life_s, 3),
+        **({"values": values} if values else {}),
+    }
+
+
+def stale_data(
+    outcomes: Sequence[Staleness], show_key: ShowKey, paste: Pasteable
+) -> dict[str, object]:
+    """With one check, its own fields are at the top too."""
+    checks: list[dict[str, object]] = [
+        {
+            "template": each.template,
+            "sampled": each.sampled,
+            "stale": each.stale,
+            "unknown": each.unknown.total(),
+            "settled": each.settled,
+            "stale_share": each.share,
+            "interval": each.interval,
+            "complete": each.complete,
+            "compared_fields": list(each.compared),
+            "unknown_reasons": dict(each.unknown),
+            "evicted": each.evicted,
+            "fix": "\n".join(fix_for(each, paste)),
+            "notes": _notes(each),
+        }
+        for each in outcomes
+    ]
+    return {
+        "command": "stale",
+        **(checks[0] if len(checks) == 1 else {}),
+        "sampled": sum(each.sampled for each in outcomes),
+        "stale": sum(each.stale for each in outcomes),
+        "unknown": sum(each.unknown.total() for each in outcomes),
+        "entries": [
+            _entry_data(entry, each, show_key) for each in outcomes for entry in each.entries
+        ],
+        "checks": checks,
+    }
+
+
+def _notes(outcome: Staleness) -> list[str]:
+    notes = list(outcome.notes)
+    if outcome.interrupted or outcome.failure:
+        notes.append(f"It ended early: {outcome.failure or 'interrupted'}.")
+    if outcome.left_out:
+        others = plural(outcome.left_out, "other key")
+        notes.append(f"{others} under {outcome.family} did not fit the template.")
+    if outcome.judged >= _ENOUGH_TO_DOUBT:
+        notes += [
+            f"Every entry differs in {name}. If the application converts it, do so in the query "
+            "too, or use --ignore-field."
+            for name, count in outcome.differing.items()
+            if count == outcome.judged
+        ]
+    return notes
+
+
+def summary(outcome: Staleness) -> str:
+    if not outcome.sampled:
+        return f"No key fits {outcome.template}, so nothing is known."
+    entries = plural(outcome.judged, "entry", "entries")
+    if not (interval := outcome.interval):
+        read = plural(outcome.sampled, "entry", "entries")
+        return f"None of {read} could be compared, so nothing is known."
+    low, high = (f"{100 * end:.2g}%" if end < 0.1 else f"{end:.0%}" for end in interval)
+    if not outcome.stale:
+        sample = "" if outcome.complete else f" This is a sample: up to {high} of all may be."
+        return f"None of {entries} is stale.{sample}"
+    share = format_percent(outcome.share or 0)
+    sample = "" if outcome.complete else f" This is a sample: of all, {low} to {high} are."
+    verb = "is" if outcome.stale == 1 else "are"
+    return f"{outcome.stale:,} of {entries} ({share}) {verb} stale.{sample}"
+
+
+def _findings(outcome: Staleness, show_key: ShowKey) -> Iterator[Block]:
+    tone: Tone = "critical" if outcome.stale else "good" if outcome.judged else "warning"
+    yield Paragraph(summary(outcome), tone)
+    # Those that will be wrong for longest.
+    examples = sorted(outcome.entries, key=lambda entry: -entry.life_s)[:_MOST_EXAMPLES]
+    if examples:
+        rows = [
+            (
+                show_key(each.key, outcome.family),
+                _WHY.get(each.why) or ", ".join(each.fields),
+                "for good" if each.life_s == math.inf else format_duration(round(each.life_s)),
+            )
+            for each in examples
+        ]
+        yield Table(("Key", "What differs", "Lives on"), rows, text_columns=2)
+    if values := [
+        (show_key(each.key, outcome.family), name, *map(_shown, pair))
+        for each in examples
+        for name, pair in each.values.items()
+    ]:
+        yield Table(("Key", "Field", "Cached", "Source"), values, text_columns=4)
+
+
+def stale_document(outcomes: Sequence[Staleness], show_key: ShowKey, paste: Pasteable) -> Document:
+    blocks: list[Block] = []
+    for each in outcomes:
+        blocks += [Heading(each.template), *_findings(each, show_key)]
+        facts = [("Compared", ", ".join(list(each.compared)[:40]))] if each.compared else []
+        facts += [("Unknown", f"{count:,}: {why}") for why, count in each.unknown.most_common(5)]
+        if each.settled:
+            facts.append(("Settled", f"{each.settled:,} differed only for a moment"))
+        if each.evicted is not None:
+            facts.append(("Evicted", f"{each.evicted:,} of {each.stale:,}"))
+        blocks += [Facts(facts)] if facts else []
+        blocks += (Paragraph(note, "quiet") for note in _notes(each))
+        if fix := fix_for(each, paste):
+            blocks += [Paragraph(_ADVICE), Code(fix)]
+    return Document("", blocks)

@@ -1,0 +1,189 @@
+"""Whether a cached value and a column's are equal, in whatever way the cache spells it.
+
+The answer is None where the spelling cannot be read, so that a doubt is never a difference.
+"""
+
+import base64
+import contextlib
+import datetime
+import email.utils
+import json
+import re
+import struct
+from collections.abc import Iterable
+from decimal import Decimal, InvalidOperation
+from typing import Any
+from uuid import UUID
+
+import msgspec
+
+from cachectl.keynames.ids import spell
+
+UNREADABLE: Any = object()
+_TRUTHS = dict.fromkeys(("t", "true", "1"), True) | dict.fromkeys(("f", "false", "0"), False)
+_NULLS = ("", "null", "none", "nil")  # for a hash, which has no null
+_UTC, _EPOCH = datetime.UTC, datetime.datetime(1970, 1, 1, tzinfo=datetime.UTC)
+_ZONE_STEP_S, _FARTHEST_ZONE_S = 900, 14 * 3600
+_TIMESTAMP = re.compile(r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d")
+_DOUBLE_DIGITS = 15
+
+
+class Text(str):
+    """A hash's field or a plain string, which may stand for a value of any type."""
+
+
+class Padded(str):
+    """Of a char(n) column."""
+
+
+def from_json(text: str | bytes) -> Any:
+    """With exact numbers. `UNREADABLE` if it is not JSON."""
+    try:
+        return json.loads(text, parse_float=Decimal, parse_constant=Decimal)
+    except (ValueError, RecursionError):
+        return UNREADABLE
+
+
+def folded(name: str) -> str:
+    """The same for created_at, createdAt and Created-At."""
+    return name.replace("_", "").replace("-", "").lower()
+
+
+def all_of(answers: Iterable[bool | None]) -> bool | None:
+    found = set(answers)
+    return False if False in found else None if None in found else True
+
+
+def same(cached: Any, stored: Any) -> bool | None:
+    if type(cached) is type(stored) and cached == stored:
+        return True
+    if stored is None:
+        return isinstance(cached, Text) and cached.lower() in _NULLS
+    if cached is None:
+        return False
+    try:
+        answer = _same_by_type(cached, stored)
+    except (ValueError, TypeError, ArithmeticError, RecursionError):
+        answer = None
+    # A null that a hash holds as text differs from any value, readable or not.
+    return (
+        False
+        if answer is None and isinstance(cached, Text) and cached.lower() in _NULLS
+        else answer
+    )
+
+
+def _same_by_type(cached: Any, stored: Any) -> bool | None:
+    match stored:
+        case bool():
+            truth = _TRUTHS.get(str(cached).lower())
+            return None if truth is None else truth == stored
+        case int() | Decimal() | float():
+            return _same_number(cached, stored)
+        case str():
+            return _same_text(cached, stored)
+        case UUID():
+            usual = spell("u", [cached])
+            return usual.decode() == str(stored) if usual else None
+        case datetime.datetime():
+            return _same_moment(cached, stored)
+        case datetime.date():
+            return _same_date(cached, stored)
+        case datetime.time():
+            moment = datetime.time.fromisoformat(cached)
+            both = (datetime.datetime.combine(_EPOCH, each) for each in (moment, stored))
+            return _same_instant(*both)
+        case datetime.timedelta():
+            span = msgspec.convert(str(cached), datetime.timedelta, strict=False)
+            return span == stored or (False if "P" in str(cached) else None)  # a number has no unit
+        case bytes() if isinstance(cached, str):
+            return _same_bytes(cached.encode(errors="surrogateescape"), stored)
+        case dict() | list():
+            return _same_structure(from_json(cached) if isinstance(cached, str) else cached, stored)
+    return True if str(stored) == cached else None
+
+
+def _same_number(cached: Any, stored: int | Decimal | float) -> bool | None:
+    if isinstance(cached, bool):
+        return cached == stored
+    try:
+        number = Decimal(cached)
+    except InvalidOperation:
+        return None
+    if number.is_nan() or stored != stored:
+        return number.is_nan() == (stored != stored)
+    if isinstance(stored, float):  # a real, widened, has digits that Postgres does not print
+        return float(number) in (stored, struct.unpack("f", struct.pack("f", stored))[0])
+    # It may have been through a double, which is no excuse for a whole number.
+    rounded = number % 1 and len(number.as_tuple().digits) >= _DOUBLE_DIGITS
+    return number == stored or bool(rounded and float(number) == float(stored))
+
+
+def _same_text(cached: Any, stored: str) -> bool | None:
+    if not isinstance(cached, str):  # the column holds JSON, or digits
+        parsed = from_json(stored)
+        return None if parsed is UNREADABLE else same(cached, parsed)
+    if cached == stored or (
+        isinstance(stored, Padded) and cached.rstrip(" ") == stored.rstrip(" ")
+    ):
+        return True
+    if _TIMESTAMP.match(stored) and _TIMESTAMP.match(cached):
+        with contextlib.suppress(ValueError):
+            return _same_moment(cached, datetime.datetime.fromisoformat(stored))
+    return len(stored) == 36 and spell("u", [cached]) == stored.lower().encode()
+
+
+def _same_bytes(raw: bytes, stored: bytes) -> bool | None:
+    spellings = (stored, base64.b64encode(stored), base64.urlsafe_b64encode(stored))
+    return raw in spellings or raw.lower().removeprefix(b"\\x") == stored.hex().encode()
+
+
+def _same_structure(cached: Any, stored: Any) -> bool | None:
+    if type(cached) is not type(stored):
+        return None
+    if isinstance(stored, list):
+        return len(cached) == len(stored) and all_of(map(same, cached, stored))
+    if cached.keys() != stored.keys():
+        cached, stored = ({folded(k): v for k, v in side.items()} for side in (cached, stored))
+    # Serializers leave nulls out.
+    return all_of(
+        same(cached.get(name), stored.get(name)) for name in cached.keys() | stored.keys()
+    )
+
+
+def _moment(cached: Any) -> datetime.datetime:
+    if isinstance(cached, str) and not re.fullmatch(r"-?[\d.]+", cached):
+        if "," in cached[:4]:  # as HTTP writes it, and Flask
+            return email.utils.parsedate_to_datetime(cached)
+        return datetime.datetime.fromisoformat(re.sub(r" ?UTC$", "Z", cached))
+    number = Decimal(cached)
+    while abs(number) >= 10**11:  # milliseconds, or finer
+        number /= 1000
+    return _EPOCH + datetime.timedelta(microseconds=round(number * 10**6))
+
+
+def _same_moment(cached: Any, stored: datetime.datetime) -> bool | None:
+    return _same_instant(_moment(cached), stored)
+
+
+def _same_instant(cached: datetime.datetime, stored: datetime.datetime) -> bool | None:
+    """To the cache's precision. Where one side has no zone, a zone's offset is a doubt."""
+    step_s = 1 if not cached.microsecond else 0.001 if not cached.microsecond % 1000 else 2e-6
+    first, second = (
+        each if each.tzinfo else each.replace(tzinfo=_UTC) for each in (cached, stored)
+    )
+    apart_s = abs((first - second).total_seconds())
+    if apart_s < step_s:
+        return True
+    off_s = abs(apart_s - round(apart_s / _ZONE_STEP_S) * _ZONE_STEP_S)
+    one_zone = bool(cached.tzinfo) != bool(stored.tzinfo)
+    return None if one_zone and apart_s <= _FARTHEST_ZONE_S + 1 and off_s < step_s else False
+
+
+def _same_date(cached: Any, stored: datetime.date) -> bool | None:
+    """JavaScript's dates are midnight in some zone."""
+    moment = _moment(cached)
+    if moment.date() == stored:
+        return True
+    midnight = datetime.datetime.combine(stored, datetime.time(), _UTC)
+    return bool(moment.tzinfo) and _same_instant(moment, midnight.replace(tzinfo=None)) is None

@@ -1,0 +1,241 @@
+"""One check: samples the keys, compares them, and looks at each difference again."""
+
+import itertools
+import math
+import time
+from collections import Counter, deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from cachectl.errors import CannotFinish
+from cachectl.keyspace.sampling import wilson
+from cachectl.servers import scan
+from cachectl.servers.interrupts import deferred_interrupt
+from cachectl.servers.throttle import Throttle
+from cachectl.servers.topology import Deployment
+from cachectl.stale.judgement import Judgement, Truth, Why
+from cachectl.stale.keys import KeyPattern
+from cachectl.stale.stored import Stored, ValueReader
+
+MOST_LISTED = 100_000
+_MOST_AT_ONCE, _FIRST_BATCH = 200, 2
+_BATCH_S = 0.1  # a slow source gets smaller batches
+# An eviction can be on its way at each look, so one more look is not enough for a busy row.
+_LOOKS, _BETWEEN_LOOKS = 3, 0.1  # of the time to settle
+_MOST_FIELDS = 200
+
+
+@dataclass(frozen=True)
+class CheckOptions:
+    sample: int | None  # None for every key
+    settle_s: float
+    max_rate: float
+    max_load: float
+    keeps_values: bool = False
+
+
+@dataclass(frozen=True)
+class StaleEntry:
+    key: bytes = field(repr=False)
+    why: Why
+    fields: tuple[str, ...]
+    life_s: float
+    digest: bytes
+    values: Mapping[str, tuple[Any, Any]] = field(repr=False)
+
+
+@dataclass
+class Staleness:
+    template: str
+    family: str
+    sampled: int = 0
+    stale: int = 0
+    settled: int = 0  # they differed at first, and then no longer did
+    unknown: Counter[str] = field(default_factory=Counter)  # by reason
+    compared: Counter[str] = field(default_factory=Counter)  # entries, by field
+    differing: Counter[str] = field(default_factory=Counter)
+    entries: list[StaleEntry] = field(default_factory=list)
+    left_out: int = 0  # keys that start like the template and do not fit it
+    complete: bool = False
+    interrupted: bool = False
+    failure: str | None = None
+    notes: list[str] = field(default_factory=list)
+    following: tuple[str, str] | None = None  # a table, and its template
+    evicted: int | None = None
+
+    @property
+    def judged(self) -> int:
+        return self.sampled - self.unknown.total()
+
+    @property
+    def share(self) -> float | None:
+        return self.stale / self.judged if self.judged else None
+
+    @property
+    def interval(self) -> tuple[float, float] | None:
+        """Wilson's 95% interval, unless every key was compared."""
+        if (share := self.share) is None:
+            return None
+        centre, half = (share, 0) if self.complete else wilson(share, self.judged)
+        return max(centre - half, 0), min(centre + half, 1)
+
+
+@dataclass
+class _Suspect:
+    key: bytes
+    digest: bytes
+    due_s: float
+    verdict: Judgement
+    looks: int = 0
+    steady: bool = False  # some field has had the same right value at two looks
+
+
+class Inspection:
+    def __init__(self, deployment: Deployment, truth: Truth, options: CheckOptions) -> None:
+        self._deployment, self._truth, self._options = deployment, truth, options
+        self._pattern = KeyPattern(truth.template)
+        self._reader = ValueReader(deployment, options.max_load)
+        self._throttle, self._ready_at, self._size = Throttle(options.max_load), 0.0, _FIRST_BATCH
+        self._queues: list[deque[_Suspect]] = [deque() for _ in range(_LOOKS)]
+        self.outcome = Staleness(truth.template, self._pattern.family)
+
+    def run(self, progress: Callable[[int, int], None] = lambda *_: None) -> Staleness:
+        """Ctrl-C or a lost server ends it early, with what it has."""
+        outcome = self.outcome
+        with deferred_interrupt() as interrupt:
+            try:
+                for keys in self._batches():
+                    if interrupt.is_set():
+                        break
+                    self._look(keys)
+                    while self._look_again():
+                        pass
+                    progress(outcome.sampled, self._options.sample or 0)
+                while any(self._queues) and not interrupt.is_set():
+                    if not self._look_again():
+                        time.sleep(0.01)
+            except CannotFinish as error:
+                if not outcome.sampled:
+                    raise
+                outcome.failure = str(error)
+        if waiting := sum(map(len, self._queues)):
+            outcome.unknown["it differed, and the check ended before a second look"] += waiting
+        outcome.interrupted = interrupt.is_set()
+        outcome.failure = outcome.failure or next(iter(self._deployment.unreachable.values()), None)
+        outcome.complete &= not (outcome.interrupted or outcome.failure)
+        if self._reader.touches and outcome.sampled:
+            outcome.notes.append(
+                "Without CLIENT NO-TOUCH (Redis 7.2), reading a key counts as a use of it."
+            )
+        return outcome
+
+    def evict(self) -> None:
+        entries = self.outcome.entries
+        self.outcome.evicted = sum(
+            self._reader.evict_if_unchanged(e.key, e.digest) for e in entries
+        )
+
+    def _batches(self) -> Iterator[list[bytes]]:
+        """SCAN's order has nothing to do with age or use, so its start is a fair sample."""
+        sample, nodes, cut = self._options.sample or math.inf, self._deployment.nodes, False
+        for place, node in enumerate(nodes):
+            quota = (sample - self.outcome.sampled) / (len(nodes) - place)
+            throttle, link = (
+                Throttle(self._options.max_load, node.round_trips_s[0]),
+                node.open_link(),
+            )
+            for names in scan.scan(link, throttle, self._pattern.glob):
+                keys = self._pattern.select(names)
+                self.outcome.left_out += len(names) - len(keys)
+                yield []  # lets it answer Ctrl-C while few keys match
+                while keys and quota > 0:
+                    count = math.ceil(min(self._size, quota))
+                    batch, keys, quota = keys[:count], keys[count:], quota - len(keys[:count])
+                    yield batch
+                if keys:
+                    cut = True
+                    break
+            node.close_link(link)
+        self.outcome.complete = not cut
+
+    def _judge(self, stored: Mapping[bytes, Stored]) -> dict[bytes, Judgement]:
+        readable = {key: each for key, each in stored.items() if not each.problem}
+        verdicts = {
+            key: Judgement(unknown=each.problem) for key, each in stored.items() if each.problem
+        }
+        if readable:
+            began = time.monotonic()
+            self._ready_at = began + len(readable) / self._options.max_rate
+            with self._throttle.turn():
+                verdicts |= self._truth.judge(readable)
+            each_s = max(self._throttle.last_busy_s / len(readable), 1 / self._options.max_rate)
+            self._size = max(min(2 * self._size, _MOST_AT_ONCE, int(_BATCH_S / each_s)), 1)
+        return verdicts
+
+    def _read(self, keys: Sequence[bytes]) -> dict[bytes, Stored]:
+        """It rests first, so that the source is asked right after."""
+        time.sleep(max(self._ready_at - time.monotonic(), 0))
+        self._throttle.rest()
+        return self._reader.read(keys)
+
+    def _look(self, keys: Sequence[bytes]) -> None:
+        stored, outcome = self._read(keys) if keys else {}, self.outcome
+        verdicts = self._judge(stored)
+        due_s = time.monotonic() + self._options.settle_s
+        for key, verdict in verdicts.items():
+            outcome.sampled += 1
+            if len(outcome.compared) < _MOST_FIELDS:
+                outcome.compared.update(verdict.compared)
+            if verdict.unknown:
+                outcome.unknown[verdict.unknown] += 1
+            elif verdict.stale:
+                self._queues[0].append(_Suspect(key, stored[key].digest, due_s, verdict))
+
+    def _look_again(self) -> bool:
+        """At a batch of those that are due. Whether there were any."""
+        now_s = time.monotonic()
+        queue = next(
+            (each for each in reversed(self._queues) if each and each[0].due_s <= now_s), None
+        )
+        if queue is None:
+            return False
+        due = [each for each in itertools.islice(queue, self._size) if each.due_s <= now_s]
+        stored = self._read([each.key for each in due])
+        still = {
+            s.key: stored[s.key]
+            for s in due
+            if s.key in stored and stored[s.key].digest == s.digest
+        }
+        verdicts = self._judge(still)
+        for suspect in due:
+            queue.popleft()
+            self._follow_up(suspect, verdicts.get(suspect.key, Judgement()), still.get(suspect.key))
+        return True
+
+    def _follow_up(self, suspect: _Suspect, verdict: Judgement, stored: Stored | None) -> None:
+        outcome, earlier = self.outcome, suspect.verdict.differences
+        if verdict.unknown:
+            outcome.unknown[verdict.unknown] += 1
+            return
+        if not (verdict.stale and stored):
+            outcome.settled += 1
+            return
+        suspect.steady |= not earlier or any(
+            earlier.get(n) == p for n, p in verdict.differences.items()
+        )
+        suspect.verdict, suspect.looks = verdict, suspect.looks + 1
+        if suspect.looks < _LOOKS:
+            suspect.due_s = time.monotonic() + self._options.settle_s * _BETWEEN_LOOKS
+            self._queues[suspect.looks].append(suspect)
+        elif self._truth.changes_by_itself and not suspect.steady and verdict.differences:
+            name = next(iter(verdict.differences))
+            outcome.unknown[f"its field {name} changes with every call; see --ignore-field"] += 1
+        else:
+            outcome.stale += 1
+            if len(outcome.differing) < _MOST_FIELDS:
+                outcome.differing.update(list(verdict.differences))
+            if len(outcome.entries) < MOST_LISTED:
+                values = verdict.differences if self._options.keeps_values else {}
+                about = verdict.stale, tuple(verdict.differences), stored.life_s, suspect.digest
+                outcome.entries.append(StaleEntry(suspect.key, *about, values))

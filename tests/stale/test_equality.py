@@ -1,0 +1,141 @@
+import datetime as dt
+import json
+import pickle
+from decimal import Decimal
+from uuid import UUID
+
+import msgspec
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from cachectl.stale.equality import Padded, Text, from_json, same
+from cachectl.stale.rows import RowComparer
+from cachectl.stale.stored import Stored
+
+NOON = dt.datetime(2026, 3, 1, 12, 0, 0, 123456, dt.UTC)
+ID = UUID("a0eebc99-9c0b-4ef8-bb6d-6bb9bd380a11")
+
+
+@pytest.mark.parametrize(
+    ("cached", "stored", "answer"),
+    [
+        (Decimal("19.9"), Decimal("19.90"), True),
+        ("19.90", Decimal("19.9"), True),
+        (Decimal("0.30000000000000004"), Decimal("0.3"), False),
+        (Decimal("0.3333333333333333"), Decimal("0.33333333333333333333"), True),
+        (Decimal("0.10000000149011612"), 0.1, True),
+        (2**53, 2**53 + 1, False),
+        ("$19.90", Decimal("19.9"), None),
+        ("2026-03-01T13:00:00.123456+01:00", NOON, True),
+        ("2026-03-01T12:00:00.123Z", NOON, True),
+        ("Sun, 01 Mar 2026 12:00:00 GMT", NOON, True),
+        ("2026-03-01 12:00:00 UTC", NOON, True),
+        (1772366400123, NOON, True),
+        ("2026-03-01T12:00:00.124999Z", NOON, False),
+        ("2026-03-01T13:00:00.123456Z", NOON, False),
+        ("2026-03-01 13:00:00.123456", NOON, None),
+        ("1 March", NOON, None),
+        ("2026-02-28T23:00:00.000Z", NOON.date(), True),
+        ("2026-02-28", NOON.date(), False),
+        ("PT90S", dt.timedelta(seconds=90), True),
+        (90_000, dt.timedelta(seconds=90), None),
+        (ID.hex.upper(), ID, True),
+        (str(UUID(int=1)), ID, False),
+        (Text("1"), True, True),
+        (Text("False"), True, False),
+        (Text(""), None, True),
+        ("", None, False),
+        (Text("None"), 7, False),
+        (None, 0, False),
+        ("ab", Padded("ab  "), True),
+        ("ab", "ab ", False),
+        ("007", "7", False),
+        ("Ada", "ada", False),
+        (2, "paid", None),
+        ("YWI=", b"ab", True),
+        (Text('{"b": [1.0], "aB": 2}'), {"a_b": 2, "b": [1], "c": None}, True),
+        ({"b": [2, 1]}, {"b": [1, 2]}, False),
+        ({"b": 1}, {"b": 1, "c": 2}, False),
+    ],
+)
+def test_spellings(cached, stored, answer):
+    assert same(cached, stored) is answer
+
+
+COLUMN = st.one_of(
+    st.none(),
+    st.booleans(),
+    st.integers(),
+    st.decimals(allow_nan=False, allow_infinity=False),
+    st.floats(allow_nan=False, allow_infinity=False),
+    st.text(),
+    st.uuids(),
+    st.binary(),
+    st.dates(),
+    st.times(),
+    st.datetimes(dt.datetime(1971, 1, 1), dt.datetime(3000, 1, 1), timezones=st.just(dt.UTC)),
+)
+
+
+@given(COLUMN, COLUMN)
+def test_a_value_equals_its_json_and_no_pair_raises(value, other):
+    cached = from_json(msgspec.json.encode(value))
+    assert same(cached, value) is True
+    assert same(cached, other) in (True, False, None)
+
+
+def judged(value, *rows, columns=("id", "first_name")):
+    raw = value if isinstance(value, bytes) else json.dumps(value).encode()
+    verdict = RowComparer(columns, ["id"], []).judge(Stored(1, raw), rows)
+    return verdict.stale or ("unknown" if verdict.unknown else "fresh")
+
+
+@pytest.mark.parametrize(
+    ("value", "rows", "expected"),
+    [
+        ({"id": 1, "firstName": "a", "extra": 1}, [(1, "a")], "fresh"),
+        ({"at": 1, "data": {"id": 1, "firstName": "b"}}, [(1, "a")], "differs"),
+        ({"id": 1, "name": "a"}, [(1, "a")], "unknown"),
+        ({"id": 1, "first_name": "a"}, [], "row-gone"),
+        ({"found": False}, [], "unknown"),
+        (None, [], "fresh"),
+        (b"__NULL__", [(1, "a")], "row-exists"),
+        (b"", [(1, "a")], "row-exists"),
+        (pickle.dumps({"id": 1}), [], "unknown"),
+        (b'{"id": 1, "first_na', [(1, "a")], "unknown"),
+        (b"[" * 100_000, [(1, "a")], "unknown"),
+        (b"a", [(1, "a")], "unknown"),
+        (
+            [{"id": 2, "first_name": "b"}, {"id": 1, "first_name": "a"}],
+            [(1, "a"), (2, "b")],
+            "fresh",
+        ),
+        ([{"id": 1, "first_name": "a"}], [(1, "a"), (2, "b")], "differs"),
+        ([1, "a"], [(1, "a")], "unknown"),
+        ([], [], "fresh"),
+    ],
+    ids=lambda each: str(each)[:20],
+)
+def test_whole_values(value, rows, expected):
+    assert judged(value, *rows) == expected
+
+
+@pytest.mark.parametrize(
+    ("raw", "column", "expected"),
+    [
+        (b"Ada", "Ada", "fresh"),
+        (b'"Ada"', "Ada", "fresh"),
+        (b"Ada", "Grace", "differs"),
+        (b"null", "null", "fresh"),
+        (b"null", None, "fresh"),
+        (b"19.9", Decimal("19.90"), "fresh"),
+        (b"12", 13, "differs"),
+        (b's:3:"Ada";', "Ada", "unknown"),
+        (pickle.dumps("Ada", 0), "Ada", "unknown"),
+        (b'{"id": 1, "planId": 2}', {"id": 1, "plan_id": 3, "more": 0}, "differs"),
+        (b"[1, 2]", [1, 2], "fresh"),
+    ],
+)
+def test_a_query_of_one_column(raw, column, expected):
+    assert judged(raw, (column,), columns=["value"]) == expected
