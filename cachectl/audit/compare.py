@@ -4,12 +4,14 @@ import math
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 
-from cachectl.audit.data import finding_data
 from cachectl.audit.drift import Drift, drift_blocks, drifts
 from cachectl.audit.judge import Audit
 from cachectl.audit.phrases import label
-from cachectl.audit.rule import Finding, all_rules
+from cachectl.audit.rule import all_rules
 from cachectl.audit.saved import SavedAudit, SavedFamily, SavedFinding
+from cachectl.findings.data import finding_data
+from cachectl.findings.rule import Finding
+from cachectl.keyspace.sampling import smallest_seen
 from cachectl.report.model import Block, Facts, Heading, Paragraph, Table
 from cachectl.units import format_duration, format_size
 
@@ -60,9 +62,18 @@ def compare(old: SavedAudit, audit: Audit) -> Comparison:
         )
         for stats in keyspace.families
     }
+    # A sample can miss a family of a few keys, which is then within its error.
+    weights = (
+        old.keyspace.keys / max(old.keyspace.examined, 1) if old.keyspace.sampled else 1,
+        keyspace.weight,
+    )
+    missable = [smallest_seen(weight) if weight > 1 else 0 for weight in weights]
     growth = []
     for pattern in {**present, **then}:
-        first, last = (side.get(pattern, SavedFamily(pattern, 0, 0, 0)) for side in (then, present))
+        first, last = (
+            side.get(pattern, SavedFamily(pattern, 0, 0, unseen))
+            for side, unseen in zip((then, present), missable, strict=True)
+        )
         error = math.hypot(first.keys_margin, last.keys_margin)
         within = bool(error) and abs(last.keys - first.keys) <= error
         growth.append(Growth(pattern, first.keys, last.keys, first.bytes, last.bytes, within))

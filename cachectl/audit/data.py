@@ -4,8 +4,8 @@ import datetime
 from dataclasses import asdict
 
 from cachectl.audit.judge import Audit
-from cachectl.audit.rule import Finding
 from cachectl.audit.snapshot import NodeSnapshot, Snapshot
+from cachectl.findings.data import assessment_data
 from cachectl.keynames.masking import ShowKey
 from cachectl.keyspace.summary import ExaminedKey, FamilySummary, Keyspace
 from cachectl.report.model import CHART_COLUMNS
@@ -29,13 +29,7 @@ def audit_data(audit: Audit, show_key: ShowKey) -> dict[str, object]:
         "taken_at": taken.isoformat(),
         "seconds": round(snapshot.took_s, 3),
         "partial": bool(snapshot.keyspace.gaps),
-        "findings": [finding_data(finding) for finding in audit.findings],
-        "unchecked": [{"rule": each.rule, "reason": each.reason} for each in audit.unchecked],
-        "waivers": [
-            asdict(use.waiver)
-            | {"status": use.status, "findings": [finding_data(f) for f in use.findings]}
-            for use in audit.waivers
-        ],
+        **assessment_data(audit),
         "keyspace": _keyspace(snapshot, show_key),
         "traffic": traffic and traffic_data(traffic, show_key),
         **(curve_data(snapshot.curve) if snapshot.curve else {}),
@@ -47,19 +41,6 @@ def audit_data(audit: Audit, show_key: ShowKey) -> dict[str, object]:
             "nodes": [] if snapshot.dump else [_node(node) for node in snapshot.nodes],
             "unreachable": [str(endpoint) for endpoint in snapshot.unreachable],
         },
-    }
-
-
-def finding_data(finding: Finding) -> dict[str, object]:
-    return {
-        "rule": finding.rule,
-        "severity": finding.severity,
-        "message": finding.message,
-        "evidence": finding.evidence,
-        "advice": finding.advice,
-        "fix": "\n".join(finding.fix),
-        "family": finding.family,
-        "families": finding.families,
     }
 
 

@@ -4,8 +4,9 @@ import datetime
 from collections.abc import Iterator, Sequence
 
 from cachectl.audit.judge import Audit
-from cachectl.audit.phrases import label, listed
+from cachectl.audit.phrases import label
 from cachectl.audit.snapshot import Snapshot
+from cachectl.findings.causes import listed
 from cachectl.keynames.masking import ShowKey
 from cachectl.keyspace.chart import log_chart
 from cachectl.keyspace.summary import FamilySummary, Keyspace, Percentiles

@@ -6,8 +6,9 @@ Only what is known to be cache is ever exposed to eviction, in any of the server
 from collections.abc import Iterator
 
 from cachectl.audit import fixes
-from cachectl.audit.rule import Unchecked
 from cachectl.audit.snapshot import NodeSnapshot, Resident, Snapshot
+from cachectl.findings import fix_lines
+from cachectl.findings.rule import Unchecked
 from cachectl.keynames.kinds import Role
 from cachectl.keyspace.summary import FamilySummary
 from cachectl.servers.policies import Reach
@@ -116,10 +117,12 @@ def if_all_cache(snapshot: Snapshot, policy: str, steps: list[str]) -> list[str]
     """Steps that turn eviction on, where the evidence does not allow that yet."""
     look = []
     if not snapshot.saw_every_key:
-        look = fixes.comment("A policy covers every key, and only some were examined. To see all:")
+        look = fix_lines.comment(
+            "A policy covers every key, and only some were examined. To see all:"
+        )
         look.append(snapshot.paste.cachectl("audit", "--full"))
     question = f"Can every key that {policy} may evict be loaded again? If so:"
-    return [*look, *fixes.undecided(question, steps)]
+    return [*look, *fix_lines.undecided(question, steps)]
 
 
 def larger_limit(node: NodeSnapshot) -> float:
@@ -135,7 +138,7 @@ def raise_limit(node: NodeSnapshot, snapshot: Snapshot, *then: str, limit: float
     steps = [*fixes.configure(node, snapshot, maxmemory=fixes.megabytes(limit)), *then]
     if 0 < node.ram_bytes < limit * HEADROOM:
         question = f"Does the machine have {format_size(limit * HEADROOM)} of RAM yet? Then:"
-        return fixes.undecided(question, steps)
+        return fix_lines.undecided(question, steps)
     return steps
 
 
@@ -150,7 +153,7 @@ def lower_limit(node: NodeSnapshot, snapshot: Snapshot, limit: float) -> list[st
     ):
         return steps
     effect = "writes be refused" if node.reach is Reach.NONE else "keys be evicted"
-    return fixes.undecided(f"May {effect} above {format_size(limit)}? If so:", steps)
+    return fix_lines.undecided(f"May {effect} above {format_size(limit)}? If so:", steps)
 
 
 def unjudged(snapshot: Snapshot) -> Iterator[Unchecked]:

@@ -3,15 +3,15 @@
 import datetime
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Literal
 
-from cachectl.audit import fixes
-from cachectl.audit.causes import by_cause
 from cachectl.audit.questions import question
-from cachectl.audit.rule import SEVERITIES, Finding, Limits, Rule, Severity, Unchecked, all_rules
+from cachectl.audit.rule import Rule, all_rules, rules_for
 from cachectl.audit.snapshot import NodeSnapshot, Snapshot
-from cachectl.config import Config, Waiver
-from cachectl.keynames import globs
+from cachectl.config import Config
+from cachectl.findings import fix_lines
+from cachectl.findings.assessment import Assessment, apply_waivers
+from cachectl.findings.causes import by_cause
+from cachectl.findings.rule import SEVERITIES, Finding, Limits, Unchecked
 from cachectl.keyspace.summary import FamilySummary
 
 # Among findings of one severity these come first: nothing else would have warned of them.
@@ -19,21 +19,8 @@ _LEADING = ("expiry-cliff", "lock-without-ttl", "evictable-state", "missing-ttl"
 
 
 @dataclass(frozen=True)
-class WaiverUse:
-    waiver: Waiver
-    status: Literal["used", "unused", "expired", "unchecked"]
-    findings: tuple[Finding, ...]
-
-
-@dataclass(frozen=True)
-class Audit:
+class Audit(Assessment):
     snapshot: Snapshot
-    findings: tuple[Finding, ...]  # worst first, without the waived
-    unchecked: tuple[Unchecked, ...]
-    waivers: tuple[WaiverUse, ...]
-
-    def reaches(self, severity: Severity) -> bool:
-        return any(f.severity in SEVERITIES[SEVERITIES.index(severity) :] for f in self.findings)
 
     @property
     def asked(self) -> list[FamilySummary]:
@@ -46,18 +33,17 @@ def judge(snapshot: Snapshot, config: Config, today: datetime.date) -> Audit:
     snapshot = replace(snapshot, nodes=tuple(nodes))
     verdicts = [
         replace(verdict, rule=rule.id)
-        for rule in all_rules().values()
-        if snapshot.observed or "signs" not in rule.parts  # these come with --observe
+        for rule in rules_for(snapshot)
         for verdict in _run(rule, snapshot, rule.limits(config.thresholds.get(rule.id, {})))
     ]
     findings = [_placed(verdict) for verdict in verdicts if isinstance(verdict, Finding)]
     unchecked = tuple(dict.fromkeys(v for v in verdicts if isinstance(v, Unchecked)))
-    uses = tuple(
-        _use(waiver, findings, unchecked, today) for waiver in config.waivers if waiver.rule
-    )
-    waived = {id(finding) for use in uses if use.status == "used" for finding in use.findings}
-    standing = sorted(by_cause([f for f in findings if id(f) not in waived]), key=_rank)
-    return _with_question(Audit(snapshot, tuple(standing), unchecked, uses))
+    ran = {rule.id for rule in rules_for(snapshot)}
+    doubted = {each.rule for each in unchecked} | (all_rules().keys() - ran)
+    waivers = [waiver for waiver in config.waivers if waiver.rule in all_rules()]
+    standing, uses = apply_waivers(findings, waivers, doubted, today)
+    ranked = tuple(sorted(by_cause(standing), key=_rank))
+    return _with_question(Audit(ranked, unchecked, uses, snapshot))
 
 
 def _with_question(audit: Audit) -> Audit:
@@ -72,7 +58,7 @@ def _with_question(audit: Audit) -> Audit:
 
 
 def _placed(finding: Finding) -> Finding:
-    if not any(isinstance(step, fixes.Setting) for step in finding.fix):
+    if not any(isinstance(step, fix_lines.Setting) for step in finding.fix):
         return finding
     where = "(There is no CONFIG here: use the provider's settings, or redis.conf.)"
     return replace(finding, advice=f"{finding.advice} {where}", fix=list(map(str, finding.fix)))
@@ -129,28 +115,6 @@ def _merged(found: list[tuple[NodeSnapshot, Finding]], snapshot: Snapshot) -> Fi
         first,
         message=f"{node.endpoint}{others}: {first.message}",
         evidence={**first.evidence, "nodes": [str(each.endpoint) for each, _ in found]},
-        fix=fixes.merged(finding.fix for _, finding in found),
+        fix=fix_lines.merged(finding.fix for _, finding in found),
         limit_bytes=max((f.limit_bytes or 0 for _, f in found), default=0) or None,
     )
-
-
-def _use(
-    waiver: Waiver, findings: list[Finding], unchecked: tuple[Unchecked, ...], today: datetime.date
-) -> WaiverUse:
-    matched = tuple(
-        finding
-        for finding in findings
-        if finding.rule == waiver.rule
-        and (
-            waiver.family is None
-            or waiver.family == finding.family
-            or (finding.family is not None and globs.covers(waiver.family, finding.family))
-        )
-    )
-    if waiver.until < today:
-        return WaiverUse(waiver, "expired", matched)
-    if matched:
-        return WaiverUse(waiver, "used", matched)
-    unknown = any(each.rule == waiver.rule for each in unchecked)
-    unknown |= "signs" in all_rules()[waiver.rule or ""].parts
-    return WaiverUse(waiver, "unchecked" if unknown else "unused", ())

@@ -8,7 +8,8 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from cachectl.audit.judge import Audit
-from cachectl.audit.rule import SEVERITIES, all_rules
+from cachectl.audit.rule import rules_for
+from cachectl.findings.rule import SEVERITIES
 
 _MOST_FAMILIES = 200
 _NAME = "cachectl_audit"
@@ -65,11 +66,10 @@ def _findings(audit: Audit) -> Iterator[Metric]:
     doubted = {each.rule for each in audit.unchecked}
     findings = _gauge("findings", "Findings that are not waived", "rule", "severity")
     unchecked = _gauge("unchecked", "1 if the rule could not be fully checked", "rule")
-    for rule in all_rules().values():
-        if audit.snapshot.observed or "signs" not in rule.parts:
-            unchecked.add_metric([rule.id], rule.id in doubted)
-            for severity in SEVERITIES:
-                findings.add_metric([rule.id, severity], counts[rule.id, severity])
+    for rule in rules_for(audit.snapshot):
+        unchecked.add_metric([rule.id], rule.id in doubted)
+        for severity in SEVERITIES:
+            findings.add_metric([rule.id, severity], counts[rule.id, severity])
     yield from (findings, unchecked)
 
 

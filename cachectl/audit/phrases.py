@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from cachectl.audit.rule import Unchecked
 from cachectl.audit.snapshot import Snapshot
+from cachectl.findings.rule import Unchecked
 from cachectl.keyspace.summary import FamilySummary, Keyspace
 from cachectl.units import format_percent, plural
 
@@ -24,12 +24,6 @@ def lacking_ttl(stats: FamilySummary, keyspace: Keyspace) -> str:
 
 def label(pattern: str) -> str:
     return pattern or "(the empty name)"
-
-
-def listed(names: list[str], most: int | None) -> str:
-    if most is None or len(names) <= most + 1:
-        return ", ".join(names)
-    return f"{', '.join(names[:most])} and {len(names) - most} more"
 
 
 def ttl_evidence(stats: FamilySummary, keyspace: Keyspace) -> dict[str, object]:

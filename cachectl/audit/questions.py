@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 
 from cachectl.audit import fixes
 from cachectl.audit.snapshot import Snapshot
+from cachectl.findings import fix_lines
 from cachectl.keynames import globs
 from cachectl.keynames.kinds import Kind
 from cachectl.keyspace.summary import FamilySummary
@@ -47,7 +48,7 @@ def question(asked: Iterable[FamilySummary], snapshot: Snapshot) -> list[str]:
     new = [
         glob for stats in families if not stats.family.declared for glob in fixes.selectors(stats)
     ]
-    steps = fixes.comment(
+    steps = fix_lines.comment(
         "What are these families? Run cachectl init to be asked, or add these lines to "
         "cachectl.toml and change state to cache wherever the keys can be loaded again."
     )

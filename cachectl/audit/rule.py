@@ -1,91 +1,32 @@
-"""What a rule is, and the discovery of the files in `rules/`."""
+"""A rule of `audit`. Each is one file in `rules/`."""
 
-import importlib
-import pkgutil
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cache
-from typing import Literal
 
 from cachectl.audit import rules
 from cachectl.audit.snapshot import NodeSnapshot, Snapshot
-from cachectl.keyspace.summary import FamilySummary
-
-Severity = Literal["info", "warning", "critical"]
-SEVERITIES: tuple[Severity, ...] = ("info", "warning", "critical")
-Limits = Mapping[str, float]
-
-
-@dataclass(frozen=True)
-class Cause:
-    """Findings of a rule that have the same headline are reported as one."""
-
-    headline: str  # `{families}` becomes their number
-    effect: str  # the families are listed under their effects
-    subject: str  # this family, as it is listed
-
-
-@dataclass(frozen=True)
-class Finding:
-    severity: Severity
-    message: str
-    evidence: Mapping[str, object]
-    advice: str
-    fix: Sequence[str]  # steps that are safe to paste, made with `fixes`
-    family: str | None = None
-    cause: Cause | None = None
-    asks: Sequence[FamilySummary] = ()  # whose kinds the fix waits for
-    limit_bytes: float | None = None  # the maxmemory that it advises for a shard
-    # `judge` fills these in.
-    rule: str = ""
-    parts: Sequence["Finding"] = ()
-
-    @property
-    def families(self) -> list[str]:
-        found = (each.family for each in self.parts or [self])
-        return list(dict.fromkeys(family for family in found if family is not None))
-
-
-@dataclass(frozen=True)
-class Unchecked:
-    reason: str
-    rule: str = ""  # filled in by `judge`
-
-
-Verdicts = Iterable[Finding | Unchecked]
-
-
-@dataclass(frozen=True)
-class Threshold:
-    default: str  # as a user would write it
-    parse: Callable[[str], float]
-    meaning: str
+from cachectl.findings.rule import Limits, RuleText, Verdicts, discover
 
 
 @dataclass(frozen=True, kw_only=True)
-class Rule:
+class Rule(RuleText):
     """Give `check`, or `check_node` for what is judged on each shard by itself.
 
     Neither is called without the INFO `fields` and the snapshot `parts` that it names.
     """
 
-    id: str
-    severity: Severity  # the worst that it reports
-    what: str
-    why: str
-    fix: str
     check: Callable[[Snapshot, Limits], Verdicts] | None = None
     check_node: Callable[[NodeSnapshot, Snapshot, Limits], Verdicts] | None = None
     fields: tuple[str, ...] = ()
     parts: tuple[str, ...] = ()
-    thresholds: Mapping[str, Threshold] = field(default_factory=dict)
-
-    def limits(self, overrides: Limits) -> Limits:
-        return {name: t.parse(t.default) for name, t in self.thresholds.items()} | dict(overrides)
 
 
 @cache
 def all_rules() -> dict[str, Rule]:
-    modules = pkgutil.iter_modules(rules.__path__, f"{rules.__name__}.")
-    found = (importlib.import_module(module.name).RULE for module in modules)
-    return {rule.id: rule for rule in found}
+    return discover(rules)
+
+
+def rules_for(snapshot: Snapshot) -> list[Rule]:
+    """Those that need the signs of traffic come with --observe."""
+    return [rule for rule in all_rules().values() if snapshot.observed or "signs" not in rule.parts]

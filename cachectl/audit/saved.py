@@ -48,6 +48,9 @@ class SavedFamily:
 @dataclass(frozen=True)
 class _SavedKeyspace:
     families: list[SavedFamily]
+    keys: int = 0
+    examined: int = 0
+    sampled: bool = False
 
 
 @dataclass(frozen=True)

@@ -3,12 +3,12 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from cachectl.audit import fixes
 from cachectl.audit.details import keyspace_blocks
 from cachectl.audit.document import coverage, title
 from cachectl.checklist.evidence import Evidence, Status, Verdict
 from cachectl.checklist.gate import Checklist, GateResult
 from cachectl.config import Attestation, Waiver
+from cachectl.findings import fix_lines
 from cachectl.keynames.masking import mask
 from cachectl.report.ci import Case, Suite
 from cachectl.report.model import Block, Callout, Document, Heading, Paragraph, Table, Tone
@@ -130,7 +130,7 @@ def _callouts(result: GateResult, everything: bool) -> Iterator[Callout]:
         shown = verdicts if everything else verdicts[:_MOST_SHOWN]
         reasons = list(dict.fromkeys(verdict.reason for verdict in shown))
         reasons += [f"And {len(verdicts) - len(shown)} more."] * (len(verdicts) > len(shown))
-        fix = fixes.shown(fixes.merged(verdict.fix for verdict in shown), everything)
+        fix = fix_lines.shown(fix_lines.merged(verdict.fix for verdict in shown), everything)
         tone, label = _TONES[result.status], result.status.upper()
         yield Callout(tone, label, result.gate.id, reasons, advice, fix)
 
@@ -142,6 +142,7 @@ def _other_evidence(evidence: Evidence) -> Iterator[str]:
     if traffic := snapshot.observed:
         used.append(f"{format_duration(round(traffic.seconds, 1))} of traffic ({traffic.method})")
     used += ["Postgres"] * bool(evidence.follower)
+    used += ["the stale checks"] * bool(evidence.stale) + ["the edge_urls"] * bool(evidence.edge)
     if used:
         yield f"Other evidence: {'; '.join(used)}."
     yield from traffic.notes + traffic.gaps if traffic else ()

@@ -4,10 +4,11 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal
 
-from cachectl.audit import causes, fixes
 from cachectl.audit.judge import Audit
 from cachectl.audit.snapshot import Snapshot
 from cachectl.config import Config
+from cachectl.findings import causes, fix_lines
+from cachectl.findings.assessment import Assessment
 from cachectl.protocol.settings import Settings
 from cachectl.stale.document import fix_for, summary
 from cachectl.traffic.result import LEAST_OBSERVED_S, Signs
@@ -20,7 +21,16 @@ if TYPE_CHECKING:
 
 Status = Literal["pass", "warn", "fail", "unknown", "attested", "waived", "not-applicable"]
 Source = Literal[
-    "keyspace", "server", "clients", "app", "traffic", "postgres", "exporter", "config", "stale"
+    "keyspace",
+    "server",
+    "clients",
+    "app",
+    "traffic",
+    "postgres",
+    "exporter",
+    "config",
+    "stale",
+    "edge",
 ]
 
 _ENOUGH_SIGHTINGS = 5
@@ -53,6 +63,7 @@ class Evidence:
     app_setup_fault: str | None = None
     stale: Sequence["Staleness"] = ()
     stale_problem: str | None = None  # why the config's checks were not run
+    edge: Assessment | None = None  # of the config's edge_urls
 
     @property
     def snapshot(self) -> Snapshot:
@@ -93,7 +104,7 @@ class Evidence:
             where = "In the app's cache" if source == "app" else f"In {count}"
             if failing:
                 advice = "Change the cache's settings:"
-                steps = fixes.code(f"Cache(url, {fix})")
+                steps = fix_lines.code(f"Cache(url, {fix})")
                 yield Verdict(status, source, f"{where}, {bad}.", advice, steps)
             elif group and good:
                 yield Verdict("pass", source, f"{where}, {good}.")

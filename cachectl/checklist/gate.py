@@ -5,10 +5,10 @@ import importlib
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
-from cachectl.audit import fixes
 from cachectl.checklist.evidence import Evidence, Status, Verdict
 from cachectl.checklist.names import GATE_IDS
 from cachectl.config import Attestation, Config, Waiver
+from cachectl.findings import fix_lines
 
 # The first that any evidence gives is the gate's.
 _PRECEDENCE: tuple[Status, ...] = ("fail", "warn", "unknown", "waived", "pass", "not-applicable")
@@ -41,7 +41,7 @@ class GateResult:
 
     @property
     def fix(self) -> list[str]:
-        return fixes.lines_of(fixes.merged(verdict.fix for verdict in self.deciding))
+        return fix_lines.lines_of(fix_lines.merged(verdict.fix for verdict in self.deciding))
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """Gathers the evidence that the audit does not: probes of the app, the follower, an exporter."""
 
 import contextlib
+import datetime
 import re
 import urllib.request
 from collections.abc import Sequence
@@ -72,6 +73,15 @@ def with_stale_checks(
             if outcomes[-1].interrupted:
                 raise KeyboardInterrupt
     return replace(evidence, stale=outcomes)
+
+
+def with_edge(evidence: Evidence, today: datetime.date, progress: Progress) -> Evidence:
+    from cachectl.edge.judge import judge_pages
+    from cachectl.edge.probe import probe_all
+    from cachectl.servers.http import HttpOptions
+
+    pages = probe_all(evidence.config.edge_urls or (), HttpOptions(), progress)
+    return replace(evidence, edge=judge_pages(pages, evidence.config, today))
 
 
 def _template(table: str, columns: Sequence[str], families: list[Family]) -> tuple[str, bool]:

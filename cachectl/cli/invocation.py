@@ -46,12 +46,18 @@ def _short(path: Path) -> str:
 
 
 def _thresholds() -> dict[str, dict[str, Callable[[str], float]]]:
-    from cachectl.audit.rule import all_rules
+    from cachectl.cli.rules import every_rule
 
-    return {id_: {n: t.parse for n, t in r.thresholds.items()} for id_, r in all_rules().items()}
+    return {id_: {n: t.parse for n, t in r.thresholds.items()} for id_, r in every_rule().items()}
 
 
-VOCABULARY = Vocabulary(_thresholds, GATE_IDS)
+def _url_rules() -> list[str]:
+    from cachectl.edge.rule import edge_rules
+
+    return list(edge_rules())
+
+
+VOCABULARY = Vocabulary(_thresholds, GATE_IDS, _url_rules)
 
 
 class Invocation:

@@ -2,10 +2,8 @@
 
 import importlib
 import os
-import pkgutil
 import re
 import sys
-from pathlib import Path
 from typing import NoReturn
 
 import click
@@ -15,19 +13,25 @@ from cachectl.cli.command import Group
 from cachectl.errors import CachectlError, Exit, NotReady, UsageError
 from cachectl.text import printable
 
-# In the order of a first day with the tool. A command that is not named here comes last.
-_ORDER = (
-    "audit explain hitrate top stale rejitter bloom follow stampede-test checklist size init demo"
-)
+_SECTIONS = {
+    "Find what hurts": ("audit", "explain", "hitrate", "top", "size", "stale", "edge"),
+    "Fix it": ("rejitter", "bloom", "follow"),
+    "Prove it, and keep it fixed": ("stampede-test", "checklist"),
+    "Get started": ("demo", "init", "completion", "man"),
+}
 _PASSWORD = re.compile(r"(?<=://)\S*@|(?<=password=)[^\s&)']+")
 
 
 class _LazyGroup(Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
-        modules = pkgutil.iter_modules([str(Path(__file__).with_name("commands"))])
-        order = _ORDER.split()
-        names = sorted(module.name.replace("_", "-") for module in modules)
-        return sorted(names, key=lambda name: order.index(name) if name in order else len(order))
+        return [name for names in _SECTIONS.values() for name in names]
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        width = max(map(len, self.list_commands(ctx)))
+        for title, names in _SECTIONS.items():
+            commands = filter(None, (self.get_command(ctx, name) for name in names))
+            with formatter.section(title):
+                formatter.write_dl([(f"{c.name:{width}}", c.short_help or "") for c in commands])
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in self.list_commands(ctx):

@@ -136,6 +136,25 @@ def reveal_keys_option(function: F) -> F:
     return decorate(function)
 
 
+def fail_on_option(function: F) -> F:
+    return click.option(
+        "--fail-on",
+        type=choice("info", "warning", "critical"),
+        help="Exit 1 on a finding this severe or worse.",
+    )(function)
+
+
+def header_option(purpose: str) -> Callable[[F], F]:
+    return click.option(
+        "-H",
+        "--header",
+        "headers",
+        metavar="'NAME: VALUE'",
+        multiple=True,
+        help=f"{purpose} @FILE reads one from each line.",
+    )
+
+
 def observe_options(
     purpose: str = "Also watch real traffic for this long, as hitrate does.",
 ) -> Callable[[F], F]:

@@ -1,4 +1,4 @@
-"""What a config file can say. `cli.config_file` finds and reads one."""
+"""What a config file can say. `config.file` finds and reads one."""
 
 import datetime
 from dataclasses import dataclass, field
@@ -14,13 +14,14 @@ class DeclaredFamily:
 
 @dataclass(frozen=True)
 class Waiver:
-    """Of an audit rule, or else of a whole checklist gate."""
+    """Of a rule, or else of a whole checklist gate."""
 
     rule: str | None
     reason: str
     until: datetime.date
     family: str | None = None
     gate: str | None = None
+    url: str | None = None  # for a rule of `edge`; a final * stands for any ending
 
 
 @dataclass(frozen=True)
@@ -61,3 +62,4 @@ class Config:
     metrics_url: str | None = field(default=None, repr=False)
     machine_memory: float | None = None
     stale_checks: tuple[StaleCheck, ...] = ()
+    edge_urls: tuple[str, ...] | None = field(default=None, repr=False)

@@ -24,6 +24,7 @@ class Vocabulary:
 
     rules: Callable[[], Mapping[str, Mapping[str, Callable[[str], float]]]]
     gates: Sequence[str]
+    url_rules: Callable[[], Sequence[str]]  # those whose findings have a URL, not a family
 
 
 def load_config(named: str | None, known: Vocabulary) -> Config:
@@ -107,8 +108,10 @@ def _config(table: Section, known: Vocabulary) -> Config:
     if len(set(names)) < len(names):
         table.fail(f"'{max(names, key=names.count)}' is checked twice")
     metrics_url = table.text("metrics_url")
-    if metrics_url and not metrics_url.lower().startswith(("http://", "https://")):
-        table.fail("'metrics_url' must start with http:// or https://")
+    edge_urls = table.texts("edge_urls")
+    for key, urls in (("metrics_url", filter(None, [metrics_url])), ("edge_urls", edge_urls or ())):
+        if not all(url.lower().startswith(("http://", "https://")) for url in urls):
+            table.fail(f"'{key}' must start with http:// or https://")
     return Config(
         url=table.text("url"),
         dsn=table.text("dsn"),
@@ -120,6 +123,7 @@ def _config(table: Section, known: Vocabulary) -> Config:
         metrics_url=metrics_url,
         machine_memory=table.quantity("machine_memory", parse_size),
         stale_checks=checks,
+        edge_urls=edge_urls,
     )
 
 
@@ -155,13 +159,17 @@ def _thresholds(table: Section, known: Vocabulary) -> dict[str, dict[str, float]
 
 
 def _waiver(table: Section, known: Vocabulary) -> Waiver:
-    table.allow("rule", "gate", "family", "reason", "until")
+    table.allow("rule", "gate", "family", "url", "reason", "until")
     if ("rule" in table.values) == ("gate" in table.values):
         table.fail("a waiver names either a 'rule' or a 'gate'")
-    if "gate" in table.values and "family" in table.values:
-        table.fail("'family' goes with 'rule', since a gate is waived whole")
     rule, gate = table.choice("rule", list(known.rules())), table.choice("gate", known.gates)
-    return Waiver(rule, table.required("reason"), table.date("until"), table.text("family"), gate)
+    for key, fits in (("family", False), ("url", True)):
+        if key in table.values and gate:
+            table.fail(f"'{key}' goes with 'rule', since a gate is waived whole")
+        if key in table.values and (rule in known.url_rules()) != fits:
+            table.fail(f"the findings of {rule} have no '{key}'")
+    reason, until = table.required("reason"), table.date("until")
+    return Waiver(rule, reason, until, table.text("family"), gate, table.text("url"))
 
 
 def _attestation(table: Section, known: Vocabulary) -> Attestation:

@@ -11,3 +11,8 @@ def wilson(share: float, count: int) -> tuple[float, float]:
     centre = (share + _Z * _Z / (2 * count)) / scale
     half = _Z * math.sqrt(share * (1 - share) / count + _Z * _Z / (4 * count * count)) / scale
     return centre, half
+
+
+def smallest_seen(weight: float) -> int:
+    """A family of this many keys is in a sample of one key in `weight` 95 times out of 100."""
+    return math.ceil(math.log(0.05) / math.log1p(-1 / weight)) if weight > 1 else 1

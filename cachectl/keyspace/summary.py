@@ -7,7 +7,7 @@ import numpy as np
 
 from cachectl.keynames.kinds import Family
 from cachectl.keyspace.forecast import Cliff, Forecast, Integers
-from cachectl.keyspace.sampling import wilson
+from cachectl.keyspace.sampling import smallest_seen, wilson
 
 
 @dataclass(frozen=True)
@@ -100,5 +100,4 @@ class Keyspace:
 
     @property
     def smallest_seen(self) -> int:
-        """A family of this many keys is in the sample 95 times out of 100."""
-        return math.ceil(math.log(0.05) / math.log1p(-1 / self.weight)) if self.weight > 1 else 1
+        return smallest_seen(self.weight)

@@ -1,5 +1,6 @@
 """Finds an object in the user's own code."""
 
+import contextlib
 import importlib
 import sys
 from collections.abc import Callable
@@ -16,7 +17,8 @@ def import_attribute(spec: str, wanted: str, fits: Callable[[object], bool]) -> 
         raise UsageError(f"--app must be module:attribute, as in shop.cache:cache, not '{spec}'")
     sys.path.insert(0, str(Path.cwd()))
     try:
-        module = importlib.import_module(module_name.removesuffix(".py").replace("/", "."))
+        with contextlib.redirect_stdout(sys.stderr):  # stdout is for the report
+            module = importlib.import_module(module_name.removesuffix(".py").replace("/", "."))
     except (Exception, SystemExit) as error:
         raise UsageError(
             f"--app: cannot import {module_name}: {type(error).__name__}: {error}"

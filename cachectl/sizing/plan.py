@@ -4,9 +4,10 @@ import math
 from dataclasses import dataclass, field
 
 from cachectl.audit.eviction import SLACK, is_harmless
-from cachectl.audit.fixes import megabytes, undecided
+from cachectl.audit.fixes import megabytes
 from cachectl.audit.judge import Audit
 from cachectl.errors import CannotFinish
+from cachectl.findings.fix_lines import undecided
 from cachectl.report.model import Block, Code, Document, Heading, Paragraph, Table
 from cachectl.traffic.curve.document import curve_blocks, curve_data
 from cachectl.traffic.curve.result import Curve

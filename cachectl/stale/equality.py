@@ -26,6 +26,8 @@ _UTC, _EPOCH = datetime.UTC, datetime.datetime(1970, 1, 1, tzinfo=datetime.UTC)
 _ZONE_STEP_S, _FARTHEST_ZONE_S = 900, 14 * 3600
 _TIMESTAMP = re.compile(r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d")
 _DOUBLE_DIGITS = 15
+_FARTHEST_EPOCH_S = 6 * 10**10  # about 1,900 years
+_JAVA_CLASS = re.compile(r"(?:[a-z]\w*\.){2,}[A-Z][\w$]*")
 
 
 class Text(str):
@@ -34,6 +36,19 @@ class Text(str):
 
 class Padded(str):
     """Of a char(n) column."""
+
+
+class Real(float):
+    """Of a column of single precision."""
+
+
+def unwrapped(cached: Any) -> Any:
+    """Without the class names that Java's Jackson adds."""
+    if isinstance(cached, list) and len(cached) == 2 and _JAVA_CLASS.fullmatch(str(cached[0])):
+        return cached[1]
+    if isinstance(cached, dict) and "@class" in cached:
+        return {name: value for name, value in cached.items() if name != "@class"}
+    return cached
 
 
 def from_json(text: str | bytes) -> Any:
@@ -57,7 +72,10 @@ def all_of(answers: Iterable[bool | None]) -> bool | None:
 def same(cached: Any, stored: Any) -> bool | None:
     if type(cached) is type(stored) and cached == stored:
         return True
+    cached = unwrapped(cached)
     if stored is None:
+        if cached is None:
+            return True
         return isinstance(cached, Text) and cached.lower() in _NULLS
     if cached is None:
         return False
@@ -91,8 +109,8 @@ def _same_by_type(cached: Any, stored: Any) -> bool | None:
             return _same_date(cached, stored)
         case datetime.time():
             moment = datetime.time.fromisoformat(cached)
-            both = (datetime.datetime.combine(_EPOCH, each) for each in (moment, stored))
-            return _same_instant(*both)
+            first, second = (datetime.datetime.combine(_EPOCH, each) for each in (moment, stored))
+            return _same_instant(first, second)
         case datetime.timedelta():
             span = msgspec.convert(str(cached), datetime.timedelta, strict=False)
             return span == stored or (False if "P" in str(cached) else None)  # a number has no unit
@@ -112,8 +130,10 @@ def _same_number(cached: Any, stored: int | Decimal | float) -> bool | None:
         return None
     if number.is_nan() or stored != stored:
         return number.is_nan() == (stored != stored)
-    if isinstance(stored, float):  # a real, widened, has digits that Postgres does not print
+    if isinstance(stored, Real):  # widened, it has digits that Postgres does not print
         return float(number) in (stored, struct.unpack("f", struct.pack("f", stored))[0])
+    if isinstance(stored, float):
+        return float(number) == stored
     # It may have been through a double, which is no excuse for a whole number.
     rounded = number % 1 and len(number.as_tuple().digits) >= _DOUBLE_DIGITS
     return number == stored or bool(rounded and float(number) == float(stored))
@@ -151,24 +171,45 @@ def _same_structure(cached: Any, stored: Any) -> bool | None:
     )
 
 
-def _moment(cached: Any) -> datetime.datetime:
+def _moments(cached: Any) -> list[datetime.datetime]:
+    """What it can mean. A number does not say its unit."""
     if isinstance(cached, str) and not re.fullmatch(r"-?[\d.]+", cached):
         if "," in cached[:4]:  # as HTTP writes it, and Flask
-            return email.utils.parsedate_to_datetime(cached)
-        return datetime.datetime.fromisoformat(re.sub(r" ?UTC$", "Z", cached))
-    number = Decimal(cached)
-    while abs(number) >= 10**11:  # milliseconds, or finer
-        number /= 1000
-    return _EPOCH + datetime.timedelta(microseconds=round(number * 10**6))
+            return [email.utils.parsedate_to_datetime(cached)]
+        return [datetime.datetime.fromisoformat(re.sub(r" ?UTC$", "Z", cached))]
+    seconds = (Decimal(cached) / 1000**unit for unit in range(4))
+    found = [
+        _EPOCH + datetime.timedelta(microseconds=round(each * 10**6))
+        for each in seconds
+        if abs(each) < _FARTHEST_EPOCH_S
+    ]
+    if re.fullmatch(r"\d{8}", str(cached)):
+        with contextlib.suppress(ValueError):
+            found.append(datetime.datetime.fromisoformat(str(cached)))
+    return found
+
+
+def _any_of(answers: Iterable[bool | None]) -> bool | None:
+    found = set(answers)
+    return True if True in found else False if found == {False} else None
 
 
 def _same_moment(cached: Any, stored: datetime.datetime) -> bool | None:
-    return _same_instant(_moment(cached), stored)
+    if re.fullmatch(r"\d{4}-\d\d-\d\d", str(cached)):  # the day, in some zone
+        days = abs((datetime.date.fromisoformat(cached) - stored.date()).days)
+        return days == 0 or (None if days == 1 and stored.tzinfo else False)
+    in_minutes = re.match(_TIMESTAMP.pattern + "(?!:)", str(cached))
+    return _any_of(
+        _same_instant(each, stored, 60 if in_minutes else 1) for each in _moments(cached)
+    )
 
 
-def _same_instant(cached: datetime.datetime, stored: datetime.datetime) -> bool | None:
+def _same_instant(
+    cached: datetime.datetime, stored: datetime.datetime, step_s: float = 1
+) -> bool | None:
     """To the cache's precision. Where one side has no zone, a zone's offset is a doubt."""
-    step_s = 1 if not cached.microsecond else 0.001 if not cached.microsecond % 1000 else 2e-6
+    if cached.microsecond:
+        step_s = 2e-6 if cached.microsecond % 1000 else 0.001
     first, second = (
         each if each.tzinfo else each.replace(tzinfo=_UTC) for each in (cached, stored)
     )
@@ -182,8 +223,8 @@ def _same_instant(cached: datetime.datetime, stored: datetime.datetime) -> bool 
 
 def _same_date(cached: Any, stored: datetime.date) -> bool | None:
     """JavaScript's dates are midnight in some zone."""
-    moment = _moment(cached)
-    if moment.date() == stored:
-        return True
-    midnight = datetime.datetime.combine(stored, datetime.time(), _UTC)
-    return bool(moment.tzinfo) and _same_instant(moment, midnight.replace(tzinfo=None)) is None
+    midnight = datetime.datetime.combine(stored, datetime.time())
+    return any(
+        each.date() == stored or (each.tzinfo and _same_instant(each, midnight) is None)
+        for each in _moments(cached)
+    )

@@ -5,6 +5,7 @@ import contextlib
 import contextvars
 import inspect
 import signal
+import sys
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
@@ -137,7 +138,7 @@ class FunctionTruth:
     def _call(self, arguments: Mapping[str, Any]) -> Any:
         token = BYPASS.set(True)
         try:
-            with _alarm(self._timeout_s):
+            with _alarm(self._timeout_s), contextlib.redirect_stdout(sys.stderr):
                 value = self._recipe.function(**arguments)
                 if inspect.iscoroutine(value):
                     value = self._loop.run(value, context=contextvars.copy_context())
@@ -150,7 +151,7 @@ class FunctionTruth:
 
 def _plain(value: Any) -> Any:
     """Objects as dicts. Sets stay, since their order in JSON differs from process to process."""
-    if names := field_names(type(value)):
+    if names := field_names(value.__class__):
         return {name: _plain(getattr(value, name)) for name in names}
     if isinstance(value, dict):
         return {str(name): _plain(each) for name, each in value.items()}

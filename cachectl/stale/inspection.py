@@ -88,7 +88,7 @@ class _Suspect:
     due_s: float
     verdict: Judgement
     looks: int = 0
-    steady: bool = False  # some field has had the same right value at two looks
+    steady: bool = False  # some field has had one right value for as long as it took to settle
 
 
 class Inspection:
@@ -169,6 +169,9 @@ class Inspection:
             self._ready_at = began + len(readable) / self._options.max_rate
             with self._throttle.turn():
                 verdicts |= self._truth.judge(readable)
+            for key in readable:
+                if verdicts[key].stale == "row-gone" and self._pattern.may_be_state(key):
+                    verdicts[key] = Judgement(unknown="it has no row, and is named like state")
             each_s = max(self._throttle.last_busy_s / len(readable), 1 / self._options.max_rate)
             self._size = max(min(2 * self._size, _MOST_AT_ONCE, int(_BATCH_S / each_s)), 1)
         return verdicts
@@ -221,9 +224,10 @@ class Inspection:
         if not (verdict.stale and stored):
             outcome.settled += 1
             return
-        suspect.steady |= not earlier or any(
-            earlier.get(n) == p for n, p in verdict.differences.items()
-        )
+        if not suspect.looks:  # later looks come too soon for a clock to have moved
+            suspect.steady = not earlier or any(
+                earlier.get(name) == pair for name, pair in verdict.differences.items()
+            )
         suspect.verdict, suspect.looks = verdict, suspect.looks + 1
         if suspect.looks < _LOOKS:
             suspect.due_s = time.monotonic() + self._options.settle_s * _BETWEEN_LOOKS

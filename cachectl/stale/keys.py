@@ -29,11 +29,12 @@ class KeyPattern:
         self._role, self._own_roles = named_family(self.family).role, OwnRoles()
 
     def select(self, names: list[bytes]) -> list[bytes]:
-        """`job:{name}` does not name `job:lock`."""
-        fitting = [name for name in names if self._parts(name) and not name.startswith(OWN_PREFIX)]
-        roles = map(self._own_roles.__getitem__, squeeze(fitting))
-        pairs = zip(fitting, roles, strict=True) if fitting else ()
-        return [name for name, role in pairs if not role.marked or role is self._role]
+        return [name for name in names if self._parts(name) and not name.startswith(OWN_PREFIX)]
+
+    def may_be_state(self, name: bytes) -> bool:
+        """`job:lock` fits `job:{name}`, and need not be one of the jobs."""
+        role = self._own_roles[squeeze([name])[0]]
+        return role.marked and role is not self._role
 
     def ids(self, key: bytes, *, escaped: bool) -> list[str] | None:
         """`escaped` is for the library's keys. None if they are not text."""

@@ -11,16 +11,18 @@ from cachectl.errors import UsageError
 from cachectl.keynames.ids import spell
 from cachectl.servers.postgres import Connection, explained, scalar, transaction
 from cachectl.servers.user_query import described
-from cachectl.stale.equality import Padded, folded, from_json
+from cachectl.stale.equality import Padded, Real, folded, from_json
 from cachectl.stale.judgement import Judgement
 from cachectl.stale.keys import KeyPattern
 from cachectl.stale.rows import MOST_ROWS, Row, RowComparer
 from cachectl.stale.stored import Stored
 from cachectl.units import plural
 
-_CHAR = psycopg.postgres.types["bpchar"].oid
+_MARKS = {psycopg.postgres.types["bpchar"].oid: Padded, psycopg.postgres.types["float4"].oid: Real}
 _KINDS = {psycopg.postgres.types[name].oid: "i" for name in ("int2", "int4", "int8")}
 _KINDS[psycopg.postgres.types["uuid"].oid] = "u"
+_ROW_AS_JSON = re.compile(r"(?i)\b(?:to_jsonb?|row_to_json|jsonb?_build_object)\s*\(")
+_SEVERAL_TABLES = re.compile(r"(?is)\bjoin\b|\bfrom\b.*\bfrom\b|\bfrom\b(?:(?!\bwhere\b).)*,")
 _OTHER_TYPE = "its id is not of the type that the query takes"
 
 
@@ -44,8 +46,10 @@ class QueryTruth:
         self._query, self._timeout_ms = query, max(round(timeout_s * 1000), 1)
         self._text = f"SELECT * FROM ({query.text}\n) AS query LIMIT {MOST_ROWS + 1}"
         self._kinds = [_KINDS.get(oid, "t") for oid in query.parameter_types]
-        self._padded = [column.type_oid == _CHAR for column in query.columns]
-        self._comparer = RowComparer(names, [*fields, *filter(None, self._id_columns())], ignored)
+        self._marks = [_MARKS.get(column.type_oid) for column in query.columns]
+        ids = [*fields, *filter(None, self._id_columns())]
+        as_object = len(names) == 1 and bool(_ROW_AS_JSON.search(query.text))
+        self._comparer = RowComparer(names, ids, ignored, as_object=as_object)
         set_json_loads(from_json, db)
 
     @property
@@ -62,6 +66,8 @@ class QueryTruth:
 
     def following(self) -> tuple[str, str] | None:
         """The table, and the template in its columns, for `follow install`."""
+        if _SEVERAL_TABLES.search(self._query.text):
+            return None
         columns = self._id_columns()
         for oid in dict.fromkeys(column.table_oid for column in self._query.columns):
             table = scalar(
@@ -96,9 +102,9 @@ class QueryTruth:
         """For each, its rows or why there are none to be had."""
         try:
             return [*self._fetch(each_ids)] if each_ids else []
-        except psycopg.DataError:  # its message can quote the id
+        except (psycopg.DataError, psycopg.errors.RaiseException):  # these can quote the id
             if len(each_ids) == 1:
-                return ["Postgres refuses its id, or its row holds a value that Python cannot"]
+                return ["its query fails for this id, or gives a value that Python cannot hold"]
             middle = len(each_ids) // 2
             return self._rows(each_ids[:middle]) + self._rows(each_ids[middle:])
         except psycopg.Error as failure:
@@ -117,9 +123,9 @@ class QueryTruth:
             found: list[list[Row]] = [[*cursor.fetchall()]]
             while cursor.nextset():
                 found.append([*cursor.fetchall()])
-        if any(self._padded):
+        if any(self._marks):
             return [[self._marked(row) for row in rows] for rows in found]
         return found
 
     def _marked(self, row: Row) -> Row:
-        return [Padded(v) if pad and v else v for v, pad in zip(row, self._padded, strict=True)]
+        return [mark(v) if mark and v else v for v, mark in zip(row, self._marks, strict=True)]

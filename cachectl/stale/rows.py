@@ -5,27 +5,38 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from cachectl.protocol.entries import NOT_FOUND
-from cachectl.stale.equality import UNREADABLE, Text, folded, from_json, same
+from cachectl.stale.equality import UNREADABLE, Text, folded, from_json, same, unwrapped
 from cachectl.stale.judgement import Judgement
 from cachectl.stale.stored import Stored
 
 Row = Sequence[Any]
 MOST_ROWS = 200
 # What applications store to say that a row does not exist.
-_NOT_FOUND = re.compile(r"(?i)[_<]*(?:|null|nil|none|N;|not.?found|missing)[_>]*")
+_NOT_FOUND = re.compile(
+    r"(?i)[_<]*(?:|null|nil|none|N;|not.?(?:found|exists?)|missing|undefined|tombstone)[_>]*"
+)
 # As text: PHP's serialize, Python's oldest pickles, base64 of pickles, Java objects and gzip, YAML.
 _SERIALIZED = re.compile(
     r'[aOC]:\d+:|s:\d+:"|[idb]:[-\d.]+;$|(?s:[(cVSIFL].*\n.*\.$)'
     r"|(?:gA[IMQSU]|rO0AB|H4sI)[\w+/=]{8}|--- "
 )
+_ENVELOPES = ("data", "value", "attributes", "fields", "result", "payload", "item", "record", "row")
+_SAYS_NO_ROW = re.compile(r"(?i)found|exist|missing|error|absent|deleted")
 _CANNOT_READ = "it is not JSON or plain text"
 
 
 class RowComparer:
+    """With `as_object`, the query's one column is a whole row, as `to_jsonb(users)` is."""
+
     def __init__(
-        self, columns: Sequence[str], ids: Collection[str], ignored: Collection[str]
+        self,
+        columns: Sequence[str],
+        ids: Collection[str],
+        ignored: Collection[str],
+        *,
+        as_object: bool = False,
     ) -> None:
-        self._columns, self._ids = columns, set(map(folded, ids))
+        self._columns, self._ids, self._as_object = columns, set(map(folded, ids)), as_object
         self._ignored = set(map(folded, ignored))
         self._places = {folded(name): place for place, name in enumerate(columns)}
 
@@ -50,11 +61,11 @@ class RowComparer:
         return self._value(text if plain and not _SERIALIZED.match(text) else UNREADABLE, rows)
 
     def _value(self, value: Any, rows: Sequence[Row]) -> Judgement:
-        one_column = len(self._columns) == 1
+        one_column, value = len(self._columns) == 1, unwrapped(value)
         if value is UNREADABLE:
             return Judgement(unknown=_CANNOT_READ)
-        if value is None:
-            is_null = one_column and len(rows) == 1 and rows[0][0] is None
+        is_null = one_column and len(rows) == 1 and rows[0][0] is None
+        if value is None or (is_null and value in ([], {})):  # json_agg of no rows is NULL
             return Judgement("row-exists" if rows and not is_null else None)
         if isinstance(value, list) and not (one_column and rows and isinstance(rows[0][0], list)):
             return self._list(value, rows)
@@ -67,43 +78,49 @@ class RowComparer:
     def _without_a_row(self, value: Any) -> Judgement:
         if value == {}:
             return Judgement()
-        # These may be ways to say "not found".
-        if isinstance(value, dict) and len(self._columns) > 1 and not self._fields_of(value):
-            return Judgement(unknown="it has no field in common with the query")
-        if not isinstance(value, dict) and (
-            len(self._columns) > 1 or str(value).lower() in ("0", "false", "-1")
-        ):
-            return Judgement(unknown="it has no row, and may be a way to say so")
-        return Judgement("row-gone")
+        if isinstance(value, dict) and len(self._columns) > 1:
+            held = any(
+                each is not None and folded(name) not in self._ids
+                for name, each in self._fields_of(value, {}).items()
+            )
+        elif isinstance(value, dict):
+            held = any(value.values()) and not any(map(_SAYS_NO_ROW.search, value))
+        else:
+            held = len(self._columns) == 1 and str(value).lower() not in ("0", "false", "-1")
+        unknown = "it has no row, and may be a way to say so"
+        return Judgement("row-gone") if held else Judgement(unknown=unknown)
 
-    def _fields_of(self, value: Mapping[str, Any]) -> dict[str, Any]:
-        """By column. An envelope such as {"data": {...}} is looked into."""
-        candidates = [value, *(each for each in value.values() if isinstance(each, dict))]
-        matched = (
-            {
-                self._columns[self._places[f]]: v
-                for name, v in each.items()
-                if (f := folded(name)) in self._places
-            }
-            for each in candidates
-        )
-        own = next(matched)
-        return own if own.keys() - self._ids else max([own, *matched], key=len)
+    def _by_column(self, value: Mapping[str, Any]) -> dict[str, Any]:
+        places = ((self._places.get(folded(name)), each) for name, each in value.items())
+        return {self._columns[place]: each for place, each in places if place is not None}
+
+    def _fields_of(self, value: Mapping[str, Any], stored: Mapping[str, Any]) -> dict[str, Any]:
+        """By column. An envelope such as {"data": {...}} is looked into; a related row is not."""
+        own = self._by_column(value)
+        candidates = [own]
+        for name, each in value.items():
+            if isinstance(each, dict) and folded(name) not in self._places:
+                inner = self._by_column(each)
+                ids = [
+                    same(v, stored.get(n, v)) for n, v in inner.items() if folded(n) in self._ids
+                ]
+                has_id = any(folded(column) in self._ids for column in own)
+                is_the_row = all(ids) and not has_id if ids else not own
+                if is_the_row or name.lower() in _ENVELOPES:
+                    candidates.insert(0, inner)
+        return max(candidates, key=len)
 
     def _row(self, value: Any, row: Row) -> Judgement:
+        if self._as_object and isinstance(value, dict) and isinstance(row[0], dict):
+            inner = RowComparer(list(row[0]), self._ids, self._ignored)
+            return inner._compare(inner._fields_of(value, row[0]), row[0])
         stored: dict[str, Any] = dict(zip(self._columns, row, strict=True))
-        cached = self._fields_of(value) if isinstance(value, dict) else {}
+        cached = self._fields_of(value, stored) if isinstance(value, dict) else {}
         if not cached and len(row) == 1:
-            if isinstance(value, dict) and isinstance(row[0], dict):  # as of to_jsonb(users)
-                inner = RowComparer(list(row[0]), self._ids, self._ignored)
-                return inner.judge_row(value, list(row[0].values()))
             cached = {self._columns[0]: value}
         if not cached and not isinstance(value, dict):
             return Judgement(unknown="it is a single value, and its query has several columns")
         return self._compare(cached, stored)
-
-    def judge_row(self, value: Mapping[str, Any], row: Row) -> Judgement:
-        return self._compare(self._fields_of(value), dict(zip(self._columns, row, strict=True)))
 
     def _compare(self, cached: Mapping[str, Any], stored: Mapping[str, Any]) -> Judgement:
         answers = {

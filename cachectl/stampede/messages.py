@@ -72,9 +72,12 @@ class Failure:
 class Report:
     latency: bytes = b""  # encoded histograms
     lateness: bytes = b""
+    begun: int = 0
     finished: int = 0
+    stopped: str | None = None  # why
     last_start_at: float = 0.0
     errors: Counter[str] = field(default_factory=Counter)
+    statuses: Counter[int] = field(default_factory=Counter)  # of HTTP
     misses: int = 0
     redis_errors: int = 0
     evicted_at: dict[int, float] = field(default_factory=dict)

@@ -17,31 +17,36 @@ _LATE_MS = 25
 
 @dataclass(frozen=True)
 class Run:
+    """What is None cannot be seen from outside an HTTP service."""
+
     scenario: Scenario
     strategy: str
     requests: int
-    origin_calls: int
+    origin_calls: int | None
     errors: Counter[str]
     unfinished: int
-    stale_reads: int
-    misses: int  # callers that had to wait for a load, or were turned away by a filter
+    stale_reads: int | None
+    misses: int | None  # callers that had to wait for a load, or were turned away by a filter
     latency_ms: dict[str, float]
     histogram: bytes = field(repr=False)
     lateness_p99_ms: float
     achieved_per_s: float | None
     repeated_absent_calls: int
     expiries: int | None  # of the hot key
-    load: list[tuple[float, int]] = field(
-        repr=False
-    )  # from when, how many calls were at the origin
+    # From when, how many calls were at the origin.
+    load: list[tuple[float, int]] | None = field(repr=False)
+
+    @property
+    def name(self) -> str:
+        return self.scenario.name + f" with {self.strategy}" * (self.load is not None)
 
     @property
     def offered_per_s(self) -> float | None:
         return self.requests / self.scenario.duration_s if self.scenario.duration_s else None
 
     @property
-    def peak_concurrent(self) -> int:
-        return max((calls for _, calls in self.load), default=0)
+    def peak_concurrent(self) -> int | None:
+        return None if self.load is None else max((calls for _, calls in self.load), default=0)
 
     @property
     def fell_behind(self) -> bool:
@@ -50,12 +55,12 @@ class Run:
 
     @property
     def loads_per_expiry(self) -> float | None:
-        return self.origin_calls / self.expiries if self.expiries else None
+        return (self.origin_calls or 0) / self.expiries if self.expiries else None
 
     def timeline(self, span_s: float, columns: int) -> list[int]:
         """The most calls at the origin at once, in each of `columns` slices of `span_s`."""
         peaks = [0] * columns
-        for (start_s, calls), (end_s, _) in pairwise(self.load):
+        for (start_s, calls), (end_s, _) in pairwise(self.load or ()):
             first, last = (
                 min(max(int(s / span_s * columns), 0), columns - 1) for s in (start_s, end_s)
             )

@@ -64,7 +64,7 @@ def run_all(
     progress: Callable[[int, int], None] = lambda *_: None,
 ) -> RunResults:
     async def run() -> RunResults:
-        async with hired(rig.processes, rig.app) as workers:
+        async with hired(rig.processes, "cachectl.stampede.worker", rig.app) as workers:
             settings, *_ = await workers.answers(rig.processes)
             (fault,) = await workers.order([CheckSetup()]) if rig.check_setup else [None]
             outcome = RunResults([], settings, fault)

@@ -28,7 +28,14 @@ def warm_ids(scenario: Scenario) -> list[int]:
     return [] if scenario.name in ("cold", "race") else present_ids(scenario)
 
 
-def schedules(scenario: Scenario, processes: int, callers: int, seed: int) -> list[Schedule]:
+def schedules(
+    scenario: Scenario,
+    processes: int,
+    callers: int,
+    seed: int,
+    absent_share: float = 0.5,
+    first_new: int = 100,
+) -> list[Schedule]:
     shares = [Schedule() for _ in range(processes)]
     if scenario.name == "cold":
         for share in shares:
@@ -39,8 +46,9 @@ def schedules(scenario: Scenario, processes: int, callers: int, seed: int) -> li
     at_s, count = 0.0, 0
     while (at_s := at_s + rng.expovariate(scenario.rate)) < scenario.duration_s:
         id_, draw = rng.randint(1, keys), rng.random()
-        if scenario.name == "penetration" and draw < 0.5:
-            id_ = FIRST_ABSENT + (rng.randrange(REPEATED_ABSENT) if draw < 0.25 else 100 + count)
+        if scenario.name == "penetration" and draw < absent_share:
+            repeats = draw < absent_share / 2
+            id_ = FIRST_ABSENT + (rng.randrange(REPEATED_ABSENT) if repeats else first_new + count)
         share, count = shares[count % processes], count + 1
         share.starts_s.append(at_s)
         share.ids.append(id_)

@@ -4,28 +4,21 @@ import asyncio
 import contextlib
 import gc
 import itertools
-import os
 import random
-import socket
 import sys
-import threading
 import time
 from array import array
 from functools import partial
 from typing import Any
 
-from hdrh.histogram import HdrHistogram
-
 from cachectl.client import AsyncCache, BloomGuard, Cache, JsonCodec
-from cachectl.errors import CachectlError, RedisUnavailable, SetupError, UsageError
+from cachectl.errors import RedisUnavailable, SetupError
 from cachectl.stampede.app import import_app
 from cachectl.stampede.callers import Caller
 from cachectl.stampede.messages import (
-    HISTOGRAM,
     WARM_CONNECTIONS,
     Channel,
     CheckSetup,
-    Failure,
     Go,
     Job,
     OriginAnswer,
@@ -33,8 +26,9 @@ from cachectl.stampede.messages import (
     Report,
     Warm,
 )
+from cachectl.stampede.pacing import Pacer
+from cachectl.stampede.worker_process import work
 
-_MOST_IN_FLIGHT = 20_000  # further requests are never begun, and count as unfinished
 _FAMILY = "stampede-test"
 _SETTING_UP = {"family": "setting-up", "timeout": 90}
 
@@ -82,7 +76,6 @@ class _Run:
             job.bloom[0], prefix=job.bloom[1], adds_every_id=True
         )
         self._load = self._caller.loader(self._load_row)
-        self._latency, self._lateness = HdrHistogram(*HISTOGRAM), HdrHistogram(*HISTOGRAM)
         self._report = Report()
 
     async def connect(self) -> None:
@@ -121,10 +114,8 @@ class _Run:
             self._report.evicted_at[id_] = time.monotonic()
         return answer.version
 
-    async def _request(self, id_: int, planned_at: float) -> None:
+    async def _request(self, id_: int) -> None:
         job, report, began_at = self._job, self._report, time.monotonic()
-        self._lateness.record_value(_microseconds(began_at - planned_at))
-        report.last_start_at = began_at
         try:
             version = await self._caller.call(
                 "get_or_load",
@@ -140,28 +131,10 @@ class _Run:
         else:
             if job.racing and version == 0:
                 report.old_reads_at.setdefault(id_, array("d")).append(began_at)
-        # From the planned start: a request that could not even begin on time was kept waiting.
-        self._latency.record_value(_microseconds(time.monotonic() - planned_at))
-        report.finished += 1
 
     async def go(self, order: Go) -> Report:
-        running: set[asyncio.Task[None]] = set()
-        schedule = self._job.schedule
-        for number, (start_s, id_) in enumerate(zip(schedule.starts_s, schedule.ids, strict=True)):
-            planned_at, now = order.start_at + start_s, time.monotonic()
-            if now > order.give_up_at:
-                break
-            if planned_at > now or number % 64 == 63:
-                await asyncio.sleep(max(planned_at - now, 0))
-            if len(running) < _MOST_IN_FLIGHT:
-                running.add(task := asyncio.create_task(self._request(id_, planned_at)))
-                task.add_done_callback(running.discard)
-        if running:
-            await asyncio.wait(running, timeout=max(order.give_up_at - time.monotonic(), 0))
-        for task in list(running):
-            task.cancel()
+        await Pacer(self._report, self._request).run(self._job.schedule, order)
         report, stats = self._report, self._caller.cache.stats()
-        report.latency, report.lateness = self._latency.encode(), self._lateness.encode()
         report.misses = stats.families[_FAMILY].misses if _FAMILY in stats.families else 0
         report.redis_errors = stats.total.redis_errors
         return report
@@ -169,10 +142,6 @@ class _Run:
     async def close(self) -> None:
         for caller in filter(None, (self._caller, self._writer)):
             await caller.close()
-
-
-def _microseconds(seconds: float) -> int:
-    return min(max(round(seconds * 1e6), 1), HISTOGRAM[1])
 
 
 async def _setup_fault(app: Cache | AsyncCache) -> str | None:
@@ -204,8 +173,7 @@ async def _obey(
         channel.send(None)
 
 
-async def _serve(sock: socket.socket, app_spec: str) -> None:
-    channel = Channel(*await asyncio.open_connection(sock=sock))
+async def _serve(channel: Channel) -> None:
     origin, orders = _Origin(channel), asyncio.Queue[Any]()
 
     async def listen() -> None:
@@ -217,20 +185,10 @@ async def _serve(sock: socket.socket, app_spec: str) -> None:
 
     listening = asyncio.create_task(listen())
     try:
-        await _obey(orders, channel, origin, import_app(app_spec) if app_spec else None)
-    except Exception as error:
-        text = (
-            str(error) if isinstance(error, CachectlError) else f"{type(error).__name__}: {error}"
-        )
-        channel.send(Failure(text, users_fault=isinstance(error, UsageError)))
-    await listening
-
-
-def _die_with_the_coordinator(lifeline: int) -> None:
-    os.read(lifeline, 1)
-    os._exit(0)
+        await _obey(orders, channel, origin, import_app(sys.argv[2]) if sys.argv[2] else None)
+    finally:
+        listening.cancel()
 
 
 def main() -> None:
-    threading.Thread(target=_die_with_the_coordinator, args=[os.dup(0)], daemon=True).start()
-    asyncio.run(_serve(socket.socket(fileno=int(sys.argv[1])), sys.argv[2]))
+    work(_serve)

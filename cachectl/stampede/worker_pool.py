@@ -22,10 +22,10 @@ class WorkerPool:
         self._listeners: list[asyncio.Task[None]] = []
         self._answers: asyncio.Queue[Any] = asyncio.Queue()
 
-    async def hire(self, app: str) -> None:
+    async def hire(self, module: str, *arguments: str) -> None:
         ours, theirs = socket.socketpair()
         with theirs:
-            process = spawn_child("cachectl.stampede.worker", theirs, app, quiet=True)
+            process = spawn_child(module, theirs, *arguments, quiet=True)
         self._processes.append(process)
         self._channels.append(channel := Channel(*await asyncio.open_connection(sock=ours)))
         self._listeners.append(asyncio.create_task(self._listen(channel, process)))
@@ -80,11 +80,11 @@ class WorkerPool:
 
 
 @asynccontextmanager
-async def hired(processes: int, app: str) -> AsyncIterator[WorkerPool]:
+async def hired(processes: int, module: str, *arguments: str) -> AsyncIterator[WorkerPool]:
     workers = WorkerPool()
     try:
         for _ in range(processes):
-            await workers.hire(app)
+            await workers.hire(module, *arguments)
         yield workers
     finally:
         workers.dismiss()

@@ -1,5 +1,6 @@
 """What each command in a MONITOR stream means for a cache."""
 
+import re
 from enum import Enum, auto
 
 
@@ -60,3 +61,14 @@ class _Effects(dict[bytes, Effect]):
 EFFECTS = _Effects(
     {name.encode(): effect for effect, names in _NAMES.items() for name in names.split()}
 )
+
+REMOVE_MEMBERS = frozenset(b"hdel srem spop zrem zpopmin zpopmax lpop rpop lrem".split())
+_UNITS_OF_A_DEADLINE = {b"expireat": 1, b"pexpireat": 1000}
+
+
+def removes_at_once(command: bytes, rest: bytes, now_s: float) -> bool:
+    """Of a SET_TTL command, from what follows its key. Redis sends no `expired` event for these."""
+    name, number = command.lower(), re.match(rb' "(-?\d{1,19})"', rest)
+    if name == b"rename" or not number:
+        return name == b"rename"
+    return int(number[1]) <= now_s * _UNITS_OF_A_DEADLINE.get(name, 0)

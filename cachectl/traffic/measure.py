@@ -43,8 +43,11 @@ class MeasureOptions:
 class Session:
     """What samples that follow each other share: the flags stay on, and departures are known."""
 
-    def __init__(self, stopped: Callable[[], bool] = lambda: False) -> None:
+    def __init__(
+        self, stopped: Callable[[], bool] = lambda: False, began: Callable[[], None] = lambda: None
+    ) -> None:
         self.stopped = stopped  # called many times a second
+        self.began = began  # called when MONITOR is on
         self.departures = Departures()
         self._closing = contextlib.ExitStack()
         self._watchdog: Watchdog | None = None
@@ -187,6 +190,7 @@ def _observe(
             consent,
             options.max_load,
             lambda: session.stopped() or interrupt.is_set(),
+            session.began,
         )
         seen = observer.observe(session.watchdog, options.duration_s)
     for reason, count in seen.early_ends.items():
@@ -207,6 +211,7 @@ def _observe(
         seen.seconds,
         families,
         check=seen.check,
+        sampled=bool(seen.early_ends),
         activity=tally.activity,
         busiest_keys=tally.busiest_keys(),
         interrupted=interrupt.is_set(),

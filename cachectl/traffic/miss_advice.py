@@ -26,7 +26,7 @@ def what_would_help(each: FamilyTraffic) -> list[str]:
     counts: dict[str, int] = {cause: each.miss_causes[cause] for cause in CAUSES}
     never_seen, signs = counts.pop("never_seen"), each.signs or Signs()
     # A fill answers the other causes first. The window's last misses may be filled yet.
-    filled = signs.fills + signs.shared_misses + signs.repeated_fills - sum(counts.values())
+    filled = signs.fills + signs.shared_misses - sum(counts.values())
     counts["first"] = min(max(filled, 0), never_seen)
     counts["unfilled"] = never_seen - counts["first"]
     return [

@@ -1,5 +1,6 @@
 """Follows each missing key until it is filled, to tell how the application treats misses."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from cachectl.traffic.departures import Cause
@@ -49,6 +50,12 @@ class MissTracker:
         # A replica is sent a DEL for each expiry and eviction, of which its primary tells.
         if self._tally.departures and not self._replica:
             self._tally.departures.left(key, cause)
+
+    def all_left(self, used: Iterable[bytes]) -> None:
+        """A flush names no key, so this is of those that were lately used and not missed."""
+        for key in used if self._tally.departures else ():
+            if key not in self._open or self._open[key].fills:
+                self.left(key, "invalidated")
 
     def claim(self, key: bytes) -> None:
         """The library says that it missed. Redis called it a hit if the key held only a lease."""

@@ -72,6 +72,7 @@ class Observer:
     consent: bool
     max_load: float
     stopped: Callable[[], bool]
+    began: Callable[[], None]
 
     def observe(self, watchdog: Watchdog, duration_s: float) -> Observation:
         result = Observation()
@@ -111,6 +112,7 @@ class Observer:
                 windows[-1].begin(watchdog, consent=self.consent)
                 _pump(windows, watchdog, 0)
             opened_at = time.monotonic()
+            self.began()
             reason = self._listen(windows, watchdog, loads, opened_at + length_s)
             for window in windows:
                 window.ask_to_end()

@@ -24,6 +24,7 @@ class Signs:
     shared_misses: int = 0  # that another caller's fill answered
     changes: int = 0  # commands that build on the old value, such as INCR
     additions: int = 0  # writes that do not replace a value, such as HSET and SET NX
+    stores_if_absent: int = 0  # of those, SET NX
     deletes: int = 0
     not_found_stores: int = 0  # of an empty value, or one such as "null"
 
@@ -85,6 +86,7 @@ class Traffic:
     check: Check | None = None
     notes: tuple[str, ...] = ()
     gaps: tuple[str, ...] = ()  # traffic that was not seen
+    sampled: bool = False  # whether it had to pause
     interrupted: bool = False
     # Only for `top`.
     activity: Activity | None = None

@@ -14,7 +14,7 @@ import hiredis
 from cachectl.protocol.entries import MAGIC, Step
 from cachectl.protocol.names import OWN_PREFIX
 from cachectl.traffic.activity import Activity, argument_bytes
-from cachectl.traffic.commands import EFFECTS, Effect
+from cachectl.traffic.commands import EFFECTS, REMOVE_MEMBERS, Effect, removes_at_once
 from cachectl.traffic.departures import Cause
 from cachectl.traffic.miss_estimator import MissEstimator, ttl_of
 from cachectl.traffic.miss_tracker import MissTracker
@@ -206,6 +206,8 @@ class Stream:
                     self._read([key], client)
                 ttl_s = ttl_of(parts[1], parts[4]) if self.estimator else None
                 self._write(key, b"nx" not in options, ttl_s)
+                if b"nx" in options:
+                    self._tally.stores_if_absent[key] += 1
                 if _NOT_FOUND.match(parts[4]):
                     self._tally.not_found_stores[key] += 1
             case Effect.STORE_PAIRS:
@@ -213,19 +215,28 @@ class Stream:
                     self._write(each, True, math.inf)
             case Effect.ADD:
                 self._write(key, False, None)
+                if parts[1].lower() == b"setnx":
+                    self._tally.stores_if_absent[key] += 1
             case Effect.CHANGE:
                 self._tally.changes[key] += 1
                 self._count_write(key)
                 if self.estimator:
                     self.estimator.write(key, None)
                 self._tracker.close(key)
+                if parts[1].lower() in REMOVE_MEMBERS:  # if it is missed next, that was its last
+                    self._tracker.left(key, "invalidated")
             case Effect.DELETE:
                 for each in _arguments(line):
                     self._delete(each)
-            case Effect.SET_TTL if self.estimator:
-                self.estimator.set_ttl(key, ttl_of(parts[1], parts[4]))
-            case Effect.FLUSH if self.estimator:
-                self.estimator.forget_all()
+            case Effect.SET_TTL:
+                if self.estimator:
+                    self.estimator.set_ttl(key, ttl_of(parts[1], parts[4]))
+                if removes_at_once(parts[1], parts[4], self._tracker.now_s):
+                    self._tracker.left(key, "invalidated")
+            case Effect.FLUSH:
+                if self.estimator:
+                    self.estimator.forget_all()
+                self._tracker.all_left({*self._reads, *self._tally.reads, *self._tally.writes})
             case Effect.SCRIPT:
                 self._script(line)
 

@@ -72,6 +72,7 @@ class TrafficTally:
         self.shared_misses: Counter[bytes] = Counter()
         self.changes: Counter[bytes] = Counter()
         self.additions: Counter[bytes] = Counter()
+        self.stores_if_absent: Counter[bytes] = Counter()
         self.deletes: Counter[bytes] = Counter()
         self.not_found_stores: Counter[bytes] = Counter()
         self._index = FamilyIndex(declared)

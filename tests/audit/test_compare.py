@@ -38,6 +38,7 @@ def test_new_and_resolved_findings_and_growth(server, audit, tmp_path):
         [],
         [("lock-without-ttl", "lock:*")],
     )
+    assert by_pattern(changes["families"])["lock:*"]["within_error"]
 
 
 @pytest.mark.parametrize(

@@ -81,5 +81,6 @@ def test_one_too_large_and_other_mistakes(saved, cachectl, monkeypatch):
     assert "too large for this machine" in cachectl("audit", "--rdb", saved).err
     assert "no traffic" in cachectl("audit", "--rdb", saved, "--observe", 1).err
     assert "No such file" in cachectl("audit", "--rdb", "gone.rdb").err
+    assert "overwrite the dump" in cachectl("audit", "--rdb", saved, "-o", saved).err
     os.mkfifo("pipe")
     assert "not a file" in cachectl("audit", "--rdb", "pipe").err

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from cachectl.audit.rule import SEVERITIES
+from cachectl.findings.rule import SEVERITIES
 from cachectl.sandbox.binaries import redis_program
 from tests.keyspace.keyspaces import BASE64, Names
 from tests.support import fill, numbered

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import redis
 
-from cachectl.audit import rule
+from cachectl.cli.rules import every_rule
 from cachectl.sandbox.processes import wait_until
 from tests.support import finish, is_running, spawn
 
@@ -44,7 +44,7 @@ def test_wrong_usage_exits_2(cachectl, arguments, message):
 
 def test_a_crash_exits_3_without_a_traceback(cachectl, monkeypatch):
     monkeypatch.delenv("CACHECTL_TRACEBACK")
-    monkeypatch.setattr(rule, "all_rules", lambda: 1 / 0)
+    monkeypatch.setattr("cachectl.cli.rules.every_rule", lambda: 1 / 0)
     result = cachectl("explain")
     assert result.code == 3
     assert "unexpected ZeroDivisionError" in result.err
@@ -54,7 +54,7 @@ def test_explain_and_output(cachectl, tmp_path):
     assert "keys_per_second 500" in cachectl("explain", "Expiry-Cliff").words
     assert cachectl("explain", "--format", "JSON", "-o", "rules.json").out == ""
     rules = json.loads((tmp_path / "rules.json").read_text())["rules"]
-    assert [each["rule"] for each in rules] == list(rule.all_rules())
+    assert [each["rule"] for each in rules] == list(every_rule())
 
 
 @pytest.mark.parametrize(

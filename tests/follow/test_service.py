@@ -98,7 +98,8 @@ def test_a_standby_takes_over_and_a_frozen_server_does_not_hold_up_the_exit(shop
 def test_a_lasting_refusal_is_logged_once_and_loses_nothing(shop, server):
     shop.use(server)
     install(shop, "--evict", "user:{id}")
-    shop.url = limited_url(shop, ["~* &* +@all -unlink"])
+    shop.url = limited_url(server)
+    shop.redis.execute_command("ACL", "SETUSER", "few", "~*", "&*", "+@all", "-unlink")
     cache(shop, "user:7")
     shop.sql("DELETE FROM users WHERE id = 7")
     process = launch(shop)

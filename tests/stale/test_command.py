@@ -98,7 +98,7 @@ def test_ids_are_parameters_and_nothing_can_be_written(shop, stale):
     shop.redis.set(b"mail:\xff\0", "1")
     shop.redis.set("mail:lock", "1")
     report = stale("--key", "mail:{email}", "--query", "SELECT * FROM users WHERE email = $1").json
-    assert (report["sampled"], report["stale"], "DROP" in json.dumps(report)) == (2, 1, False)
+    assert (report["sampled"], report["stale"], "DROP" in json.dumps(report)) == (3, 1, False)
     cache_users(shop)
     shop.sql("CREATE SEQUENCE s")
     for query, said in [
@@ -113,6 +113,29 @@ def test_ids_are_parameters_and_nothing_can_be_written(shop, stale):
     assert shop.sql("SELECT count(*) FROM users") == [100]
     shop.sql("ALTER TABLE users ENABLE ROW LEVEL SECURITY")
     assert "row security" in stale(*USERS, dsn=shop.role("GRANT SELECT ON users TO {}")).err
+
+
+def test_json_columns_joins_and_names_like_state(shop, stale):
+    shop.sql("CREATE TABLE posts (slug text PRIMARY KEY, author int, roles jsonb)")
+    shop.sql("""INSERT INTO posts VALUES ('session-recap', 1, '{"ann@example.com": "editor"}')""")
+    shop.sql(
+        "CREATE FUNCTION f(s text) RETURNS int AS $$BEGIN RAISE 'no %', s; END$$ LANGUAGE plpgsql"
+    )
+    shop.redis.set("post:session-recap", '{"ann@example.com": "viewer"}')
+    shop.redis.set("row:session-recap", '{"slug": "session-recap", "author": 1}')
+
+    def check(query, *options, key="post:{slug}"):
+        return stale("--key", key, "--query", query, *options)
+
+    done = check("SELECT roles FROM posts WHERE slug = $1")
+    assert (done.json["stale"], "example.com" in done.words) == (1, False)
+    as_row = check("SELECT to_jsonb(p) FROM posts p WHERE slug = $1", key="row:{slug}").json
+    assert (as_row["stale_share"], as_row["compared_fields"]) == (0, ["slug", "author"])
+    joined = check("SELECT roles FROM posts p JOIN users u ON u.id = author WHERE slug = $1").json
+    assert (done.json["fix"][0], joined["fix"][0]) == ("c", "#")
+    failing = check("SELECT f($1)")
+    assert (failing.code, failing.json["unknown"], "recap" in failing.words) == (0, 1, False)
+    assert [check("SELECT f($1)", "--strict", key=k).code for k in ("post:{a}", "no:{a}")] == [1, 1]
 
 
 def test_it_asks_first_keeps_its_rate_and_leaves_keys_cold(shop, stale, cachectl):
@@ -203,6 +226,7 @@ def user(side: Side, id) -> User:
 
 @later.cached("timed:{{id}}", ttl=900)
 async def timed(id: int) -> dict:
+    print("loading")
     return dict(id=id, at=time.time())
 
 @cache.cached("s:{{id}}", ttl=900, ignore=["session"])

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cachectl.stale.equality import Padded, Text, from_json, same
+from cachectl.stale.equality import Padded, Real, Text, from_json, same
 from cachectl.stale.rows import RowComparer
 from cachectl.stale.stored import Stored
 
@@ -24,7 +24,16 @@ ID = UUID("a0eebc99-9c0b-4ef8-bb6d-6bb9bd380a11")
         ("19.90", Decimal("19.9"), True),
         (Decimal("0.30000000000000004"), Decimal("0.3"), False),
         (Decimal("0.3333333333333333"), Decimal("0.33333333333333333333"), True),
-        (Decimal("0.10000000149011612"), 0.1, True),
+        (Decimal("0.10000000149011612"), Real(0.1), True),
+        (1700000000, 1700000050.0, False),
+        ("2026-03-01T12:00Z", NOON.replace(second=27), True),
+        ("2026-03-01T12:02Z", NOON, False),
+        ("2026-03-01", NOON, True),
+        ("2026-03-05", NOON, False),
+        (63072000000, dt.date(1972, 1, 1), True),
+        ("20260301", NOON.date(), True),
+        (1772366401, NOON.replace(second=5), False),
+        (["java.util.ArrayList", [1, 2]], [1, 2], True),
         (2**53, 2**53 + 1, False),
         ("$19.90", Decimal("19.9"), None),
         ("2026-03-01T13:00:00.123456+01:00", NOON, True),
@@ -96,6 +105,11 @@ def judged(value, *rows, columns=("id", "first_name")):
     [
         ({"id": 1, "firstName": "a", "extra": 1}, [(1, "a")], "fresh"),
         ({"at": 1, "data": {"id": 1, "firstName": "b"}}, [(1, "a")], "differs"),
+        ({"first_name": "a", "data": {"id": 1, "first_name": "b"}}, [(1, "a")], "differs"),
+        ({"first_name": "b", "user": {"id": 1, "first_name": "a"}}, [(1, "a")], "fresh"),
+        ({"id": 1, "customer": {"id": 9, "first_name": "b"}}, [(1, "a")], "unknown"),
+        ({"customer": {"id": 9, "first_name": "b"}}, [(1, "a")], "unknown"),
+        ({"id": 1, "found": False}, [], "unknown"),
         ({"id": 1, "name": "a"}, [(1, "a")], "unknown"),
         ({"id": 1, "first_name": "a"}, [], "row-gone"),
         ({"found": False}, [], "unknown"),
@@ -133,9 +147,25 @@ def test_whole_values(value, rows, expected):
         (b"12", 13, "differs"),
         (b's:3:"Ada";', "Ada", "unknown"),
         (pickle.dumps("Ada", 0), "Ada", "unknown"),
-        (b'{"id": 1, "planId": 2}', {"id": 1, "plan_id": 3, "more": 0}, "differs"),
+        (b'{"theme": "dark", "admin": true}', {"theme": "dark"}, "differs"),
+        (b'{"theme": "dark"}', {"theme": "dark", "banned": True}, "differs"),
+        (b"[]", None, "fresh"),
         (b"[1, 2]", [1, 2], "fresh"),
     ],
 )
 def test_a_query_of_one_column(raw, column, expected):
     assert judged(raw, (column,), columns=["value"]) == expected
+
+
+@pytest.mark.parametrize(
+    ("value", "expected"),
+    [
+        ({"data": None}, "unknown"),
+        ({"not_found": True}, "unknown"),
+        ({"items": [], "total": 0}, "unknown"),
+        (b"NOT_EXISTS", "fresh"),
+        ({"theme": "dark"}, "row-gone"),
+    ],
+)
+def test_ways_to_say_that_there_is_no_row(value, expected):
+    assert judged(value, columns=["value"]) == expected

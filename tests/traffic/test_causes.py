@@ -41,6 +41,23 @@ def test_a_miss_has_the_cause_of_the_keys_last_departure():
     assert causes(line("GETDEL", "a:1"), miss("a:1", "MGET", "a:1", "a:2")) == {"invalidated": 1}
 
 
+@pytest.mark.parametrize(
+    ("command", "cause"),
+    [
+        (["FLUSHDB"], "invalidated"),
+        (["EXPIRE", "a:1", 0], "invalidated"),
+        (["pexpire", "a:1", -5], "invalidated"),
+        (["PEXPIREAT", "a:1", 1], "invalidated"),
+        (["RENAME", "a:1", "a:2"], "invalidated"),
+        (["HDEL", "a:1", "field"], "invalidated"),
+        (["EXPIRE", "a:1", 5], "never_seen"),
+        (["EXPIREAT", "a:1", 10**11], "never_seen"),
+    ],
+)
+def test_other_ways_to_remove_a_key(command, cause):
+    assert causes(line("SET", "a:1", 1), line(*command), miss("a:1")) == {cause: 1}
+
+
 def test_old_departures_are_forgotten(monkeypatch):
     monkeypatch.setattr(departures, "_GENERATION", 2)
     gone = [event("evicted", f"a:{n}") for n in range(5)]
@@ -58,7 +75,7 @@ def test_each_cause_and_its_advice(sandbox, cachectl):
         client.delete(f"edited:{turn % 5}")
         for key, value, options in (
             (f"edited:{turn % 5}", 1, {}),
-            (f"big:{turn % 60}", bytes(50_000), {"ex": 900}),
+            (f"big:{turn % 60}", "v" * 50_000, {"ex": 900}),
             (f"new:{turn}", 1, {}),
         ):
             if client.get(key) is None:

@@ -94,7 +94,7 @@ def test_signs():
     assert {pattern: each.signs for pattern, each in found.items()} == {
         "hot:*": Signs(fills=3, repeated_fills=2),
         "ghost:*": Signs(unfilled_misses=1),
-        "edit:*": Signs(overwrites=1, additions=1),
+        "edit:*": Signs(overwrites=1, additions=1, stores_if_absent=1),
         "h:*": Signs(fills=1, additions=2),
         "n:*": Signs(changes=1, deletes=2),
         "no:*": Signs(fills=2, not_found_stores=2),

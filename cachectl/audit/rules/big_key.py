@@ -1,7 +1,8 @@
 from cachectl import units
 from cachectl.audit import phrases
-from cachectl.audit.rule import Finding, Limits, Rule, Threshold, Verdicts
+from cachectl.audit.rule import Rule
 from cachectl.audit.snapshot import Snapshot
+from cachectl.findings.rule import Finding, Limits, Threshold, Verdicts
 from cachectl.keynames import globs
 from cachectl.keynames.frameworks import convention_of
 from cachectl.keynames.kinds import Family

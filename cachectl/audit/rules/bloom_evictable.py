@@ -1,18 +1,22 @@
 from cachectl.audit import eviction, fixes
-from cachectl.audit.rule import Finding, Limits, Rule, Verdicts
+from cachectl.audit.rule import Rule
 from cachectl.audit.snapshot import Snapshot
+from cachectl.findings import fix_lines
+from cachectl.findings.rule import Finding, Limits, Verdicts
 from cachectl.servers.policies import Reach
 
 
 def check(snapshot: Snapshot, limits: Limits) -> Verdicts:
     evicting = [node for node in snapshot.nodes if node.reach is Reach.ALL]
-    fix = fixes.merged(eviction.set_policy(node, snapshot) for node in evicting)
+    fix = fix_lines.merged(eviction.set_policy(node, snapshot) for node in evicting)
     if not eviction.suits_volatile(snapshot) or not fix:
         volatile = (
             fixes.configure(n, snapshot, maxmemory_policy=eviction.policy_named(Reach.EXPIRING, n))
             for n in evicting
         )
-        fix = fixes.undecided("Does every cache key have a TTL yet? Then:", fixes.merged(volatile))
+        fix = fix_lines.undecided(
+            "Does every cache key have a TTL yet? Then:", fix_lines.merged(volatile)
+        )
     for health in snapshot.filters:
         if health.evictable:
             policy = evicting[0].policy

@@ -1,6 +1,8 @@
 from cachectl.audit import fixes
-from cachectl.audit.rule import Finding, Limits, Rule, Verdicts
+from cachectl.audit.rule import Rule
 from cachectl.audit.snapshot import Snapshot
+from cachectl.findings import fix_lines
+from cachectl.findings.rule import Finding, Limits, Verdicts
 
 
 def check(snapshot: Snapshot, limits: Limits) -> Verdicts:
@@ -17,7 +19,7 @@ def check(snapshot: Snapshot, limits: Limits) -> Verdicts:
             fix = [snapshot.paste.cachectl("follow", *install)]
         elif health.state == "ready":
             problem, advice = "is not kept current", "Add each new id, and say so to its guard:"
-            fix = fixes.code(f"BloomGuard({health.name!r}, adds_every_id=True)")
+            fix = fix_lines.code(f"BloomGuard({health.name!r}, adds_every_id=True)")
         else:
             problem, advice = f"is {health.state}", "Build it again:"
             fix = [fixes.rebuild(snapshot, health)]

@@ -1,7 +1,8 @@
 from cachectl import units
 from cachectl.audit import fixes
-from cachectl.audit.rule import Finding, Limits, Rule, Threshold, Unchecked, Verdicts
+from cachectl.audit.rule import Rule
 from cachectl.audit.snapshot import NodeSnapshot, Snapshot
+from cachectl.findings.rule import Finding, Limits, Threshold, Unchecked, Verdicts
 
 
 def check_node(node: NodeSnapshot, snapshot: Snapshot, limits: Limits) -> Verdicts:

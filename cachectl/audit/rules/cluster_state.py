@@ -1,5 +1,6 @@
-from cachectl.audit.rule import Finding, Limits, Rule, Unchecked, Verdicts
+from cachectl.audit.rule import Rule
 from cachectl.audit.snapshot import Snapshot
+from cachectl.findings.rule import Finding, Limits, Unchecked, Verdicts
 from cachectl.units import plural
 
 

@@ -1,6 +1,8 @@
 from cachectl.audit import eviction, fixes, phrases
-from cachectl.audit.rule import Cause, Finding, Limits, Rule, Severity, Verdicts
+from cachectl.audit.rule import Rule
 from cachectl.audit.snapshot import NodeSnapshot, Resident, Snapshot
+from cachectl.findings import fix_lines
+from cachectl.findings.rule import Cause, Finding, Limits, Severity, Verdicts
 from cachectl.keynames.kinds import Role
 from cachectl.servers.policies import Reach
 
@@ -64,7 +66,7 @@ def _remedy(
     node: NodeSnapshot, exposed: list[Resident], snapshot: Snapshot
 ) -> tuple[str, list[str]]:
     policy = eviction.advised_policy(node, snapshot)
-    ready = fixes.merged(eviction.set_policy(each, snapshot) for each in snapshot.nodes)
+    ready = fix_lines.merged(eviction.set_policy(each, snapshot) for each in snapshot.nodes)
     if policy == "noeviction":
         return "Nothing that may be state should be evicted, so turn eviction off:", ready
     expiring = any(r.stats.without_ttl < r.stats.keys for r in exposed)
@@ -72,14 +74,14 @@ def _remedy(
         if not expiring:
             return "None of these keys has a TTL, so a volatile policy spares them:", ready
         advice = "A volatile policy spares the keys that have no TTL. No policy spares the rest."
-        return advice, [*ready, *fixes.comment(f"For the rest: {_MOVE}")]
+        return advice, [*ready, *fix_lines.comment(f"For the rest: {_MOVE}")]
     if not expiring and eviction.suits_volatile(snapshot):
         volatile = eviction.policy_named(Reach.EXPIRING, node)
         steps = (fixes.configure(n, snapshot, maxmemory_policy=volatile) for n in snapshot.nodes)
         question = "Must these keys be kept? If so, and if all the cache has a TTL:"
         advice = "None of these keys has a TTL, so a volatile policy would spare them."
-        return advice, fixes.undecided(question, fixes.merged(steps))
-    return "No policy can spare these and still evict the cache.", fixes.comment(_MOVE)
+        return advice, fix_lines.undecided(question, fix_lines.merged(steps))
+    return "No policy can spare these and still evict the cache.", fix_lines.comment(_MOVE)
 
 
 RULE = Rule(

@@ -1,7 +1,9 @@
 from cachectl import units
 from cachectl.audit import eviction, fixes
-from cachectl.audit.rule import Finding, Limits, Rule, Severity, Threshold, Verdicts
+from cachectl.audit.rule import Rule
 from cachectl.audit.snapshot import NodeSnapshot, Snapshot
+from cachectl.findings import fix_lines
+from cachectl.findings.rule import Finding, Limits, Severity, Threshold, Verdicts
 from cachectl.servers.policies import Reach
 from cachectl.units import format_percent
 
@@ -35,10 +37,10 @@ def check_node(node: NodeSnapshot, snapshot: Snapshot, limits: Limits) -> Verdic
         fix = eviction.if_all_cache(snapshot, policy, steps)
     if eviction.exposes_state(snapshot, Reach.EXPIRING):
         advice = "Any other policy could evict its state, so give the cache a server of its own."
-        fix, asks = fixes.comment("Start a second server with allkeys-lru for the cache."), []
+        fix, asks = fix_lines.comment("Start a second server with allkeys-lru for the cache."), []
     pressed = not (ready or snapshot.holds_state) and fill * eviction.SLACK > 1
     if pressed:
-        fix = [*fixes.comment("To make room now:"), *eviction.raise_limit(node, snapshot), *fix]
+        fix = [*fix_lines.comment("To make room now:"), *eviction.raise_limit(node, snapshot), *fix]
     severity: Severity = "critical" if fill >= limits["critical_fill"] else "warning"
     when = f"full. It is {format_percent(fill)} full" if node.limit_bytes else "at a limit"
     yield Finding(

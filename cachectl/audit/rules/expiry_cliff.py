@@ -4,8 +4,10 @@ from dataclasses import replace
 
 from cachectl import units
 from cachectl.audit import fixes, phrases
-from cachectl.audit.rule import Finding, Limits, Rule, Threshold, Verdicts
+from cachectl.audit.rule import Rule
 from cachectl.audit.snapshot import Snapshot
+from cachectl.findings import fix_lines
+from cachectl.findings.rule import Finding, Limits, Threshold, Verdicts
 from cachectl.keynames.kinds import Family, Role
 from cachectl.keyspace.forecast import Cliff
 from cachectl.keyspace.summary import FamilySummary
@@ -69,7 +71,9 @@ def _finding(
         },
         "Their reads then reach the database together. Spread them, and jitter new TTLs.",
         fixes.rejitter(snapshot, stats, "--window", window)
-        or fixes.comment("No pattern picks out these keys, so jitter them where they are written."),
+        or fix_lines.comment(
+            "No pattern picks out these keys, so jitter them where they are written."
+        ),
         stats.pattern,
     )
     if stats.family.role.marked:

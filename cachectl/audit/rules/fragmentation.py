@@ -1,7 +1,9 @@
 from cachectl import units
 from cachectl.audit import fixes
-from cachectl.audit.rule import Finding, Limits, Rule, Threshold, Verdicts
+from cachectl.audit.rule import Rule
 from cachectl.audit.snapshot import NodeSnapshot, Snapshot
+from cachectl.findings import fix_lines
+from cachectl.findings.rule import Finding, Limits, Threshold, Verdicts
 from cachectl.units import format_size
 
 
@@ -32,7 +34,7 @@ def check_node(node: NodeSnapshot, snapshot: Snapshot, limits: Limits) -> Verdic
                 "mem_fragmentation",
                 "held beyond what the data needs",
                 "Only jemalloc can defragment. Restart the server, or hand over to a replica.",
-                fixes.undecided(
+                fix_lines.undecided(
                     "Will the clients follow to a new primary? If so:",
                     [snapshot.paste.redis_cli(node.endpoint, "FAILOVER")],
                 ),

@@ -1,7 +1,8 @@
 from cachectl import units
-from cachectl.audit import fixes
-from cachectl.audit.rule import Finding, Limits, Rule, Threshold, Unchecked, Verdicts
+from cachectl.audit.rule import Rule
 from cachectl.audit.snapshot import NodeSnapshot, Snapshot
+from cachectl.findings import fix_lines
+from cachectl.findings.rule import Finding, Limits, Threshold, Unchecked, Verdicts
 from cachectl.servers.info import to_number
 from cachectl.units import format_duration, plural
 
@@ -19,7 +20,7 @@ def check_node(node: NodeSnapshot, snapshot: Snapshot, limits: Limits) -> Verdic
             {"calls": calls, "seconds_per_call": each_s},
             "Replace it with SCAN, then deny it to the application's user, which is 'default' "
             "unless it logs in by name.",
-            fixes.undecided(
+            fix_lines.undecided(
                 "Has everything stopped using KEYS? If so:",
                 [snapshot.paste.redis_cli(node.endpoint, "ACL", "SETUSER", "default", "-keys")],
             ),

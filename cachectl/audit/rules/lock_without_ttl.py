@@ -1,6 +1,8 @@
 from cachectl.audit import fixes, phrases
-from cachectl.audit.rule import Finding, Limits, Rule, Verdicts
+from cachectl.audit.rule import Rule
 from cachectl.audit.snapshot import Snapshot
+from cachectl.findings import fix_lines
+from cachectl.findings.rule import Finding, Limits, Verdicts
 from cachectl.keynames.kinds import Role
 from cachectl.keynames.masking import mask
 
@@ -15,7 +17,7 @@ def check(snapshot: Snapshot, limits: Limits) -> Verdicts:
                 phrases.ttl_evidence(stats, snapshot.keyspace)
                 | {"examples": [mask(key.name, stats.pattern) for key in examples[:5]]},
                 "If its holder dies, such a lock is never freed. Take locks with SET NX PX.",
-                fixes.undecided(
+                fix_lines.undecided(
                     "A TTL also frees a lock that is still held. How long can its work take? Then:",
                     fixes.set_missing(snapshot, stats),
                 ),

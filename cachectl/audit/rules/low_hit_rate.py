@@ -1,6 +1,7 @@
 from cachectl import units
-from cachectl.audit.rule import Finding, Limits, Rule, Threshold, Unchecked, Verdicts
+from cachectl.audit.rule import Rule
 from cachectl.audit.snapshot import Snapshot
+from cachectl.findings.rule import Finding, Limits, Threshold, Unchecked, Verdicts
 from cachectl.units import format_percent, plural
 
 

@@ -1,7 +1,8 @@
 from cachectl import units
 from cachectl.audit import eviction, fixes
-from cachectl.audit.rule import Finding, Limits, Rule, Threshold, Verdicts
+from cachectl.audit.rule import Rule
 from cachectl.audit.snapshot import NodeSnapshot, Snapshot
+from cachectl.findings.rule import Finding, Limits, Threshold, Verdicts
 from cachectl.units import format_percent, plural
 
 

@@ -2,8 +2,10 @@ from dataclasses import replace
 
 from cachectl import units
 from cachectl.audit import fixes, phrases
-from cachectl.audit.rule import Cause, Finding, Limits, Rule, Threshold, Unchecked, Verdicts
+from cachectl.audit.rule import Rule
 from cachectl.audit.snapshot import Snapshot
+from cachectl.findings import fix_lines
+from cachectl.findings.rule import Cause, Finding, Limits, Threshold, Unchecked, Verdicts
 from cachectl.keynames.kinds import Role
 from cachectl.keyspace.summary import FamilySummary
 from cachectl.units import format_duration, format_size, plural
@@ -42,7 +44,9 @@ def _finding(stats: FamilySummary, snapshot: Snapshot, limits: Limits) -> Findin
         "They are cache, so a missed eviction leaves them stale for good. Give them a TTL here, "
         "and where they are written:",
         fixes.set_missing(snapshot, stats, ttl)
-        or fixes.comment("No pattern picks out these keys, so set a TTL where they are written."),
+        or fix_lines.comment(
+            "No pattern picks out these keys, so set a TTL where they are written."
+        ),
         stats.pattern,
     )
     if family.droppable:

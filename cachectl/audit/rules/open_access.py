@@ -1,6 +1,7 @@
-from cachectl.audit import fixes
-from cachectl.audit.rule import Finding, Limits, Rule, Unchecked, Verdicts
+from cachectl.audit.rule import Rule
 from cachectl.audit.snapshot import NodeSnapshot, Snapshot
+from cachectl.findings import fix_lines
+from cachectl.findings.rule import Finding, Limits, Unchecked, Verdicts
 
 _LOOPBACK = ("127.", "::1", "localhost")
 
@@ -25,7 +26,7 @@ def check_node(node: NodeSnapshot, snapshot: Snapshot, limits: Limits) -> Verdic
         "The server answers other machines without a password.",
         {"bind": node.config.get("bind"), "protected_mode": node.config.get("protected-mode")},
         "Whoever reaches the port can read or poison the cache.",
-        fixes.undecided(
+        fix_lines.undecided(
             "Does every application and replica send the password yet? If so:",
             [require + ' "${REDIS_PASSWORD:?}"'],
         ),

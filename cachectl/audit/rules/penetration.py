@@ -1,7 +1,8 @@
 from cachectl import units
-from cachectl.audit import fixes
-from cachectl.audit.rule import Finding, Limits, Rule, Threshold, Unchecked, Verdicts
+from cachectl.audit.rule import Rule
 from cachectl.audit.snapshot import Snapshot
+from cachectl.findings import fix_lines
+from cachectl.findings.rule import Finding, Limits, Threshold, Unchecked, Verdicts
 from cachectl.traffic.result import LEAST_OBSERVED_S
 from cachectl.units import plural
 
@@ -33,7 +34,7 @@ def check(snapshot: Snapshot, limits: Limits) -> Verdicts:
                 {"unfilled_misses": unfilled, "misses": each.misses},
                 "Ids that do not exist reach the database every time. Cache 'not found' too, as "
                 "cachectl.client does when the loader returns None:",
-                fixes.code("cache.get_or_load(key, load, ttl=300)"),
+                fix_lines.code("cache.get_or_load(key, load, ttl=300)"),
                 each.family.pattern,
             )
 

@@ -1,5 +1,6 @@
-from cachectl.audit.rule import Finding, Limits, Rule, Verdicts
+from cachectl.audit.rule import Rule
 from cachectl.audit.snapshot import NodeSnapshot, Snapshot
+from cachectl.findings.rule import Finding, Limits, Verdicts
 
 _STATUSES = {
     "rdb_last_bgsave_status": ("snapshot", "BGSAVE"),

@@ -1,7 +1,8 @@
 from cachectl import units
-from cachectl.audit import fixes
-from cachectl.audit.rule import Finding, Limits, Rule, Threshold, Verdicts
+from cachectl.audit.rule import Rule
 from cachectl.audit.snapshot import NodeSnapshot, Snapshot
+from cachectl.findings import fix_lines
+from cachectl.findings.rule import Finding, Limits, Threshold, Verdicts
 from cachectl.units import format_size, plural
 
 
@@ -14,7 +15,7 @@ def check_node(node: NodeSnapshot, snapshot: Snapshot, limits: Limits) -> Verdic
             f"{plural(scripts, 'script')} are cached, in {format_size(size)}.",
             {"scripts": scripts, "bytes": int(size)},
             "Something writes values into its scripts; pass them as arguments.",
-            fixes.undecided(
+            fix_lines.undecided(
                 "Does every client load its scripts again after NOSCRIPT? If so:",
                 [snapshot.paste.redis_cli(node.endpoint, "SCRIPT", "FLUSH", "ASYNC")],
             ),

@@ -1,8 +1,9 @@
 from collections import Counter
 
 from cachectl import units
-from cachectl.audit.rule import Finding, Limits, Rule, Threshold, Unchecked, Verdicts
+from cachectl.audit.rule import Rule
 from cachectl.audit.snapshot import NodeSnapshot, Snapshot
+from cachectl.findings.rule import Finding, Limits, Threshold, Unchecked, Verdicts
 from cachectl.servers.info import to_number
 from cachectl.units import format_duration
 

@@ -1,7 +1,8 @@
 from cachectl import units
-from cachectl.audit import fixes
-from cachectl.audit.rule import Finding, Limits, Rule, Threshold, Verdicts
+from cachectl.audit.rule import Rule
 from cachectl.audit.snapshot import Snapshot
+from cachectl.findings import fix_lines
+from cachectl.findings.rule import Finding, Limits, Threshold, Verdicts
 from cachectl.units import plural
 
 
@@ -15,7 +16,7 @@ def check(snapshot: Snapshot, limits: Limits) -> Verdicts:
                 "key that another caller was already loading.",
                 {"repeated_fills": repeated, "fills": signs.fills},
                 "Let one caller load while the others wait. With cachectl.client:",
-                fixes.code("cache.get_or_load(key, load, ttl=300)"),
+                fix_lines.code("cache.get_or_load(key, load, ttl=300)"),
                 each.family.pattern,
             )
 

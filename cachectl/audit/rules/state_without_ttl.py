@@ -1,6 +1,8 @@
 from cachectl.audit import fixes, phrases
-from cachectl.audit.rule import Finding, Limits, Rule, Verdicts
+from cachectl.audit.rule import Rule
 from cachectl.audit.snapshot import Snapshot
+from cachectl.findings import fix_lines
+from cachectl.findings.rule import Finding, Limits, Verdicts
 from cachectl.keynames.kinds import Role
 
 # A denylist is not here: an entry that lasts is safe, and one that ends too soon is not.
@@ -20,7 +22,7 @@ def check(snapshot: Snapshot, limits: Limits) -> Verdicts:
                 f"{phrases.lacking_ttl(stats, snapshot.keyspace)}.",
                 phrases.ttl_evidence(stats, snapshot.keyspace),
                 f"{_HARM[stats.family.role]} Set a TTL where they are written.",
-                fixes.undecided(
+                fix_lines.undecided(
                     "May the keys that exist be deleted, and after how long? If so:",
                     fixes.set_missing(snapshot, stats),
                 ),

@@ -1,6 +1,7 @@
 from cachectl import units
-from cachectl.audit.rule import Finding, Limits, Rule, Threshold, Verdicts
+from cachectl.audit.rule import Rule
 from cachectl.audit.snapshot import NodeSnapshot, Snapshot
+from cachectl.findings.rule import Finding, Limits, Threshold, Verdicts
 from cachectl.servers.info import Info
 from cachectl.units import format_size
 

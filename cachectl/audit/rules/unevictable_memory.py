@@ -1,7 +1,9 @@
 from cachectl import units
-from cachectl.audit import eviction, fixes
-from cachectl.audit.rule import Finding, Limits, Rule, Threshold, Verdicts
+from cachectl.audit import eviction
+from cachectl.audit.rule import Rule
 from cachectl.audit.snapshot import Snapshot
+from cachectl.findings import fix_lines
+from cachectl.findings.rule import Finding, Limits, Threshold, Verdicts
 from cachectl.servers.policies import Reach
 from cachectl.units import format_percent, format_size
 
@@ -16,10 +18,10 @@ def check(snapshot: Snapshot, limits: Limits) -> Verdicts:
     policy, advised = nodes[0].policy, None
     if eviction.advised_policy(nodes[0], snapshot).startswith("allkeys"):
         advice = "Everything here is known to be cache, so let any key be evicted:"
-        fix = fixes.merged(eviction.set_policy(node, snapshot) for node in nodes)
+        fix = fix_lines.merged(eviction.set_policy(node, snapshot) for node in nodes)
     else:
         advice = "Give a TTL to those that are cache, trim the rest, or raise the limit:"
-        fix = fixes.merged(eviction.raise_limit(node, snapshot) for node in nodes)
+        fix = fix_lines.merged(eviction.raise_limit(node, snapshot) for node in nodes)
         advised = max(map(eviction.larger_limit, nodes))
     yield Finding(
         "critical" if stuck >= limits["critical_share"] * limit else "warning",

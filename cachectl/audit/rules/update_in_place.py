@@ -1,7 +1,8 @@
 from cachectl import units
-from cachectl.audit import fixes
-from cachectl.audit.rule import Finding, Limits, Rule, Threshold, Verdicts
+from cachectl.audit.rule import Rule
 from cachectl.audit.snapshot import Snapshot
+from cachectl.findings import fix_lines
+from cachectl.findings.rule import Finding, Limits, Threshold, Verdicts
 from cachectl.units import plural
 
 
@@ -16,7 +17,7 @@ def check(snapshot: Snapshot, limits: Limits) -> Verdicts:
                 {"overwrites": signs.overwrites, "fills": signs.fills},
                 "Two writers can leave the older value in place. Delete the key after the commit "
                 "instead. With cachectl.client:",
-                fixes.code("cache.invalidate(key)"),
+                fix_lines.code("cache.invalidate(key)"),
                 each.family.pattern,
             )
 

@@ -7,7 +7,7 @@ from cachectl.units import plural
 
 def judge(evidence: Evidence) -> Iterator[Verdict]:
     if race := evidence.probes.get("race"):
-        reason = f"Writes during loads left {plural(race.stale_reads, 'stale read')}."
+        reason = f"Writes during loads left {plural(race.stale_reads or 0, 'stale read')}."
         yield Verdict("fail" if race.stale_reads else "pass", "app", reason)
     yield from evidence.settings(
         lambda s: s.refuse_stale_sets,

@@ -1,8 +1,8 @@
 from collections.abc import Iterator
 
-from cachectl.audit import fixes
 from cachectl.checklist.evidence import Evidence, Verdict
 from cachectl.checklist.gate import Gate
+from cachectl.findings import fix_lines
 
 
 def judge(evidence: Evidence) -> Iterator[Verdict]:
@@ -28,7 +28,7 @@ def judge(evidence: Evidence) -> Iterator[Verdict]:
                 "postgres",
                 f"{table.table} {what}.",
                 "Evict its keys as its rows change.",
-                fix if sure else fixes.undecided(question, fix),
+                fix if sure else fix_lines.undecided(question, fix),
                 only_absence=True,
             )
         for warning in table.warnings:

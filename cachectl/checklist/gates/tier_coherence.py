@@ -1,23 +1,50 @@
 from collections.abc import Iterator
 
-from cachectl.checklist.evidence import Evidence, Verdict
+from cachectl.checklist.evidence import Evidence, Status, Verdict
 from cachectl.checklist.gate import Gate
+from cachectl.findings.assessment import Assessment
+from cachectl.findings.rule import Severity
 
 _LONGEST_S = 5
+_STATUS: dict[Severity, Status] = {"critical": "fail", "warning": "warn", "info": "pass"}
 
 
 def judge(evidence: Evidence) -> Iterator[Verdict]:
-    yield from evidence.settings(
-        lambda s: s.local_ttl <= _LONGEST_S or s.bus,
-        f"copies last at most {_LONGEST_S} s or follow the bus",
-        f"in-process copies last over {_LONGEST_S} s and hear of no eviction",
-        "local_ttl=1, bus=True",
+    in_process = list(
+        evidence.settings(
+            lambda s: s.local_ttl <= _LONGEST_S or s.bus,
+            f"copies last at most {_LONGEST_S} s or follow the bus",
+            f"in-process copies last over {_LONGEST_S} s and hear of no eviction",
+            "local_ttl=1, bus=True",
+        )
     )
+    yield from in_process
+    if evidence.edge:
+        yield from _edge(evidence.edge, alone=not in_process)
+
+
+def _edge(edge: Assessment, *, alone: bool) -> Iterator[Verdict]:
+    """Sound pages say nothing of the copies in a process, so `alone` they cannot pass the gate."""
+    for finding in edge.findings:
+        status = _STATUS[finding.severity]
+        if status != "pass" or not alone:
+            yield Verdict(status, "edge", finding.message, finding.advice, finding.fix)
+    for use in edge.waivers:
+        if use.status == "used" and not alone:
+            until = f"Waived until {use.waiver.until}: {use.waiver.reason}"
+            yield Verdict("waived", "config", f"{use.findings[0].message} {until}")
+    for reason in dict.fromkeys(each.reason for each in edge.unchecked):
+        yield Verdict("unknown", "edge", f"Not checked: {reason}.", "cachectl edge says more.")
+    if alone:
+        yield Verdict("unknown", "edge", "The edge_urls cannot show how a process keeps copies.")
+    elif not (edge.findings or edge.unchecked):
+        yield Verdict("pass", "edge", "The edge_urls have no finding.")
 
 
 GATE = Gate(
     id="tier-coherence",
-    holds_when="In-process copies live 5 s at most, or follow an invalidation bus.",
+    holds_when="In-process copies live 5 s at most, or follow an invalidation bus; and the "
+    "config's edge_urls are cached safely.",
     settled_by="add --app MODULE:ATTR, or attest to how the application keeps copies.",
     judge=judge,
 )

@@ -9,9 +9,9 @@ from cachectl.errors import CannotFinish, Exit, UsageError
 from cachectl.report.formats import FORMATS
 
 if TYPE_CHECKING:
-    from cachectl.audit.rule import Severity
     from cachectl.cli.collect import Observing
     from cachectl.cli.invocation import Invocation
+    from cachectl.findings.rule import Severity
 
 _LIGHT_SAMPLE, _EVERY_S = 20_000, 300
 
@@ -33,11 +33,7 @@ _LIGHT_SAMPLE, _EVERY_S = 20_000, 300
 @click.option(
     "--sample", type=options.COUNT, help="Keys to examine.  [default: 250,000; 20,000 with --serve]"
 )
-@click.option(
-    "--fail-on",
-    type=options.choice("info", "warning", "critical"),
-    help="Exit 1 on a finding this severe or worse.",
-)
+@options.fail_on_option
 @click.option(
     "--all", "everything", is_flag=True, help="List every finding and family, as a file does."
 )
@@ -76,17 +72,20 @@ def command(
     from cachectl.audit.data import audit_data
     from cachectl.audit.document import audit_document
     from cachectl.audit.judge import judge
+    from cachectl.audit.rule import rules_for
     from cachectl.audit.saved import read_saved
-    from cachectl.audit.suite import audit_suite
     from cachectl.cli import serving
     from cachectl.cli.collect import Observing, take_dump_snapshot, take_snapshot
     from cachectl.cli.invocation import Invocation
+    from cachectl.findings.suite import suite_of
     from cachectl.keyspace.survey import DEFAULT_SAMPLE
 
     run = Invocation()
     serving.check_options(run, serve, every)
     if rdb is not None and (observe or serve):
         raise UsageError("a dump has no traffic, so --rdb goes with neither --observe nor --serve")
+    if rdb and run.options.output and Path(rdb).resolve() == Path(run.options.output).resolve():
+        raise UsageError("--output would overwrite the dump")
     if serve and (saved or fail_on):
         raise UsageError("--serve goes with neither --compare nor --fail-on")
     sample = None if full else sample or (_LIGHT_SAMPLE if serve else DEFAULT_SAMPLE)
@@ -110,7 +109,9 @@ def command(
     run.emit(
         data,
         lambda: audit_document(audit, run.show_key, changes, everything=everything),
-        lambda: audit_suite(audit, fail_on or "warning", run.config_name),
+        lambda: suite_of(
+            audit, rules_for(snapshot), "audit", fail_on or "warning", run.config_name
+        ),
     )
     if snapshot.keyspace.interrupted:
         return Exit.INTERRUPTED

@@ -48,7 +48,7 @@ def command(
 
     The evidence is an audit of the server, the settings that cachectl.client processes publish,
     probes of --app, traffic with --observe, the follower in Postgres, and the config file's
-    stale_checks and attestations. A gate with no evidence is unknown, never passed.
+    stale_checks, edge_urls and attestations. A gate with no evidence is unknown, never passed.
     """
     import datetime
 
@@ -75,6 +75,9 @@ def command(
             only or GATE_IDS
         ):
             evidence = _with_stale_checks(run, evidence, deployment)
+        if config.edge_urls and "tier-coherence" in (only or GATE_IDS):
+            with ProgressLine("Asking", "URLs") as progress:
+                evidence = gather.with_edge(evidence, today, progress)
         if config.metrics_url:
             evidence = gather.with_exporter(
                 evidence, config.metrics_url, deployment.nodes[0].timeout_s

@@ -48,6 +48,7 @@ _EVERY_S = 300
     type=options.DURATION.at_most("1h"),
     help="Longest time for one query or call.  [default: 2s]",
 )
+@click.option("--strict", is_flag=True, help="Also exit 1 if an entry is unknown, or no key fits.")
 @click.option("--show-values", is_flag=True, help="Print the values that differ.")
 @click.option("--evict", is_flag=True, help="Remove the stale entries, unless they have changed.")
 @options.serve_options("9475", "5m")
@@ -67,6 +68,7 @@ def command(
     settle: float | None,
     max_rate: float | None,
     query_timeout: float | None,
+    strict: bool,
     show_values: bool,
     evict: bool,
     serve: tuple[str, int] | None,
@@ -116,11 +118,11 @@ def command(
             run.address = runner.function(checks[0]).address
         if serve:
             _serve(run, runner, checks, serve, every or _EVERY_S)
-        return _report(run, runner, checks, evict)
+        return _report(run, runner, checks, evict, strict)
 
 
 def _report(
-    run: "Invocation", runner: "Runner", wanted: Sequence["StaleCheck"], evict: bool
+    run: "Invocation", runner: "Runner", wanted: Sequence["StaleCheck"], evict: bool, strict: bool
 ) -> Exit:
     from cachectl.report.progress import ProgressLine
     from cachectl.stale.document import eviction_plan, stale_data, stale_document
@@ -148,7 +150,8 @@ def _report(
         return Exit.INTERRUPTED
     if not stale and (failure := next(filter(None, (each.failure for each in outcomes)), None)):
         raise CannotFinish(f"the report is partial: {failure}")
-    return Exit.GATE_FAILED if stale else Exit.DONE
+    doubtful = any(each.unknown or not each.sampled for each in outcomes)
+    return Exit.GATE_FAILED if stale or (strict and doubtful) else Exit.DONE
 
 
 def _serve(

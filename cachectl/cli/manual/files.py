@@ -1,9 +1,9 @@
 """Every generated file, by its path in a checkout."""
 
-from cachectl.audit.explanation import rule_blocks
-from cachectl.audit.rule import all_rules
 from cachectl.cli.manual.completions import FILE_NAMES, script
 from cachectl.cli.manual.pages import all_pages
+from cachectl.cli.rules import every_rule
+from cachectl.findings.explanation import rule_blocks
 from cachectl.report.markdown import render_block
 
 
@@ -18,10 +18,11 @@ def generated_files() -> dict[str, str]:
 def _rules_page() -> str:
     parts = [
         "# Rules",
-        "<!-- Made from cachectl/audit/rules by `make generate`. -->",
-        "What [`audit`](audit.md) reports. `cachectl explain RULE` prints the same, and the "
+        "<!-- Made from the rules' files by `make generate`. -->",
+        "What [`audit`](audit.md) reports, and in the last six rules, [`edge`](edge.md). "
+        "`cachectl explain RULE` prints the same, and the "
         "[config file](config.md) changes thresholds.",
     ]
-    for rule in all_rules().values():
+    for rule in every_rule().values():
         parts += [f"## {rule.id}", *map(render_block, rule_blocks(rule))]
     return "\n\n".join(parts) + "\n"

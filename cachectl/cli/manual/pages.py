@@ -10,6 +10,7 @@ from cachectl.audit.rule import all_rules
 from cachectl.checklist.gate import all_gates
 from cachectl.cli.command import Command, Group
 from cachectl.cli.main import cli
+from cachectl.edge.rule import edge_rules
 from cachectl.report import roff
 from cachectl.stampede.scenarios import SCENARIOS
 
@@ -43,14 +44,15 @@ CONFIG_KEYS = {
     "dsn": "The Postgres to use, unless --dsn or DATABASE_URL names one.",
     "critical_tables": "A list of the tables that the checklist wants followed; [] for none.",
     "metrics_url": "An exporter of hits by family, for the keyspace-telemetry gate.",
+    "edge_urls": "A list of pages for cachectl edge, and for the tier-coherence gate.",
     "machine_memory": "Each server's RAM, where INFO hides it or shows the host's.",
     "families": "Each [[families]] has a pattern, a Redis glob; the first match wins. Optional are "
     "kind (cache, state, index or unknown) and no_ttl_reason.",
     "stale_checks": "Each [[stale_checks]] has a key template and a query, or else an app, as "
     "cachectl stale takes them. Optional are ignore_fields and settle.",
     "thresholds": "Each [thresholds.RULE] changes limits that are listed below.",
-    "waivers": "Each [[waivers]] has a rule, optionally with a family, or else a gate; a reason; "
-    "and until, its last day.",
+    "waivers": "Each [[waivers]] has a rule, optionally with a family or a url, or else a gate; "
+    "a reason; and until, its last day.",
     "attestations": "Each [[attestations]] has a gate, a reason and until. It stands in for "
     "evidence, and never outweighs any.",
 }
@@ -129,8 +131,8 @@ def _summary(ctx: click.Context) -> str:
 
 
 def _reference(command: str) -> dict[str, list[str]]:
-    if command == "audit":
-        rules = all_rules().values()
+    if command in ("audit", "edge"):
+        rules = (all_rules() if command == "audit" else edge_rules()).values()
         return {"RULES": roff.items([(r.id, f"{r.what} {r.why} {r.fix}") for r in rules])}
     if command == "checklist":
         return {"GATES": roff.items([(gate.id, gate.holds_when) for gate in all_gates()])}

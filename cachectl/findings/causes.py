@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from cachectl.audit import fixes, phrases
-from cachectl.audit.rule import SEVERITIES, Finding
+from cachectl.findings import fix_lines
+from cachectl.findings.rule import SEVERITIES, Finding
 from cachectl.units import plural
 
 MOST_NAMED = 6
@@ -34,7 +34,7 @@ def _joined(parts: list[Finding]) -> Finding:
     whole = replace(
         first,
         evidence={**shared, "families": each},
-        fix=fixes.merged(part.fix for part in parts),
+        fix=fix_lines.merged(part.fix for part in parts),
         family=None,
         asks=[stats for part in parts for stats in part.asks],
         parts=parts,
@@ -50,5 +50,11 @@ def statements(finding: Finding, most_named: int | None) -> list[str]:
     for cause in filter(None, (part.cause for part in finding.parts)):
         names.setdefault(cause.effect, []).append(cause.subject)
     count = plural(len(finding.parts), "family", "families")
-    lines = (f"{effect}: {phrases.listed(each, most_named)}." for effect, each in names.items())
+    lines = (f"{effect}: {listed(each, most_named)}." for effect, each in names.items())
     return [finding.cause.headline.replace("{families}", count), *lines]
+
+
+def listed(names: list[str], most: int | None) -> str:
+    if most is None or len(names) <= most + 1:
+        return ", ".join(names)
+    return f"{', '.join(names[:most])} and {len(names) - most} more"

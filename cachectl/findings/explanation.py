@@ -1,10 +1,12 @@
 """A rule's page, which `explain`, the docs and the man page all print."""
 
-from cachectl.audit.rule import Rule, all_rules
+from collections.abc import Iterable
+
+from cachectl.findings.rule import RuleText
 from cachectl.report.model import Block, Document, Paragraph, Table
 
 
-def rule_blocks(rule: Rule) -> list[Block]:
+def rule_blocks(rule: RuleText) -> list[Block]:
     blocks: list[Block] = [
         Paragraph(f"{rule.what} At worst: {rule.severity}."),
         Paragraph(f"Why: {rule.why}"),
@@ -16,11 +18,11 @@ def rule_blocks(rule: Rule) -> list[Block]:
     return blocks
 
 
-def rule_data(rule: Rule) -> dict[str, object]:
+def rule_data(rule: RuleText) -> dict[str, object]:
     facts = {"severity": rule.severity, "what": rule.what, "why": rule.why, "fix": rule.fix}
     return {"rule": rule.id, **facts, "thresholds": rule.limits({})}
 
 
-def index_document() -> Document:
-    rows = [(rule.id, rule.what) for rule in all_rules().values()]
+def index_document(rules: Iterable[RuleText]) -> Document:
+    rows = [(rule.id, rule.what) for rule in rules]
     return Document("", [Table(("Rule", "Reports that"), rows, text_columns=2)])

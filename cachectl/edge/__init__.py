@@ -1,0 +1,1 @@
+"""Says how a CDN or a reverse proxy will treat a site's pages."""

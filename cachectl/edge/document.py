@@ -1,0 +1,77 @@
+"""The pages and their findings, as a document and as JSON data."""
+
+from collections.abc import Sequence
+
+from cachectl.edge.page import Page
+from cachectl.findings.assessment import Assessment
+from cachectl.findings.data import assessment_data
+from cachectl.findings.document import (
+    finding_blocks,
+    unchecked_blocks,
+    verdict_block,
+    waiver_blocks,
+)
+from cachectl.report.model import Block, Document, Facts, Heading, Paragraph
+from cachectl.units import format_duration, plural
+
+
+def edge_data(pages: Sequence[Page], assessment: Assessment) -> dict[str, object]:
+    return {"command": "edge", **assessment_data(assessment), "urls": list(map(_page_data, pages))}
+
+
+def _page_data(page: Page) -> dict[str, object]:
+    reply, said = None if page.failure else page.reply, page.from_a_cache
+    return {
+        "url": page.url,
+        "error": page.failure,
+        "status": reply and reply.status,
+        "redirect": page.redirect,
+        "cacheable": reply and reply.is_cacheable,
+        "fresh_seconds": reply and reply.fresh_s,
+        "fresh_from": reply and reply.lifetime[1],
+        "age_seconds": reply and reply.parsed.get("age"),
+        "vary": reply and reply.vary,
+        "from_cache": said and said[0],
+        "from_cache_header": said and said[1],
+    }
+
+
+def edge_document(pages: Sequence[Page], assessment: Assessment, *, everything: bool) -> Document:
+    blocks: list[Block] = [
+        verdict_block(assessment),
+        *finding_blocks(assessment, everything),
+        *waiver_blocks(assessment),
+    ]
+    for page in pages:
+        blocks += [Heading(page.url), Facts(_facts(page))]
+    if not any(page.trial or page.failure for page in pages):
+        hint = "To see whether a page differs for a user who is logged in, add --header."
+        blocks.append(Paragraph(hint, "quiet"))
+    blocks += unchecked_blocks(assessment)
+    return Document(f"HTTP caching of {plural(len(pages), 'URL')}", blocks)
+
+
+def _facts(page: Page) -> list[tuple[str, str]]:
+    if page.failure:
+        return [("Failed", page.failure)]
+    reply = page.reply
+    facts = [("Status", f"{reply.status}{f', to {page.redirect}' if page.redirect else ''}")]
+    facts.append(("A shared cache", _treatment(page)))
+    facts += [("Varies by", ", ".join(reply.vary))] if reply.vary else []
+    if said := page.from_a_cache:
+        return [*facts, ("Served by a cache", f"{'yes' if said[0] else 'no'}, says {said[1]}")]
+    return [*facts, ("Served by a cache", "not known: no header says")]
+
+
+def _treatment(page: Page) -> str:
+    reply = page.reply
+    if not reply.is_cacheable:
+        why = "it varies by *" if "*" in reply.vary else "it has no lifetime and no validator"
+        return f"cannot use a copy: {reply.why_not_stored or why}"
+    source = reply.lifetime[1].replace("guess", "guessed from Last-Modified")
+    kept = f"may serve a copy for {format_duration(reply.fresh_s)} ({source})"
+    parts = [kept if reply.fresh_s else "may keep a copy, and must ask whether it still holds"]
+    for name, when in (("stale-while-revalidate", "refreshes"), ("stale-if-error", "gets errors")):
+        if seconds := reply.seconds(name):
+            parts.append(f"{format_duration(seconds)} more while it {when}")
+    return "; ".join(parts)

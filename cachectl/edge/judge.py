@@ -1,0 +1,50 @@
+"""Runs the rules over the pages, then applies the waivers."""
+
+import datetime
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from cachectl.config import Config
+from cachectl.edge.page import Page
+from cachectl.edge.rule import edge_rules
+from cachectl.findings import fix_lines
+from cachectl.findings.assessment import Assessment, apply_waivers
+from cachectl.findings.rule import SEVERITIES, Finding, Unchecked
+from cachectl.keynames.urls import shown_url
+
+_LEAKS = ("cookie-in-shared-cache", "vary-missing")
+
+
+def judge_pages(pages: Sequence[Page], config: Config, today: datetime.date) -> Assessment:
+    verdicts = [verdict for page in pages for verdict in _verdicts(page)]
+    unchecked = tuple(each for each in verdicts if isinstance(each, Unchecked))
+    waivers = [
+        replace(waiver, url=waiver.url and shown_url(waiver.url))
+        for waiver in config.waivers
+        if waiver.rule in edge_rules()
+    ]
+    findings = [each for each in verdicts if isinstance(each, Finding)]
+    standing, uses = apply_waivers(findings, waivers, {each.rule for each in unchecked}, today)
+    leaking = {each.url for each in standing if each.rule in _LEAKS}
+    standing = [_held_back(each) if each.url in leaking else each for each in standing]
+    standing.sort(
+        key=lambda each: (-SEVERITIES.index(each.severity), each.rule, each.advice, each.fix)
+    )
+    return Assessment(tuple(standing), unchecked, uses)
+
+
+def _held_back(finding: Finding) -> Finding:
+    """Its header would undo the fix of a leak on the same page."""
+    if finding.rule in _LEAKS or finding.fix[0].startswith("#"):
+        return finding
+    return replace(finding, fix=fix_lines.undecided("Once it is safe to share:", finding.fix))
+
+
+def _verdicts(page: Page) -> Iterator[Finding | Unchecked]:
+    for rule in edge_rules().values():
+        lack = page.failure or (None if rule.any_status else page.not_the_page)
+        for verdict in [Unchecked(lack)] if lack else rule.check(page):
+            if isinstance(verdict, Unchecked):
+                yield Unchecked(f"{page.url}: {verdict.reason}", rule.id)
+            else:
+                yield replace(verdict, rule=rule.id)

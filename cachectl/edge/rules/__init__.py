@@ -1,0 +1,1 @@
+"""One rule in each file, named after its id. None does any I/O."""

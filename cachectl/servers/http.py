@@ -1,0 +1,114 @@
+"""A user's URLs and headers, and a client that sends them nowhere else."""
+
+import os
+import re
+import ssl
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import aiohttp
+from yarl import URL
+
+from cachectl import __version__
+from cachectl.errors import UsageError
+from cachectl.keynames.urls import shown_url
+
+Header = tuple[str, str]
+_HEADER = re.compile(r"([!#$%&'*+.^_`|~0-9A-Za-z-]+)[ \t]*:([^\0-\x08\n-\x1f\x7f\ud800-\udfff]*)")
+_MOST_HEADERS, _LONGEST_FIELD = 20, 1 << 16
+# They would give a GET a body, or make it something else.
+_REFUSED = re.compile(
+    r"(?i)content-length|transfer-encoding|upgrade|expect|x-(http-)?method(-override)?"
+)
+
+
+@dataclass(frozen=True)
+class HttpOptions:
+    headers: tuple[Header, ...] = field(default=(), repr=False)
+    timeout_s: float = 10
+    cacert: str | None = None
+    insecure: bool = False
+
+    def tls(self) -> ssl.SSLContext | bool:
+        try:
+            return not self.insecure and ssl.create_default_context(cafile=self.cacert)
+        except OSError as error:
+            raise UsageError(f"cannot read a certificate from {self.cacert}") from error
+
+    def check(self, url: str) -> None:
+        self.tls()
+        if parse_url(url).user and any(name.lower() == "authorization" for name, _ in self.headers):
+            raise UsageError("give a login in the URL or an Authorization header, not both")
+
+
+def parse_url(text: str) -> URL:
+    """Escapes stay as they were typed, since a signature may cover them."""
+    text = text.strip().partition("#")[0]
+    try:
+        url = URL(text)
+        if url.scheme in ("http", "https") and url.host and url.port:
+            return URL(text, encoded=True) if re.fullmatch(r"[!-~]*", text) else url
+    except ValueError:
+        pass
+    raise UsageError(
+        f"'{shown_url(text)}' is not a URL", "It looks like https://shop.example/page."
+    )
+
+
+def read_headers(given: Sequence[str]) -> tuple[Header, ...]:
+    """Each is `Name: value`, or `@FILE` with one on each line. No error quotes one."""
+    lines = [line for each in given for line in (_lines(each[1:]) if each[:1] == "@" else [each])]
+    if len(lines) > _MOST_HEADERS:
+        raise UsageError(f"--header can be given at most {_MOST_HEADERS} times")
+    headers = []
+    for number, line in enumerate(lines, 1):
+        if not (match := _HEADER.fullmatch(line.strip())):
+            raise UsageError(f"header {number} is not of the form 'Name: value', on one line")
+        if _REFUSED.fullmatch(match[1]):
+            raise UsageError(f"the header {match[1]} cannot go with a plain GET")
+        headers.append((match[1], match[2].strip()))
+    return tuple(headers)
+
+
+def _lines(path: str) -> list[str]:
+    try:
+        with Path(path).open(encoding="utf-8-sig") as file:
+            text = file.read(_LONGEST_FIELD + 1)
+    except (OSError, UnicodeError) as error:
+        why = getattr(error, "strerror", "it is not UTF-8")
+        raise UsageError(f"--header: cannot read {path}: {why}") from error
+    if len(text) > _LONGEST_FIELD:
+        raise UsageError(f"--header: {path} is larger than 64 KiB")
+    return [line for line in text.split("\n") if line.strip()]
+
+
+def open_session(options: HttpOptions) -> aiohttp.ClientSession:
+    """It keeps no cookie, uses no proxy and unpacks no body. Pass `allow_redirects=False` to it."""
+    return aiohttp.ClientSession(
+        connector=aiohttp.TCPConnector(limit=0, ssl=options.tls()),
+        headers={"User-Agent": f"cachectl/{__version__}"},
+        cookie_jar=aiohttp.DummyCookieJar(),
+        timeout=aiohttp.ClientTimeout(total=options.timeout_s, ceil_threshold=float("inf")),
+        auto_decompress=False,
+        max_field_size=_LONGEST_FIELD,
+    )
+
+
+def why_failed(error: Exception) -> str:
+    """Not the error's own text, which can quote the URL and the reply."""
+    match error:
+        case aiohttp.ClientConnectorCertificateError():
+            why = getattr(error.certificate_error, "verify_message", "").rstrip(".")
+            return f"its certificate is not trusted ({why})"
+        case aiohttp.ClientSSLError():
+            return "TLS could not be set up"
+        case aiohttp.ClientConnectorDNSError():
+            return "its host is not known"
+        case aiohttp.ClientConnectorError() if error.errno:
+            return f"no connection ({os.strerror(error.errno).lower()})"
+        case TimeoutError():
+            return "no answer in time"
+        case aiohttp.ClientResponseError():
+            return "its answer is not valid HTTP"
+    return "the connection was lost"

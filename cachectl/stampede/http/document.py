@@ -1,0 +1,113 @@
+"""The plan for a service, and its runs, as documents and as JSON data."""
+
+from collections.abc import Iterator, Sequence
+
+from cachectl.keynames.masking import reveal
+from cachectl.keynames.urls import shown_url
+from cachectl.report.model import Block, Document, Facts, Paragraph, Table
+from cachectl.stampede import document
+from cachectl.stampede.http.runner import HttpRig, HttpRun
+from cachectl.stampede.http.worker import MOST_ERRORS, OF_THE_LAST
+from cachectl.stampede.scenarios import Scenario
+from cachectl.units import format_duration, plural
+
+_SOURCES = {
+    "pg_stat_statements": "queries, by pg_stat_statements",
+    "pg_stat_database": "transactions, by Postgres's statistics",
+    "redis": "the values that the service stored in Redis",
+}
+
+
+def planned_requests(scenario: Scenario, rig: HttpRig) -> int:
+    return round(scenario.rate * scenario.duration_s) or rig.processes * rig.callers
+
+
+def plan_document(
+    rig: HttpRig, scenarios: Sequence[Scenario], redis: str | None, postgres: str | None
+) -> Document:
+    facts = [
+        (
+            each.name,
+            f"{each.rate:,.0f} a second for {format_duration(each.duration_s)}: {each.story}"
+            if each.duration_s
+            else f"{planned_requests(each, rig):,} at once",
+        )
+        for each in scenarios
+    ]
+    if rig.evict:
+        facts.insert(0, ("First", f"Delete {', '.join(map(reveal, rig.evict))} in {redis}"))
+    if names := [name for name, _ in rig.service.options.headers]:
+        facts.append(("Headers", ", ".join(names)))
+    facts += [("Redis", f"Watch {redis} with MONITOR, which slows it")] if redis else []
+    facts += [("Postgres", f"Read the statistics of {postgres}")] if postgres else []
+    total = sum(planned_requests(each, rig) for each in scenarios)
+    text = (
+        f"About {plural(total, 'GET request')}. A process stops once {MOST_ERRORS} of "
+        f"{OF_THE_LAST} in a row have failed. A service with no protection passes this load on to "
+        "its database."
+    )
+    return Document(f"Plan for {shown_url(rig.service.template)}", [Facts(facts), Paragraph(text)])
+
+
+def breaches(runs: Sequence[HttpRun], max_calls: int | None, max_p99_s: float | None) -> list[str]:
+    found = document.breaches([each.run for each in runs], max_calls, max_p99_s)
+    if (max_calls, max_p99_s) != (None, None):
+        found += [
+            f"{each.run.name}: {why}"
+            for each in runs
+            if (why := each.stopped or each.proves_nothing)
+        ]
+    return found
+
+
+def runs_data(runs: Sequence[HttpRun]) -> list[dict[str, object]]:
+    return [
+        data
+        | {
+            "origin_calls_from": each.counted_by,
+            "fills": each.fills,
+            "statuses": dict(sorted(each.statuses.items())),
+            "stopped": each.stopped,
+            "notes": list(_notes(each)),
+        }
+        for each, data in zip(runs, document.runs_data([each.run for each in runs]), strict=True)
+    ]
+
+
+def _notes(each: HttpRun) -> Iterator[str]:
+    if each.stopped:
+        yield f"It stopped early: {each.stopped}."
+    if each.proves_nothing:
+        yield f"{each.proves_nothing}, so it may not be this page's key."
+    yield from each.notes
+
+
+def runs_document(runs: Sequence[HttpRun], rig: HttpRig, failed: Sequence[str]) -> Document:
+    plain = [each.run for each in runs]
+    rows = [
+        (
+            each.run.scenario.name,
+            *document.counts(each.run.requests, each.run.origin_calls, each.fills),
+            document.milliseconds(each.run.latency_ms["p99"]),
+            *document.counts(each.run.errors.total()),
+            ", ".join(map(str, sorted(each.statuses))),
+        )
+        for each in runs
+    ]
+    sources = dict.fromkeys(_SOURCES[each.counted_by] for each in runs if each.counted_by)
+    counted = (
+        f"Origin calls are {' or '.join(sources)}." if sources else "Origin calls are not known."
+    )
+    columns = ("Scenario", "Requests", "Origin calls", "Fills", "p99 ms", "Errors", "Statuses")
+    blocks: list[Block] = [
+        Paragraph(counted + " --dsn counts them." * (not (sources or rig.database)), "quiet"),
+        Table(columns, rows),
+        *document.remarks(plain, failed),
+        *(
+            Paragraph(f"{each.run.name}: {note}", "warning")
+            for each in runs
+            for note in _notes(each)
+        ),
+        *document.latency_blocks(plain),
+    ]
+    return Document(f"Stampede test on {shown_url(rig.service.template)}", blocks)
