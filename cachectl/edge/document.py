@@ -72,6 +72,6 @@ def _treatment(page: Page) -> str:
     kept = f"may serve a copy for {format_duration(reply.fresh_s)} ({source})"
     parts = [kept if reply.fresh_s else "may keep a copy, and must ask whether it still holds"]
     for name, when in (("stale-while-revalidate", "refreshes"), ("stale-if-error", "gets errors")):
-        if seconds := reply.seconds(name):
+        if seconds := reply.stale_s.get(name):
             parts.append(f"{format_duration(seconds)} more while it {when}")
     return "; ".join(parts)

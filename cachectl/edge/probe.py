@@ -14,7 +14,7 @@ from cachectl.edge.page import Effect, HeaderTrial, Page
 from cachectl.edge.reply import Reply
 from cachectl.errors import UsageError
 from cachectl.keynames.urls import shown_url
-from cachectl.servers.http import Header, HttpOptions, open_session, parse_url, why_failed
+from cachectl.servers.http import Header, HttpOptions, login_in, open_session, parse_url, why_failed
 
 MOST_URLS, MOST_BYTES = 100, 2 << 20
 _BODY_S = 2  # a stream of events never ends
@@ -70,6 +70,7 @@ class _Probe:
     def __init__(self, session: aiohttp.ClientSession, url: str, given: Sequence[Header]) -> None:
         self._session, self._url, self._shown = session, parse_url(url), shown_url(url)
         self._always = [each for each in given if each[0].lower() == _FOR_EVERY_REQUEST]
+        self._always += login_in(url)
         self._tried = [each for each in given if each not in self._always]
 
     async def page(self) -> Page:
@@ -108,8 +109,13 @@ class _Probe:
         if effect == "differs" and len(names) > 1:
             deciding = []
             for name in names:
-                others = [each for each in self._tried if each[0].lower() != name]
-                if _effect(own, [await self._get(unstored, *others)]) == "differs":
+                alone = [each for each in self._tried if each[0].lower() == name]
+                others = [each for each in self._tried if each not in alone]
+                # Two logins can stand in for each other, and one can need another header.
+                if (
+                    _effect(plain, [await self._get(unstored, *alone)]) == "differs"
+                    or _effect(own, [await self._get(unstored, *others)]) == "differs"
+                ):
                     deciding.append(name)
             names = deciding or names
         return HeaderTrial([each.reply for each in own], effect, names)
@@ -125,8 +131,7 @@ class _Probe:
                     while len(body) <= MOST_BYTES and (piece := await response.content.readany()):
                         body += piece
                     whole = len(body) <= MOST_BYTES
-        authorized = "authorization" in names or bool(self._url.user)
-        reply = Reply(response.status, response.raw_headers, authorized=authorized)
+        reply = Reply(response.status, response.raw_headers, authorized="authorization" in names)
         head = " ".join([str(reply.status), *map(reply.get, _PART_OF_THE_CONTENT), ""])
         return _Answer(reply, head.encode() + body[:MOST_BYTES], whole)
 
@@ -134,9 +139,11 @@ class _Probe:
 def _condition(reply: Reply) -> Header | None:
     if reply.status != 200 or not reply.has_validator:
         return None
-    if etags := reply.all("etag"):
-        return "If-None-Match", etags[0]
-    return "If-Modified-Since", reply.all("last-modified")[-1]
+    etags = reply.all("etag")
+    value = (etags or reply.all("last-modified"))[0]
+    if not (value.isascii() and value.isprintable()):  # it could not be sent back as it came
+        return None
+    return "If-None-Match" if etags else "If-Modified-Since", value
 
 
 def _effect(usual: Sequence[_Answer], others: Sequence[_Answer]) -> Effect:

@@ -26,7 +26,14 @@ class Reply:
         self._headers = [(n.decode("latin-1").lower(), v.decode("latin-1")) for n, v in headers]
         linter = HttpResponseLinter()
         linter.process_response_topline(b"1.1", b"%d" % status, b"")
-        linter.process_headers([pair for pair in headers if _PARSED.fullmatch(pair[0])])
+        # Proxies such as nginx find directives between semicolons too.
+        linter.process_headers(
+            [
+                (name, value.replace(b";", b",") if name.lower() == b"cache-control" else value)
+                for name, value in headers
+                if _PARSED.fullmatch(name)
+            ]
+        )
         self.parsed: Mapping[str, Any] = linter.headers.parsed
         self.vary: list[str] = list(dict.fromkeys(self.parsed.get("vary") or ()))
         # A CDN that finds its own header ignores Cache-Control and Expires.
@@ -45,6 +52,14 @@ class Reply:
         self.directives: Directives = dict(reversed(self._given)) | {
             name: None for name, value in self._given if value is None
         }
+
+    def views(self) -> list["Reply"]:
+        """As a CDN reads it, and as a proxy does that knows only Cache-Control."""
+        if self.header_name == "Cache-Control":
+            return [self]
+        pairs = (pair for pair in self._headers if pair[0] != "cdn-cache-control")
+        headers = [(name.encode("latin-1"), value.encode("latin-1")) for name, value in pairs]
+        return [self, Reply(self.status, headers, authorized=self._authorized)]
 
     def all(self, name: str) -> list[str]:
         return [value for each, value in self._headers if each == name]
@@ -114,14 +129,27 @@ class Reply:
     @property
     def is_cacheable(self) -> bool:
         """Whether a shared cache may store it, and could use the copy, if only after asking."""
-        usable = self.fresh_s or self.has_validator or self.seconds("stale-while-revalidate")
+        usable = self.fresh_s or self.has_validator or self.stale_s
         return bool(usable) and not self.why_not_stored and "*" not in self.vary
 
     @property
-    def may_be_shared(self) -> bool:
-        """Also if it says nothing, since many caches then keep it for a time of their own."""
-        silent = not (self.why_not_stored or self.has_lifetime or self.says("no-cache"))
-        return self.is_cacheable or (silent and "*" not in self.vary)
+    def stale_s(self) -> dict[str, int]:
+        """For how long after its lifetime a copy may be served, by directive."""
+        if any(map(self.says, ("no-cache", "must-revalidate", "proxy-revalidate"))):
+            return {}
+        return {name: self.seconds(name) for name in SECONDS[2:] if self.seconds(name)}
+
+    @property
+    def may_be_served_unasked(self) -> bool:
+        """Also if its lifetime is missing or malformed, since caches then go their own ways."""
+        if self.why_not_stored or self.says("no-cache") or "*" in self.vary:
+            return False
+        odd_date = self.lifetime[1] == "expires" and not (
+            self.parsed.get("expires") is not None or self.get("expires") in ("0", "-1")
+        )
+        return bool(
+            self.fresh_s or self.stale_s or not self.has_lifetime or self.unreadable or odd_date
+        )
 
     @cached_property
     def unreadable(self) -> list[str]:
@@ -144,6 +172,8 @@ class Reply:
         for name in SECONDS:
             if len({value for each, value in self._given if each == name}) > 1:
                 yield f"{name} has two values"
+        if self.header_name == "Cache-Control" and ";" in self.get("cache-control"):
+            yield "a semicolon stands where a comma must"
         yield from (f"{name} is not a whole number of seconds" for name in self.unreadable)
 
     def header(self, add: Directives | None = None, drop: Collection[str] = ()) -> str:

@@ -35,5 +35,5 @@ def finding(
     return Finding(severity, f"{page.url} {what}.", evidence, advice, fix, url=page.url)
 
 
-def private_header(reply: Reply) -> str:
-    return reply.header({"private": None}, drop=("public", "s-maxage"))
+def private_headers(reply: Reply) -> list[str]:
+    return [each.header({"private": None}, drop=("public", "s-maxage")) for each in reply.views()]

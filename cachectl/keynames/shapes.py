@@ -13,9 +13,11 @@ from cachectl.keynames.words import ID, OPEN, STEM, TEXT
 MAX_NAME_BYTES = 512  # the rest of a longer name counts as one id
 
 # Digests come in multiples of eight digits, which keeps the `e` of `page<md5>` out of them.
+# Spelled out, since a counted repeat makes the engine slower to give up on an ordinary word.
 _COMMON_IDS = re.compile(
-    rb"[0-9a-f](?:[0-9a-f]{7}(?:(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}|(?:[0-9a-f]{8}){1,15}(?![0-9a-f]))"
-    rb"|(?<=[0-9])[0-9]{2,}+(?![a-f]))"
+    rb"HHH(?:H{5}(?:-H{4}-H{4}-H{4}-H{12}|(?:H{8}){1,15}(?!H))|(?<=DDD)D*+(?![a-f]))".replace(
+        b"H", b"[0-9a-f]"
+    ).replace(b"D", b"[0-9]")
 )
 _UPPER_UUID = re.compile(rb"[0-9A-F\xff]+(?:-[0-9A-F\xff]{1,4}){3}-[0-9A-F\xff]+")
 _JAVA_STRING = re.compile(rb"\xac\xed\x00\x05t..", re.DOTALL)

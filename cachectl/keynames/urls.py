@@ -8,7 +8,11 @@ from cachectl.text import printable
 
 _HIDDEN = "<hidden>"
 _PARTS = re.compile(r"(?s)(\w+://)?(?:[^/?#]*@)?([^/?#]*)([^?#]*)(\??)([^#]*)")
-_SECRET_NAME = re.compile(r"(?i)token|key|sig|secret|pass|pw|auth|sess|sid|code|otp|pin|user|name")
+_SECRET_NAME = re.compile(
+    r"(?i)token|key|sig|secret|pass|pw|auth|sess|sid|code|otp|pin|user|name|jwt|cred|ticket|hash"
+    r"|nonce|invit|access|login|mail|reset|verif|confirm"
+)
+_MIXED = re.compile(r"(?=\w*\d)(?=\w*[a-z])(?=\w*[a-z\d][A-Z])[A-Za-z\d]{8,}")
 _PLAIN_VALUE = re.compile(r"\d{0,9}|[a-z_-]{1,12}|\{id\}|<\w+>|\w{0,12}\*")
 _SHORTEST_TOKEN = 16
 _LONGEST = 300
@@ -30,7 +34,9 @@ def _segment(text: str) -> str:
     text, semicolon, _ = text.partition(";")  # as in ;jsessionid=
     raw = unquote_to_bytes(text.encode(errors="replace"))
     is_words = re.fullmatch(r"(?:(?:[a-z]{1,15}\d{0,4}|\d{1,9})(?:[._-]|\*?$))+", text)
-    if b"@" in raw or (len(raw) >= _SHORTEST_TOKEN and not is_words):
+    if _MIXED.fullmatch(text):
+        text = _HIDDEN
+    elif b"@" in raw or (len(raw) >= _SHORTEST_TOKEN and not is_words):
         text = masked if "<" in (masked := mask(raw)) else text
     return text + f";{_HIDDEN}" * bool(semicolon)
 

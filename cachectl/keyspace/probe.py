@@ -64,9 +64,10 @@ class Prober:
         if "usage" in answers:
             usage[:: self._usage_stride] = _integers(answers["usage"], UNKNOWN)
         types = answers.get("types", [])
-        if set(map(type, types)) != {bytes}:
+        kinds = set(types)
+        if set(map(type, kinds)) != {bytes}:
             types = [t if isinstance(t, bytes) else b"unknown" for t in types or [None] * count]
-        if b"none" in types:  # gone, and perhaps written again since
+        if b"none" in kinds:  # gone, and perhaps written again since
             reborn = alive & np.array([name == b"none" for name in types])
             self.skipped["vanished"] += int(reborn.sum())
             alive &= ~reborn

@@ -94,8 +94,10 @@ class Tally:
         self._without_ttl.move(moves)
 
     def _count(self, batches: list[Probed], slots: Integers) -> None:
-        names = [name for batch in batches for name in batch.names]
-        types = [name for batch in batches for name in batch.types]
+        names, types = list[bytes](), list[bytes]()
+        for batch in batches:
+            names += batch.names
+            types += batch.types
         ttl_ms = np.concatenate([batch.ttl_ms for batch in batches])
         sizes = np.concatenate([batch.size_bytes for batch in batches])
         usage = np.concatenate([batch.usage for batch in batches])

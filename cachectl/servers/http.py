@@ -1,11 +1,13 @@
 """A user's URLs and headers, and a client that sends them nowhere else."""
 
+import base64
 import os
 import re
 import ssl
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from urllib.parse import unquote_to_bytes
 
 import aiohttp
 from yarl import URL
@@ -38,11 +40,22 @@ class HttpOptions:
 
     def check(self, url: str) -> None:
         self.tls()
-        if parse_url(url).user and any(name.lower() == "authorization" for name, _ in self.headers):
+        if login_in(url) and any(name.lower() == "authorization" for name, _ in self.headers):
             raise UsageError("give a login in the URL or an Authorization header, not both")
 
 
 def parse_url(text: str) -> URL:
+    """Without its login, which `login_in` makes a header of."""
+    return _parsed(text).with_user(None)
+
+
+def login_in(text: str) -> list[Header]:
+    url = _parsed(text)
+    login = unquote_to_bytes(f"{url.raw_user or ''}:{url.raw_password or ''}")
+    return [("Authorization", f"Basic {base64.b64encode(login).decode()}")] * (login != b":")
+
+
+def _parsed(text: str) -> URL:
     """Escapes stay as they were typed, since a signature may cover them."""
     text = text.strip().partition("#")[0]
     try:

@@ -1,10 +1,10 @@
 """Walks a node's key names in bounded batches, and sends commands about them."""
 
+import operator
 import random
 import zlib
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from functools import lru_cache
 from typing import Any
 
 from cachectl.protocol.faults import Refusal
@@ -15,6 +15,15 @@ BATCH = 1000
 _SMALLEST_BATCH = 50
 _SLOW_CALL_S = 0.01
 _BATCHES_REMEMBERED = 4
+
+
+class _LengthLines(dict[int, bytes]):
+    def __missing__(self, length: int) -> bytes:
+        line = b"$%d\r\n" % length
+        return self.setdefault(length, line) if len(self) < 4096 else line
+
+
+_LENGTH_LINES = _LengthLines()
 
 
 def _next_size(size: int, throttle: Throttle) -> int:
@@ -85,12 +94,7 @@ def random_names(link: Link, throttle: Throttle, wanted: int) -> Iterator[list[b
 
 def bulk_strings(names: list[bytes]) -> list[bytes]:
     """Each name as the protocol spells it, short of the final CRLF."""
-    return list(map(bytes.__add__, map(_length_line, map(len, names)), names))
-
-
-@lru_cache(maxsize=1024)
-def _length_line(length: int) -> bytes:
-    return b"$%d\r\n" % length
+    return list(map(operator.add, map(_LENGTH_LINES.__getitem__, map(len, names)), names))
 
 
 def for_each(command: str, encoded_names: list[bytes]) -> bytes:

@@ -50,10 +50,13 @@ def test_no_redirect_is_followed_and_no_proxy_is_used(cachectl, monkeypatch):
         monkeypatch.setenv("http_proxy", other.url)
         away = {"Location": other.url + "/in?token=s3cret"}
         with serving(lambda _: (302, away, b"s3cret")) as site:
-            done = edge(cachectl, site.url.replace("//", "//me:s3cret@"), "-H", "X-Key: s3cret")
+            done = edge(
+                cachectl, site.url.replace("//", "//m%3Ae:s3cret%E2%82%AC@"), "-H", "X-Key: s3cret"
+            )
     assert (other.requests, rules(done), "s3cret" in done.words) == ([], [], False)
     assert done.json["urls"][0]["redirect"] == other.url + "/in?token=<hidden>"
     assert len(done.json["unchecked"]) == 4
+    assert site.requests[0][1]["Authorization"] == "Basic bTplOnMzY3JldOKCrA=="
 
 
 def test_time_and_bytes_are_bounded(cachectl):

@@ -85,11 +85,12 @@ WORDS = ["public", "private", "no-store", "no-cache", "immutable", "must-revalid
 WORDS += [f"{name}={value}" for name in SECONDS for value in (0, 5, 60, "x")]
 
 
-@given(st.lists(st.sampled_from(WORDS), max_size=6))
-def test_the_fix_for_a_contradiction_has_none_and_allows_no_more(words):
-    before = reply(cache_control=", ".join(words), etag='"1"')
+@given(st.lists(st.sampled_from(WORDS), max_size=6), st.sampled_from([", ", "; "]))
+def test_the_fix_for_a_contradiction_has_none_and_allows_no_more(words, separator):
+    before = reply(cache_control=separator.join(words), etag='"1"')
     after = reply(cache_control=_stricter(before).partition(": ")[2], etag='"1"')
     assert list(after.contradictions()) == []
+    assert bool(after.why_not_stored) == bool({"private", "no-store"} & {*words})
     assert (after.fresh_s <= before.fresh_s, after.is_cacheable <= before.is_cacheable) == (1, 1)
 
 
@@ -115,6 +116,7 @@ def test_no_header_raises(headers):
         ("https://a.example/?token=abc&q=Zm9vYg", "https://a.example/?token=<hidden>&q=<hidden>"),
         ("https://a.example/r/9f8a7b6c5d4e3f2a1b0c/x", "https://a.example/r/<hidden>/x"),
         ("https://a.example/u/ann%40example.com", "https://a.example/u/<email>"),
+        ("https://a.example/Zk3pQ9xLm2Vb?jwt=word", "https://a.example/<hidden>?jwt=<hidden>"),
         ("https://a.example/x;jsessionid=1", "https://a.example/x;<hidden>"),
     ],
 )
@@ -161,6 +163,23 @@ CASES = {
     ),
     "a leak": (page(greeting), {"vary-missing": "critical"}),
     "a leak behind a nonce": (page(with_a_nonce(greeting)), {"vary-missing": "critical"}),
+    "a leak under an odd date": (
+        page(greeting, Cache_Control=None, Expires="Fri, 01 Jan 2038 00:00:00 +0000"),
+        {"vary-missing": "critical", "uncacheable": "info"},
+    ),
+    "a leak between semicolons": (
+        page(greeting, Cache_Control=GOOD.replace(",", ";")),
+        {"vary-missing": "critical", "uncacheable": "warning"},
+    ),
+    "a leak past the CDN": (
+        page(greeting, CDN_Cache_Control="no-store"),
+        {"vary-missing": "critical", "uncacheable": "warning"},
+    ),
+    "a leak in an outage": (
+        page(greeting, Cache_Control="max-age=0, stale-if-error=60"),
+        {"vary-missing": "critical", "uncacheable": "info"},
+    ),
+    "an odd tag": (page(ETag='"caf\xe9"'), {"no-validator": None}),
     "a nonce": (page(with_a_nonce(lambda _: b"page")), {"vary-missing": None}),
     "users get the public page": (
         page(greeting, Cache_Control=private_for_users),
@@ -229,3 +248,14 @@ def test_no_ready_line_shares_a_page_that_leaks(cachectl):
         1,
         {"#"},
     )
+
+
+def test_two_logins_do_not_hide_each_other(cachectl):
+    def either(request):
+        known = request.headers["Cookie"] or request.headers["Authorization"]
+        return f"{bool(known)} {request.headers['Accept-Language']}".encode()
+
+    headers = ("-H", "Cookie: a", "-H", "Authorization: b", "-H", "Accept-Language: de")
+    with serving(page(either, Vary="Accept-Language")) as site:
+        (finding,) = cachectl("edge", site.url, *headers, "--format", "json").json["findings"]
+    assert finding["fix"].endswith("Vary: Accept-Language, Cookie, Authorization")

@@ -3,9 +3,11 @@ import queue
 import time
 
 import pytest
+import sqlalchemy
 
 from cachectl.client import Cache
 from cachectl.sandbox.processes import free_port, wait_until
+from cachectl.stampede.http.statistics import database_counter
 from cachectl.stampede.schedule import FIRST_ABSENT
 from tests.bloom.conftest import filter_server, shop
 from tests.bloom.support import Shop
@@ -129,6 +131,31 @@ def test_what_cannot_be_counted_is_null(counted, probe, server, sandbox):
         absent = probe(site.users, "--scenario", "penetration", "--duration", 0.2, "-u", server.url)
         assert absent.json["runs"][0]["origin_calls"] is None
         assert "not known" in probe(*cold, format="text").words
+
+
+def test_a_run_that_tested_nothing_passes_no_gate(counted, probe, counting_postgres):
+    with service(counted) as site:
+        url, gate = site.url + "/users/1", ("--max-origin-calls", 1)
+        wrong = ("--dsn", counting_postgres.dsn, "-u", counted.url)
+        elsewhere = probe(url, *wrong, *gate)
+        assert (elsewhere.code, elsewhere.json["runs"][0]["origin_calls"]) == (1, len(site.loads))
+        warm = probe(url, "--dsn", counted.dsn, *gate)
+        assert "was not cold" in warm.json["failures"][0]
+        assert probe(url, "--dsn", counted.dsn, "--max-origin-calls", 0).code == 0
+        assert (
+            probe(url, "-u", counted.url, "--scenario", "expiry", "--duration", 0.2, *gate).code
+            == 1
+        )
+
+
+def test_what_a_driver_sends_is_no_origin_call(counted):
+    with database_counter(counted.dsn) as counter:
+        counter.begin()
+        with sqlalchemy.create_engine("postgresql+psycopg://", creator=counted.session).connect():
+            for text in ("/* app */ BEGIN", "SELECT 1 AS ok /* ping */", "COMMIT"):
+                counted.db.execute(text)
+            counted.db.execute("SELECT set_config('a.b', 'c', true), (SELECT count(*) FROM users)")
+        assert counter.end().calls == 1
 
 
 def test_the_listed_grants_are_enough(counted, probe, server):

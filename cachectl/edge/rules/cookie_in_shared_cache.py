@@ -1,6 +1,6 @@
 from cachectl.edge import front
 from cachectl.edge.page import Page
-from cachectl.edge.rule import EdgeRule, finding, private_header
+from cachectl.edge.rule import EdgeRule, finding, private_headers
 from cachectl.findings.rule import Verdicts
 from cachectl.units import format_duration
 
@@ -14,20 +14,24 @@ def check(page: Page) -> Verdicts:
     hit = front.is_hit(page.reply)
     if hit and first & second and not page.reply.withholds("set-cookie"):
         what = "sets a cookie, and a cache gave the same one to a second request"
-        yield finding("critical", page, page.reply, what, _ADVICE, [private_header(page.reply)])
+        yield finding("critical", page, page.reply, what, _ADVICE, private_headers(page.reply))
         return
     # A hit with a new cookie had it added after the cache.
     replies = [*([] if hit and second else page.plain), *(page.trial.replies if page.trial else ())]
     for reply in replies:
         replayed = not front.is_hit(reply) or reply in page.plain
-        if not (front.own_cookies(reply) and reply.may_be_shared and replayed):
+        storing = [
+            view
+            for view in reply.views()
+            if (view.is_cacheable or view.may_be_served_unasked)
+            and not view.withholds("set-cookie")
+        ]
+        if not (front.own_cookies(reply) and storing and replayed):
             continue
-        if reply.withholds("set-cookie"):
-            continue
-        sure = reply.has_lifetime and reply.fresh_s
-        kept = f"serve for {format_duration(reply.fresh_s)}" if sure else "store"
+        sure = max(view.fresh_s * view.has_lifetime for view in storing)
+        kept = f"serve for {format_duration(sure)}" if sure else "store"
         what = f"sets a cookie on a response that a shared cache may {kept}"
-        fix = [private_header(reply)]
+        fix = private_headers(reply)
         yield finding("critical" if sure else "warning", page, reply, what, _ADVICE, fix)
         return
 

@@ -15,7 +15,9 @@ def check(page: Page) -> Verdicts:
     if reply.why_not_stored or reply.says("immutable") or reply.status != 200:
         return
     name = "ETag" if reply.get("etag") else "Last-Modified"
-    if answer is None:
+    if answer is None and reply.has_validator:
+        yield Unchecked(f"its {name} is not plain ASCII")
+    elif answer is None:
         yield finding("info", page, reply, "has no ETag and no Last-Modified", _ADVICE, _FIX)
     elif answer.status == 304:
         return

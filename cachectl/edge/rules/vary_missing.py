@@ -3,7 +3,7 @@ import re
 from cachectl.edge import front
 from cachectl.edge.page import HeaderTrial, Page
 from cachectl.edge.reply import Reply
-from cachectl.edge.rule import EdgeRule, finding, private_header
+from cachectl.edge.rule import EdgeRule, finding, private_headers
 from cachectl.findings.rule import Unchecked, Verdicts
 
 # Any other header may be a login.
@@ -30,10 +30,7 @@ def check(page: Page) -> Verdicts:
 
 def _lacking(reply: Reply, names: list[str]) -> list[str]:
     """A copy that must be confirmed each time is confirmed with the new request's headers."""
-    confirmed = reply.says("no-cache") or (
-        reply.has_lifetime and not (reply.fresh_s or reply.seconds("stale-while-revalidate"))
-    )
-    shared = front.is_hit(reply) or (reply.may_be_shared and not confirmed)
+    shared = front.is_hit(reply) or any(view.may_be_served_unasked for view in reply.views())
     return [name for name in names if name not in reply.vary] if shared else []
 
 
@@ -55,8 +52,8 @@ def _with_headers(page: Page, trial: HeaderTrial) -> Verdicts:
     personal = not all(map(_PREFERENCE.fullmatch, lacking))
     if of_own and personal:
         what = f"differs with {which}, and a shared cache may give that response to anyone"
-        advice = "On the responses to those who send it, use both lines; on the others, the second:"
-        fix = [private_header(own), own.vary_header(lacking)]
+        advice = "Send these to those who give that header, and the Vary to everyone:"
+        fix = [*private_headers(own), own.vary_header(lacking)]
         yield finding("critical", page, own, what, advice, fix)
     else:
         reply = own if of_own else page.reply

@@ -51,13 +51,14 @@ def plan_document(
 
 def breaches(runs: Sequence[HttpRun], max_calls: int | None, max_p99_s: float | None) -> list[str]:
     found = document.breaches([each.run for each in runs], max_calls, max_p99_s)
-    if (max_calls, max_p99_s) != (None, None):
-        found += [
-            f"{each.run.name}: {why}"
-            for each in runs
-            if (why := each.stopped or each.proves_nothing)
-        ]
-    return found
+    for each in runs if (max_calls, max_p99_s) != (None, None) else ():
+        # With a limit of 0, that nothing happened is what was asked for.
+        reasons = [each.stopped, None if max_calls == 0 else each.proves_nothing]
+        reasons += [f"{plural(each.run.unfinished, 'request')} never finished"] * bool(
+            each.run.unfinished
+        )
+        found += [f"{each.run.name}: {why}" for why in reasons if why]
+    return list(dict.fromkeys(found))
 
 
 def runs_data(runs: Sequence[HttpRun]) -> list[dict[str, object]]:
@@ -78,7 +79,7 @@ def _notes(each: HttpRun) -> Iterator[str]:
     if each.stopped:
         yield f"It stopped early: {each.stopped}."
     if each.proves_nothing:
-        yield f"{each.proves_nothing}, so it may not be this page's key."
+        yield f"This proves little: {each.proves_nothing}"
     yield from each.notes
 
 

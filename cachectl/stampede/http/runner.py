@@ -24,6 +24,10 @@ from cachectl.stampede.worker_pool import hired
 
 _LEAD_S = 0.05
 _SPREADS_S = 0.2  # for an eviction to reach copies in processes, and for the last store to land
+_IDLE = {
+    "cold": "nothing reached the database, so the page was not cold; --evict deletes its keys",
+    "expiry": "nothing reached the database, so the page did not expire; check --ttl",
+}
 
 
 @dataclass(frozen=True)
@@ -46,7 +50,7 @@ class HttpRun:
     counted_by: str | None
     stopped: str | None
     notes: Sequence[str]
-    proves_nothing: str | None  # why no gate can pass on it
+    proves_nothing: str | None  # why the service may not have been put to the test
 
 
 def run_http(
@@ -77,22 +81,31 @@ def _run(rig: HttpRig, scenario: Scenario) -> HttpRun:
     notes += (
         [f"Fills were not counted in Redis: {fills.problem}."] if fills and fills.problem else []
     )
+    if count and count.calls == 0 and fills and fills.count:
+        notes.append("Postgres counted nothing, though values were stored. Is --dsn the right one?")
+        count = None
     if (count is None or count.calls is None) and fills:
-        count = _from_fills(fills, scenario, notes)
+        count = _from_fills(fills, notes)
     calls = count.calls if count else None
     stopped = next(filter(None, (each.stopped for each in reports)), None)
     requests = sum(r.begun for r in reports) if stopped else sum(len(each.ids) for each in shares)
     run = conclude(scenario, "http", requests, start_at, reports, [])
     statuses = sum((each.statuses for each in reports), Counter[int]())
-    wrong_key = never_there and not run.errors and mask(never_there[0])
+    if scenario.name == "penetration" and statuses[200]:
+        notes.append("Ids that should not exist were answered with 200.")
+    idle = _IDLE.get(scenario.name) if calls == 0 else None
+    if never_there and not run.errors:
+        idle = (
+            f"{mask(never_there[0])} was in Redis neither before nor after; is it this page's key?"
+        )
     return HttpRun(
         replace(run, origin_calls=calls, stale_reads=None, misses=None, expiries=None, load=None),
         statuses,
         fills.count if fills else None,
         count.source if count and calls is not None else None,
         stopped,
-        [*notes, *_remarks(scenario, calls, statuses)],
-        f"{wrong_key} was in Redis neither before nor after" if wrong_key else None,
+        notes,
+        idle,
     )
 
 
@@ -119,26 +132,11 @@ def _delete(redis: Deployment, key: bytes) -> bool:
     return bool(was_there)
 
 
-def _from_fills(fills: Fills, scenario: Scenario, notes: list[str]) -> Count:
+def _from_fills(fills: Fills, notes: list[str]) -> Count:
     """A miss with no store after it may have reached the database, or a Bloom filter."""
     if fills.count is None:
         return Count(None, "redis")
-    if fills.unfilled_misses or (not fills.count and scenario.name != "expiry"):
+    if fills.unfilled_misses or not fills.count:
         notes.append("Redis cannot show what a request did that stored nothing; --dsn can.")
         return Count(None, "redis")
     return Count(fills.count, "redis")
-
-
-def _remarks(scenario: Scenario, calls: int | None, statuses: Counter[int]) -> list[str]:
-    said = {
-        "Nothing reached the database, so the page was not cold. --evict deletes its keys.": (
-            scenario.name == "cold" and calls == 0
-        ),
-        "Nothing reached the database, so the page did not expire meanwhile. Check --ttl.": (
-            scenario.name == "expiry" and calls == 0
-        ),
-        "Ids that should not exist were answered with 200.": (
-            scenario.name == "penetration" and statuses[200] > 0
-        ),
-    }
-    return [text for text, applies in said.items() if applies]

@@ -12,10 +12,12 @@ FROM pg_stat_database LIMIT 1
 -- name: statements
 -- What a driver sends to set up or test a connection is no call of the application's.
 SELECT (
-    SELECT coalesce(sum(calls), 0) FROM {schema}.pg_stat_statements
+    SELECT coalesce(sum(calls), 0)
+    FROM {schema}.pg_stat_statements, regexp_replace(query, '/\*.*?\*/', ' ', 'g') AS bare
     WHERE toplevel AND dbid = (SELECT oid FROM pg_database WHERE datname = current_database())
-      AND query !~* '\m(pg_stat_|cachectl\.)|^\s*(begin|start|commit|end|rollback|abort|savepoint|release|set|reset|show|discard|deallocate|unlisten|close)\M'
-      AND query !~* '^\s*select\s+(\$1|(pg_catalog\.)?(set_config|pg_advisory_unlock_all)\(.*\))\s*;?\s*$'
+      AND bare !~* '\m(pg_stat_|cachectl\.)|\mfrom\s+(pg_catalog\.)?pg_(type|namespace|settings)\M'
+      AND bare !~* '^\s*(begin|start|commit|end|rollback|abort|savepoint|release|set|reset|show|discard|deallocate|unlisten|close)\M'
+      AND bare !~* '^\s*select\s+(\$1|(pg_catalog\.)?(set_config|version|current_schema|current_setting|pg_advisory_unlock_all)\([^()]*\))(\s+as\s+\S+)?\s*;?\s*$'
 ), stats_reset, dealloc FROM {schema}.pg_stat_statements_info
 
 -- name: is_busy

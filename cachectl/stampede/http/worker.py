@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import aiohttp
 
-from cachectl.servers.http import open_session, parse_url, why_failed
+from cachectl.servers.http import login_in, open_session, parse_url, why_failed
 from cachectl.stampede.http.plan import HttpService
 from cachectl.stampede.messages import Channel, Report
 from cachectl.stampede.pacing import Pacer
@@ -28,7 +28,7 @@ class HttpJob:
 class _Sender:
     def __init__(self, job: HttpJob, session: aiohttp.ClientSession) -> None:
         self._job, self._session, self._url = job, session, parse_url(job.service.url(1))
-        own = job.service.options.headers
+        own = (*job.service.options.headers, *login_in(job.service.url(1)))
         asks = any(name.lower() == "accept-encoding" for name, _ in own)
         self._headers = own if asks else (*own, ("Accept-Encoding", "gzip"))
         self._failed_at: deque[int] = deque(maxlen=MOST_ERRORS)  # by number of requests
