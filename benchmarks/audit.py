@@ -1,6 +1,9 @@
 """cachectl audit beside redis-cli --keystats. Run: python -m benchmarks.audit [--quick]"""
 
+import base64
 import json
+import random
+import string
 import sys
 
 from benchmarks.harness import CACHECTL, fill_mixed, median, run, show
@@ -32,6 +35,29 @@ def measure(server, keys: int, rounds: int) -> None:
     show("  audit", sampled, f"server {load:.0%} busy, SCAN p99 {scan['p99'] / 1000:.1f} ms")
 
 
+def long_names(server, keys: int = 100_000) -> None:
+    rng, client = random.Random(1), server.client()
+    words = [
+        "".join(rng.choices(string.ascii_lowercase, k=rng.randint(3, 15))) for _ in range(5000)
+    ]
+    ids = {
+        "short": lambda: rng.randbytes(16).hex(),
+        "2 KB of hex": lambda: rng.randbytes(1000).hex(),
+        "2 KB of base64": lambda: base64.b64encode(rng.randbytes(1500)).decode(),
+        "200 words": lambda: " ".join(rng.choices(words, k=200)),
+        "200 words between colons": lambda: ":".join(rng.choices(words, k=200)),
+    }
+    times = []
+    for kind, new_id in ids.items():
+        client.flushall()
+        for _ in range(keys // 1000):
+            client.mset({f"query:{new_id()}": 1 for _ in range(1000)})
+        audit = (CACHECTL, "audit", "-u", server.url, "--full", "--max-load", 100)
+        times.append(median([run(*audit) for _ in range(3)]))
+        show(f"{keys:,} names, {kind}", times[-1], f"{times[-1].seconds / times[0].seconds:.1f}×")
+    client.flushall()
+
+
 def main() -> None:
     helps = [run(CACHECTL, "--help") for _ in range(15)]
     bare = median([run(sys.executable, "-c", "pass") for _ in range(15)])
@@ -40,6 +66,7 @@ def main() -> None:
     )
     with Sandbox() as sandbox:
         server = sandbox.redis()
+        long_names(server)
         fill_mixed(server.client(), 0, 1_000_000)
         measure(server, 1_000_000, rounds=3)
         if "--quick" not in sys.argv:

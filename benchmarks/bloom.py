@@ -25,6 +25,7 @@ _PYBLOOM = _PEER.format(
 _RBLOOM = _PEER.format(
     imports="from rbloom import Bloom as Filter", add="bloom.update(key for (key,) in rows)"
 )
+_PARTITIONS = 32
 _KEYS = {"bigint": "n", "uuid": "gen_random_uuid()", "text": "'user' || n || '@example.com'"}
 
 
@@ -38,11 +39,9 @@ def make_table(dsn: str, key_type: str, rows: int) -> None:
         db.execute("VACUUM (FREEZE, ANALYZE) users")
 
 
-def build(dsn: str, url: str, rows: int, *options: str) -> Run:
+def build(dsn: str, url: str, rows: int, *options: str, table: str = "users") -> Run:
     servers = ("--dsn", dsn, "-u", url, "--format", "json", "--yes")
-    result = run(
-        CACHECTL, "bloom", "build", "--table", "users", "--column", "id", *servers, *options
-    )
+    result = run(CACHECTL, "bloom", "build", "--table", table, "--column", "id", *servers, *options)
     assert json.loads(result.output)["rows"] == rows
     return result
 
@@ -59,6 +58,34 @@ def compare(dsn: str, url: str, key_type: str, rows: int, rounds: int) -> Run:
     return ours
 
 
+def other_sources(dsn: str, url: str, rows: int) -> None:
+    with psycopg.connect(dsn, autocommit=True) as db:
+        db.execute("CREATE TABLE parts (id bigint) PARTITION BY HASH (id)")
+        for number in range(_PARTITIONS):
+            bounds = f"FOR VALUES WITH (MODULUS {_PARTITIONS}, REMAINDER {number})"
+            db.execute(f"CREATE UNLOGGED TABLE part{number} PARTITION OF parts {bounds}")
+        db.execute("INSERT INTO parts TABLE users")
+        db.execute("VACUUM (FREEZE, ANALYZE) parts")
+        db.execute("CREATE VIEW seen AS TABLE users")
+        sources = {
+            "a plain table": ("users",),
+            f"{_PARTITIONS} partitions": ("parts",),
+            "--where": ("users", "--where", "id > 0"),
+            "a view, through a cursor": ("seen",),
+        }
+        rounds = [
+            [
+                build(dsn, url, rows, "--name", "users", *more, table=t)
+                for t, *more in sources.values()
+            ]
+            for _ in range(3)
+        ]
+        db.execute("DROP TABLE parts; DROP VIEW seen")
+    times = [median(list(runs)) for runs in zip(*rounds, strict=True)]
+    for label, result in zip(sources, times, strict=True):
+        show(f"bloom build, {label}", result, f"{result.seconds / times[0].seconds:.2f}× the first")
+
+
 def show_longest_call(server) -> None:
     longest_us = max((each["duration"] for each in server.client().slowlog_get(128)), default=0)
     print(f"  Redis's longest call: {longest_us / 1000:.0f} ms", flush=True)
@@ -70,7 +97,7 @@ def main() -> None:
         dsn, url, rows = sandbox.postgres().dsn, server.url, 10_000_000
         ours = compare(dsn, url, "bigint", rows, 7)
         show_longest_call(server)
-        show("bloom build through a cursor (--where)", build(dsn, url, rows, "--where", "true"))
+        other_sources(dsn, url, rows)
         if "--quick" in sys.argv:
             return
         capacity = json.loads(ours.output)["capacity"]

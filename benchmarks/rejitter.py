@@ -67,14 +67,18 @@ def main() -> None:
         show(f"redis-py {redis.__version__} pipelines, 1M keys", peer)
         show("rejitter, 1M keys", ours, f"{peer.seconds / ours.seconds:.2f}× as fast")
         print(f"  {notes(server, ours, keys)}")
-        if "--quick" in sys.argv:
-            return
-        ours = rejitter([server], 10 * keys)
-        show("rejitter, 10M keys", ours, notes(server, ours, 10 * keys))
-        server.kill()
         shards = sandbox.cluster().primaries
-        ours = rejitter(shards, keys)
-        show("rejitter, 1M keys in a cluster of 3", ours, notes(shards[0], ours, keys))
+        pairs = [(rejitter([server], keys), rejitter(shards, keys)) for _ in range(3)]
+        one, three = (median(list(runs)) for runs in zip(*pairs, strict=True))
+        show(
+            "rejitter, 1M keys in a cluster of 3",
+            three,
+            f"{three.seconds / one.seconds:.2f}× one's",
+        )
+        print(f"  {notes(shards[0], three, keys)}")
+        if "--quick" not in sys.argv:
+            ours = rejitter([server], 10 * keys)
+            show("rejitter, 10M keys", ours, notes(server, ours, 10 * keys))
 
 
 if __name__ == "__main__":

@@ -110,7 +110,8 @@ class NodeSnapshot:
         """Less the probes of earlier scans, which Redis counts as hits. TYPE gives them away."""
         types = self.info.calls("type")
         probes = types + self.info.calls("object")
-        probes += sum(min(self.info.calls(name), types) for name in ("pttl", "getrange", "hpttl"))
+        keys = max(types, self.info.calls("memory"))  # SCAN can tell the type too
+        probes += sum(min(self.info.calls(name), keys) for name in ("pttl", "getrange", "hpttl"))
         return max(self.info.number("keyspace_hits") - probes - self.info.calls("pexpiretime"), 0)
 
     @property

@@ -1,7 +1,7 @@
 """A filter's bits in this process, packed as Redis packs them."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,6 +24,7 @@ Positions = NDArray[np.int64]
 Batch = Sequence[bytes] | NDArray[np.int64]  # values as `values.spell` gives them, or integers
 
 _CHUNK = 16_384  # values at a time, so that the working arrays stay in the CPU's cache
+_MOST_UNPACKED = 200_000_000  # bits, and so bytes of memory
 PROBES = 100_000
 _FEW = 30
 _FULL = 2**COUNTER_BITS - 1
@@ -35,6 +36,21 @@ class Bitmap:
     def __init__(self, shape: Shape, data: Bytes | None = None) -> None:
         self.shape = shape
         self.data: Bytes = np.zeros(shape.size_bytes, np.uint8) if data is None else data
+
+    @classmethod
+    def of(cls, shape: Shape, batches: Iterable[Batch]) -> "Bitmap":
+        if shape.counting or shape.bits > _MOST_UNPACKED:
+            bitmap = cls(shape)
+            for batch in batches:
+                bitmap.add(batch)
+            return bitmap
+        # With a byte for each bit, setting one is a single write, in under half the time.
+        unpacked = np.zeros(shape.bits, np.bool_)
+        for batch in batches:
+            for start in range(0, len(batch), _CHUNK):
+                for positions in _positions(shape, batch[start : start + _CHUNK]):
+                    unpacked[positions] = True
+        return cls(shape, np.packbits(unpacked))
 
     def add(self, batch: Batch) -> None:
         add_chunk = self._count if self.shape.counting else self._set

@@ -5,7 +5,7 @@ from contextlib import closing
 from dataclasses import dataclass, replace
 
 from cachectl.bloom import scan
-from cachectl.bloom.bitmap import Bitmap
+from cachectl.bloom.bitmap import Batch, Bitmap
 from cachectl.bloom.draft import Draft, Publishing
 from cachectl.bloom.sizing import capacity_for, shape_for
 from cachectl.bloom.source import Source
@@ -49,13 +49,16 @@ def plan(
 
 def fill(db: Connection, source: Source, planned: Filter, progress: Progress) -> tuple[Bitmap, int]:
     """The bits of every row, and how many rows there were."""
-    bitmap, rows = Bitmap(planned.shape), 0
+    rows = 0
+
+    def counted(batch: Batch) -> Batch:
+        nonlocal rows
+        rows += len(batch)
+        progress(rows, planned.rows)
+        return batch
+
     with closing(scan.batches(db, source)) as batches:
-        for batch in batches:
-            bitmap.add(batch)
-            rows += len(batch)
-            progress(rows, planned.rows)
-    return bitmap, rows
+        return Bitmap.of(planned.shape, map(counted, batches)), rows
 
 
 def build(

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Generator, Iterator
 from contextlib import closing
+from typing import Any
 
 import numpy as np
 from psycopg import sql
@@ -10,10 +11,11 @@ from psycopg import sql
 from cachectl.bloom.bitmap import Batch
 from cachectl.bloom.source import SQL, Source, kinds_of, reading
 from cachectl.errors import CannotFinish
-from cachectl.servers.postgres import Connection, scalar
+from cachectl.servers.postgres import Connection
 from cachectl.servers.postgres_catalog import Relation, describe
 
 _PAGES_PER_CALL = 512
+_NO_PAGE = 2**32 - 1
 _ROWS_PER_FETCH = 20_000
 _SAMPLED_PAGES, _LEAST_SAMPLED_ROWS = 2000, 20_000
 _TEXT = {"b": "encode({}, 'hex')"}  # a cast spells the other kinds, and strips char's padding
@@ -27,40 +29,60 @@ def count(db: Connection, source: Source) -> int:
 
 def sampled_count(db: Connection, source: Source) -> int | None:
     """Spares a large table a second scan. None where a sample would not do."""
-    table = source.table
-    if not table or source.origin.where or not _is_plain(table):
+    if not (table := source.table):
         return None
     with reading(db):
-        share = _SAMPLED_PAGES / max(_pages(db, table), 1)
+        share = _SAMPLED_PAGES / max(sum(_pages(db, source, table) or ()), 1)
         if share > 0.25:
             return None
-        found: int = scalar(db, SQL["sample"].format(table=table.identifier, percent=share * 100))
+        query = SQL["sample"].format(
+            table=table.identifier, percent=share * 100, where=source.where
+        )
+        found: int = db.execute(query, binary=True).fetchall()[0][0]
     # Few rows may all lie in a few pages.
     return round(found / share) if found >= _LEAST_SAMPLED_ROWS else None
 
 
 def batches(db: Connection, source: Source) -> Generator[Batch, None, None]:
     """Rows with a NULL in the key are left out: no lookup can match them."""
-    table = source.table
-    if table and not source.origin.where and _is_plain(table):
+    if (table := source.table) and table.kind in ("r", "p") and table.readable:
         # One snapshot for all ranges, or an updated row could move to a page already read.
         with reading(db, "REPEATABLE READ"):
             # Before the snapshot, to which a table that was rewritten since would look empty.
             db.execute(sql.SQL("LOCK {} IN ACCESS SHARE MODE").format(table.identifier))
-            if not _is_plain(_unchanged(db, source, table)):
-                raise _altered(table)
-            yield from _by_pages(db, source, table)
-    else:
-        with reading(db):
-            yield from _by_cursor(db, source)
+            if (pages := _pages(db, source, _unchanged(db, source, table))) is not None:
+                yield from _by_pages(db, source, table, pages)
+                return
+    with reading(db):
+        yield from _by_cursor(db, source)
 
 
-def _is_plain(table: Relation) -> bool:
-    return table.kind == "r" and table.heap and table.readable and len(table.members) == 1
+def _pages(db: Connection, source: Source, table: Relation) -> list[int] | None:
+    """Of the table and each of its partitions. None if it is not to be read by page."""
+    if table.kind not in ("r", "p") or not table.readable:
+        return None
+    if source.origin.where:
+        # An index may spare most pages, and a join or a subquery would run again for each range.
+        explain = sql.SQL("EXPLAIN (FORMAT JSON) SELECT FROM {}").format(source.rows)
+        if not _only_scans(db.execute(explain, binary=True).fetchall()[0][0][0]["Plan"]):
+            return None
+    found = db.execute(SQL["pages"].format(members=[member.oid for member in table.members]))
+    pages = [count for (count,) in found]
+    return None if None in pages else pages
 
 
-def _pages(db: Connection, table: Relation) -> int:
-    return int(scalar(db, SQL["pages"].format(table=table.label)))
+def _only_scans(plan: dict[str, Any]) -> bool:
+    plain = plan["Node Type"] in ("Seq Scan", "Append", "Gather") and "Subplan Name" not in plan
+    return plain and all(map(_only_scans, plan.get("Plans", ())))
+
+
+def _ranges(pages: list[int]) -> Iterator[tuple[int, int]]:
+    """Each covers about as many pages in all. The last has no end."""
+    # Postgres plans each call for every partition, so many partitions get larger calls.
+    per_call, first = min(max(_PAGES_PER_CALL, 16 * len(pages)), 8 * _PAGES_PER_CALL), 0
+    while pages := [count for count in pages if count > first]:
+        yield first, (first := first + max(per_call // len(pages), 1))
+    yield first, _NO_PAGE
 
 
 def _altered(table: Relation) -> CannotFinish:
@@ -102,10 +124,10 @@ def _one_ahead(
             yield rows
 
 
-def _by_pages(db: Connection, source: Source, table: Relation) -> Iterator[Batch]:
+def _by_pages(db: Connection, source: Source, table: Relation, pages: list[int]) -> Iterator[Batch]:
     """The server joins each range's keys into one value, which spares Python a step a row."""
     if source.kinds == "i":
-        separator, joined = b"", sql.SQL("string_agg({}, '')").format(_spelled(source))
+        separator, joined = b"", sql.SQL("string_agg({}, NULL)").format(_spelled(source))
     elif source.kinds in ("u", "b"):
         separator, joined = b",", sql.SQL("textsend(string_agg({}, ','))").format(*_texts(source))
     else:
@@ -116,9 +138,10 @@ def _by_pages(db: Connection, source: Source, table: Relation) -> Iterator[Batch
             joined=joined,
             table=table.identifier,
             first=f"({first},0)",
-            end=f"({first + _PAGES_PER_CALL},0)",
+            end=f"({end},0)",
+            where=source.where,
         )
-        for first in range(0, _pages(db, table) + 1, _PAGES_PER_CALL)
+        for first, end in _ranges(pages)
     )
     with closing(_one_ahead(db, queries)) as results:
         for ((batch,),) in results:

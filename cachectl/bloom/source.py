@@ -40,9 +40,11 @@ class Source:
         """What follows FROM."""
         if self.table is None:
             return _subquery(self.origin.query)
-        if not self.origin.where:
-            return self.table.identifier
-        return sql.SQL("{} WHERE ({}\n)").format(self.table.identifier, sql.SQL(self.origin.where))
+        return sql.SQL("{} WHERE {}").format(self.table.identifier, self.where)
+
+    @property
+    def where(self) -> sql.Composable:
+        return sql.SQL("({}\n)").format(sql.SQL(self.origin.where or "true"))
 
 
 def _subquery(query: str) -> sql.Composable:

@@ -1,11 +1,15 @@
 -- name: pages
-SELECT pg_relation_size({table}::regclass) / current_setting('block_size')::bigint
+-- Of each table that holds rows. NULL for one that cannot be read by page, such as a foreign one.
+SELECT CASE WHEN relam = (SELECT oid FROM pg_am WHERE amname = 'heap')
+  THEN pg_relation_size(oid) / current_setting('block_size')::bigint END
+FROM pg_class WHERE oid = ANY ({members}::oid[]) AND relkind <> 'p'
 
 -- name: sample
-SELECT count(*) FROM ONLY {table} TABLESAMPLE SYSTEM ({percent}) REPEATABLE (0)
+SELECT count(*) FROM {table} TABLESAMPLE SYSTEM ({percent}) REPEATABLE (0) WHERE {where}
 
 -- name: page_range
-SELECT {joined} FROM ONLY {table} WHERE ctid >= {first}::tid AND ctid < {end}::tid
+-- This reads those pages of every partition, and needs no grant on any.
+SELECT {joined} FROM {table} WHERE ctid >= {first}::tid AND ctid < {end}::tid AND {where}
 
 -- name: collation
 -- The outer join yields a row to ask about without running the query.

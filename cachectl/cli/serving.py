@@ -4,15 +4,16 @@ import signal
 import sys
 import time
 from collections.abc import Callable, Sequence
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 import click
-from prometheus_client.registry import Collector
 
 from cachectl.cli.invocation import Invocation
 from cachectl.errors import CachectlError, Exit, UsageError
-from cachectl.report.exporter import registry_of, serve_metrics
 from cachectl.text import printable
+
+if TYPE_CHECKING:
+    from prometheus_client.registry import Collector
 
 
 def check_options(run: Invocation, serve: object, every: float | None) -> None:
@@ -24,12 +25,14 @@ def check_options(run: Invocation, serve: object, every: float | None) -> None:
 
 def serve_forever(
     where: tuple[str, int],
-    collectors: Sequence[Collector],
+    collectors: Sequence["Collector"],
     every_s: float,
     sample: Callable[[], str | None],
     failed: Callable[[], None],
 ) -> NoReturn:
     """A first sample that fails ends it, as the address is likely wrong. It may say something."""
+    from cachectl.report.exporter import registry_of, serve_metrics  # slow to load
+
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(Exit.DONE))
     click.echo(f"Serving {serve_metrics(registry_of(*collectors), *where)}", err=True)
     worked = False

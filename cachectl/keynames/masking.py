@@ -36,6 +36,7 @@ def mask(key: bytes, pattern: str = "") -> str:
     secret = has_secret_marker(shape) or any(row.secret for row in candidates(shape))
     spans = _spans(key, shape)
     if spans is None:
+        shape = globs.to_shape(pattern) if pattern and len(key) > MAX_NAME_BYTES else shape
         return escape(shape.replace(ID, _HIDDEN))
     if match := pattern and re.fullmatch(globs.to_regex(pattern, capture=True), key):
         spans += filter(lambda span: span[0] < span[1], match.regs[1:])

@@ -7,10 +7,11 @@ import re
 from functools import lru_cache
 
 from cachectl.keynames import globs, words
-from cachectl.keynames.markers import ends_in_secret_marker
+from cachectl.keynames.markers import ends_in_secret_marker, marker_in
 from cachectl.keynames.words import ID, OPEN, STEM, TEXT
 
-MAX_NAME_BYTES = 512  # the rest of a longer name counts as one id
+MAX_NAME_BYTES = 512  # the middle of a longer name counts as one id
+_END_BYTES, _MOST_SEGMENTS = 64, 24
 
 # Digests come in multiples of eight digits, which keeps the `e` of `page<md5>` out of them.
 # Spelled out, since a counted repeat makes the engine slower to give up on an ordinary word.
@@ -41,12 +42,37 @@ _SECRET_WORD = re.compile(rb"(?<![a-z])(sess|session|token|reset|otp)([_.-])([a-
 _LOCK_SUFFIX = re.compile(rb"[_.~-](?:lock|mutex)\Z")
 _STEMS = re.compile(rb"[A-Za-z]*\xfd")
 _ADJACENT = re.compile(rb"[\xfe\xff](?:[^0-9A-Za-z\x80-\xff{}\[\]()]*[\xfe\xff])+")
+_START = re.compile(rb"(?:[^:]*+:){1,12}+(?://)?|(?:[A-Za-z][a-z]{1,15}+[_./|#-]){1,2}")
+_LAST_SEGMENTS = re.compile(rb"(?::[\w.-]*+){1,3}\Z")
+_LAST_WORDS = re.compile(rb"(?:[_.~/|-][A-Za-z]++){1,2}\Z")
 _CELERY_BINDING = b"_kombu.binding"
 _TOKEN_DELIMITERS = b"-_+/="
 
 
+def abridged(keys: list[bytes]) -> list[bytes]:
+    """A family shows in a name's start and its end, so a long one loses its middle."""
+    if max(map(len, keys), default=0) <= MAX_NAME_BYTES:
+        return keys
+    return [_abridged(key) if len(key) > MAX_NAME_BYTES else key for key in keys]
+
+
+def _abridged(key: bytes) -> bytes:
+    head, tail = key[: MAX_NAME_BYTES - _END_BYTES - 1], key[-_END_BYTES:]
+    start = _START.match(head)
+    ending = _LAST_SEGMENTS.search(tail) or _LAST_WORDS.search(tail, _END_BYTES // 2)
+    kept, end = start[0] if start else b"", ending[0] if ending else b""
+    # Of a list of values, each would have to be compared with its siblings. Only markers are kept.
+    is_list = head.count(b":") > _MOST_SEGMENTS
+    if is_list and not marker_in(kept[: 2 * _END_BYTES]):
+        kept = b":".join(kept.split(b":")[: 4 if kept[:1] == b":" else 2]) + b":"
+    if end and (is_list or end[:1] != b":") and not marker_in(end):
+        end = b""
+    return kept + ID + end
+
+
 def squeeze(keys: list[bytes]) -> list[bytes]:
     """Replace the commonest ids in one pass, so that most names of a family become equal."""
+    keys = abridged(keys)
     squeezed = _COMMON_IDS.sub(ID, b"\n".join(keys)).split(b"\n")
     if len(squeezed) == len(keys):
         return squeezed
@@ -74,8 +100,6 @@ def _shape(squeezed: bytes) -> bytes:
         head, name = django[0], name[django.end() :]
     elif name.startswith(_CELERY_BINDING):  # one for each queue and worker
         return _CELERY_BINDING + ID
-    if len(name) > MAX_NAME_BYTES:
-        name = b"".join(name[:MAX_NAME_BYTES].rpartition(b":")[:2]) + ID
     if _NOT_PLAIN_ASCII.search(name) and not _is_text(name):
         name = _cut_binary(name)
     if name.count(b"://"):
@@ -230,7 +254,7 @@ def to_pattern(shape: bytes) -> str:
 
 def pattern_of(key: bytes) -> str:
     """The glob of a key's family, as far as this one name shows it."""
-    return _pattern_of_squeezed(_COMMON_IDS.sub(ID, key))
+    return _pattern_of_squeezed(squeeze([key])[0])
 
 
 @lru_cache(maxsize=4096)

@@ -7,10 +7,11 @@ from collections.abc import Sequence
 from cachectl.config import DeclaredFamily
 from cachectl.keynames import globs
 from cachectl.keynames.kinds import Family, Role
-from cachectl.keynames.shapes import MAX_NAME_BYTES, canonical, shape_of, squeeze, to_pattern
+from cachectl.keynames.shapes import canonical, shape_of, to_pattern
 from cachectl.keynames.words import ID, OPEN
 from cachectl.keyspace.classify import declared_family, named_family, role_of
 from cachectl.keyspace.grouping import coarsen, group
+from cachectl.keyspace.squeezing import squeeze_many
 
 MAX_FAMILIES = 500
 _MAX_SLOTS = 2000
@@ -25,8 +26,6 @@ class OwnRoles(dict[bytes, Role]):
 
     def __missing__(self, squeezed: bytes) -> Role:
         shape = shape_of(squeezed)
-        if len(squeezed) > MAX_NAME_BYTES:  # its shape leaves out the end
-            return role if (role := role_of(shape)).marked else role_of(squeezed[-64:])
         if len(self) > _MAX_REMEMBERED:
             self.clear()
         # In a slug, "lock" or "session" is a word like any other.
@@ -54,8 +53,7 @@ class _Slots(dict[bytes, int]):
         if (match := self._match_folded(squeezed)) and squeezed not in self.by_shape:
             return self._folded[(match.lastindex or 1) - 1]
         slot = self.by_shape.setdefault(shape_of(squeezed), self.first_slot + len(self.by_shape))
-        if len(squeezed) <= MAX_NAME_BYTES:
-            self[squeezed] = slot
+        self[squeezed] = slot
         return slot
 
 
@@ -85,7 +83,7 @@ class FamilyIndex:
         return len(self._slots.by_shape) > _MAX_SLOTS
 
     def assign(self, keys: list[bytes], squeezed: list[bytes] | None = None) -> list[int]:
-        slots, squeezed = self._slots, squeezed or squeeze(keys)
+        slots, squeezed = self._slots, squeezed or squeeze_many(keys)
         if len(slots) > _MAX_REMEMBERED:
             slots.clear()
         if not self._declared:

@@ -108,6 +108,8 @@ def _fold(branches: dict[bytes, _Branch], depth: int, final: bool) -> dict[bytes
             if branch.keys <= 2
             and not any(role_of(b":".join(e.segments[depth:])).marked for e in branch.entries)
         }
+    if not (crowd or hosts):
+        return {}
     known += [n.replace(ID, OPEN) for n, host in hosts.items() if host.keys >= 8 and n not in crowd]
 
     def kind(segment: bytes) -> str:

@@ -1,6 +1,7 @@
 """Asks a node about keys, using only commands that read no value and leave LRU and LFU alone."""
 
 from collections import Counter
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -27,46 +28,62 @@ class Prober:
         if not only_types:
             self._commands["sizes"] = "MEMORY USAGE"
             self._commands["usage"] = "OBJECT FREQ" if lfu else "OBJECT IDLETIME"
-        self._asked: list[list[str]] = []  # the parts of each request not yet answered
+        # Of each request not yet answered: its parts, and the rows whose types it asked for.
+        self._asked: list[tuple[list[str], Sequence[int]]] = []
+        self._strings: list[bytes] = []
         self.missing: dict[str, str] = {}
         if node.saved_at_ms:
             self.missing["usage"] = "a dump does not show this"
         self.skipped: Counter[str] = Counter()
         self.refusal: str | None = None
 
+    def note_strings(self, names: list[bytes]) -> None:
+        """The next request need not ask for their type."""
+        self._strings = names
+
+    def _untyped(self, names: list[bytes]) -> Sequence[int]:
+        strings, self._strings = self._strings, []
+        if not strings or strings == names:
+            return range(0 if strings else len(names))
+        known = set(strings)
+        return [row for row, name in enumerate(names) if name not in known]
+
     def request(self, names: list[bytes]) -> tuple[bytes, int]:
-        encoded = bulk_strings(names)
+        encoded, untyped = bulk_strings(names), self._untyped(names)
         parts = [part for part in self._commands if part not in self.missing]
-        self._asked.append(parts)
+        self._asked.append((parts, untyped))
+        keys = {"types": [encoded[row] for row in untyped], "usage": encoded[:: self._usage_stride]}
         # PTTL goes last, so that it catches a key that vanished under the other commands.
-        calls = [(self._commands[part], encoded[:: self._stride(part)]) for part in parts]
+        calls = [(self._commands[part], keys.get(part, encoded)) for part in parts]
         calls.append(("PEXPIRETIME" if self._node.saved_at_ms else "PTTL", encoded))
         return b"".join(for_each(*call) for call in calls), sum(len(keys) for _, keys in calls)
-
-    def _stride(self, part: str) -> int:
-        return self._usage_stride if part == "usage" else 1
 
     def interpret(self, names: list[bytes], replies: list[Any]) -> Probed:
         now_ms, count = self._node.now_ms(), len(names)
         ttl_ms = self._ttls(replies[-count:])
         alive = ttl_ms != _GONE
-        answers, at = {}, 0
-        for part in self._asked.pop(0):
-            stride = self._stride(part)
-            answers[part] = column = replies[at : at + len(range(0, count, stride))]
+        (parts, untyped), answers, at = self._asked.pop(0), {}, 0
+        asked = {"types": untyped, "usage": range(0, count, self._usage_stride)}
+        for part in parts:
+            rows = asked.get(part, range(count))
+            answers[part] = column = replies[at : at + len(rows)]
             at += len(column)
-            readable = np.flatnonzero(alive[::stride])
-            if len(readable) and isinstance(reply := column[readable[0]], Refusal):
+            readable = (reply for row, reply in zip(rows, column, strict=True) if alive[row])
+            if isinstance(reply := next(readable, None), Refusal):
                 self._note_refusal(part, reply)
         sizes, usage = np.full((2, count), UNKNOWN, np.int64)
         if "sizes" in answers:
             sizes = _integers(answers["sizes"], UNKNOWN)
         if "usage" in answers:
             usage[:: self._usage_stride] = _integers(answers["usage"], UNKNOWN)
-        types = answers.get("types", [])
+        types = answers.get("types", [None] * len(untyped))
+        if len(types) < count:
+            found, types = types, [b"string"] * count
+            for row, name in zip(untyped, found, strict=True):
+                types[row] = name
         kinds = set(types)
         if set(map(type, kinds)) != {bytes}:
-            types = [t if isinstance(t, bytes) else b"unknown" for t in types or [None] * count]
+            types = [t if isinstance(t, bytes) else b"unknown" for t in types]
         if b"none" in kinds:  # gone, and perhaps written again since
             reborn = alive & np.array([name == b"none" for name in types])
             self.skipped["vanished"] += int(reborn.sum())

@@ -55,9 +55,7 @@ class _Walk:
     def steps(self, tally: Tally, max_load: float, *, clustered: bool) -> Iterator[bool]:
         throttle = Throttle(max_load, self.node.round_trips_s[0])
         batches = self._names(throttle, clustered)
-        # Its own connection, because replies may be pending when the walk is cut short.
-        link = self.node.open_link()
-        for names, replies in scan.exchange(link, throttle, batches, self.prober.request):
+        for names, replies in scan.exchange(self.node, throttle, batches, self.prober.request):
             if names:
                 tally.add(self.prober.interpret(names, replies))
                 self.seen += len(names)
@@ -65,10 +63,12 @@ class _Walk:
 
     def _names(self, throttle: Throttle, clustered: bool) -> Iterable[list[bytes]]:
         link = self.node.open_link()
+        # Older servers look each key up to filter by type, and count that as a hit.
+        strings = self.prober.note_strings if self.node.info.version >= (8,) else None
         if self.quota >= self.keys:
-            return scan.scan(link, throttle)
+            return scan.scan(link, throttle, strings=strings)
         if not clustered:  # SCAN follows the hash table, whose order is random
-            return _first(scan.scan(link, throttle), self.quota)
+            return _first(scan.scan(link, throttle, strings=strings), self.quota)
         # In a cluster it goes slot by slot. RANDOMKEY is fair, but repeats itself on a large
         # share, and stalls the server while most keys are expired.
         if (

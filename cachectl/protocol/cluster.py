@@ -14,6 +14,12 @@ def slot_of(key: bytes) -> int:
     return crc_hqx(tag if tag and closed else key, 0) % SLOTS
 
 
+def slots_of(keys: list[bytes]) -> list[int]:
+    if b"{" in b"".join(keys):
+        return list(map(slot_of, keys))
+    return [crc_hqx(key, 0) % SLOTS for key in keys]
+
+
 def announced(host: str, port: int | str, by: Endpoint) -> Endpoint:
     """A node that announces no address is reached the way the one that named it was."""
     return Endpoint(

@@ -10,11 +10,12 @@ end
 
 local now = clock()
 
-local function deadline(key) return call('PEXPIRETIME', key) end
+-- It has the arguments of `call`, which then needs no wrapper.
+local reader, deadline = ARGV[2], call
 
-if ARGV[2] == 'PTTL' then
+if reader == 'PTTL' then
   -- Redis 6.2. The sum is exact when the clock reads the same before and after.
-  deadline = function(key)
+  deadline = function(_, key)
     for _ = 1, 10 do
       local before, ttl = now, call('PTTL', key)
       now = clock()
@@ -27,7 +28,7 @@ end
 
 local results = {}
 if step == 'read' then
-  for i = 1, #KEYS do results[i] = deadline(KEYS[i]) end
+  for i = 1, #KEYS do results[i] = deadline(reader, KEYS[i]) end
   return results
 end
 
@@ -44,10 +45,11 @@ local function lock_check(key)
   return not string.find(head.err, 'WRONGTYPE') and EXPIRING -- denied, so there is no telling
 end
 
-for i = 1, #KEYS do
-  local key = KEYS[i]
+local keys, skipped = KEYS, false
+for i = 1, #keys do
+  local key = keys[i]
   local old, new = unpack('<dd', pairs_of_doubles, i * 16 - 15)
-  local actual, result = deadline(key), CHANGED
+  local actual, result = deadline(reader, key), CHANGED
   if actual ~= old then
     result = actual == -2 and VANISHED or actual == new and ALREADY_SPREAD or REWRITTEN
   elseif new == -1 then
@@ -60,6 +62,7 @@ for i = 1, #KEYS do
     result = old ~= -1 and old <= now + LONGEST_LOCK_MS and lock_check(key) or CHANGED
     if result == CHANGED then call('PEXPIREAT', key, new) end
   end
-  results[i] = result
+  results[i], skipped = result, skipped or result ~= CHANGED
 end
-return results
+-- An empty reply says that all were changed.
+return skipped and results or {}

@@ -1,8 +1,9 @@
 """Reads and swaps deadlines on one node, in short atomic calls."""
 
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from enum import IntEnum
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -10,9 +11,11 @@ import numpy as np
 from cachectl.errors import CannotFinish
 from cachectl.keyspace.forecast import Integers
 from cachectl.protocol import entries
+from cachectl.protocol.cluster import slots_of
 from cachectl.protocol.faults import Refusal
 from cachectl.protocol.names import OWN, script, step
 from cachectl.servers.link import Link, pack
+from cachectl.servers.scan import bulk_strings, for_each
 from cachectl.servers.throttle import Throttle
 from cachectl.servers.topology import Node
 
@@ -69,7 +72,7 @@ class Deadlines:
         self.throttle = Throttle(max_load, node.round_trips_s[0])
         self._link = link = node.open_link()
         self._reading_link = node.open_link()  # so that another thread can read ahead
-        self._keys_a_call = 1 if clustered else _KEYS_A_CALL
+        self._clustered = clustered
         self.keeps_usage = not isinstance(link.attempt("CLIENT", "NO-TOUCH", "ON"), Refusal)
         self._sha = link.call("SCRIPT", "LOAD", _SCRIPT)
         link.call("TIME")
@@ -89,7 +92,19 @@ class Deadlines:
 
     def read(self, names: list[bytes]) -> Integers:
         """Each key's deadline, or NO_TTL, GONE, DENIED or MOVED."""
-        return self._run(self._reading_link, names, lambda *_: (_READ, self._reader))
+        link = self._reading_link
+        if self._reader == "PTTL":  # it takes a script to read the clock at the same moment
+            return self._run(link, names, lambda _: (_READ, self._reader))
+        replies: list[Any] = []
+        for start in range(0, len(names), turn := self._turn(len(names))):
+            encoded = bulk_strings(names[start : start + turn])
+            with self.throttle.turn():
+                link.send(for_each(self._reader, encoded))
+                replies += link.read(len(encoded))
+        try:
+            return np.fromiter(replies, np.int64, len(names))
+        except TypeError:
+            return np.array([self._skip(r) if isinstance(r, Refusal) else r for r in replies])
 
     def swap(
         self, names: list[bytes], old_ms: Integers, new_ms: Integers, *, spare_streams: bool
@@ -99,46 +114,51 @@ class Deadlines:
         outcomes = self._run(
             self._link,
             names,
-            lambda start, stop: (
-                _SWAP,
-                self._reader,
-                pairs[start:stop].tobytes(),
-                int(spare_streams),
-            ),
+            lambda rows: (_SWAP, self._reader, pairs[rows].tobytes(), int(spare_streams)),
         )
         outcomes[outcomes == DENIED] = Outcome.DENIED
         outcomes[outcomes == MOVED] = Outcome.MOVED
         return outcomes
 
+    def _turn(self, keys: int) -> int:
+        return max(keys, 1) if self.throttle.unlimited else _KEYS_A_TURN
+
+    def _skip(self, refusal: Refusal) -> int:
+        if (marker := _marker(refusal)) is None:
+            raise CannotFinish(f"{self.node.endpoint} answered {refusal}")
+        return marker
+
     def _run(
-        self, link: Link, names: list[bytes], arguments: Callable[[int, int], tuple[Any, ...]]
+        self, link: Link, names: list[bytes], arguments: Callable[[Integers], tuple[Any, ...]]
     ) -> Integers:
-        def call(start: int, stop: int, size: int) -> list[int]:
-            spans = [(at, min(at + size, stop)) for at in range(start, stop, size)]
+        """A call's keys must share a slot in a cluster, whose SCAN mostly gives them together."""
+        slots = np.array(slots_of(names)) if self._clustered else np.zeros(len(names))
+        order, results = np.argsort(slots, kind="stable"), np.zeros(len(names), np.int64)
+        ordered = [names[row] for row in order.tolist()] if self._clustered else names
+
+        def call(bounds: Iterable[int]) -> None:
+            spans = list(pairwise(bounds))
             payload = b"".join(
-                pack("EVALSHA", self._sha, end - at, *names[at:end], *arguments(at, end))
+                pack("EVALSHA", self._sha, end - at, *ordered[at:end], *arguments(order[at:end]))
                 for at, end in spans
             )
             with self.throttle.turn():
                 link.send(payload)
                 replies = link.read(len(spans))
-            results: list[int] = []
             for (at, end), reply in zip(spans, replies, strict=True):
                 if not isinstance(reply, Refusal):
-                    results += reply
-                elif end - at > 1 and (_marker(reply) or reply.code == "CROSSSLOT"):
-                    results += call(at, end, 1)  # refused before it ran, for one key's sake
-                elif marker := _marker(reply):
-                    results.append(marker)
+                    if reply:
+                        results[order[at:end]] = reply
+                elif end - at > 1 and (_marker(reply) or reply.code in ("CROSSSLOT", "TRYAGAIN")):
+                    call(range(at, end + 1))  # refused before it ran, for one key's sake
                 else:
-                    raise CannotFinish(f"{self.node.endpoint} answered {reply}")
-            return results
+                    results[order[at]] = self._skip(reply)
 
-        turn = max(len(names), 1) if self.throttle.unlimited else _KEYS_A_TURN
-        results: list[int] = []
-        for start in range(0, len(names), turn):
-            results += call(start, min(start + turn, len(names)), self._keys_a_call)
-        return np.fromiter(results, np.int64, len(names))
+        for start in range(0, len(names), turn := self._turn(len(names))):
+            stop = min(start + turn, len(names))
+            new_slots = np.flatnonzero(np.diff(slots[order[start:stop]])) + start + 1
+            call(sorted({*range(start, stop, _KEYS_A_CALL), *new_slots.tolist(), stop}))
+        return results
 
 
 def _absent_key() -> str:

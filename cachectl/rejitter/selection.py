@@ -10,13 +10,13 @@ import numpy as np
 from cachectl.keynames import globs
 from cachectl.keynames.frameworks import convention_of
 from cachectl.keynames.kinds import Family, Role
-from cachectl.keynames.shapes import squeeze
 from cachectl.keyspace.classify import classified, named_family
 from cachectl.keyspace.examples import Examples
 from cachectl.keyspace.families import FamilyIndex, OwnRoles
 from cachectl.keyspace.forecast import Integers
 from cachectl.keyspace.inspection import inspected
 from cachectl.keyspace.probe import Prober
+from cachectl.keyspace.squeezing import squeeze_many
 from cachectl.keyspace.summary import ExaminedKey, FamilySummary
 from cachectl.rejitter.deadlines import Deadlines, Outcome
 from cachectl.rejitter.request import RejitterRequest
@@ -47,7 +47,7 @@ class Selection:
         self.families: list[FamilySummary] = []  # by final slot
 
     def add(self, place: int, names: list[bytes]) -> None:
-        squeezed = squeeze(names)
+        squeezed = squeeze_many(names)
         slots = np.array(self._index.assign(names, squeezed), np.int64)
         codes = bytes(map(_CODES.__getitem__, map(self._own_roles.__getitem__, squeezed)))
         if self._request.excepted:
@@ -148,14 +148,12 @@ def _probe(
     node: Deadlines, prober: Prober, names: list[bytes]
 ) -> Iterator[tuple[bytes, tuple[ExaminedKey, bool]]]:
     """Each key that is still there, and whether it has a TTL."""
-    link = node.node.open_link()
     batches = (names[start : start + BATCH] for start in range(0, len(names), BATCH))
-    for asked, replies in exchange(link, node.throttle, batches, prober.request):
+    for asked, replies in exchange(node.node, node.throttle, batches, prober.request):
         if asked:
             found = prober.interpret(asked, replies)
             for name, type_, ttl_ms in zip(found.names, found.types, found.ttl_ms, strict=True):
                 yield name, (ExaminedKey(name, type=type_.decode(errors="replace")), ttl_ms >= 0)
-    node.node.close_link(link)
 
 
 def _stats(family: Family, keys: int, probed: list[tuple[ExaminedKey, bool]]) -> FamilySummary:

@@ -1,5 +1,6 @@
 """The server's `name:value` and `name=value` texts."""
 
+import re
 from dataclasses import dataclass, field
 
 
@@ -53,6 +54,11 @@ class Info:
         """Of the thread that runs commands, where the server tells it apart."""
         thread = "_main_thread" if "used_cpu_sys_main_thread" in self else ""
         return self.number(f"used_cpu_sys{thread}") + self.number(f"used_cpu_user{thread}")
+
+    @property
+    def version(self) -> tuple[int, ...]:
+        """Redis's or Valkey's own. Empty if INFO does not say."""
+        return tuple(map(int, re.findall(r"\d+", self.product)))
 
     @property
     def product(self) -> str:

@@ -54,7 +54,6 @@ class Relation:
     name: str
     label: str  # qualified and quoted, so that it names this table for every role
     kind: str
-    heap: bool
     readable: bool  # as a whole, and not only by grants on columns
     primary_key: tuple[str, ...]
     columns: tuple[Column, ...]

@@ -22,7 +22,6 @@ SELECT json_build_object(
   'database', current_database(), 'schema', n.nspname, 'name', c.relname,
   'label', quote_ident(n.nspname) || '.' || quote_ident(c.relname),
   'kind', c.relkind,
-  'heap', EXISTS (SELECT FROM pg_am WHERE oid = c.relam AND amname = 'heap'),
   'readable', has_table_privilege(c.oid, 'SELECT'),
   'primary_key', ARRAY(
     SELECT a.attname

@@ -1,5 +1,6 @@
 """Walks a node's key names in bounded batches, and sends commands about them."""
 
+import itertools
 import operator
 import random
 import zlib
@@ -8,8 +9,9 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from cachectl.protocol.faults import Refusal
-from cachectl.servers.link import Link, pack
+from cachectl.servers.link import Argument, Link, pack
 from cachectl.servers.throttle import Throttle
+from cachectl.servers.topology import Node
 
 BATCH = 1000
 _SMALLEST_BATCH = 50
@@ -34,15 +36,22 @@ def _next_size(size: int, throttle: Throttle) -> int:
 
 
 def scan(
-    link: Link, throttle: Throttle, match: bytes | None = None, most: int = BATCH
+    link: Link,
+    throttle: Throttle,
+    match: bytes | None = None,
+    most: int = BATCH,
+    strings: Callable[[list[bytes]], None] | None = None,
 ) -> Iterator[list[bytes]]:
     """Every name, once. A batch can be empty.
+
+    While most keys are strings, `strings` is first given those of each batch. Asking for a page
+    again with TYPE takes the server half the time of a TYPE for each key.
 
     It may leave a reply unread, so it needs a connection of its own.
     """
     # When its table shrinks, the server repeats names that it has only just returned.
     recent: deque[set[bytes]] = deque(maxlen=_BATCHES_REMEMBERED)
-    for names in _pages(link, throttle, match, most):
+    for names in _pages(link, throttle, match, most, strings):
         fresh = set(names)
         for earlier in recent:
             fresh -= earlier
@@ -51,18 +60,33 @@ def scan(
         yield names if len(fresh) == len(names) else [n for n in dict.fromkeys(names) if n in fresh]
 
 
-def _pages(link: Link, throttle: Throttle, match: bytes | None, most: int) -> Iterator[list[bytes]]:
-    matching: tuple[str | bytes, ...] = () if match is None else ("MATCH", match)
+def _pages(
+    link: Link,
+    throttle: Throttle,
+    match: bytes | None,
+    most: int,
+    strings: Callable[[list[bytes]], None] | None,
+) -> Iterator[list[bytes]]:
+    def ask() -> None:
+        page: list[Argument] = ["SCAN", cursor, "COUNT", size]
+        page += [] if match is None else ["MATCH", match]
+        link.send(pack(*page) + (pack(*page, "TYPE", "string") if strings else b""))
+
     cursor, size, asked = b"0", _SMALLEST_BATCH, False
     while True:
         with throttle.turn():
             if not asked:
-                link.send(pack("SCAN", cursor, "COUNT", size, *matching))
-            cursor, names = link.expect("SCAN", link.read(1)[0])
+                ask()
+            reply, *typed = link.read(2 if strings else 1)
+        cursor, names = link.expect("SCAN", reply)
+        if strings:
+            found = [] if isinstance(typed[0], Refusal) else typed[0][1]
+            strings(found)
+            strings = strings if 2 * len(found) >= len(names) else None
         size = min(_next_size(size, throttle), most)
         # With no load limit, the server finds the next names while the caller works on these.
         if asked := throttle.unlimited and cursor != b"0":
-            link.send(pack("SCAN", cursor, "COUNT", size, *matching))
+            ask()
         yield names
         if cursor == b"0":
             return
@@ -104,31 +128,33 @@ def for_each(command: str, encoded_names: list[bytes]) -> bytes:
 
 
 def exchange(
-    link: Link,
+    node: Node,
     throttle: Throttle,
     batches: Iterable[list[bytes]],
     request: Callable[[list[bytes]], tuple[bytes, int]],
 ) -> Iterator[tuple[list[bytes], list[Any]]]:
     """Each batch with its replies. `request` gives a batch's commands and their number.
 
-    With no load limit the server works on one batch while the caller handles the one before,
-    so `batches` must come from another connection.
+    With no load limit the server works on two batches while the caller handles an earlier one.
+    Each has a connection of its own, since a reader that starts empty is much faster.
     """
-    waiting: tuple[list[bytes], int] | None = None
-    for names in batches:
+    links = [node.open_link() for _ in range(1 + throttle.unlimited)]
+    waiting: deque[tuple[Link, list[bytes], int]] = deque()
+    for link, names in zip(itertools.cycle(links), batches):
         payload, count = request(names) if names else (b"", 0)
         if throttle.unlimited:
-            # Reading first leaves the reader empty, which is its fast case.
-            answered = (waiting[0], link.read(waiting[1])) if waiting else ([], [])
+            _, asked, replies = waiting.popleft() if len(waiting) == len(links) else (link, [], 0)
+            answered = asked, link.read(replies)
             link.send(payload)
-            waiting = names, count
+            waiting.append((link, names, count))
             yield answered
         elif count:
             with throttle.turn():
                 link.send(payload)
-                replies = link.read(count)
-            yield names, replies
+                answered = names, link.read(count)
+            yield answered
         else:
             yield names, []
-    if waiting:
-        yield waiting[0], link.read(waiting[1])
+    yield from ((names, link.read(count)) for link, names, count in waiting)
+    for link in links:
+        node.close_link(link)

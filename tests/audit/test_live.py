@@ -14,7 +14,7 @@ from cachectl.sandbox.binaries import redis_program
 from cachectl.sandbox.processes import wait_until
 from cachectl.sandbox.proxy import FaultProxy
 from cachectl.text import unescape
-from tests.support import by_pattern, calls, cluster_client, fill, finish, numbered, spawn
+from tests.support import by_pattern, calls, cluster_client, fill, finish, numbered, spawn, version
 
 CACHE = ("maxmemory 200mb", "maxmemory-policy allkeys-lru")
 
@@ -143,12 +143,22 @@ def test_all_types_are_counted_and_other_databases_named(server, audit, cachectl
 
 
 def test_an_unknown_type_passes_through(server, audit, monkeypatch):
-    server.client().set("doc:1", "v")
+    server.client().rpush("doc:1", "v")
     interpret = Prober.interpret
     monkeypatch.setattr(
         Prober, "interpret", lambda self, names, r: interpret(self, names, [b"ReJSON-RL", *r[1:]])
     )
     assert families(audit(server))["doc:*"]["types"] == {"ReJSON-RL": 1}
+
+
+def test_a_few_other_types_among_strings(server, audit):
+    client = server.client()
+    fill(client, numbered("a:%d", 5000))
+    for number in range(0, 5000, 100):
+        client.pipeline().delete(f"a:{number}").hset(f"a:{number}", "f", 1).execute()
+    assert families(audit(server))["a:*"]["types"] == {"string": 4950, "hash": 50}
+    if version(client) >= (8,):
+        assert calls(client, "type") < 200
 
 
 def test_without_config(sandbox, audit):

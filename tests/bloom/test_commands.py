@@ -23,7 +23,8 @@ def held_build(shop):
     """A build in its own process, whose scan waits for the advisory lock 1 once it has a draft."""
     shop.sql(
         "CREATE OR REPLACE FUNCTION held() RETURNS bool LANGUAGE sql AS $$"
-        "SELECT pg_advisory_xact_lock_shared(1) FROM pg_cursors WHERE name = 'keys'; SELECT true$$;"
+        "SELECT pg_advisory_xact_lock_shared(1) WHERE current_query() ~ 'string_agg'; "
+        "SELECT true$$;"
         "SELECT pg_advisory_lock(1)"
     )
     process = spawn(

@@ -15,7 +15,7 @@ from tests.client.support import start
 
 UUID = "a0eebc99-9c0b-4ef8-bb6d-6bb9bd380a11"
 TEXTS = ["", "a ", "tab\there", "line\nbreak", "back\\slash", "\\N", "a,b", "ÿ商品😀", "100%"]
-PATHS = pytest.mark.parametrize("path", [(), ("--where", "true")], ids=["pages", "cursor"])
+PATHS = pytest.mark.parametrize("path", [(), ("--where", "(SELECT true)")], ids=["pages", "cursor"])
 
 
 @pytest.mark.parametrize(
@@ -153,6 +153,29 @@ def test_partitions_children_and_views(shop):
         assert shop.answers(1, 101, STRANGER, name=table) == ["maybe", "maybe", "absent"]
 
 
+def test_uneven_partitions_and_a_condition_are_read_by_page(shop, monkeypatch):
+    monkeypatch.setattr(scan, "_PAGES_PER_CALL", 1)
+    shop.sql(
+        "CREATE TABLE parted (id int PRIMARY KEY) PARTITION BY RANGE (id);"
+        "CREATE TABLE few PARTITION OF parted FOR VALUES FROM (1) TO (10);"
+        "CREATE TABLE nothing PARTITION OF parted FOR VALUES FROM (-9) TO (0);"
+        "CREATE TABLE many PARTITION OF parted DEFAULT PARTITION BY HASH (id);"
+        "CREATE TABLE deep PARTITION OF many FOR VALUES WITH (MODULUS 1, REMAINDER 0);"
+        "INSERT INTO parted SELECT generate_series(1, 20000); ANALYZE parted"
+    )
+    with connections.connect(shop.role("GRANT SELECT ON parted TO {}")) as db:
+
+        def read(where):
+            batches = list(scan.batches(db, source.from_table(db, "parted", where=where)))
+            return sorted(int(id) for batch in batches for id in batch), len(batches) > 1
+
+        assert read("") == (list(range(1, 20001)), True)
+        assert read("parted.id % 2 = 0 OR id = 1 -- odd") == ([1, *range(2, 20001, 2)], True)
+        # An index, or a subquery, is left to one run of the whole query.
+        assert read("id = 500") == ([500], False)
+        assert read("id IN (SELECT 1 UNION SELECT 19000)") == ([1, 19000], False)
+
+
 def test_names_stay_names(shop):
     shop.sql(
         'CREATE SCHEMA "My.Shop"; CREATE TABLE "My.Shop"."Users" ("Id" int PRIMARY KEY);'
@@ -206,7 +229,7 @@ def test_rows_that_move_during_the_scan(shop, monkeypatch):
     assert sorted(map(int, seen)) == list(range(900, 5001))
 
 
-@pytest.mark.parametrize("where", ["", "true"])
+@pytest.mark.parametrize("where", ["", "(SELECT true)"])
 def test_a_rewrite_just_before_the_scan(shop, where):
     with connections.connect(shop.dsn) as db:
         rows, other = source.from_table(db, "users", where=where), shop.session(autocommit=False)
@@ -229,7 +252,7 @@ def test_a_scan_cut_halfway_leaves_the_old_filter(shop, monkeypatch, ending):
         f"SELECT {ending}(pg_backend_pid()), pg_sleep(30) FROM pg_cursors "
         "WHERE name = 'keys' AND id = 55; SELECT true$$"
     )
-    result = shop.run("bloom", "build", "--table", "users", "--where", "cut(id)", "--yes")
+    result = shop.run("bloom", "build", "--table", "users", "--where", "(SELECT cut(id))", "--yes")
     assert (result.code, read[-1]) == (3, 50)
     assert "Postgres" in result.err
     assert shop.redis.get(KEY) == before
@@ -243,7 +266,7 @@ def test_no_setting_or_statement_outlasts_a_transaction(shop):
     )
     with connections.connect(shop.dsn) as db:
         before = set(db.execute(state))
-        for where in ("", "true") * 6:
+        for where in ("", "(SELECT true)") * 6:
             assert (
                 sum(map(len, scan.batches(db, source.from_table(db, "users", where=where)))) == 100
             )

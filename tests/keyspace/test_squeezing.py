@@ -1,0 +1,56 @@
+import random
+import uuid
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from cachectl.keynames.masking import mask
+from cachectl.keynames.shapes import squeeze
+from cachectl.keyspace.families import group_names
+from cachectl.keyspace.squeezing import squeeze_many
+
+UUID = str(uuid.UUID(int=0xA0EEBC999C0B4EF8BB6D6BB9BD380A11))
+PIECES = [
+    *"-:x7aF\xff",
+    "12",
+    "345",
+    "-1234",
+    "abcd",
+    "12345678",
+    "0a1b2c3d",
+    "f" * 60,
+    UUID,
+    UUID[8:],
+]
+NAMES = st.lists(st.sampled_from(PIECES), max_size=9).map(lambda p: "".join(p).encode("latin-1"))
+
+
+@given(st.lists(st.one_of(NAMES, NAMES, st.binary(max_size=5)), min_size=1, max_size=3))
+def test_arrays_give_what_the_expression_does(names):
+    assert squeeze_many(names * 100) == squeeze(names) * 100
+
+
+def test_they_do_on_many_more_names():
+    rng = random.Random(1)
+    for _ in range(3000):
+        name = "".join(rng.choices(PIECES, k=rng.randint(0, 8))).encode("latin-1")
+        assert squeeze_many([name] * 100)[0] == squeeze([name])[0], name
+
+
+@pytest.mark.parametrize(
+    ("template", "pattern", "kind"),
+    [
+        ("q:{}", "q:*", "unknown"),
+        ("q:{}:result", "q:*:result", "unknown"),
+        ("q:{}:lock", "q:*:lock", "state"),
+        ("graphql_{}", "graphql_*", "unknown"),
+        ("graphql_{}_lock", "graphql_*_lock", "state"),
+        ("page:https://shop.example/{}", "page:*", "unknown"),
+    ],
+)
+def test_a_long_names_family_shows_in_its_start_and_end(template, pattern, kind):
+    rng = random.Random(1)
+    names = [template.format(rng.randbytes(1000).hex()).encode() for _ in range(200)]
+    assert {(family.pattern, family.kind) for family in group_names(names)} == {(pattern, kind)}
+    assert mask(names[0], pattern) == pattern.replace("*", "<hidden>")
