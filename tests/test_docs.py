@@ -8,9 +8,11 @@ import sys
 import psycopg
 import pytest
 
+from cachectl.cli.main import cli
 from tests.audit.snapshots import snapshot
 from tests.grants import known_to, limited_url
 from tests.support import ROOT, fill, numbered, version
+from tests.web import serving
 
 
 def block(page, language, containing):
@@ -26,10 +28,14 @@ def test_the_readmes_commands_and_program(server, postgres, cachectl, monkeypatc
     monkeypatch.setenv("REDIS_URL", server.url)
     monkeypatch.setenv("DATABASE_URL", postgres.dsn_for("readme"))
     fill(server.client(), numbered("product:%d", 100), ex=900)
-    codes = {}
-    for line in block("README.md", "sh", "cachectl audit").splitlines():
-        words = shlex.split(line, comments=True)[1:]
-        codes[words[0]] = cachectl(*words, "--yes").code
+    codes, lines = {}, re.findall(r"\| `cachectl (.*)` \|", (ROOT / "README.md").read_text())
+    with serving(lambda _: (200, {}, b"")) as site:
+        for line in lines:
+            words = shlex.split(line.replace("https://shop.example", site.url).replace("3s", "0.3"))
+            codes[words[0]] = cachectl(*words, *["--yes"] * (words[0] != "edge")).code
+    # It lists them as --help does.
+    assert [name for name in cli.list_commands(None) if name in codes] == list(codes)
+    assert len(codes) == 11
     # This server has no memory limit, and no follower runs.
     assert codes == dict.fromkeys(codes, 0) | {"checklist": 1}
     subprocess.run([sys.executable, "-c", block("README.md", "python", "Cache")], check=True)

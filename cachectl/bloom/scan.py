@@ -1,8 +1,10 @@
 """Reads every key of a source from one snapshot, in the form that is hashed."""
 
+import binascii
 import itertools
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -126,12 +128,14 @@ def _one_ahead(
 
 def _by_pages(db: Connection, source: Source, table: Relation, pages: list[int]) -> Iterator[Batch]:
     """The server joins each range's keys into one value, which spares Python a step a row."""
+    split: Callable[[bytes], Batch]
     if source.kinds == "i":
-        separator, joined = b"", sql.SQL("string_agg({}, NULL)").format(_spelled(source))
-    elif source.kinds in ("u", "b"):
-        separator, joined = b",", sql.SQL("textsend(string_agg({}, ','))").format(*_texts(source))
+        split, joined = _numbers, sql.SQL("string_agg({}, NULL)").format(_spelled(source))
+    elif source.kinds == "u":
+        column = sql.Identifier(*source.origin.columns)
+        split, joined = _uuids, sql.SQL("string_agg(uuid_send({}), NULL)").format(column)
     else:
-        separator = b"\xff"  # never part of UTF-8
+        split = partial(bytes.split, sep=b"\xff")  # never part of UTF-8
         joined = sql.SQL("string_agg({}, decode('ff', 'hex'))").format(_spelled(source))
     queries = (
         SQL["page_range"].format(
@@ -146,7 +150,7 @@ def _by_pages(db: Connection, source: Source, table: Relation, pages: list[int])
     with closing(_one_ahead(db, queries)) as results:
         for ((batch,),) in results:
             if batch is not None:
-                yield batch.split(separator) if separator else _numbers(batch)
+                yield split(batch)
 
 
 def _by_cursor(db: Connection, source: Source) -> Iterator[Batch]:
@@ -163,3 +167,10 @@ def _by_cursor(db: Connection, source: Source) -> Iterator[Batch]:
 
 def _numbers(joined: bytes) -> Batch:
     return np.frombuffer(joined, ">i8").astype(np.int64)
+
+
+def _uuids(joined: bytes) -> Batch:
+    """Spelling them here takes a fraction of the time that Postgres needs."""
+    digits = np.frombuffer(binascii.hexlify(joined), np.uint8).reshape(-1, 32)
+    spelled = np.insert(digits, [8, 12, 16, 20], ord("-"), axis=1)
+    return list(np.ascontiguousarray(spelled).view("S36").ravel().tolist())

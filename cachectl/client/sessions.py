@@ -3,11 +3,13 @@
 It reads attributes as they are stored, so that no property runs and nothing connects.
 """
 
+import contextlib
 import contextvars
 import functools
 import sys
 import threading
 from collections.abc import Iterator
+from itertools import islice
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -18,10 +20,10 @@ _SESSIONS = {
     *("Cursor", "AsyncCursor", "cursor"),
 }
 _NOT_ENTERED = {*_LIBRARIES, *sys.stdlib_module_names, "psycopg_pool", "django", "cachectl.client"}
-_DATA = {type(None), bool, int, float, str, bytes, list, tuple, set}
+_DATA = {type(None), bool, int, float, str, bytes}
 _HAVE_A_SESSION = ("InstanceState", "Query", "AppenderQuery")
 _MEMO = type(functools.cache(print))
-_ROUNDS, _MOST_OBJECTS = 6, 300
+_ROUNDS, _MOST_OBJECTS, _FIRST_MEMBERS = 6, 300, 32
 
 
 def _package(module: str | None) -> str:
@@ -76,6 +78,13 @@ def _held_by(thing: Any, names: set[str]) -> Iterator[Any]:
         yield thing.get(None)
     elif cls is dict:
         yield from (thing[name] for name in [*names] if name in thing)
+        if "__name__" not in thing:  # a module's are reached by name alone
+            yield from filter(library_of, [*islice(thing.values(), _FIRST_MEMBERS)])
+    elif cls in (list, tuple, set, frozenset):
+        yield from filter(library_of, [*islice(thing, _FIRST_MEMBERS)])
+    elif cls.__name__ == "LocalProxy" and _package(cls.__module__) == "werkzeug":
+        with contextlib.suppress(RuntimeError):  # outside a request
+            yield thing._get_current_object()
     elif issubclass(cls, threading.local) or cls is ModuleType:
         yield vars(thing)
     elif cls.__name__ in _HAVE_A_SESSION and _package(cls.__module__) == "sqlalchemy":

@@ -64,7 +64,7 @@ def _abridged(key: bytes) -> bytes:
     # Of a list of values, each would have to be compared with its siblings. Only markers are kept.
     is_list = head.count(b":") > _MOST_SEGMENTS
     if is_list and not marker_in(kept[: 2 * _END_BYTES]):
-        kept = b":".join(kept.split(b":")[: 4 if kept[:1] == b":" else 2]) + b":"
+        kept = b":".join(kept.split(b":")[: 3 if kept[:1] == b":" else 1]) + b":"
     if end and (is_list or end[:1] != b":") and not marker_in(end):
         end = b""
     return kept + ID + end

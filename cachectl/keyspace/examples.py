@@ -1,5 +1,6 @@
 """A few keys of each family slot, drawn evenly, that stay even when slots merge."""
 
+from bisect import bisect_left
 from collections.abc import Callable
 from operator import itemgetter
 from typing import Generic, TypeVar
@@ -41,7 +42,8 @@ class Examples(Generic[T]):
         drawn.sort(key=itemgetter(0))
         if len(drawn) > self.most:
             self._bars[slot] = min(self._bars[slot], drawn[self.most][0])
-        self._kept[slot] = [each for each in drawn[: self.most] if each[0] < self._bars[slot]]
+        under = bisect_left(drawn, float(self._bars[slot]), key=itemgetter(0))
+        self._kept[slot] = drawn[: min(under, self.most)]
 
     def move(self, moves: Integers) -> None:
         self._reserve(len(moves))

@@ -3,7 +3,7 @@
 import secrets
 from collections.abc import Callable, Iterable
 from enum import IntEnum
-from itertools import pairwise
+from itertools import islice, pairwise
 from typing import Any
 
 import numpy as np
@@ -114,7 +114,12 @@ class Deadlines:
         outcomes = self._run(
             self._link,
             names,
-            lambda rows: (_SWAP, self._reader, pairs[rows].tobytes(), int(spare_streams)),
+            lambda rows: (
+                _SWAP,
+                self._reader,
+                pairs.take(rows, axis=0).tobytes(),
+                int(spare_streams),
+            ),
         )
         outcomes[outcomes == DENIED] = Outcome.DENIED
         outcomes[outcomes == MOVED] = Outcome.MOVED
@@ -138,12 +143,15 @@ class Deadlines:
 
         def call(bounds: Iterable[int]) -> None:
             spans = list(pairwise(bounds))
-            payload = b"".join(
+            calls = (
                 pack("EVALSHA", self._sha, end - at, *ordered[at:end], *arguments(order[at:end]))
                 for at, end in spans
             )
+            # With no load limit, the server starts on the first while the rest are packed.
+            first = b"".join(islice(calls, len(spans) // 4 if self.throttle.unlimited else None))
             with self.throttle.turn():
-                link.send(payload)
+                link.send(first)
+                link.send(b"".join(calls))
                 replies = link.read(len(spans))
             for (at, end), reply in zip(spans, replies, strict=True):
                 if not isinstance(reply, Refusal):

@@ -8,6 +8,7 @@ import sys
 from types import SimpleNamespace
 
 import asyncpg
+import flask
 import psycopg
 import pytest
 import sqlalchemy
@@ -74,6 +75,15 @@ def test_sessions_are_found_by_the_names_that_the_loader_uses(shop):
     for loader in [*loaders, lambda: variable.get(), lambda held=db: held]:
         assert sessions_of(loader) == [db]
     assert sessions_of(lambda dsn=shop.dsn: psycopg.connect(dsn)) == []
+
+
+def test_behind_flasks_g_and_in_a_list(shop):
+    shards, by_region = [shop.db], {"eu-1": shop.db}
+    assert sessions_of(lambda: shards[0]) == sessions_of(lambda: by_region.values()) == [shop.db]
+    assert sessions_of(lambda: flask.g.db) == []
+    with flask.Flask("shop").app_context():
+        flask.g.db = shop.db
+        assert sessions_of(lambda: flask.g.db) == [shop.db]
 
 
 def test_a_transaction_that_has_written_stores_nothing(shop, open_sync):
