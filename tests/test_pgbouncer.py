@@ -56,7 +56,7 @@ def pooled(shop, sandbox, tmp_path):
 
 def test_bloom_and_stale_leave_the_sessions_as_they_were(shop, pooled, cachectl):
     db = shop.session(pooled)
-    state = "SELECT name, setting FROM pg_settings WHERE source = 'session'"
+    state = "SELECT name, setting FROM pg_settings WHERE name <> 'application_name'"
     db.prepare_threshold = None
     before = {row for _ in range(3) for row in db.execute(state)}
     for where in ((), ("--where", "(SELECT true)")):

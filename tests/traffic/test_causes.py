@@ -73,13 +73,12 @@ def test_each_cause_and_its_advice(sandbox, cachectl):
     def step():
         turn = next(turns)
         client.delete(f"edited:{turn % 5}")
-        for key, value, options in (
-            (f"edited:{turn % 5}", 1, {}),
-            (f"big:{turn % 60}", "v" * 50_000, {"ex": 900}),
-            (f"new:{turn}", 1, {}),
-        ):
+        for key in (f"edited:{turn % 5}", f"new:{turn}"):
             if client.get(key) is None:
-                client.set(key, value, **options)
+                client.set(key, 1)
+        if client.get(key := f"big:{turn % 60}") is None:
+            # A large value in the command would fill MONITOR's buffer, and pause the watching.
+            client.pipeline().set(key, 1, ex=900).setrange(key, 50_000, 1).execute()
         client.get(f"ghost:{turn}")
 
     def brief():
