@@ -58,16 +58,20 @@ def abridged(keys: list[bytes]) -> list[bytes]:
 
 def _abridged(key: bytes) -> bytes:
     head, tail = key[: MAX_NAME_BYTES - _END_BYTES - 1], key[-_END_BYTES:]
+    if head.count(b":") > _MOST_SEGMENTS:
+        # Of a list of values, each would be compared with its siblings. Only markers are kept.
+        first, last = head.split(b":", 6)[:6], tail.rpartition(b":")[2]
+        kept = 6 if any(map(_is_marker, first)) else 1 if first[0] else 3  # Django's is :1:name
+        return b":".join([*first[:kept], ID, *[last] * _is_marker(last)])
     start = _START.match(head)
-    ending = _LAST_SEGMENTS.search(tail) or _LAST_WORDS.search(tail, _END_BYTES // 2)
-    kept, end = start[0] if start else b"", ending[0] if ending else b""
-    # Of a list of values, each would have to be compared with its siblings. Only markers are kept.
-    is_list = head.count(b":") > _MOST_SEGMENTS
-    if is_list and not marker_in(kept[: 2 * _END_BYTES]):
-        kept = b":".join(kept.split(b":")[: 3 if kept[:1] == b":" else 1]) + b":"
-    if end and (is_list or end[:1] != b":") and not marker_in(end):
-        end = b""
-    return kept + ID + end
+    end = _LAST_SEGMENTS.search(tail) or _LAST_WORDS.search(tail, _END_BYTES // 2)
+    ending = end[0] if end and (end[0][:1] == b":" or _is_marker(end[0])) else b""
+    return (start[0] if start else b"") + ID + ending
+
+
+@lru_cache(maxsize=8192)
+def _is_marker(text: bytes) -> bool:
+    return not text.isdigit() and marker_in(text) is not None
 
 
 def squeeze(keys: list[bytes]) -> list[bytes]:

@@ -54,3 +54,14 @@ def test_a_long_names_family_shows_in_its_start_and_end(template, pattern, kind)
     names = [template.format(rng.randbytes(1000).hex()).encode() for _ in range(200)]
     assert {(family.pattern, family.kind) for family in group_names(names)} == {(pattern, kind)}
     assert mask(names[0], pattern) == pattern.replace("*", "<hidden>")
+
+
+@pytest.mark.parametrize(
+    ("template", "pattern"),
+    [("q:{}", "q:*"), (":1:q:{}", ":1:q:*"), ("q:{}:lock", "q:*:lock"), ("a:lock:{}", "a:lock:*")],
+)
+def test_a_long_list_of_values_is_one_id(template, pattern):
+    rng = random.Random(1)
+    lists = (":".join(map(str, rng.sample(range(1000, 9999), 200))) for _ in range(200))
+    names = [template.format(each).encode() for each in lists]
+    assert {family.pattern for family in group_names(names)} == {pattern}

@@ -65,10 +65,10 @@ def test_old_departures_are_forgotten(monkeypatch):
 
 
 def test_each_cause_and_its_advice(sandbox, cachectl):
-    server = sandbox.redis("maxmemory-policy volatile-ttl", f"{SETTING} Kg")
+    server = sandbox.redis("maxmemory-policy volatile-lru", f"{SETTING} Kg")
     client, turns = server.client(), itertools.count()
     fill(client, numbered("edited:%d", 5))
-    client.config_set("maxmemory", client.info()["used_memory"] + 2_000_000)
+    client.config_set("maxmemory", client.info()["used_memory"] + 800_000)
 
     def step():
         turn = next(turns)
@@ -76,9 +76,9 @@ def test_each_cause_and_its_advice(sandbox, cachectl):
         for key in (f"edited:{turn % 5}", f"new:{turn}"):
             if client.get(key) is None:
                 client.set(key, 1)
-        if client.get(key := f"big:{turn % 60}") is None:
-            # A large value in the command would fill MONITOR's buffer, and pause the watching.
-            client.pipeline().set(key, 1, ex=900).setrange(key, 50_000, 1).execute()
+        for number in range(10 * turn, 10 * turn + 10):  # small, or MONITOR's buffer would fill
+            if client.get(key := f"big:{number % 1000}") is None:
+                client.set(key, "v" * 1000, ex=900)
         client.get(f"ghost:{turn}")
 
     def brief():
