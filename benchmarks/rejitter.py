@@ -61,7 +61,7 @@ def main() -> None:
         make_cliff([server], keys)
         pairs = [
             (run(sys.executable, "-c", _PEER, server.url), rejitter([server], keys))
-            for _ in range(3)
+            for _ in range(5)
         ]
         peer, ours = (median(list(runs)) for runs in zip(*pairs, strict=True))
         show(f"redis-py {redis.__version__} pipelines, 1M keys", peer)

@@ -48,8 +48,11 @@ class Selection:
 
     def add(self, place: int, names: list[bytes]) -> None:
         squeezed = squeeze_many(names)
-        slots = np.array(self._index.assign(names, squeezed), np.int64)
-        codes = bytes(map(_CODES.__getitem__, map(self._own_roles.__getitem__, squeezed)))
+        # A pattern's keys mostly differ only in their ids, and then one can stand for all.
+        alike = not self._request.families and squeezed.count(squeezed[0]) == len(names)
+        judged, copies = (squeezed[:1], len(names)) if alike else (squeezed, 1)
+        slots = np.array(self._index.assign(names, judged), np.int64).repeat(copies)
+        codes = bytes(map(_CODES.__getitem__, map(self._own_roles.__getitem__, judged))) * copies
         if self._request.excepted:
             excepted = zip(map(self._is_excepted, names), codes, strict=True)
             codes = bytes(_EXCEPTED if match else code for match, code in excepted)

@@ -16,7 +16,7 @@ from cachectl.servers.topology import Node
 BATCH = 1000
 _SMALLEST_BATCH = 50
 _SLOW_CALL_S = 0.01
-_BATCHES_REMEMBERED = 4
+_NAMES_REMEMBERED = 4 * BATCH
 
 
 class _LengthLines(dict[int, bytes]):
@@ -50,14 +50,15 @@ def scan(
     It may leave a reply unread, so it needs a connection of its own.
     """
     # When its table shrinks, the server repeats names that it has only just returned.
-    recent: deque[set[bytes]] = deque(maxlen=_BATCHES_REMEMBERED)
+    older, newer = set[bytes](), set[bytes]()
     for names in _pages(link, throttle, match, most, strings):
         fresh = set(names)
-        for earlier in recent:
-            fresh -= earlier
-        if fresh:
-            recent.append(fresh)
-        yield names if len(fresh) == len(names) else [n for n in dict.fromkeys(names) if n in fresh]
+        if len(fresh) < len(names) or not (fresh.isdisjoint(newer) and fresh.isdisjoint(older)):
+            names = [n for n in dict.fromkeys(names) if n not in newer and n not in older]
+        if len(newer) >= _NAMES_REMEMBERED:
+            older, newer = newer, set()
+        newer |= fresh
+        yield names
 
 
 def _pages(
