@@ -411,22 +411,27 @@ def test_it_pauses_while_a_replica_lags_and_works_through_sentinel(sandbox):
     assert "Changed " in finish(process).out
 
 
-def test_a_lost_connection_says_how_far_it_got(server, cachectl, monkeypatch):
-    cliff(server.client(), 12_000)
+@pytest.mark.parametrize(("step", "load"), [("swap", 100), ("swap", 90), ("read", 90)])
+def test_a_lost_connection_says_how_far_it_got(server, cachectl, monkeypatch, step, load):
+    client = server.client()
+    names, at_ms = cliff(client, 12_000)
     with FaultProxy(("127.0.0.1", server.port)) as proxy:
-        swap = Deadlines.swap
+        original = getattr(Deadlines, step)
 
-        def swap_then_cut(*arguments, **options):
-            outcomes = swap(*arguments, **options)
-            proxy.kill()
-            return outcomes
+        def cut_after_the_first_chunk(*arguments, **options):
+            if calls(client, "pexpireat") > 1:
+                proxy.kill()
+            return original(*arguments, **options)
 
-        monkeypatch.setattr(Deadlines, "swap", swap_then_cut)
-        result = cachectl("rejitter", "product:*", "-p", proxy.port, "-y", "--max-load", 100)
+        monkeypatch.setattr(Deadlines, step, cut_after_the_first_chunk)
+        result = cachectl("rejitter", "product:*", "-p", proxy.port, "-y", "--max-load", load)
+    changed = sum(deadline != at_ms for deadline in deadlines(client, names))
     assert result.code == 3
-    assert "It stopped after 5," in result.err
+    assert 0 < changed < 12_000
+    assert "It stopped after " in result.err
     assert "Running it again is safe" in result.err
-    assert "Changed at least 5," in result.out
+    # Only a swap that got no answer leaves the count in doubt.
+    assert f"Changed {'at least ' * (step == 'swap')}{changed:,} " in result.out
     assert "--undo" in result.out
 
 
