@@ -314,7 +314,7 @@ def test_size_agrees_with_audit_and_never_advises_less_than_is_in_use(sandbox, r
         assert report(server, "size", "--growth", growth)["maxmemory_bytes"] > used
     client.config_set("maxmemory", round(used * 1.1))
     assert advised() == audited()
-    client.flushall()
+    client.execute_command("FLUSHALL", "SYNC")  # Valkey would free the memory later
     client.config_set("maxmemory", "12mb")
     client.config_set("maxmemory-policy", "allkeys-lru")
     with Load(lambda: fill(client, numbered(f"a:{time.time_ns()}%d", 200), "v" * 2000, ex=900)):
