@@ -5,7 +5,8 @@ SELECT CASE WHEN relam = (SELECT oid FROM pg_am WHERE amname = 'heap')
 FROM pg_class WHERE oid = ANY ({members}::oid[]) AND relkind <> 'p'
 
 -- name: sample
-SELECT count(*) FROM {table} TABLESAMPLE SYSTEM ({percent}) REPEATABLE (0) WHERE {where}
+-- No REPEATABLE: one seed would pick the same page numbers in every partition.
+SELECT count(*) FROM {table} TABLESAMPLE SYSTEM ({percent}) WHERE {where}
 
 -- name: page_range
 -- This reads those pages of every partition, and needs no grant on any.

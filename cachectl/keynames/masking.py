@@ -5,8 +5,9 @@ from collections.abc import Callable
 
 from cachectl.keynames import globs, words
 from cachectl.keynames.frameworks import candidates
+from cachectl.keynames.long_names import MAX_NAME_BYTES
 from cachectl.keynames.markers import has_secret_marker
-from cachectl.keynames.shapes import MAX_NAME_BYTES, canonical, shape_of, squeeze
+from cachectl.keynames.shapes import canonical, shape_of, squeeze
 from cachectl.keynames.words import ID
 from cachectl.text import escape
 

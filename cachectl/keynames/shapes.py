@@ -7,11 +7,9 @@ import re
 from functools import lru_cache
 
 from cachectl.keynames import globs, words
-from cachectl.keynames.markers import ends_in_secret_marker, marker_in
+from cachectl.keynames.long_names import abridged
+from cachectl.keynames.markers import ends_in_secret_marker
 from cachectl.keynames.words import ID, OPEN, STEM, TEXT
-
-MAX_NAME_BYTES = 512  # the middle of a longer name counts as one id
-_END_BYTES, _MOST_SEGMENTS = 64, 24
 
 # Digests come in multiples of eight digits, which keeps the `e` of `page<md5>` out of them.
 # Spelled out, since a counted repeat makes the engine slower to give up on an ordinary word.
@@ -39,39 +37,12 @@ _AUTH_WORDS = re.compile(
     rb"|access|refresh|blacklist|denylist|revoked|email|phone|password|reset|verification)[_.-]?)*"
 )
 _SECRET_WORD = re.compile(rb"(?<![a-z])(sess|session|token|reset|otp)([_.-])([a-z]{10,})\Z")
+_GLUED_MARKER = re.compile(rb"(?:lock|mutex|session|token)(?=[A-Z0-9]|[a-z]++[A-Z0-9])")
 _LOCK_SUFFIX = re.compile(rb"[_.~-](?:lock|mutex)\Z")
 _STEMS = re.compile(rb"[A-Za-z]*\xfd")
 _ADJACENT = re.compile(rb"[\xfe\xff](?:[^0-9A-Za-z\x80-\xff{}\[\]()]*[\xfe\xff])+")
-_START = re.compile(rb"(?:[^:]*+:){1,12}+(?://)?|(?:[A-Za-z][a-z]{1,15}+[_./|#-]){1,2}")
-_LAST_SEGMENTS = re.compile(rb"(?::[\w.-]*+){1,3}\Z")
-_LAST_WORDS = re.compile(rb"(?:[_.~/|-][A-Za-z]++){1,2}\Z")
 _CELERY_BINDING = b"_kombu.binding"
 _TOKEN_DELIMITERS = b"-_+/="
-
-
-def abridged(keys: list[bytes]) -> list[bytes]:
-    """A family shows in a name's start and its end, so a long one loses its middle."""
-    if max(map(len, keys), default=0) <= MAX_NAME_BYTES:
-        return keys
-    return [_abridged(key) if len(key) > MAX_NAME_BYTES else key for key in keys]
-
-
-def _abridged(key: bytes) -> bytes:
-    head, tail = key[: MAX_NAME_BYTES - _END_BYTES - 1], key[-_END_BYTES:]
-    if head.count(b":") > _MOST_SEGMENTS:
-        # Of a list of values, each would be compared with its siblings. Only markers are kept.
-        first, last = head.split(b":", 6)[:6], tail.rpartition(b":")[2]
-        kept = 6 if any(map(_is_marker, first)) else 1 if first[0] else 3  # Django's is :1:name
-        return b":".join([*first[:kept], ID, *[last] * _is_marker(last)])
-    start = _START.match(head)
-    end = _LAST_SEGMENTS.search(tail) or _LAST_WORDS.search(tail, _END_BYTES // 2)
-    ending = end[0] if end and (end[0][:1] == b":" or _is_marker(end[0])) else b""
-    return (start[0] if start else b"") + ID + ending
-
-
-@lru_cache(maxsize=8192)
-def _is_marker(text: bytes) -> bool:
-    return not text.isdigit() and marker_in(text) is not None
 
 
 def squeeze(keys: list[bytes]) -> list[bytes]:
@@ -179,6 +150,8 @@ def _segment(segment: bytes, first: bool) -> bytes:
     if any(random for _, random in judged):
         _swallow_token(parts, [2 * n + 1 for n, (_, random) in enumerate(judged) if random])
     shape = _collapse(b"".join(parts))
+    if shape[:1] == ID and (marker := _GLUED_MARKER.match(segment)):
+        return marker[0] + STEM + shape[1:]
     return shape[1:] if shape[:2] in (b"-" + ID, b"+" + ID) else shape  # a number's sign
 
 

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from cachectl.config import DeclaredFamily
 from cachectl.keynames import globs
 from cachectl.keynames.kinds import Family, Role
-from cachectl.keynames.shapes import canonical, shape_of, to_pattern
+from cachectl.keynames.long_names import MAX_NAME_BYTES, segments_of
+from cachectl.keynames.shapes import canonical, shape_of, squeeze, to_pattern
 from cachectl.keynames.words import ID, OPEN
 from cachectl.keyspace.classify import declared_family, named_family, role_of
 from cachectl.keyspace.grouping import coarsen, group
@@ -30,6 +31,12 @@ class OwnRoles(dict[bytes, Role]):
             self.clear()
         # In a slug, "lock" or "session" is a word like any other.
         return self.setdefault(squeezed, role_of(_SLUG.sub(OPEN, shape)))
+
+    def hides_marker(self, name: bytes) -> bool:
+        """Whether a long name is marked as state only in the part that squeezing drops."""
+        if len(name) <= MAX_NAME_BYTES or self[squeeze([name])[0]].marked:
+            return False
+        return any(self[segment].marked for segment in set(squeeze(segments_of(name))))
 
 
 class _Slots(dict[bytes, int]):

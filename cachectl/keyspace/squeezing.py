@@ -3,7 +3,8 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from cachectl.keynames.shapes import abridged, squeeze
+from cachectl.keynames.long_names import abridged
+from cachectl.keynames.shapes import squeeze
 from cachectl.keynames.words import ID
 from cachectl.keyspace.forecast import Integers
 

@@ -10,6 +10,7 @@ import numpy as np
 from cachectl.keynames import globs
 from cachectl.keynames.frameworks import convention_of
 from cachectl.keynames.kinds import Family, Role
+from cachectl.keynames.long_names import MAX_NAME_BYTES
 from cachectl.keyspace.classify import classified, named_family
 from cachectl.keyspace.examples import Examples
 from cachectl.keyspace.families import FamilyIndex, OwnRoles
@@ -26,7 +27,7 @@ from cachectl.servers.topology import Deployment
 
 _ROLES = list(Role)
 _CODES = {role: code for code, role in enumerate(_ROLES)}
-_EXCEPTED = len(_ROLES)
+_EXCEPTED, _MARKER_HIDDEN = len(_ROLES), len(_ROLES) + 1
 # Keys probed for the evidence of one family, and of all.
 _LEAST_PROBED, _MOST_PROBED, _PROBED_IN_ALL = 50, 5000, 50_000
 _EXAMPLES = 12
@@ -53,6 +54,9 @@ class Selection:
         judged, copies = (squeezed[:1], len(names)) if alike else (squeezed, 1)
         slots = np.array(self._index.assign(names, judged), np.int64).repeat(copies)
         codes = bytes(map(_CODES.__getitem__, map(self._own_roles.__getitem__, judged))) * copies
+        if not self._request.include_state and max(map(len, names), default=0) > MAX_NAME_BYTES:
+            hidden = zip(map(self._own_roles.hides_marker, names), codes, strict=True)
+            codes = bytes(_MARKER_HIDDEN if hides else code for hides, code in hidden)
         if self._request.excepted:
             excepted = zip(map(self._is_excepted, names), codes, strict=True)
             codes = bytes(_EXCEPTED if match else code for match, code in excepted)
@@ -92,7 +96,9 @@ class Selection:
 
     def outcomes(self) -> Iterator[tuple[int, list[bytes], Integers, Integers]]:
         """A node's place, names, their places in `families`, and CHANGED for those that may."""
-        table = np.array([[*self._row(stats), Outcome.EXCEPTED] for stats in self.families])
+        table = np.array(
+            [[*self._row(stats), Outcome.EXCEPTED, Outcome.STATE] for stats in self.families]
+        )
         finals, spellings = [np.arange(len(self.families))], self._spellings()
         for moves in reversed(self._moves):
             finals.append(finals[-1][moves])

@@ -17,6 +17,7 @@ from cachectl.report.progress import ProgressLine
 from cachectl.servers.topology import Deployment
 
 _KEYS_IN_MEMORY = 500_000
+_MIGRATION_DRIFT_MS = 100  # MIGRATE carries a TTL, so a reshard shifts each deadline a little
 
 
 class _ByKey:
@@ -75,7 +76,12 @@ def undo(
                     yield node, Changes(names, changes.old_ms[own], changes.new_ms[own])
 
     def restore(node: Deadlines, changes: Changes) -> Integers:
-        outcomes = node.swap(changes.names, changes.new_ms, changes.old_ms, spare_streams=False)
+        given_ms = changes.new_ms
+        if len(nodes) > 1:
+            actual_ms = node.read(changes.names)
+            near = abs(actual_ms - given_ms) <= _MIGRATION_DRIFT_MS
+            given_ms = np.where(near & (actual_ms != changes.old_ms), actual_ms, given_ms)
+        outcomes = node.swap(changes.names, given_ms, changes.old_ms, spare_streams=False)
         outcomes[outcomes == Outcome.ALREADY_SPREAD] = Outcome.UNCHANGED
         by_key.add(changes.names, outcomes)
         lasting = (outcomes == Outcome.CHANGED) & (changes.old_ms == NO_TTL)

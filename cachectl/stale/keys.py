@@ -34,7 +34,7 @@ class KeyPattern:
     def may_be_state(self, name: bytes) -> bool:
         """`job:lock` fits `job:{name}`, and need not be one of the jobs."""
         role = self._own_roles[squeeze([name])[0]]
-        return role.marked and role is not self._role
+        return (role.marked and role is not self._role) or self._own_roles.hides_marker(name)
 
     def ids(self, key: bytes, *, escaped: bool) -> list[str] | None:
         """`escaped` is for the library's keys. None if they are not text."""

@@ -9,7 +9,7 @@ from itertools import compress
 
 from cachectl.config import DeclaredFamily
 from cachectl.keynames.kinds import Family, Role
-from cachectl.keynames.shapes import MAX_NAME_BYTES
+from cachectl.keynames.long_names import MAX_NAME_BYTES
 from cachectl.keyspace.classify import by_usage
 from cachectl.keyspace.families import FamilyIndex
 from cachectl.traffic.activity import Activity, BusiestKeys, Counts

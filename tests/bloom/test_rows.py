@@ -1,6 +1,7 @@
 """Every known way to lose a row between Postgres and a filter."""
 
 import math
+import statistics
 import uuid
 
 import pytest
@@ -208,7 +209,7 @@ def test_the_size_comes_from_a_count_or_a_sample_and_not_from_statistics(shop, m
     monkeypatch.setattr(scan, "_LEAST_SAMPLED_ROWS", 5000)
     sampled = shop.build()
     assert (sampled["rows"], shop.json("bloom", "verify", "users")["missing"]) == (100_000, 0)
-    assert 110_000 < sampled["capacity"] < 190_000
+    assert 75_000 < sampled["capacity"] < 225_000  # the sample is tiny, and random
     assert sampled["capacity"] != 150_000
     assert shop.build("--capacity", 100_000)["capacity"] == 100_000
     shop.sql("DELETE FROM users WHERE id > 8000")
@@ -271,3 +272,18 @@ def test_no_setting_or_statement_outlasts_a_transaction(shop):
                 sum(map(len, scan.batches(db, source.from_table(db, "users", where=where)))) == 100
             )
         assert set(db.execute(state)) == before
+
+
+def test_each_partition_is_sampled_on_its_own(shop, monkeypatch):
+    """With the same page numbers drawn in each, the estimate would be 0, or a multiple of 1.25."""
+    shop.sql("CREATE TABLE events (id int NOT NULL) PARTITION BY RANGE (id)")
+    for n in range(200):
+        bounds = f"FROM ({n * 88}) TO ({n * 88 + 88}) WITH (fillfactor = 10)"
+        shop.sql(f"CREATE TABLE events_{n} PARTITION OF events FOR VALUES {bounds}")
+    shop.sql("INSERT INTO events SELECT generate_series(0, 17599)")
+    monkeypatch.setattr(scan, "_SAMPLED_PAGES", 160)
+    monkeypatch.setattr(scan, "_LEAST_SAMPLED_ROWS", 1)
+    with connections.connect(shop.dsn) as db:
+        rows = source.from_table(db, "events", ["id"])
+        estimates = [scan.sampled_count(db, rows) for _ in range(20)]
+    assert statistics.mean(estimates) == pytest.approx(17_600, rel=0.1)

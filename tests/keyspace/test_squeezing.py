@@ -46,6 +46,11 @@ def test_they_do_on_many_more_names():
         ("q:{}:lock", "q:*:lock", "state"),
         ("graphql_{}", "graphql_*", "unknown"),
         ("graphql_{}_lock", "graphql_*_lock", "state"),
+        ("app:session_{}", "app:session_*", "state"),
+        ("app:lock.{}", "app:lock.*", "state"),
+        ("app:locks/{}", "app:locks/*", "state"),
+        ("api:ratelimit|{}", "api:ratelimit|*", "state"),
+        ("myapp.prod.session.{}", "myapp.prod.session.*", "state"),
         ("page:https://shop.example/{}", "page:*", "unknown"),
     ],
 )
@@ -58,7 +63,15 @@ def test_a_long_names_family_shows_in_its_start_and_end(template, pattern, kind)
 
 @pytest.mark.parametrize(
     ("template", "pattern"),
-    [("q:{}", "q:*"), (":1:q:{}", ":1:q:*"), ("q:{}:lock", "q:*:lock"), ("a:lock:{}", "a:lock:*")],
+    [
+        ("q:{}", "q:*"),
+        (":1:q:{}", ":1:q:*"),
+        ("q:{}:lock", "q:*:lock"),
+        ("a:lock:{}", "a:lock:*"),
+        ("shop:v2:basket:{}", "shop:v2:basket:*"),
+        ("shop:x:{}:lock:owner", "shop:x:*:lock:owner"),
+        ("report:{}:" + "revenue_" * 10 + "lock", "report:*_revenue_lock"),
+    ],
 )
 def test_a_long_list_of_values_is_one_id(template, pattern):
     rng = random.Random(1)

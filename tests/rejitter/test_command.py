@@ -1,5 +1,7 @@
+import base64
 import itertools
 import os
+import random
 import re
 import signal
 import stat
@@ -397,6 +399,49 @@ def test_cluster(cluster, rejitter):
     assert peak(all_deadlines()) < 12
     assert rejitter(cluster, "--undo", result["journal"])["changed"] == 3000
     assert set(all_deadlines()) == {at_ms}
+
+
+def test_undo_allows_for_the_drift_of_a_reshard(cluster, rejitter):
+    client = cluster_client(cluster)
+    names, at_ms = cliff(client, 300, "product:{b}:%d")
+    journal = rejitter(cluster, "product:*", "--window", "1h")["journal"]
+    owner = client.get_node_from_key(names[0]).redis_connection
+    for name, deadline in zip(names, deadlines(owner, names), strict=True):
+        owner.pexpireat(name, deadline + (5000 if name == names[0] else 8))
+    rejitter(cluster, "--undo", journal)
+    rewritten, *restored = deadlines(owner, names)
+    assert rewritten > at_ms
+    assert set(restored) == {at_ms}
+
+
+LONG_STATE = [
+    "app:session_{long}",
+    "app:lock.{long}",
+    "app:sessionX{long}",
+    "app:django.contrib.sessions.cache{long}",
+    "app:{long}:lock:{long}",
+    "app:{long}:lock:" + "0a1b" * 8,
+    "app:a:b:c:d:e:f:lock:{list}",
+    "app:{list}:mutex:{list}",
+]
+
+
+def test_a_long_name_that_is_marked_as_state_is_spared(server, rejitter, tmp_path):
+    rng, client = random.Random(1), server.client()
+
+    def names(template):
+        lists = (":".join(map(str, rng.sample(range(1000, 9999), 150))) for _ in range(20))
+        return [
+            template.format(list=each, long=base64.urlsafe_b64encode(rng.randbytes(600)).decode())
+            for each in lists
+        ]
+
+    cache, state = names("app:{long}") + names("app:{list}"), {t: names(t) for t in LONG_STATE}
+    client.mset(dict.fromkeys([*cache, *(name for own in state.values() for name in own)], 1))
+    (tmp_path / "cachectl.toml").write_text('[[families]]\npattern = "app:*"\nkind = "cache"')
+    rejitter(server, "app:*", "--set-missing", "1h")
+    assert min(map(client.ttl, cache)) > 0
+    assert [template for template, own in state.items() if max(map(client.ttl, own)) > 0] == []
 
 
 def test_it_pauses_while_a_replica_lags_and_works_through_sentinel(sandbox):

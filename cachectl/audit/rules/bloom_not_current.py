@@ -16,7 +16,7 @@ def check(snapshot: Snapshot, limits: Limits) -> Verdicts:
         elif health.state == "ready" and table:
             problem, advice = "is not kept current", "Follow its table, then run the follower:"
             install = ("install", "--table", table, "--bloom", health.name)
-            fix = [snapshot.paste.cachectl("follow", *install)]
+            fix = [snapshot.paste.cachectl("follow", *words) for words in (install, ("run",))]
         elif health.state == "ready":
             problem, advice = "is not kept current", "Add each new id, and say so to its guard:"
             fix = fix_lines.code(f"BloomGuard({health.name!r}, adds_every_id=True)")
