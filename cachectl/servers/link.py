@@ -5,6 +5,7 @@ a pipeline as one array is several times faster.
 """
 
 import socket
+import ssl
 from collections.abc import Iterable
 from typing import Any
 
@@ -23,6 +24,13 @@ _PENDING = object()
 def pack(*command: Argument) -> bytes:
     packed: bytes = hiredis.pack_command(command)  # type: ignore[arg-type]
     return packed
+
+
+def _forget_tls_errors() -> None:
+    """Python can leave a reset in OpenSSL's error queue, and raise it on another connection."""
+    # Starting a session empties the queue.
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.wrap_bio(ssl.MemoryBIO(), ssl.MemoryBIO(), server_hostname="unused")
 
 
 class Link:
@@ -144,6 +152,8 @@ class Link:
 
     def _explain(self, error: Exception) -> ConnectionFault:
         where = self.endpoint
+        if self._address.tls and isinstance(error, ConnectionError):
+            _forget_tls_errors()
         if isinstance(error, hiredis.ProtocolError):
             return ConnectionFault(f"{where} does not speak the Redis protocol", "Check the port.")
         return faults.explain(error, where, self._address, self._timeout_s, self._answered)
