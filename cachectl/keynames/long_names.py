@@ -7,6 +7,7 @@ from cachectl.keynames.markers import marker_in
 from cachectl.keynames.words import ID, URL
 
 MAX_NAME_BYTES = 512
+MORE_WORDS = ID + b" " + ID  # the rest of a list of words, whose shape is that of any text
 _END_BYTES, _MOST_SEGMENTS, _FIRST_SEGMENTS = 64, 24, 6
 
 _SEGMENTS = re.compile(rb"(?:[^:]*+:){1,12}+(?://)?")
@@ -16,7 +17,6 @@ _WORDS = re.compile(rb"(?:[A-Za-z][a-z]{1,23}+[_./|#-]){1,8}+(?<=....)")
 _WORD_END = re.compile(rb"[_./|#-]")
 # Django's names start with :1:
 _WORDS_BEFORE_AN_ID = re.compile(rb"(?::\d++:)?+[^:]*+:(?:(?:[^:\d]*+|v\d):){0,5}+(?=[^:\d]*+\d)")
-_TWO_SEGMENTS = re.compile(rb"(?::\d++:)?+(?:[^:]*+:){2}")
 _LAST_SEGMENTS = re.compile(rb"(?::[\w.-]*+){1,3}\Z")
 _LAST_WORDS = re.compile(rb"(?:[_.~/|-][A-Za-z]++){1,2}\Z")
 
@@ -39,7 +39,7 @@ def segments_of(key: bytes) -> list[bytes]:
 def _abridged(key: bytes) -> bytes:
     head, tail = key[: MAX_NAME_BYTES - _END_BYTES - 1], key[-_END_BYTES:]
     if head.count(b":") > _MOST_SEGMENTS:
-        return _start_of_list(head) + ID + _end_of_list(tail)
+        return _start_of_list(head) + _end_of_list(tail)
     end = _LAST_SEGMENTS.search(tail)
     return _start(head) + ID + (end[0] if end else _marked_last_words(tail))
 
@@ -68,9 +68,10 @@ def _start_of_list(head: bytes) -> bytes:
     """Each value that is kept will be compared with its siblings, so few are."""
     first = head.split(b":", _FIRST_SEGMENTS)[:_FIRST_SEGMENTS]
     if any(map(_is_marker, first)):
-        return b":".join([*first, b""])
-    start = _WORDS_BEFORE_AN_ID.match(head) or _TWO_SEGMENTS.match(head)
-    return start[0] if start else b""
+        return b":".join([*first, ID])
+    if start := _WORDS_BEFORE_AN_ID.match(head):
+        return start[0] + ID
+    return b":".join([*first[: 2 if first[0] else 4], MORE_WORDS])
 
 
 def _end_of_list(tail: bytes) -> bytes:

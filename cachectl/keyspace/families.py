@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from cachectl.config import DeclaredFamily
 from cachectl.keynames import globs
 from cachectl.keynames.kinds import Family, Role
-from cachectl.keynames.long_names import MAX_NAME_BYTES, segments_of
+from cachectl.keynames.long_names import MAX_NAME_BYTES, MORE_WORDS, segments_of
 from cachectl.keynames.shapes import canonical, shape_of, squeeze, to_pattern
-from cachectl.keynames.words import ID, OPEN
+from cachectl.keynames.words import ID, OPEN, TEXT
 from cachectl.keyspace.classify import declared_family, named_family, role_of
 from cachectl.keyspace.grouping import coarsen, group
 from cachectl.keyspace.squeezing import squeeze_many
@@ -50,10 +50,12 @@ class _Slots(dict[bytes, int]):
 
     def learn(self) -> None:
         """Send new words straight to the families that grouping has made for such words."""
-        shapes = [s for s in self.by_shape if s.count(OPEN) == 1 and ID not in s and s != OPEN]
+        plain = (s for s in self.by_shape if ID not in s and s != OPEN)
+        shapes = [s for s in plain if s.replace(TEXT, b"").count(OPEN) == 1]
         shapes = sorted(shapes, key=len, reverse=True)[:32]
         self._folded = [self.by_shape[shape] for shape in shapes]
-        regexes = (b"(%b)" % re.escape(shape).replace(OPEN, _PLAIN_WORDS) for shape in shapes)
+        spelled = (re.escape(shape.replace(TEXT, MORE_WORDS)) for shape in shapes)
+        regexes = (b"(%b)" % each.replace(OPEN, _PLAIN_WORDS) for each in spelled)
         self._match_folded = re.compile(b"|".join([*regexes, b"(?!)"])).fullmatch
 
     def __missing__(self, squeezed: bytes) -> int:

@@ -78,3 +78,14 @@ def test_a_long_list_of_values_is_one_id(template, pattern):
     lists = (":".join(map(str, rng.sample(range(1000, 9999), 200))) for _ in range(200))
     names = [template.format(each).encode() for each in lists]
     assert {family.pattern for family in group_names(names)} == {pattern}
+
+
+@pytest.mark.parametrize(
+    ("starts", "patterns"),
+    [(["shop:tags:", "shop:basket:"], {"shop:tags:*", "shop:basket:*"}), (["q:"], {"q:*"})],
+)
+def test_a_long_list_of_words_keeps_the_words_that_name_its_family(starts, patterns):
+    rng = random.Random(1)
+    words = ["".join(rng.choices("bdgmnpt", k=4)).replace("", "a") for _ in range(9000)]
+    names = [rng.choice(starts) + ":".join(rng.choices(words, k=80)) for _ in range(9000)]
+    assert {family.pattern for family in group_names([*map(str.encode, names)])} == patterns
