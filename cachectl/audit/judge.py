@@ -31,14 +31,15 @@ class Audit(Assessment):
 def judge(snapshot: Snapshot, config: Config, today: datetime.date) -> Audit:
     nodes = (replace(node, declared_ram_bytes=config.machine_memory) for node in snapshot.nodes)
     snapshot = replace(snapshot, nodes=tuple(nodes))
+    rules = rules_for(snapshot)
     verdicts = [
         replace(verdict, rule=rule.id)
-        for rule in rules_for(snapshot)
+        for rule in rules
         for verdict in _run(rule, snapshot, rule.limits(config.thresholds.get(rule.id, {})))
     ]
     findings = [_placed(verdict) for verdict in verdicts if isinstance(verdict, Finding)]
     unchecked = tuple(dict.fromkeys(v for v in verdicts if isinstance(v, Unchecked)))
-    ran = {rule.id for rule in rules_for(snapshot)}
+    ran = {rule.id for rule in rules}
     doubted = {each.rule for each in unchecked} | (all_rules().keys() - ran)
     waivers = [waiver for waiver in config.waivers if waiver.rule in all_rules()]
     standing, uses = apply_waivers(findings, waivers, doubted, today)

@@ -47,7 +47,7 @@ def sampled_count(db: Connection, source: Source) -> int | None:
 
 def batches(db: Connection, source: Source) -> Generator[Batch, None, None]:
     """Rows with a NULL in the key are left out: no lookup can match them."""
-    if (table := source.table) and table.kind in ("r", "p") and table.readable:
+    if (table := source.table) and _has_readable_pages(table):
         # One snapshot for all ranges, or an updated row could move to a page already read.
         with reading(db, "REPEATABLE READ"):
             # Before the snapshot, to which a table that was rewritten since would look empty.
@@ -59,9 +59,13 @@ def batches(db: Connection, source: Source) -> Generator[Batch, None, None]:
         yield from _by_cursor(db, source)
 
 
+def _has_readable_pages(table: Relation) -> bool:
+    return table.kind in ("r", "p") and table.readable
+
+
 def _pages(db: Connection, source: Source, table: Relation) -> list[int] | None:
     """Of the table and each of its partitions. None if it is not to be read by page."""
-    if table.kind not in ("r", "p") or not table.readable:
+    if not _has_readable_pages(table):
         return None
     if source.origin.where:
         # An index may spare most pages, and a join or a subquery would run again for each range.

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import hashlib
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -31,10 +30,6 @@ class _Answer:
     whole: bool
 
     @property
-    def digest(self) -> bytes:
-        return hashlib.blake2b(self.content).digest()
-
-    @property
     def words(self) -> set[bytes]:
         return set(_WORD.findall(self.content))
 
@@ -45,8 +40,7 @@ def probe_all(
     urls = list(dict.fromkeys(url.strip() for url in urls))
     if len(urls) > MOST_URLS:
         raise UsageError(f"at most {MOST_URLS} URLs can be checked at once")
-    for url in urls:
-        options.check(url)
+    options.check(*urls)
 
     async def run() -> list[Page]:
         turns, pages = asyncio.Semaphore(_AT_ONCE), dict[str, Page]()
@@ -148,10 +142,11 @@ def _condition(reply: Reply) -> Header | None:
 
 def _effect(usual: Sequence[_Answer], others: Sequence[_Answer]) -> Effect:
     """On a page with a clock or a nonce, only a word that is always on one side counts."""
-    digests, whole = {each.digest for each in usual}, all(each.whole for each in (*usual, *others))
-    if len(digests) == 1 and any(each.digest in digests for each in others):
+    contents = {each.content for each in usual}
+    whole = all(each.whole for each in (*usual, *others))
+    if len(contents) == 1 and any(each.content in contents for each in others):
         return "same" if whole else "cut short"
-    if len(digests) == 1 and whole:
+    if len(contents) == 1 and whole:
         return "differs"
     first, second = ([each.words for each in side] for side in (usual, others))
     only_first = set.intersection(*first).difference(*second)

@@ -122,9 +122,12 @@ class Reply:
         return None
 
     @property
+    def _needs_the_origin(self) -> bool:
+        return bool(self.why_not_stored) or self.says("no-cache") or "*" in self.vary
+
+    @property
     def fresh_s(self) -> int:
-        unusable = self.why_not_stored or self.says("no-cache") or "*" in self.vary
-        return 0 if unusable else self.lifetime[0]
+        return 0 if self._needs_the_origin else self.lifetime[0]
 
     @property
     def is_cacheable(self) -> bool:
@@ -142,7 +145,7 @@ class Reply:
     @property
     def may_be_served_unasked(self) -> bool:
         """Also if its lifetime is missing or malformed, since caches then go their own ways."""
-        if self.why_not_stored or self.says("no-cache") or "*" in self.vary:
+        if self._needs_the_origin:
             return False
         odd_date = self.lifetime[1] == "expires" and not (
             self.parsed.get("expires") is not None or self.get("expires") in ("0", "-1")

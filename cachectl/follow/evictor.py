@@ -7,9 +7,9 @@ from itertools import compress, count
 from typing import AnyStr
 
 from cachectl.follow.state import Installation
-from cachectl.protocol import bus
 from cachectl.protocol.faults import Refusal
-from cachectl.protocol.names import BUS_GRANT, OWN, TAG_PREFIX, bus_channel
+from cachectl.protocol.names import BUS_GRANT, OWN, TAG_PREFIX
+from cachectl.servers.announcing import announce_eviction
 from cachectl.servers.link import Argument
 from cachectl.servers.topology import Deployment, Node
 
@@ -57,8 +57,7 @@ class Evictor:
 
     def _announce(self, keys: list[str]) -> None:
         link = self._deployment.nodes[0].link
-        message = bus.message("evict", keys)
-        reply = link.attempt("PUBLISH", bus_channel(self._deployment.address.db), message)
+        reply = announce_eviction(link, self._deployment.address.db, keys)
         if not (isinstance(reply, Refusal) and reply.code == "NOPERM"):
             link.expect("PUBLISH", reply)
         elif not self._warned:

@@ -107,7 +107,7 @@ class Prober:
             reply = replies[row]
             if not isinstance(reply, Refusal):
                 self.skipped["vanished"] += 1
-            elif reply.code == "NOPERM" and "to access" in str(reply):
+            elif reply.denies_key:
                 self.skipped["denied"] += 1
             elif reply.code in ("NOPERM", "ERR"):
                 raise CannotFinish(f"{self._node.endpoint}: {reply.reason('PTTL')}")

@@ -26,6 +26,11 @@ class Refusal(Exception):
         # Redis 6.2 wraps an error inside a script.
         return "READONLY" if "-READONLY " in str(self) else str(self).partition(" ")[0]
 
+    @property
+    def denies_key(self) -> bool:
+        """Whether the ACL allows the command, but not on this key."""
+        return self.code == "NOPERM" and "to access" in str(self)
+
     def barred(self, command: str) -> str | None:
         """Why `command`, such as "MEMORY USAGE", can never work as things are set up."""
         text = str(self)

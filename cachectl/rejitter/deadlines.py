@@ -179,6 +179,6 @@ def _of_the_command(reply: object) -> Refusal | None:
 
 def _marker(refusal: Refusal) -> int | None:
     """Whether the refusal is about the key, and not the command."""
-    if refusal.code == "NOPERM" and "to access" in str(refusal):
+    if refusal.denies_key:
         return DENIED
     return MOVED if refusal.code in ("MOVED", "ASK") else None

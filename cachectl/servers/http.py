@@ -38,10 +38,11 @@ class HttpOptions:
         except OSError as error:
             raise UsageError(f"cannot read a certificate from {self.cacert}") from error
 
-    def check(self, url: str) -> None:
+    def check(self, *urls: str) -> None:
         self.tls()
-        if login_in(url) and any(name.lower() == "authorization" for name, _ in self.headers):
-            raise UsageError("give a login in the URL or an Authorization header, not both")
+        for url in urls:
+            if login_in(url) and any(name.lower() == "authorization" for name, _ in self.headers):
+                raise UsageError("give a login in the URL or an Authorization header, not both")
 
 
 def parse_url(text: str) -> URL:

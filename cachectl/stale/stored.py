@@ -7,10 +7,10 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from cachectl.errors import CannotFinish
-from cachectl.protocol import bus, entries
+from cachectl.protocol import entries
 from cachectl.protocol.entries import Entry
 from cachectl.protocol.faults import Refusal
-from cachectl.protocol.names import bus_channel
+from cachectl.servers.announcing import announce_eviction
 from cachectl.servers.link import Argument, Link
 from cachectl.servers.throttle import Throttle
 from cachectl.servers.topology import Deployment, Node
@@ -131,8 +131,7 @@ class ValueReader:
             link.expect(*pair) for pair in zip(("MULTI", "UNLINK", "EXEC"), replies, strict=True)
         )
         if done and now.entry:  # processes may hold copies of it
-            message = bus.message("evict", [key.decode(errors="replace")])
-            link.attempt("PUBLISH", bus_channel(self._deployment.address.db), message)
+            announce_eviction(link, self._deployment.address.db, [key.decode(errors="replace")])
         return bool(done)
 
 
@@ -142,9 +141,11 @@ def _life_s(pttl_ms: int) -> float:
 
 def _refused(refusal: Refusal, command: str) -> str:
     """A refusal of the command itself would meet every key."""
-    if refusal.code == "NOPERM" and "to access" not in str(refusal):
+    if refusal.denies_key:
+        return "the ACL denies it"
+    if refusal.code == "NOPERM":
         raise CannotFinish(refusal.reason(command))
-    return "the ACL denies it" if refusal.code == "NOPERM" else f"Redis answered {refusal.code}"
+    return f"Redis answered {refusal.code}"
 
 
 def _is_served(entry: Entry | None, versions: dict[str, Any]) -> bool:

@@ -18,11 +18,10 @@ class Pacer:
     def __init__(self, report: Report, request: Callable[[int], Awaitable[None]]) -> None:
         self._report, self._request = report, request
         self._latency, self._lateness = HdrHistogram(*HISTOGRAM), HdrHistogram(*HISTOGRAM)
-        self.running: set[asyncio.Task[None]] = set()
 
     async def run(self, schedule: Schedule, order: Go) -> None:
         """Once the report says why it `stopped`, no more requests begin."""
-        running, report = self.running, self._report
+        running, report = set[asyncio.Task[None]](), self._report
         for number, (start_s, id_) in enumerate(zip(schedule.starts_s, schedule.ids, strict=True)):
             planned_at, now = order.start_at + start_s, time.monotonic()
             if planned_at > now or number % 64 == 63:

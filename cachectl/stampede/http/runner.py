@@ -9,8 +9,7 @@ from dataclasses import dataclass, replace
 
 from cachectl.config import DeclaredFamily
 from cachectl.keynames.masking import mask
-from cachectl.protocol import bus
-from cachectl.protocol.names import bus_channel
+from cachectl.servers.announcing import announce_eviction
 from cachectl.servers.topology import Deployment
 from cachectl.stampede.http.fills import Fills, watching_fills
 from cachectl.stampede.http.plan import HttpService, schedules_for
@@ -127,8 +126,7 @@ def _ask(redis: Deployment, command: str, key: bytes) -> object:
 
 def _delete(redis: Deployment, key: bytes) -> bool:
     was_there = _ask(redis, "UNLINK", key)
-    message = bus.message("evict", [key.decode(errors="replace")])
-    redis.node_for(key).link.attempt("PUBLISH", bus_channel(redis.address.db), message)
+    announce_eviction(redis.node_for(key).link, redis.address.db, [key.decode(errors="replace")])
     return bool(was_there)
 
 
