@@ -9,7 +9,7 @@ import sys
 from collections import OrderedDict
 from pathlib import Path
 
-from cachectl.client.replacement import Arc
+from cachectl.client.storage.replacement import Arc
 
 
 def lru(keys, capacity):

@@ -9,9 +9,9 @@ from sqlalchemy import Connection, event
 from sqlalchemy.orm import Session, SessionTransaction
 
 from cachectl.client import AsyncCache, Cache, CacheUsageError
-from cachectl.client.bloom_guard import NewIds
-from cachectl.client.commits import OnCommit
+from cachectl.client.guard.bloom_guard import NewIds
 from cachectl.client.runtime import Job, run_blocking
+from cachectl.client.writes.commits import OnCommit
 
 __all__ = ["invalidate_on_commit"]
 

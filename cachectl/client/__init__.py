@@ -1,11 +1,11 @@
 """A Redis cache for Python applications that protects the database behind it."""
 
 from cachectl.client.async_cache import AsyncCache
-from cachectl.client.bloom_guard import BloomGuard, GuardedId
 from cachectl.client.cache import Cache
-from cachectl.client.codec import Codec, JsonCodec
-from cachectl.client.counter_handles import AsyncCounter, Counter
-from cachectl.client.keys import Key
+from cachectl.client.counters.handles import AsyncCounter, Counter
+from cachectl.client.guard.bloom_guard import BloomGuard, GuardedId
+from cachectl.client.keys.given import Key
+from cachectl.client.values.codec import Codec, JsonCodec
 from cachectl.errors import (
     CacheError,
     CacheUsageError,

@@ -15,17 +15,17 @@ from collections.abc import (
 from typing import Any, ParamSpec, Self, TypeVar, Unpack
 
 from cachectl.client.base import NO_COPY, BaseCache, one_id
-from cachectl.client.bloom_guard import BloomGuard, GuardedId, NewIds
 from cachectl.client.core import Core
-from cachectl.client.counter_handles import AsyncCounter
-from cachectl.client.counters import CounterSpec, Flush, Sums
+from cachectl.client.counters.handles import AsyncCounter
+from cachectl.client.counters.sums import CounterSpec, Flush, Sums
 from cachectl.client.decorator import CachedFunction
-from cachectl.client.keys import checked_key, checked_keys
-from cachectl.client.not_found import NotFound
-from cachectl.client.tags import listed_tags, tag_keys
+from cachectl.client.guard.bloom_guard import BloomGuard, GuardedId, NewIds
+from cachectl.client.keys.given import checked_key, checked_keys
+from cachectl.client.storage.tags import listed_tags, tag_keys
 from cachectl.client.telemetry import Telemetry
 from cachectl.client.transport.target import AsyncServer
-from cachectl.client.writing import AsyncWrittenKeys, Write, WrittenEntry
+from cachectl.client.values.not_found import NotFound
+from cachectl.client.writes.writing import AsyncWrittenKeys, Write, WrittenEntry
 from cachectl.errors import CacheUsageError, InvalidationFailed
 from cachectl.protocol.settings import Duration, SettingChanges
 

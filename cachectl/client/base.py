@@ -12,27 +12,27 @@ from datetime import timedelta
 from time import perf_counter
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, TypeVar, Unpack
 
-from cachectl.client.authors import Authors
-from cachectl.client.bloom_guard import BloomGuard, GuardedId, NewIds, checked_ids
-from cachectl.client.codec import Codec, JsonCodec
 from cachectl.client.core import Core
-from cachectl.client.counters import CounterSpec, Flush, Sums
+from cachectl.client.counters.sums import CounterSpec, Flush, Sums
 from cachectl.client.decorator import Recipe
-from cachectl.client.forms import Form, Forms, NoRow
-from cachectl.client.keys import Eviction, Key
-from cachectl.client.not_found import NotFound, checked_not_found
-from cachectl.client.reading import Request
-from cachectl.client.records import field_names
+from cachectl.client.guard.bloom_guard import BloomGuard, GuardedId, NewIds, checked_ids
+from cachectl.client.keys.authors import Authors
+from cachectl.client.keys.given import Eviction, Key
+from cachectl.client.keys.templates import KeyTemplate
+from cachectl.client.reads.reading import Request
+from cachectl.client.reads.transactions import Watch
 from cachectl.client.runtime import Job, Runtime, Tasks, Threads, run_blocking
 from cachectl.client.setup_check import check_setup
-from cachectl.client.tags import listed_tags, tag_keys
+from cachectl.client.stats.totals import of_all_processes
+from cachectl.client.storage.tags import listed_tags, tag_keys
 from cachectl.client.telemetry import Telemetry
-from cachectl.client.templates import KeyTemplate
-from cachectl.client.totals import of_all_processes
-from cachectl.client.transactions import Watch
 from cachectl.client.transport.router import Router
 from cachectl.client.transport.target import target_of
-from cachectl.client.writing import WRITES, Write, WrittenEntry
+from cachectl.client.values.codec import Codec, JsonCodec
+from cachectl.client.values.forms import Form, Forms, NoRow
+from cachectl.client.values.not_found import NotFound, checked_not_found
+from cachectl.client.values.records import field_names
+from cachectl.client.writes.writing import WRITES, Write, WrittenEntry
 from cachectl.errors import CacheUsageError
 from cachectl.protocol.address import RedisAddress
 from cachectl.protocol.entries import VALUE
@@ -40,7 +40,7 @@ from cachectl.protocol.reports import Stats
 from cachectl.protocol.settings import LONGEST_S, Duration, SettingChanges, Settings, seconds
 
 if TYPE_CHECKING:
-    from cachectl.client.prometheus import CacheCollector
+    from cachectl.client.stats.prometheus import CacheCollector
 
 ServerT = TypeVar("ServerT")
 
@@ -119,7 +119,7 @@ class BaseCache(Generic[ServerT]):
 
         With `all_processes`, a scrape adds up every process that uses this Redis database.
         """
-        from cachectl.client.prometheus import CacheCollector, TotalsCollector
+        from cachectl.client.stats.prometheus import CacheCollector, TotalsCollector
 
         if all_processes:
             return TotalsCollector(self._totals, namespace)

@@ -7,16 +7,16 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from typing import Any, ParamSpec, Self, TypeVar, Unpack
 
 from cachectl.client.base import LIVE_CACHES, NO_COPY, BaseCache, one_id
-from cachectl.client.bloom_guard import BloomGuard, GuardedId, NewIds
-from cachectl.client.counter_handles import Counter
-from cachectl.client.counters import Flush
+from cachectl.client.counters.handles import Counter
+from cachectl.client.counters.sums import Flush
 from cachectl.client.decorator import CachedFunction
-from cachectl.client.keys import checked_key, checked_keys
-from cachectl.client.not_found import NotFound
+from cachectl.client.guard.bloom_guard import BloomGuard, GuardedId, NewIds
+from cachectl.client.keys.given import checked_key, checked_keys
 from cachectl.client.runtime import run_blocking
-from cachectl.client.tags import listed_tags, tag_keys
+from cachectl.client.storage.tags import listed_tags, tag_keys
 from cachectl.client.transport.target import Server
-from cachectl.client.writing import Write, WrittenEntry, WrittenKeys
+from cachectl.client.values.not_found import NotFound
+from cachectl.client.writes.writing import Write, WrittenEntry, WrittenKeys
 from cachectl.errors import CacheUsageError, InvalidationFailed
 from cachectl.protocol.settings import Duration, SettingChanges
 

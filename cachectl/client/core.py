@@ -5,21 +5,21 @@ import logging
 import random
 from collections.abc import Awaitable, Callable, Mapping
 
-from cachectl.client.bloom_lookup import Guards
-from cachectl.client.bus import Bus
-from cachectl.client.counters import CounterSpec, Sums
-from cachectl.client.invalidation import Invalidator
-from cachectl.client.local import LocalState
+from cachectl.client.counters.sums import CounterSpec, Sums
+from cachectl.client.guard.lookup import Guards
 from cachectl.client.published import Publisher
-from cachectl.client.reading import Loader, Reader
-from cachectl.client.refresh import Refresher
+from cachectl.client.reads.reading import Loader, Reader
+from cachectl.client.reads.refresh import Refresher
 from cachectl.client.runtime import STATE_LOCK, Job, Runtime, Signal
-from cachectl.client.store import Store
+from cachectl.client.storage.bus import Bus
+from cachectl.client.storage.local import LocalState
+from cachectl.client.storage.store import Store
+from cachectl.client.storage.tracking import Tracker
 from cachectl.client.telemetry import Telemetry, summed
-from cachectl.client.tracking import Tracker
 from cachectl.client.transport.router import Router
 from cachectl.client.transport.target import Target
-from cachectl.client.writing import Marks
+from cachectl.client.writes.invalidation import Invalidator
+from cachectl.client.writes.writing import Marks
 from cachectl.protocol.reports import Stats
 from cachectl.protocol.settings import Settings
 

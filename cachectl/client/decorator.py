@@ -8,12 +8,12 @@ from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ParamSpec, Protocol, Self, TypeVar, overload
 
-from cachectl.client.bloom_guard import BloomGuard, GuardedId
-from cachectl.client.codec import resolved
-from cachectl.client.forms import Form, Forms, digest
-from cachectl.client.keys import Key
-from cachectl.client.reading import Request
-from cachectl.client.templates import KeyTemplate
+from cachectl.client.guard.bloom_guard import BloomGuard, GuardedId
+from cachectl.client.keys.given import Key
+from cachectl.client.keys.templates import KeyTemplate
+from cachectl.client.reads.reading import Request
+from cachectl.client.values.codec import resolved
+from cachectl.client.values.forms import Form, Forms, digest
 from cachectl.errors import CacheUsageError, did_you_mean
 from cachectl.protocol.address import RedisAddress
 from cachectl.protocol.entries import ANY_AUTHOR

@@ -4,10 +4,10 @@ import secrets
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from cachectl.client.bus import bus_denied
 from cachectl.client.published import ANNOUNCE
 from cachectl.client.runtime import Runtime
-from cachectl.client.store import SCRIPT
+from cachectl.client.storage.bus import bus_denied
+from cachectl.client.storage.store import SCRIPT
 from cachectl.client.telemetry import Telemetry, describe
 from cachectl.client.transport.connections import Command
 from cachectl.client.transport.pool import is_read_only

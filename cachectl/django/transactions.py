@@ -7,10 +7,10 @@ from typing import Any
 from django.db import transaction
 
 from cachectl.client import Cache, CacheUsageError, Key
-from cachectl.client.bloom_guard import NewIds
-from cachectl.client.commits import OnCommit
+from cachectl.client.guard.bloom_guard import NewIds
+from cachectl.client.reads.transactions import is_in_transaction
 from cachectl.client.runtime import run_blocking
-from cachectl.client.transactions import is_in_transaction
+from cachectl.client.writes.commits import OnCommit
 
 
 def invalidate_on_commit(

@@ -7,13 +7,13 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from cachectl.client import Cache, RedisUnavailable
-from cachectl.client.forms import Form
-from cachectl.client.reading import Request
+from cachectl.client.reads.reading import Request
 from cachectl.client.runtime import run_blocking
 from cachectl.client.telemetry import describe
 from cachectl.client.transport.connections import Command
 from cachectl.client.transport.pool import has_code
 from cachectl.client.transport.script import Script
+from cachectl.client.values.forms import Form
 from cachectl.protocol import names
 from cachectl.protocol.entries import ANY_SHAPE, LOCK_OFFSET, MAGIC
 from cachectl.protocol.faults import Refusal

@@ -10,11 +10,11 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-from cachectl.client.codec import JsonCodec
 from cachectl.client.decorator import Recipe
-from cachectl.client.forms import NoRow
-from cachectl.client.reading import BYPASS
-from cachectl.client.records import field_names
+from cachectl.client.reads.reading import BYPASS
+from cachectl.client.values.codec import JsonCodec
+from cachectl.client.values.forms import NoRow
+from cachectl.client.values.records import field_names
 from cachectl.errors import CannotFinish, UsageError
 from cachectl.keynames.masking import mask
 from cachectl.protocol.address import RedisAddress

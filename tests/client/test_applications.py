@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from prometheus_client import CollectorRegistry
 
 from cachectl.client import AsyncCache, Cache, Settings
-from cachectl.client.replacement import Arc
+from cachectl.client.storage.replacement import Arc
 from cachectl.sandbox.processes import wait_until
 from tests.client.support import CALM, never
 

@@ -3,8 +3,8 @@
 import pytest
 
 from cachectl.client import InvalidationFailed, Settings
-from cachectl.client.local import LocalState
 from cachectl.client.runtime import Threads
+from cachectl.client.storage.local import LocalState
 from cachectl.client.telemetry import FamilyCounters
 from cachectl.protocol import bus
 from cachectl.protocol.entries import FREE, VALUE, Entry

@@ -17,8 +17,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cachectl.client import CacheUsageError, EncodeError, JsonCodec
-from cachectl.client.forms import Forms
 from cachectl.client.published import parse_report
+from cachectl.client.values.forms import Forms
 from cachectl.protocol.entries import FREE, Entry
 from tests.client.support import Address, Origin, User, never
 from tests.support import ROOT

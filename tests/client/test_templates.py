@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cachectl.client import AsyncCache, CacheUsageError
-from cachectl.client.templates import KeyTemplate
+from cachectl.client.keys.templates import KeyTemplate
 from tests.client.support import Address, User
 
 tricky_text = st.text(alphabet="ab:-_%3As7.xé", max_size=4) | st.sampled_from(["none", "%none"])

@@ -4,7 +4,7 @@ import uuid
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cachectl.client.templates import KeyTemplate
+from cachectl.client.keys.templates import KeyTemplate
 from cachectl.follow import keys
 
 # A value as an application has it, as the trigger prints it, and its column's kind.

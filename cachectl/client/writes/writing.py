@@ -8,9 +8,9 @@ from contextvars import ContextVar
 from time import perf_counter
 from typing import Any, Self
 
-from cachectl.client.invalidation import Invalidator, Stores
-from cachectl.client.keys import Eviction
+from cachectl.client.keys.given import Eviction
 from cachectl.client.runtime import STATE_LOCK, Job
+from cachectl.client.writes.invalidation import Invalidator, Stores
 from cachectl.protocol.settings import Settings
 
 _LEASES = 3  # a mark's life; it must outlast a commit that was sent just before its writer died

@@ -11,9 +11,9 @@ from functools import partial
 from time import perf_counter
 from typing import Any
 
+from cachectl.client.reads.transactions import django_transactions, leaving_no_connection
 from cachectl.client.runtime import STATE_LOCK, Runtime
 from cachectl.client.telemetry import Telemetry, describe
-from cachectl.client.transactions import django_transactions, leaving_no_connection
 from cachectl.client.transport.pool import Lane
 from cachectl.client.transport.router import Router
 from cachectl.client.transport.script import Script
@@ -26,7 +26,7 @@ log = logging.getLogger("cachectl.client")
 Flush = Callable[[str, dict[str, int]], Any]
 
 _CHUNK = 500
-_SCRIPT = Script(names.script("cachectl.client", "counters.lua", CHUNK=_CHUNK), keys=4)
+_SCRIPT = Script(names.script("cachectl.client.counters", "counters.lua", CHUNK=_CHUNK), keys=4)
 _MOST_KEYS = 1_000_000  # that wait in a process for Redis
 _BUSY_POLL_S = 0.05
 

@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from time import perf_counter
 from typing import Any
 
-from cachectl.client.bloom_guard import BloomGuard, GuardedId
+from cachectl.client.guard.bloom_guard import BloomGuard, GuardedId
 from cachectl.client.runtime import STATE_LOCK
 from cachectl.client.transport.router import Router
 from cachectl.keynames.ids import spell

@@ -8,10 +8,10 @@ from typing import Any
 
 import msgspec
 
-from cachectl.client import not_found
-from cachectl.client.codec import Codec, Decoder, resolved
-from cachectl.client.records import field_names, shape_of
-from cachectl.client.round_trip import Changed, repaired, repairs_for
+from cachectl.client.values import not_found
+from cachectl.client.values.codec import Codec, Decoder, resolved
+from cachectl.client.values.records import field_names, shape_of
+from cachectl.client.values.round_trip import Changed, repaired, repairs_for
 from cachectl.errors import CacheUsageError, EncodeError
 from cachectl.protocol.entries import ANY_AUTHOR, ANY_SHAPE, NOT_FOUND, VALUE, Entry
 

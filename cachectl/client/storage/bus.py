@@ -6,8 +6,8 @@ from typing import Any, Self
 
 from redis import ResponseError
 
-from cachectl.client.local import LocalState
 from cachectl.client.runtime import Runtime, Signal
+from cachectl.client.storage.local import LocalState
 from cachectl.client.telemetry import Telemetry, describe
 from cachectl.client.transport.connections import RedisConnection, refusal
 from cachectl.client.transport.pool import Pool

@@ -4,8 +4,8 @@ from collections.abc import Awaitable, Callable, Generator
 from functools import partial
 from typing import Any
 
-from cachectl.client.counters import Sums
-from cachectl.client.keys import checked_key
+from cachectl.client.counters.sums import Sums
+from cachectl.client.keys.given import checked_key
 from cachectl.client.runtime import run_blocking
 from cachectl.errors import CacheUsageError, LoadTimeout
 

@@ -16,17 +16,17 @@ from functools import partial
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
-from cachectl.client import not_found
-from cachectl.client.bloom_guard import GuardedId, checked_ids
-from cachectl.client.bloom_lookup import Guards
-from cachectl.client.forms import Form, NoRow
-from cachectl.client.local import Flight, LocalState
+from cachectl.client.guard.bloom_guard import GuardedId, checked_ids
+from cachectl.client.guard.lookup import Guards
+from cachectl.client.reads.sessions import sessions_of
+from cachectl.client.reads.transactions import Watch, uses_django
 from cachectl.client.runtime import STATE_LOCK, Runtime
-from cachectl.client.sessions import sessions_of
-from cachectl.client.store import Store
+from cachectl.client.storage.local import Flight, LocalState
+from cachectl.client.storage.store import Store
 from cachectl.client.telemetry import FamilyCounters, Telemetry
-from cachectl.client.transactions import Watch, uses_django
-from cachectl.client.writing import WRITES
+from cachectl.client.values import not_found
+from cachectl.client.values.forms import Form, NoRow
+from cachectl.client.writes.writing import WRITES
 from cachectl.errors import (
     CacheError,
     CacheUsageError,
@@ -39,7 +39,7 @@ from cachectl.protocol.entries import EMPTY, FREE, NOT_FOUND, OUTDATED, VALUE, E
 from cachectl.protocol.settings import Settings
 
 if TYPE_CHECKING:
-    from cachectl.client.refresh import Refresher
+    from cachectl.client.reads.refresh import Refresher
 
 Due = dict[str, tuple[Entry, FamilyCounters]]  # the hits that should be refreshed
 _LOADS_OF_ONE_KEY = 4

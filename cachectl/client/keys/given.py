@@ -4,10 +4,10 @@ import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from cachectl.client.bloom_guard import GuardedId, checked_ids
-from cachectl.client.forms import Form
-from cachectl.client.tags import listed_tags
-from cachectl.client.templates import KeyTemplate
+from cachectl.client.guard.bloom_guard import GuardedId, checked_ids
+from cachectl.client.keys.templates import KeyTemplate
+from cachectl.client.storage.tags import listed_tags
+from cachectl.client.values.forms import Form
 from cachectl.errors import CacheUsageError
 from cachectl.protocol.names import TAG_PREFIX, tag_key
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import msgspec
 
-from cachectl.client.round_trip import repairs_for
+from cachectl.client.values.round_trip import repairs_for
 from cachectl.errors import CacheUsageError
 
 log = logging.getLogger("cachectl.client")

@@ -14,10 +14,10 @@ from uuid import UUID
 
 import msgspec
 
-from cachectl.client.arguments import Path, left_out, other_fields, spelled_out
-from cachectl.client.codec import resolved
-from cachectl.client.forms import digest
-from cachectl.client.tags import tag_keys, tag_part
+from cachectl.client.keys.arguments import Path, left_out, other_fields, spelled_out
+from cachectl.client.storage.tags import tag_keys, tag_part
+from cachectl.client.values.codec import resolved
+from cachectl.client.values.forms import digest
 from cachectl.errors import CacheUsageError, did_you_mean
 from cachectl.keynames import ids
 from cachectl.keynames.templates import SCALARS, key_part, separator_after, split

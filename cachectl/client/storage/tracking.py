@@ -8,10 +8,10 @@ import contextlib
 from time import perf_counter
 from typing import Any
 
-from cachectl.client.bus import Subscription
-from cachectl.client.local import LocalState
 from cachectl.client.runtime import Runtime, Signal
-from cachectl.client.store import Store
+from cachectl.client.storage.bus import Subscription
+from cachectl.client.storage.local import LocalState
+from cachectl.client.storage.store import Store
 from cachectl.client.transport.pool import Pool
 from cachectl.client.transport.router import Router
 from cachectl.protocol.faults import Refusal

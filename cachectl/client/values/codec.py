@@ -9,7 +9,7 @@ from typing import Any, Protocol
 
 import msgspec
 
-from cachectl.client.records import is_model, types_in
+from cachectl.client.values.records import is_model, types_in
 
 Decoder = Callable[[bytes], Any]
 

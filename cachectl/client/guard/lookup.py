@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from time import perf_counter
 from typing import Any
 
-from cachectl.client.bloom_copy import REFRESH_S, FilterCopy
-from cachectl.client.bloom_guard import BloomGuard, GuardedId
-from cachectl.client.confirmation import Confirmation
+from cachectl.client.guard.bloom_guard import BloomGuard, GuardedId
+from cachectl.client.guard.confirmation import Confirmation
+from cachectl.client.guard.filter_copy import REFRESH_S, FilterCopy
 from cachectl.client.runtime import STATE_LOCK, Runtime
 from cachectl.client.telemetry import describe
 from cachectl.client.transport.connections import Command

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from time import perf_counter
 from typing import Any, Literal
 
-from cachectl.client.local import Flight, LocalState
 from cachectl.client.runtime import STATE_LOCK
-from cachectl.client.tags import Tags
+from cachectl.client.storage.local import Flight, LocalState
+from cachectl.client.storage.tags import Tags
 from cachectl.client.telemetry import Telemetry
 from cachectl.client.transport.connections import Command
 from cachectl.client.transport.pool import has_code
@@ -31,7 +31,7 @@ from cachectl.protocol.entries import (
 from cachectl.protocol.settings import Settings
 
 SCRIPT = Script(
-    names.script("cachectl.client", "entries.lua", MAGIC=MAGIC, HEADER_BYTES=HEADER_BYTES)
+    names.script("cachectl.client.storage", "entries.lua", MAGIC=MAGIC, HEADER_BYTES=HEADER_BYTES)
 )
 _CLOCKS_S = 0.05  # how far two readings of one deadline may differ
 Status = Literal["granted", "fresh", "busy", "failed", "marked", "foreign", "unavailable"]

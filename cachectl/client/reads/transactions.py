@@ -6,8 +6,8 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
+from cachectl.client.reads.sessions import library_of
 from cachectl.client.runtime import Job, Runtime, run_blocking
-from cachectl.client.sessions import library_of
 
 # One row if the transaction has written, or, for one that was open before, keeps a snapshot.
 _HAS_WRITTEN = "SELECT 1 WHERE txid_current_if_assigned() IS NOT NULL"

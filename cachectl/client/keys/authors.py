@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from types import CodeType
 from typing import Any
 
-from cachectl.client.arguments import spelled_out
+from cachectl.client.keys.arguments import spelled_out
 from cachectl.client.runtime import STATE_LOCK
 from cachectl.errors import CacheUsageError
 

@@ -8,7 +8,7 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from cachectl.client.local import LocalState
+from cachectl.client.storage.local import LocalState
 from cachectl.client.transport.router import Router
 from cachectl.client.transport.script import Script
 from cachectl.errors import CacheUsageError

@@ -5,12 +5,12 @@ import random
 from dataclasses import dataclass, field, replace
 from time import perf_counter
 
-from cachectl.client.local import Flight, LocalState
-from cachectl.client.reading import Due, Loader, Request
+from cachectl.client.reads.reading import Due, Loader, Request
+from cachectl.client.reads.transactions import leaving_no_connection
 from cachectl.client.runtime import STATE_LOCK, Runtime
-from cachectl.client.store import Store
+from cachectl.client.storage.local import Flight, LocalState
+from cachectl.client.storage.store import Store
 from cachectl.client.telemetry import Telemetry
-from cachectl.client.transactions import leaving_no_connection
 from cachectl.protocol.entries import AWAITED, LOADING, Entry, Step
 from cachectl.protocol.settings import Settings
 

@@ -7,13 +7,13 @@ from collections import OrderedDict
 from collections.abc import Sequence
 from time import perf_counter
 
-from cachectl.client.bloom_guard import GuardedId
-from cachectl.client.bloom_lookup import Guards
-from cachectl.client.bus import Bus, bus_denied
-from cachectl.client.keys import Eviction
-from cachectl.client.local import LocalState
+from cachectl.client.guard.bloom_guard import GuardedId
+from cachectl.client.guard.lookup import Guards
+from cachectl.client.keys.given import Eviction
 from cachectl.client.runtime import STATE_LOCK, Runtime
-from cachectl.client.store import SCRIPT
+from cachectl.client.storage.bus import Bus, bus_denied
+from cachectl.client.storage.local import LocalState
+from cachectl.client.storage.store import SCRIPT
 from cachectl.client.telemetry import Telemetry, describe
 from cachectl.client.transport.connections import Command
 from cachectl.client.transport.pool import Lane, has_code

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from time import perf_counter
 from weakref import WeakValueDictionary
 
-from cachectl.client.replacement import Arc
 from cachectl.client.runtime import STATE_LOCK, Runtime, Signal
+from cachectl.client.storage.replacement import Arc
 from cachectl.client.telemetry import FamilyCounters
 from cachectl.protocol.entries import Entry
 from cachectl.protocol.settings import Settings

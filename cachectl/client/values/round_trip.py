@@ -12,7 +12,7 @@ from typing import Any
 
 import msgspec
 
-from cachectl.client.records import attributes_of, field_names, is_model
+from cachectl.client.values.records import attributes_of, field_names, is_model
 
 Repairs = dict[str, Any]
 

@@ -10,7 +10,7 @@ import uuid
 from collections.abc import Collection, Iterator
 from typing import Any
 
-from cachectl.client.records import attributes_of, field_names
+from cachectl.client.values.records import attributes_of, field_names
 from cachectl.errors import CacheUsageError
 from cachectl.keynames.templates import SCALARS
 

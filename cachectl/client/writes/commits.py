@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from cachectl.client.base import BaseCache
-from cachectl.client.bloom_guard import GuardedId, NewIds, checked_ids
-from cachectl.client.keys import Eviction
+from cachectl.client.guard.bloom_guard import GuardedId, NewIds, checked_ids
+from cachectl.client.keys.given import Eviction
 from cachectl.client.runtime import Job
-from cachectl.client.tags import listed_tags
-from cachectl.client.writing import Write
+from cachectl.client.storage.tags import listed_tags
+from cachectl.client.writes.writing import Write
 from cachectl.errors import InvalidationFailed
 
 log = logging.getLogger("cachectl.client")

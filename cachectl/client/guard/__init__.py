@@ -1,0 +1,1 @@
+"""Turns away ids that a Bloom filter lacks."""

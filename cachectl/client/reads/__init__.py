@@ -1,0 +1,1 @@
+"""A read, from the call to its value."""

@@ -1,0 +1,1 @@
+"""The statistics of one process, or of all, for Prometheus."""

@@ -1,0 +1,1 @@
+"""From a value to an entry's bytes, and back."""

@@ -1,0 +1,1 @@
+"""Evictions, and the marks that guard a write."""
