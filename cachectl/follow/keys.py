@@ -8,7 +8,14 @@ from functools import lru_cache
 from cachectl.errors import UsageError
 from cachectl.keynames import globs
 from cachectl.keynames.ids import KIND_OF_TYPE
-from cachectl.keynames.templates import key_part, separator_after, split
+from cachectl.keynames.templates import (
+    BYTES_MARK,
+    SPELLINGS_OF_KIND,
+    TEXT_MARK,
+    key_part,
+    layout_of,
+    needs_no_escape,
+)
 from cachectl.protocol.names import OWN_PREFIX, TAG_PREFIX, tag_key
 from cachectl.servers.postgres_catalog import Column, Relation
 
@@ -17,16 +24,6 @@ Kinds = Mapping[str, str]  # by column name
 
 _KIND_OF_TYPE = KIND_OF_TYPE | {"boolean": "?", "date": "t", "enum": "t"}
 _NULL = key_part(None)
-# A shortcut for most text: no % or colon, and a character that no numeral has.
-_NEEDS_NO_ESCAPE = re.compile(r"(?=.*?[^-+.\deinfa])[^%:]+", re.IGNORECASE).fullmatch
-# What a column's value can look like in a key. Text stops at a colon, unless the table is known
-# to hold that value, or the sweep of `user:{name}` would take `user:7:cart` too.
-_ANY_VALUE = {
-    "i": rb"(?:%s)?(?:-|%2D)?[0-9]+",
-    "u": rb"(?:%s)?[0-9a-f]{8}(?:(?:-|%2D)?[0-9a-f]{4}){3}(?:-|%2D)?[0-9a-f]{12}",
-    "b": rb"(?:%x)?[0-9a-f]*",
-    "?": rb"%?(?i:true|false)",
-}
 
 
 def kinds_of(table: Relation) -> dict[str, str]:
@@ -38,13 +35,13 @@ def _spellings(text: str | None, kind: str, separator: str) -> tuple[str, ...]:
     if text is None:
         return (_NULL,)
     if kind == "i" and text.isdigit():
-        return text, f"%s{text}"  # the second from a caller that passed "7"
+        return text, TEXT_MARK + text  # the second from a caller that passed "7"
     if kind == "?":
         truth = text == "t"
         return str(truth).lower(), str(truth), key_part(truth)
     if kind == "b":
-        return text[2:], f"%x{text[2:]}"
-    if kind == "t" and separator == ":" and _NEEDS_NO_ESCAPE(text):
+        return text[2:], BYTES_MARK + text[2:]
+    if kind == "t" and separator == ":" and needs_no_escape(text):
         return (text,)
     forms = [text]
     if kind == "c":
@@ -78,9 +75,9 @@ class Template:
         distinct, complete = set(values), len(values) == len(rows)
         if kind == "i":
             plain = {value for value in distinct if value and value.isdigit()}
-            heads = [f"{before}{mark}{value}{after}" for value in plain for mark in ("", "%s")]
+            heads = [f"{before}{mark}{value}{after}" for value in plain for mark in ("", TEXT_MARK)]
         else:
-            is_plain = _NEEDS_NO_ESCAPE if (kind, separator) == ("t", ":") else lambda _: False
+            is_plain = needs_no_escape if (kind, separator) == ("t", ":") else lambda _: False
             plain = set(filter(is_plain, filter(None, distinct)))
             heads = [f"{before}{value}{after}" for value in plain]
         forms = (form for value in distinct - plain for form in _spellings(value, kind, separator))
@@ -119,7 +116,9 @@ class Template:
             key = TAG_PREFIX if self.columns else tag_key(self.literals[0])
             return re.compile(re.escape(key.encode())).match
         start, *afters = (literal.encode() for literal in self.literals)
-        values = [_ANY_VALUE.get(kinds.get(column, "t")) for column in self.columns]
+        # Text stops at a colon, unless the table is known to hold that value, or the sweep of
+        # `user:{name}` would take `user:7:cart` too.
+        values = [SPELLINGS_OF_KIND.get(kinds.get(column, "t")) for column in self.columns]
 
         def whole(text: bytes) -> Callable[[bytes], object]:
             pattern = re.escape(start)
@@ -165,12 +164,13 @@ def parse(text: str) -> Template:
     if is_tag(text):
         if text == TAG_PREFIX or not text.isprintable():
             raise UsageError("--evict-tag needs a tag, as in 'products' or 'shop:{shop_id}'")
-        literals, columns = split(text.removeprefix(TAG_PREFIX))
-        return Template(text, tuple(literals), tuple(columns), (":",) * len(columns), "", True)
+        tag = layout_of(text.removeprefix(TAG_PREFIX))
+        return Template(text, tag.literals, tag.fields, (":",) * len(tag.fields), "", True)
     if not text.strip() or not text.isprintable():
         raise UsageError("--evict needs a key template, as in 'user:{id}'")
-    literals, columns = split(text)
-    separators = [separator_after(literals, index) or ":" for index in range(len(columns))]
+    layout = layout_of(text)
+    literals, columns = layout.literals, layout.fields
+    separators = tuple(separator or ":" for separator in layout.separators)
     if any("*" in literal for literal in literals[:-1]):
         raise UsageError(f"in '{text}', * must come after the last column, as in 'user:{{id}}:*'")
     if not any(character.isalnum() for character in "".join(literals)):
@@ -186,14 +186,14 @@ def parse(text: str) -> Template:
             f"'{text}' would also evict the keys of rows whose value starts alike",
             "Put a separator before the *, as in 'user:{id}:*'.",
         )
-    return Template(text, (*literals[:-1], last), tuple(columns), tuple(separators), star + rest)
+    return Template(text, (*literals[:-1], last), columns, separators, star + rest)
 
 
 def checked(typed: str, table: Relation) -> Template:
     """The template with each column's real name."""
     template = parse(typed.strip())
     names = [_evictable(table.column(name)).name for name in template.columns]
-    literals, _ = split(template.text)
+    literals = layout_of(template.text).literals
     quoted = [literal.replace("{", "{{").replace("}", "}}") for literal in literals]
     fields = [*(f"{{{name}}}" for name in names), ""]
     return parse("".join(map(str.__add__, quoted, fields)))

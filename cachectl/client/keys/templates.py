@@ -9,7 +9,6 @@ import typing
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
-from urllib.parse import unquote
 from uuid import UUID
 
 import msgspec
@@ -20,14 +19,21 @@ from cachectl.client.values.codec import resolved
 from cachectl.client.values.forms import digest
 from cachectl.errors import CacheUsageError, did_you_mean
 from cachectl.keynames import ids
-from cachectl.keynames.templates import SCALARS, key_part, separator_after, split
+from cachectl.keynames.templates import (
+    DIGEST_MARK,
+    SCALARS,
+    TEXT_MARK,
+    key_part,
+    layout_of,
+    text_in,
+    value_in,
+)
 from cachectl.protocol.names import tag_key
 
 _ONE_TYPE = (int, str, "int", "str", int | None, str | None, "int | None", "str | None")
 _KINDS = {int: "i", UUID: "u", str: "t"}
 _PLAIN = frozenset([int, str, bool, type(None)])
 _DIGEST = bytes(16)
-_CONSTANTS = {key_part(value): value for value in (None, True, False)}
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,27 +56,22 @@ class _Field:
     def text(self, value: Any) -> str:
         if isinstance(value, SCALARS):
             return key_part(value, self.separator, mixed_types=self.mixed_types)
-        return f"%h{digest(spelled_out(value), _DIGEST).hex()}"
+        return DIGEST_MARK + digest(spelled_out(value), _DIGEST).hex()
 
     def spellings(self, text: str) -> list[str]:
-        forms = ids.usual_spellings(_unescaped(text))[: 1 if self.kind in ("i", "u") else None]
+        forms = ids.usual_spellings(text_in(text))[: 1 if self.kind in ("i", "u") else None]
         plain = (key_part(form, self.separator) for form in forms)
         return list(dict.fromkeys([text, *plain, *map(self.text, forms)]))
 
 
-def _unescaped(text: str) -> str:
-    return unquote(text.removeprefix("%s"))
-
-
-def _read_back(text: str, hint: Any) -> Any:
-    if text in _CONSTANTS:
-        return _CONSTANTS[text]
-    if text.startswith("%x"):
-        return bytes.fromhex(text[2:])
-    if hint is Any or text.startswith("%s") or typing.get_args(hint):
-        number = re.fullmatch(r"-?\d+(\.\d+)?", text)
-        return _unescaped(text) if not number else float(text) if number[1] else int(text)
-    return msgspec.convert(_unescaped(text), hint, strict=False)
+def _read_back(part: str, hint: Any) -> Any:
+    value = value_in(part)
+    if not isinstance(value, str):
+        return value
+    if hint is Any or part.startswith(TEXT_MARK) or typing.get_args(hint):
+        number = re.fullmatch(r"-?\d+(\.\d+)?", part)
+        return value if not number else float(part) if number[1] else int(part)
+    return msgspec.convert(value, hint, strict=False)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -103,16 +104,15 @@ class KeyTemplate:
         self.text, self._signature = template, inspect.signature(function)
         self._function = function
         parameters = self._signature.parameters
-        literals, self.paths = split(template)
+        self._layout = layout = layout_of(template)
+        literals, self.paths = layout.literals, list(layout.fields)
         self._tail = literals[-1]
         self._fields = [
-            self._field(function, literals[at], path, separator_after(literals, at))
+            self._field(function, literals[at], path, layout.separators[at])
             for at, path in enumerate(self.paths)
         ]
         self.family = "*".join(re.sub(r"[\\*?\[\]]", r"\\\g<0>", text) for text in literals)
         self.example_key = "0".join(literals)
-        parts = (f"{re.escape(f.before)}([^:{re.escape(f.separator)}]*)" for f in self._fields)
-        self._parts = re.compile("".join(parts) + re.escape(self._tail)).fullmatch
         plain = all(each.kind <= each.POSITIONAL_OR_KEYWORD for each in parameters.values())
         self._positional = tuple(parameters) if plain else None
         # For the commonest call: whole numbers, by position.
@@ -162,9 +162,9 @@ class KeyTemplate:
     def tagger(self, function: Any, tags: Sequence[str]) -> Callable[..., tuple[str, ...]]:
         """A function from a call's arguments to its tags' keys. Each tag is a template too."""
         parts = []
-        for literals, paths in map(split, tags):
-            fields = [self._field(function, "", path, ":") for path in paths]
-            parts.append((list(zip(literals, fields, strict=False)), literals[-1]))
+        for layout in map(layout_of, tags):
+            fields = [self._field(function, "", path, ":") for path in layout.fields]
+            parts.append((list(zip(layout.literals, fields, strict=False)), layout.literals[-1]))
         constant = tag_keys(tail for _, tail in parts if tail) if parts else ()
         if not any(fields for fields, _ in parts):
             return lambda _args, _kwargs: constant
@@ -272,11 +272,11 @@ class KeyTemplate:
 
     def spellings(self, key: str) -> list[str]:
         """The keys under which calls with the same ids can be stored. Empty if it is not ours."""
-        if not (parts := self._parts(key)):
+        if (parts := self._layout.parts_in(key)) is None:
             return []
         choices = (
             [field.before + text for text in field.spellings(part)]
-            for field, part in zip(self._fields, parts.groups(), strict=True)
+            for field, part in zip(self._fields, parts, strict=True)
         )
         return ["".join(texts) + self._tail for texts in itertools.product(*choices)]
 
@@ -296,12 +296,12 @@ class KeyTemplate:
 
     def arguments_in(self, key: str) -> dict[str, Any] | None:
         """Keyword arguments whose key this is, if it can be read back."""
-        if not (parts := self._parts(key)):
+        if (parts := self._layout.parts_in(key)) is None:
             return None
         try:
             arguments = {
                 field.parameter: _read_back(text, _annotation(self._function, field.parameter))
-                for field, text in zip(self._fields, parts.groups(), strict=True)
+                for field, text in zip(self._fields, parts, strict=True)
             }
             return arguments if self.key((), arguments) == key else None
         except (ValueError, TypeError, msgspec.ValidationError):
@@ -309,8 +309,7 @@ class KeyTemplate:
 
     def has_odd_id(self, key: str, but: Collection[str]) -> bool:
         """Whether it has an id such as "007", whose row would be evicted under another key."""
-        parts = self._parts(key)
-        texts = map(_unescaped, parts.groups()) if parts else ()
+        texts = map(text_in, self._layout.parts_in(key) or ())
         return any(
             ids.is_odd(text)
             and (not (field.kind or field.attributes) or ids.is_hyphenated_uuid(text))
