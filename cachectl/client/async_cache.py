@@ -14,15 +14,14 @@ from collections.abc import (
 )
 from typing import Any, ParamSpec, Self, TypeVar, Unpack
 
-from cachectl.client.base import NO_COPY, BaseCache, one_id
-from cachectl.client.core import Core
+from cachectl.client.base import NO_COPY, BaseCache, copy_of, one_id
 from cachectl.client.counters.handles import AsyncCounter
-from cachectl.client.counters.sums import CounterSpec, Flush, Sums
+from cachectl.client.counters.sums import Flush
 from cachectl.client.decorator import CachedFunction
 from cachectl.client.guard.bloom_guard import BloomGuard, GuardedId, NewIds
-from cachectl.client.keys.given import checked_key, checked_keys
+from cachectl.client.keys.given import checked_key, spec_for
+from cachectl.client.reads.request import Spec
 from cachectl.client.storage.tags import listed_tags, tag_keys
-from cachectl.client.telemetry import Telemetry
 from cachectl.client.transport.target import AsyncServer
 from cachectl.client.values.not_found import NotFound
 from cachectl.client.writes.writing import AsyncWrittenKeys, Write, WrittenEntry
@@ -34,30 +33,26 @@ T = TypeVar("T")
 
 
 class AsyncCache(BaseCache[AsyncServer]):
-    """`Cache`, awaited, for one event loop at a time. Each method is described there.
+    """`Cache`, awaited. Each method is described there.
 
-    A load runs in a task of its own, so cancelling one caller leaves the others their value. One
-    that uses its caller's database session ends with that caller, and a waiter takes over.
+    Each event loop that uses it has its own connections and copies. A loader runs in its caller's
+    task; if that is cancelled, a waiter takes over.
     """
 
     _asynchronous = True
-    _OVERRIDDEN = (*BaseCache._OVERRIDDEN, "_loop")
-    _loop: asyncio.AbstractEventLoop | None = None
 
     async def __aenter__(self) -> Self:
-        self._enter_loop()
+        core = self._cores.here()
         if self._counters:
-            self._running_core()
+            core.launch()
         return self
 
     async def __aexit__(self, *_: object) -> None:
         await self.close()
 
     async def close(self) -> None:
-        self._enter_loop()
-        await self._close()
-        if not self._core.launched:
-            self._loop = None
+        """For this event loop. Another loop's share is closed there, or when that loop ends."""
+        await self._cores.close()
 
     def override(self, server: AsyncServer, **changes: Unpack[SettingChanges]) -> "_Override":
         """For `async with`, or for `with` around code that runs its own loop."""
@@ -79,13 +74,13 @@ class AsyncCache(BaseCache[AsyncServer]):
         tags: Iterable[str] = (),
         not_found: NotFound = (),
     ) -> T:
-        self._enter_loop()
-        form = self._form(loader, type, not_found)
+        core, form = self._cores.here(), self._form(loader, type, not_found)
         tagged = tag_keys(tags) if tags else ()
-        value: T = self._copy_of(key, form, ttl, tagged)
+        value: T = copy_of(core, key, form, ttl, tagged) if key.__class__ is str else NO_COPY
         if value is NO_COPY:
-            request = self._request(loader, form, ttl, timeout, family, one_id(guard), tagged)
-            value = await self._core.reader.read_one(checked_key(key), request)
+            spec = spec_for(key, Spec(form, tagged, family, one_id(guard)))
+            request = self._request(loader, spec, ttl, timeout)
+            value = await core.reader.read_one(checked_key(key), request)
         return value
 
     async def get_or_load_many(
@@ -100,10 +95,8 @@ class AsyncCache(BaseCache[AsyncServer]):
         guard: Callable[[str], GuardedId] | None = None,
         tags: Iterable[str] = (),
     ) -> dict[str, T | None]:
-        self._enter_loop()
-        form = self._forms.of_batch(loader, type)
-        request = self._request(loader, form, ttl, timeout, family, guard, tag_keys(tags), True)
-        return await self._core.reader.read_many(checked_keys(keys), request)
+        spec = Spec(self._forms.of_batch(loader, type), tag_keys(tags), family, guard)
+        return await self._read_many(keys, loader, spec, ttl, timeout)
 
     async def invalidate(
         self, *keys: str, again_after: Duration | None = None, guard: NewIds = None
@@ -160,20 +153,23 @@ class AsyncCache(BaseCache[AsyncServer]):
             raise
         await self._invalidate(evicted, again_s, guard, write, tags)
 
-    def counter(self, name: str, flush: Flush, every: Duration = 5) -> AsyncCounter:
+    def counter(
+        self, name: str, flush: Flush, every: Duration = 5, *, buffered: bool = False
+    ) -> AsyncCounter:
         """`flush` is an async function. The counter starts with the cache's first call."""
-        sums = self._counter(name, flush, every)
+        sums = self._counter(name, flush, every, buffered)
         return AsyncCounter(sums, self._settings.load_timeout, self._call_on_loop)
 
-    def _call_on_loop(self, call: Callable[[], None]) -> None:
+    def _call_on_loop(self, call: Callable[[], object]) -> None:
         try:
             asyncio.get_running_loop()
         except RuntimeError:
-            if not (self._loop and self._loop.is_running()):
+            running = [loop for loop in self._cores.of_this_process() if loop and loop.is_running()]
+            if not running:
                 raise CacheUsageError(
                     "this AsyncCache has no running event loop", "Open it with `async with cache`."
                 ) from None
-            self._loop.call_soon_threadsafe(call)
+            running[0].call_soon_threadsafe(call)
         else:
             call()
 
@@ -189,59 +185,33 @@ class AsyncCache(BaseCache[AsyncServer]):
         not_found: NotFound = (),
         name: str | None = None,
         tags: Iterable[str] = (),
+        background_refresh: bool | None = None,
     ) -> Callable[
         [Callable[P, Awaitable[T]]], CachedFunction[P, Coroutine[Any, Any, T], Awaitable[bool]]
     ]:
         recipe_for = self._recipes(
-            template, ttl, type, timeout, ignore, guard, not_found, name, tags
+            template, ttl, type, timeout, ignore, guard, not_found, name, tags, background_refresh
         )
 
         def decorate(function: Callable[P, Awaitable[T]]) -> Any:
             recipe = recipe_for(function)
-            key_of, varies, ttl_s = recipe.template.key, recipe.template.varies, recipe.ttl_s
+            key_of, is_plain, ttl_s = recipe.template.key, recipe.is_plain, recipe.ttl_s
 
             async def read(*args: P.args, **kwargs: P.kwargs) -> Any:
-                self._enter_loop()
-                if recipe.plain_id and not kwargs and self._turns_away(recipe, args):
+                core = self._cores.here()
+                if recipe.plain_id and not kwargs and self._turns_away(core, recipe, args):
                     return None
                 key = key_of(args, kwargs)
-                form = recipe.form_for(args, kwargs) if varies else recipe.form
-                tagged = recipe.tags_of(args, kwargs) if recipe.tags else ()
-                value = self._copy_of(key, form, ttl_s, tagged)
+                form, tagged = (recipe.form, ()) if is_plain else recipe.form_and_tags(args, kwargs)
+                value = copy_of(core, key, form, ttl_s, tagged)
                 if value is NO_COPY:
                     request = recipe.request(form, tagged, args, kwargs)
-                    value = await self._core.reader.read_one(checked_key(key), request)
+                    value = await core.reader.read_one(checked_key(key), request)
                 return value
 
             return recipe.finish(read, self.invalidate)
 
         return decorate
-
-    def _running_core(self) -> Core:
-        self._enter_loop()
-        return super()._running_core()
-
-    def _sums(self, spec: CounterSpec) -> Sums:
-        self._enter_loop()
-        return super()._sums(spec)
-
-    def _enter_loop(self) -> None:
-        """A module's cache can outlive a loop, as it does in a test suite."""
-        loop = asyncio.get_running_loop()
-        if loop is self._loop:
-            return
-        if self._loop is not None:
-            if self._loop.is_running():
-                raise CacheUsageError(
-                    "this AsyncCache is in use on another event loop",
-                    "Give each loop its own, with clone().",
-                )
-            self._replace_core(self._core.telemetry)
-        self._loop = loop
-
-    def _replace_core(self, telemetry: Telemetry) -> None:
-        super()._replace_core(telemetry)
-        self._loop = None
 
 
 class _Override:
@@ -250,14 +220,14 @@ class _Override:
 
     def __enter__(self) -> AsyncCache:
         self._swap.__enter__()
-        self._cache._loop = None
         return self._cache
 
     def __exit__(self, *_: object) -> None:
-        loop, core = self._cache._loop, self._cache._core
+        cores = self._cache._cores.of_this_process()
         self._swap.__exit__(None, None, None)
-        if loop and not loop.is_closed():
-            loop.call_soon_threadsafe(core.stop.set)
+        for loop, core in cores.items():
+            if loop and not loop.is_closed():
+                loop.call_soon_threadsafe(core.stop.set)
 
     async def __aenter__(self) -> AsyncCache:
         return self.__enter__()

@@ -3,25 +3,26 @@
 import asyncio
 import contextlib
 import inspect
-import os
 import random
 import weakref
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Coroutine, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from time import perf_counter
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, TypeVar, Unpack
 
 from cachectl.client.core import Core
+from cachectl.client.cores import Cores
 from cachectl.client.counters.sums import CounterSpec, Flush, Sums
+from cachectl.client.databases.watch import has_written
 from cachectl.client.decorator import Recipe
 from cachectl.client.guard.bloom_guard import BloomGuard, GuardedId, NewIds, checked_ids
 from cachectl.client.keys.authors import Authors
-from cachectl.client.keys.given import Eviction, Key
+from cachectl.client.keys.given import Eviction, checked_key, listed_keys, spec_for
 from cachectl.client.keys.templates import KeyTemplate
-from cachectl.client.reads.reading import Request
-from cachectl.client.reads.transactions import Watch
-from cachectl.client.runtime import Job, Runtime, Tasks, Threads, run_blocking
+from cachectl.client.reads.loads import LOADS
+from cachectl.client.reads.request import Request, Spec
+from cachectl.client.runtime import Job, notice_fork, run_blocking
 from cachectl.client.setup_check import check_setup
 from cachectl.client.stats.totals import of_all_processes
 from cachectl.client.storage.tags import listed_tags, tag_keys
@@ -32,7 +33,7 @@ from cachectl.client.values.codec import Codec, JsonCodec
 from cachectl.client.values.forms import Form, Forms, NoRow
 from cachectl.client.values.not_found import NotFound, checked_not_found
 from cachectl.client.values.records import field_names
-from cachectl.client.writes.writing import WRITES, Write, WrittenEntry
+from cachectl.client.writes.writing import Write, WrittenEntry, open_writes
 from cachectl.errors import CacheUsageError
 from cachectl.protocol.address import RedisAddress
 from cachectl.protocol.entries import VALUE
@@ -45,10 +46,9 @@ if TYPE_CHECKING:
 ServerT = TypeVar("ServerT")
 
 _MOST_TEMPLATES = 1000
+_OVERRIDDEN = ("_server", "_given", "_target", "_settings", "_cores")
 NO_COPY: Any = object()
 LIVE_CACHES: "weakref.WeakSet[BaseCache[Any]]" = weakref.WeakSet()
-# Never collected in a child: closing an asyncio socket would unregister the parent's too.
-_PARENT_CORES: list[Core] = []
 
 
 def one_id(guard: GuardedId | None) -> Callable[[str], GuardedId] | None:
@@ -56,6 +56,32 @@ def one_id(guard: GuardedId | None) -> Callable[[str], GuardedId] | None:
         return None
     (checked,) = checked_ids([guard])
     return lambda _: checked
+
+
+def copy_of(core: Core, key: str, form: Form, ttl: Any, tags: tuple[str, ...]) -> Any:
+    """The in-process hit, kept clear of coroutines and locks; else `NO_COPY`."""
+    try:
+        local = core.local
+        # The copy is fetched only once every notice that has come is known to be applied.
+        if key not in local.copies or LOADS.get() or core.bus.has_unread():
+            return NO_COPY
+        copy = local.copies[key]
+        if perf_counter() >= copy.quiet_until:
+            return NO_COPY
+        if not 0 < (ttl.total_seconds() if type(ttl) is timedelta else ttl) <= LONGEST_S:
+            return NO_COPY
+        if (tags or copy.tags) and not copy.serves(tags):
+            return NO_COPY
+        entry = copy.entry
+        if entry.stamp == form.stamp and entry.kind == VALUE and not entry.repairs:
+            value = form.decode(entry.payload)
+        elif type(value := form.value_of(entry)) is NoRow:
+            return NO_COPY
+    except Exception:  # a bad argument or payload, which the full read deals with
+        return NO_COPY
+    copy.family.local_hits += 1
+    local.arc.hits.append(key)
+    return value
 
 
 def _settings_in(address: RedisAddress) -> SettingChanges:
@@ -71,7 +97,6 @@ def _settings_in(address: RedisAddress) -> SettingChanges:
 
 class BaseCache(Generic[ServerT]):
     _asynchronous: ClassVar[bool]
-    _OVERRIDDEN: ClassVar[tuple[str, ...]] = ("_server", "_given", "_target", "_settings", "_core")
 
     def __init__(
         self,
@@ -81,16 +106,26 @@ class BaseCache(Generic[ServerT]):
         rng: random.Random | None = None,
         **settings: Unpack[SettingChanges],
     ) -> None:
-        self._server, self._given = server, settings
-        self._target = target_of(server, asynchronous=self._asynchronous)
-        self._settings = Settings().changed(_settings_in(self._target.address) | settings)
+        notice_fork()
         self._templates: dict[str, KeyTemplate] = {}  # of the decorated functions, by text
         self._authors = Authors()
         self._counters: dict[str, CounterSpec] = {}
         self._forms = Forms(codec or JsonCodec())
         self._rng = rng
-        self._core = self._new_core(Telemetry())
+        self._point_at(server, settings)
         LIVE_CACHES.add(self)
+
+    def _point_at(self, server: ServerT, given: SettingChanges) -> None:
+        target = target_of(server, asynchronous=self._asynchronous)
+        self._settings = settings = Settings().changed(_settings_in(target.address) | given)
+        self._server, self._given, self._target = server, given, target
+        self._cores = Cores(
+            target, settings, self._rng, self._counters, asynchronous=self._asynchronous
+        )
+
+    @property
+    def _core(self) -> Core:
+        return self._cores.here()
 
     @property
     def settings(self) -> Settings:
@@ -110,7 +145,7 @@ class BaseCache(Generic[ServerT]):
 
     def stats(self) -> Stats:
         """This process's counters since the cache was made. It asks Redis nothing."""
-        return self._core.stats()
+        return self._cores.stats()
 
     def collector(
         self, namespace: str = "cachectl_client", *, all_processes: bool = False
@@ -127,9 +162,9 @@ class BaseCache(Generic[ServerT]):
 
     def _totals(self) -> tuple[Stats, int] | None:
         """On connections of its own, since a scrape comes from any thread."""
-        runtime: Runtime = Tasks() if self._asynchronous else Threads()
+        runtime = self._cores.new_runtime()
         router = Router(self._target, self._settings, runtime, Telemetry(quiet=True))
-        job = of_all_processes(router, self._core.telemetry.id, self.stats())
+        job = of_all_processes(router, self._cores.shared.telemetry.id, self.stats())
         if not self._asynchronous:
             return run_blocking(job)
         with ThreadPoolExecutor(1) as thread:
@@ -137,89 +172,37 @@ class BaseCache(Generic[ServerT]):
 
     @contextlib.contextmanager
     def _overridden(self, server: ServerT, changes: SettingChanges) -> Iterator[None]:
-        given = self._given | changes
-        target = target_of(server, asynchronous=self._asynchronous)
-        settings = Settings().changed(_settings_in(target.address) | given)
-        before = {name: getattr(self, name) for name in self._OVERRIDDEN}
-        self._server, self._given, self._target, self._settings = server, given, target, settings
-        self._core.pause_flushes(True)  # or a test's database would get the real sums
-        self._core = self._new_core(Telemetry())
+        before = {name: vars(self)[name] for name in _OVERRIDDEN}
+        shared = self._cores.shared
+        self._point_at(server, self._given | changes)
+        shared.flushes_paused = True  # or a test's database would get the real sums
         try:
             yield
         finally:
             vars(self).update(before)
-            self._core.pause_flushes(False)
+            shared.flushes_paused = False
 
     def _running_core(self) -> Core:
-        self._core.launch()
-        return self._core
+        core = self._cores.here()
+        core.launch()
+        return core
 
-    async def _close(self) -> None:
-        core = self._core
-        await core.finish_counters(last=False)  # while a flush can still use the cache
-        # Calls that come meanwhile open it again.
-        self._core = fresh = self._new_core(core.telemetry)
-        fresh.invalidator.recent = core.invalidator.recent
-        await core.close()
-        fresh.invalidator.queue([*core.invalidator.pending])
-
-    def _counter(self, name: str, flush: Flush, every: Duration) -> Callable[[], Sums]:
-        spec = self._counters[name] = CounterSpec(name, flush, seconds("every", every))
-        return lambda: self._sums(spec)
-
-    def _sums(self, spec: CounterSpec) -> Sums:
-        return self._core.sums(spec)
+    def _counter(
+        self, name: str, flush: Flush, every: Duration, buffered: bool
+    ) -> Callable[[], Sums]:
+        spec = self._counters[name] = CounterSpec(name, flush, seconds("every", every), buffered)
+        return lambda: self._cores.here().sums(spec)
 
     async def _check(self) -> None:
-        runtime = Tasks() if self._asynchronous else Threads()
+        runtime = self._cores.new_runtime()
         examples = [template.example_key for template in self._templates.values()]
         await check_setup(self._target, self._settings, runtime, examples)
 
-    def _new_core(self, telemetry: Telemetry) -> Core:
-        runtime: Runtime = Tasks() if self._asynchronous else Threads()
-        rng = self._rng or random.Random()
-        core = Core(self._target, self._settings, runtime, telemetry, rng, self._counters)
-        if not self._asynchronous:
-            # A cache that is dropped without `close` must not leave its threads behind.
-            weakref.finalize(self, core.stop.set).atexit = False
-        return core
-
-    def _replace_core(self, telemetry: Telemetry) -> None:
-        """Leave the connections, copies and flights to the process or loop that made them."""
-        old, new = self._core, self._new_core(telemetry)
-        old.router.disown()
-        new.invalidator.pending.update(old.invalidator.pending)
-        new.invalidator.recent = old.invalidator.recent
-        new.guards.known = old.guards.known
-        self._core = new
-
-    def _copy_of(self, key: str, form: Form, ttl: Any, tags: tuple[str, ...]) -> Any:
-        """The in-process hit, kept clear of coroutines and locks; else `NO_COPY`."""
-        try:
-            local = self._core.local
-            copy = local.copies.get(key)
-            if copy is None or perf_counter() >= copy.quiet_until:
-                return NO_COPY
-            if not 0 < (ttl.total_seconds() if type(ttl) is timedelta else ttl) <= LONGEST_S:
-                return NO_COPY
-            if (tags or copy.tags) and not copy.serves(tags):
-                return NO_COPY
-            entry = copy.entry
-            if entry.stamp == form.stamp and entry.kind == VALUE and not entry.repairs:
-                value = form.decode(entry.payload)
-            elif type(value := form.value_of(entry)) is NoRow:
-                return NO_COPY
-        except Exception:  # a bad argument or payload, which the full read deals with
-            return NO_COPY
-        copy.family.local_hits += 1
-        local.arc.hits.append(key)
-        return value
-
-    def _turns_away(self, recipe: Recipe, args: Sequence[Any]) -> bool:
+    def _turns_away(self, core: Core, recipe: Recipe, args: Sequence[Any]) -> bool:
         """Whether the filter's copy lacks a plain id. The full read deals with any other."""
-        core, (copy_key, place, arity) = self._core, recipe.plain_id or ("", 0, 0)
+        copy_key, place, arity = recipe.plain_id or ("", 0, 0)
         copy = core.guards.copies.get(copy_key)
-        if copy is None or len(args) != arity or not copy.lacks_value(args[place]):
+        if copy is None or len(args) != arity or not copy.lacks_value(args[place]) or LOADS.get():
             return False
         core.telemetry.named(recipe.template.family).count_turned_away()
         return True
@@ -230,31 +213,36 @@ class BaseCache(Generic[ServerT]):
         return seconds("again_after", again_after, zero=True)
 
     def _request(
-        self,
-        loader: Callable[..., Any],
-        form: Form,
-        ttl: Duration,
-        timeout: Duration | None,
-        family: str | None,
-        id_of: Callable[[str], GuardedId] | None,
-        tags: tuple[str, ...],
-        batch: bool = False,
+        self, loader: Callable[..., Any], spec: Spec, ttl: Duration, timeout: Duration | None
     ) -> Request:
         if not callable(loader):
             raise CacheUsageError(
                 f"the loader must be a function, not {type(loader).__name__}",
                 "Pass it without calling it, as in lambda: load(7).",
             )
-        if family is not None and not isinstance(family, str):
-            raise CacheUsageError(f"family must be a str, not {type(family).__name__}")
-        if id_of is not None and not callable(id_of):
+        if spec.family is not None and not isinstance(spec.family, str):
+            raise CacheUsageError(f"family must be a str, not {type(spec.family).__name__}")
+        if spec.id_of is not None and not callable(spec.id_of):
             raise CacheUsageError(
                 "guard= must be a function from a key to its id",
                 "As in lambda key: users.id(key.removeprefix('user:')).",
             )
-        timeout_s = self._settings.load_timeout if timeout is None else seconds("timeout", timeout)
-        ttl_s = seconds("ttl", ttl)
-        return Request(loader, form, ttl_s, timeout_s, family, id_of, batch, False, None, tags)
+        settings = self._settings
+        timeout_s = settings.load_timeout if timeout is None else seconds("timeout", timeout)
+        return Request(loader, spec, seconds("ttl", ttl), timeout_s, settings.background_refresh)
+
+    def _read_many(
+        self,
+        keys: Iterable[str],
+        loader: Callable[..., Any],
+        spec: Spec,
+        ttl: Duration,
+        timeout: Duration | None,
+    ) -> Coroutine[Any, Any, dict[str, Any]]:
+        request, given = self._request(loader, spec, ttl, timeout), listed_keys(keys)
+        request.batch = True
+        request.own_specs = {checked_key(k): spec_for(k, spec) for k in given if type(k) is not str}
+        return self._core.reader.read_many([*dict.fromkeys(map(checked_key, given))], request)
 
     def _form(self, loader: Any, type: Any, not_found: NotFound) -> Form:
         form = self._forms.of_loader(loader) if type is None else self._forms.of_type(type)
@@ -271,9 +259,15 @@ class BaseCache(Generic[ServerT]):
         not_found: NotFound,
         name: str | None,
         tags: Iterable[str],
+        background_refresh: bool | None,
     ) -> Callable[[Any], Recipe]:
         timeout_s = self._settings.load_timeout if timeout is None else seconds("timeout", timeout)
-        options = checked_not_found(not_found), guard, seconds("ttl", ttl), timeout_s, bool(ignore)
+        if background_refresh is None:  # an ignored argument, such as a session, is its caller's
+            background_refresh = self._settings.background_refresh and not ignore
+        elif not isinstance(background_refresh, bool):
+            raise CacheUsageError("background_refresh must be True or False")
+        declared = checked_not_found(not_found)
+        options = declared, guard, seconds("ttl", ttl), timeout_s, background_refresh
         listed = listed_tags(tags)
         if name is not None and not isinstance(name, str):
             raise CacheUsageError("name= must be a str")
@@ -284,7 +278,7 @@ class BaseCache(Generic[ServerT]):
                     "Cache.cached takes a plain function, and AsyncCache.cached an async one"
                 )
             template = KeyTemplate(text, function, ignore)
-            author = name or self._authors.name_of(function, template.family)
+            author = name or self._authors.checked_name(function, template.family)
             recipe = Recipe(
                 function,
                 template,
@@ -294,6 +288,7 @@ class BaseCache(Generic[ServerT]):
                 *options,
                 listed,
                 self._target.address,
+                self._authors,
             )
             if len(self._templates) < _MOST_TEMPLATES:
                 self._templates[text] = template
@@ -338,29 +333,21 @@ class BaseCache(Generic[ServerT]):
     ) -> Callable[[WrittenEntry], Job]:
         """Before a `writing` block. Returns what to do after it."""
         core, ttl_s = self._running_core(), seconds("ttl", ttl)
-        form, own = key.stored_as() if isinstance(key, Key) and key.stored_as else (None, ())
-        versions = await core.store.claim_tags([*own, *tag_keys(tags)], ttl_s)
+        unnamed = self._forms.of_type(Any)
+        spec = spec_for(key, Spec(unnamed, tag_keys(tags)))
+        versions = await core.store.claim_tags(spec.tags, ttl_s)
 
         async def store(written: WrittenEntry) -> None:
             # Inside another block or an open transaction, the value may yet be rolled back.
-            nested = any(each.open and each is not write for each in WRITES.get())
-            watch = Watch([], asynchronous=self._asynchronous)
+            nested = any(each is not write for each in open_writes())
             if versions is None or nested or not hasattr(written, "value"):
                 return
-            known = written.value.__class__ if field_names(written.value.__class__) else Any
-            chosen = form or self._forms.of_type(known if type is None else type)
-            entry = core.loader.entry(written.value, chosen, ttl_s, versions)
-            if entry.fresh_s and not await watch.saw_private_rows():
+            form = spec.form
+            if form is unnamed:
+                known = written.value.__class__ if field_names(written.value.__class__) else Any
+                form = self._forms.of_type(known if type is None else type)
+            entry = core.loader.entry(written.value, form, ttl_s)._replace(tags=versions)
+            if entry.fresh_s and not await has_written(asynchronous=self._asynchronous):
                 write.stores[str(key)] = core.store.stored(entry._replace(token=write.token))
 
         return store
-
-
-def _after_fork() -> None:
-    WRITES.set(())
-    for cache in list(LIVE_CACHES):
-        _PARENT_CORES.append(cache._core)
-        cache._replace_core(Telemetry())
-
-
-os.register_at_fork(after_in_child=_after_fork)

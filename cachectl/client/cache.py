@@ -6,12 +6,13 @@ import inspect
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, ParamSpec, Self, TypeVar, Unpack
 
-from cachectl.client.base import LIVE_CACHES, NO_COPY, BaseCache, one_id
+from cachectl.client.base import LIVE_CACHES, NO_COPY, BaseCache, copy_of, one_id
 from cachectl.client.counters.handles import Counter
 from cachectl.client.counters.sums import Flush
 from cachectl.client.decorator import CachedFunction
 from cachectl.client.guard.bloom_guard import BloomGuard, GuardedId, NewIds
-from cachectl.client.keys.given import checked_key, checked_keys
+from cachectl.client.keys.given import checked_key, spec_for
+from cachectl.client.reads.request import Spec
 from cachectl.client.runtime import run_blocking
 from cachectl.client.storage.tags import listed_tags, tag_keys
 from cachectl.client.transport.target import Server
@@ -44,7 +45,7 @@ class Cache(BaseCache[Server]):
 
         The next call opens it again.
         """
-        run_blocking(self._close())
+        run_blocking(self._cores.close())
 
     @contextlib.contextmanager
     def override(self, server: Server, **changes: Unpack[SettingChanges]) -> Iterator[Self]:
@@ -79,12 +80,13 @@ class Cache(BaseCache[Server]):
         With `guard=users.id(7)`, a miss returns None without a load if that filter lacks the id.
         `not_found` names the exceptions that mean "no such row"; they are cached as None is.
         """
-        form = self._form(loader, type, not_found)
+        core, form = self._cores.here(), self._form(loader, type, not_found)
         tagged = tag_keys(tags) if tags else ()
-        value: T = self._copy_of(key, form, ttl, tagged)
+        value: T = copy_of(core, key, form, ttl, tagged) if key.__class__ is str else NO_COPY
         if value is NO_COPY:
-            request = self._request(loader, form, ttl, timeout, family, one_id(guard), tagged)
-            value = run_blocking(self._core.reader.read_one(checked_key(key), request))
+            spec = spec_for(key, Spec(form, tagged, family, one_id(guard)))
+            request = self._request(loader, spec, ttl, timeout)
+            value = run_blocking(core.reader.read_one(checked_key(key), request))
         return value
 
     def get_or_load_many(
@@ -100,9 +102,8 @@ class Cache(BaseCache[Server]):
         tags: Iterable[str] = (),
     ) -> dict[str, T | None]:
         """A value for each key. The loader gets the missing keys and leaves out those not found."""
-        form = self._forms.of_batch(loader, type)
-        request = self._request(loader, form, ttl, timeout, family, guard, tag_keys(tags), True)
-        return run_blocking(self._core.reader.read_many(checked_keys(keys), request))
+        spec = Spec(self._forms.of_batch(loader, type), tag_keys(tags), family, guard)
+        return run_blocking(self._read_many(keys, loader, spec, ttl, timeout))
 
     def invalidate(
         self, *keys: str, again_after: Duration | None = None, guard: NewIds = None
@@ -167,11 +168,16 @@ class Cache(BaseCache[Server]):
             raise
         run_blocking(self._invalidate(evicted, again_s, guard, write, tags))
 
-    def counter(self, name: str, flush: Flush, every: Duration = 5) -> Counter:
-        """Sums for `flush(batch_id, totals)`, which gets each batch at least once."""
+    def counter(
+        self, name: str, flush: Flush, every: Duration = 5, *, buffered: bool = False
+    ) -> Counter:
+        """Sums for `flush(batch_id, totals)`, which gets each batch at least once.
+
+        If `buffered`, an add waits in the process for up to 0.1 s, and asks Redis nothing.
+        """
         if inspect.iscoroutinefunction(flush):
             raise CacheUsageError("the flush function is asynchronous", "Use AsyncCache.")
-        sums = self._counter(name, flush, every)
+        sums = self._counter(name, flush, every, buffered)
         sums()
         return Counter(sums, self._settings.load_timeout)
 
@@ -187,29 +193,31 @@ class Cache(BaseCache[Server]):
         not_found: NotFound = (),
         name: str | None = None,
         tags: Iterable[str] = (),
+        background_refresh: bool | None = None,
     ) -> Callable[[Callable[P, T]], CachedFunction[P, T, bool]]:
         """Cache a function under keys such as `user:{id}`, decoded as its return annotation.
 
-        Functions share entries only if they have the same `name`, by default their own.
+        Functions share entries only if they have the same `name`, by default their own. With
+        `background_refresh`, an early refresh runs in a thread of its own, and nobody waits for it.
         """
         recipe_for = self._recipes(
-            template, ttl, type, timeout, ignore, guard, not_found, name, tags
+            template, ttl, type, timeout, ignore, guard, not_found, name, tags, background_refresh
         )
 
         def decorate(function: Callable[P, T]) -> Any:
             recipe = recipe_for(function)
-            key_of, varies, ttl_s = recipe.template.key, recipe.template.varies, recipe.ttl_s
+            key_of, is_plain, ttl_s = recipe.template.key, recipe.is_plain, recipe.ttl_s
 
             def read(*args: P.args, **kwargs: P.kwargs) -> Any:
-                if recipe.plain_id and not kwargs and self._turns_away(recipe, args):
+                core = self._cores.here()
+                if recipe.plain_id and not kwargs and self._turns_away(core, recipe, args):
                     return None
                 key = key_of(args, kwargs)
-                form = recipe.form_for(args, kwargs) if varies else recipe.form
-                tagged = recipe.tags_of(args, kwargs) if recipe.tags else ()
-                value = self._copy_of(key, form, ttl_s, tagged)
+                form, tagged = (recipe.form, ()) if is_plain else recipe.form_and_tags(args, kwargs)
+                value = copy_of(core, key, form, ttl_s, tagged)
                 if value is NO_COPY:
                     request = recipe.request(form, tagged, args, kwargs)
-                    value = run_blocking(self._core.reader.read_one(checked_key(key), request))
+                    value = run_blocking(core.reader.read_one(checked_key(key), request))
                 return value
 
             return recipe.finish(read, self.invalidate)
@@ -222,4 +230,5 @@ def _close_all() -> None:
     """Queued evictions would otherwise end with the daemon threads."""
     for cache in list(LIVE_CACHES):
         if isinstance(cache, Cache):
-            run_blocking(cache._core.close())
+            for core in cache._cores.of_this_process().values():
+                run_blocking(core.close())

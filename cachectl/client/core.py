@@ -3,19 +3,23 @@
 import contextvars
 import logging
 import random
+from collections import OrderedDict
 from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 from cachectl.client.counters.sums import CounterSpec, Sums
 from cachectl.client.guard.lookup import Guards
 from cachectl.client.published import Publisher
-from cachectl.client.reads.reading import Loader, Reader
+from cachectl.client.reads.loader import Loader
+from cachectl.client.reads.reader import Reader
 from cachectl.client.reads.refresh import Refresher
 from cachectl.client.runtime import STATE_LOCK, Job, Runtime, Signal
 from cachectl.client.storage.bus import Bus
 from cachectl.client.storage.local import LocalState
 from cachectl.client.storage.store import Store
 from cachectl.client.storage.tracking import Tracker
-from cachectl.client.telemetry import Telemetry, summed
+from cachectl.client.telemetry import Telemetry
 from cachectl.client.transport.router import Router
 from cachectl.client.transport.target import Target
 from cachectl.client.writes.invalidation import Invalidator
@@ -29,6 +33,22 @@ _TICK_S = 0.1
 _CLOSING_S = 30
 
 
+@dataclass
+class Shared:
+    """What all the cores of one cache have in common, and what outlasts each."""
+
+    telemetry: Telemetry
+    counters: Mapping[str, CounterSpec]
+    pending: dict[str, object] = field(default_factory=dict)  # see `LocalState.distrusted`
+    recent: OrderedDict[str, float] = field(default_factory=OrderedDict)  # see `Invalidator`
+    filters: dict[bytes, Any] = field(default_factory=dict)  # see `Guards.known`
+    flushes_paused: bool = False
+
+    def for_a_child(self) -> "Shared":
+        """It counts from zero, and also sends its parent's evictions, since that may end first."""
+        return replace(self, telemetry=Telemetry())
+
+
 class Core:
     """Opens no connection and starts no thread until `launch`."""
 
@@ -37,41 +57,40 @@ class Core:
         target: Target,
         settings: Settings,
         runtime: Runtime,
-        telemetry: Telemetry,
         rng: random.Random,
-        counters: Mapping[str, CounterSpec],
+        shared: Shared,
+        stats: Callable[[], Callable[[], Stats] | None],
     ) -> None:
-        self._counters = counters
+        self._shared = shared
         self._settings = settings
         self._runtime = runtime
-        self.telemetry = telemetry
-        replay = self._replay if settings.replay_window else None
+        self.telemetry = telemetry = shared.telemetry
+        db, replay = target.address.db, self._replay if settings.replay_window else None
         self.router = router = Router(target, settings, runtime, telemetry, replay)
-        self.local = local = LocalState(settings, runtime)
-        self._bus = bus = Bus(target.address.db, settings, runtime, local, telemetry)
-        self.store = store = Store(router, target.address.db, settings, local, telemetry)
-        self.guards = guards = Guards(router, settings, runtime, target.address.db, self._repeat)
-        self.invalidator = Invalidator(settings, runtime, router, local, bus, guards, telemetry)
+        self.local = local = LocalState(settings, runtime, shared.pending)
+        self.bus = bus = Bus(db, settings, runtime, local, telemetry)
+        self.store = store = Store(router, db, settings, local, telemetry)
+        self.guards = guards = Guards(router, settings, runtime, db, self._repeat)
+        guards.known = shared.filters
+        self.invalidator = Invalidator(
+            settings, runtime, router, local, bus, guards, telemetry, store.policy, shared.recent
+        )
         self.marks = Marks(settings, self.invalidator)
-        self._tracker = Tracker(settings, runtime, router, store, local)
-        self.loader = loader = Loader(settings, runtime, store, local, rng)
+        self.tracker = Tracker(settings, runtime, router, store, local)
+        self.loader = loader = Loader(settings, runtime, store, local, telemetry, rng)
         refresher = Refresher(settings, runtime, store, local, loader, telemetry, rng)
         self.reader = Reader(
-            settings, runtime, store, local, loader, refresher, guards, telemetry, self._start
+            settings, runtime, store, local, bus, loader, refresher, guards, telemetry, self._start
         )
-        self._publisher = Publisher(settings, router, self.stats, telemetry)
+        self._publisher = Publisher(settings, router, stats, telemetry)
         self.stop = runtime.signal()
         self._finished: Signal | None = None
-        self.closed = self._closing = self._paused = False
+        self.closed = self._closing = False
         self._sums: dict[str, Sums] = {}
         self._ends: list[Signal] = []
 
     def _replay(self) -> None:
         self.invalidator.doubt_recent()
-
-    @property
-    def launched(self) -> bool:
-        return self._finished is not None
 
     def launch(self) -> None:
         if self._finished is not None or self.closed:
@@ -91,7 +110,7 @@ class Core:
             made = Sums(spec, self._settings, self._runtime, self.router, self.telemetry)
             if (sums := self._sums.setdefault(spec.name, made)) is made:
                 interval_s = min(_TICK_S, self._settings.lease / 6)
-                self._repeat(interval_s, lambda: made.tick(flushes=not self._paused))
+                self._repeat(interval_s, lambda: made.tick(flushes=not self._shared.flushes_paused))
         sums.spec = spec
         return sums
 
@@ -103,14 +122,11 @@ class Core:
         for sums in list(self._sums.values()):
             await sums.finish(last=last)
 
-    def pause_flushes(self, paused: bool) -> None:
-        self._paused = paused
-
     async def _start(self) -> None:
         self.launch()
         if self._settings.bus and not self.closed:
             # Or the first values would miss the in-process tier.
-            await self._bus.tried.wait(self._settings.redis_timeout)
+            await self.bus.tried.wait(self._settings.redis_timeout)
         self.reader.start = None
 
     async def close(self) -> None:
@@ -121,21 +137,6 @@ class Core:
             await self._finished.wait(_CLOSING_S)
         self.local.reset(trusted=False)
 
-    def stats(self) -> Stats:
-        with STATE_LOCK:
-            families = dict(self.telemetry.families)
-        return Stats(
-            total=summed([*families.values()]),
-            families={pattern: summed([family]) for pattern, family in sorted(families.items())},
-            breaker_open=self.router.breaker_open,
-            bus_connected=self._bus.connected,
-            pending_invalidations=len(self.invalidator.pending),
-            local_entries=len(self.local.copies),
-            local_bytes=self.local.arc.bytes,
-            setup_fault=str(fault) if (fault := self.telemetry.setup_fault()) else None,
-            tracking=self._tracker.active,
-        )
-
     async def _run(self) -> None:
         """Separate loops, so that a frozen shard's probes never make a lock lapse."""
         settings = self._settings
@@ -144,7 +145,7 @@ class Core:
             self._every(_TICK_S, self._upkeep),
         ]
         if settings.bus:
-            jobs.append(self._bus.listen(self.router, self.stop))
+            jobs.append(self.bus.listen(self.router, self.stop))
         if settings.publish_interval:
             jobs.append(self._every(settings.publish_interval, self._publisher.publish))
         ends = [self._spawn(job) for job in jobs]
@@ -153,7 +154,7 @@ class Core:
                 pass
             for ended in [*ends, *self._ends]:
                 await ended.wait(_CLOSING_S)
-            await self._tracker.finish(_CLOSING_S)
+            await self.tracker.finish(_CLOSING_S)
         finally:
             # Also reached when an event loop ends and cancels its tasks.
             try:
@@ -190,12 +191,13 @@ class Core:
     async def _upkeep(self) -> None:
         await self.marks.renew_due()
         # A process that adds nothing still flushes what a dead one left.
-        for name in [] if self._closing else self._counters.keys() - self._sums.keys():
-            self.sums(self._counters[name])
+        counters = self._shared.counters
+        for name in [] if self._closing else counters.keys() - self._sums.keys():
+            self.sums(counters[name])
         await self.router.check_health()
         await self.guards.catch_up()
         await self.invalidator.catch_up()
         self.invalidator.forget_old()
         self.local.drop_expired()
         if self._settings.tracking and self._settings.bus:
-            self._tracker.start_due(self.stop)
+            self.tracker.start_due(self.stop)

@@ -3,20 +3,22 @@
 import builtins
 import contextlib
 import functools
-import inspect
 from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ParamSpec, Protocol, Self, TypeVar, overload
 
 from cachectl.client.guard.bloom_guard import BloomGuard, GuardedId
+from cachectl.client.keys.authors import Authors
 from cachectl.client.keys.given import Key
+from cachectl.client.keys.identity import Identity
 from cachectl.client.keys.templates import KeyTemplate
-from cachectl.client.reads.reading import Request
-from cachectl.client.values.codec import resolved
+from cachectl.client.reads.request import Request, Spec
+from cachectl.client.values.annotations import resolved, signature_of
 from cachectl.client.values.forms import Form, Forms, digest
 from cachectl.errors import CacheUsageError, did_you_mean
 from cachectl.protocol.address import RedisAddress
 from cachectl.protocol.entries import ANY_AUTHOR
+from cachectl.protocol.names import tag_key
 
 P = ParamSpec("P")
 R_co = TypeVar("R_co", covariant=True)
@@ -50,12 +52,16 @@ class Recipe:
     guard: BloomGuard | None
     ttl_s: float
     timeout_s: float
-    lends: bool
+    background: bool
     tags: Sequence[str]
     address: RedisAddress
+    authors: Authors
 
     def __post_init__(self) -> None:
-        self.tags_of = self.template.tagger(self.function, self.tags)
+        self._named_tags = self.template.tagger(self.function, self.tags)
+        self._identity = Identity(self.name, self.template, self.authors)
+        self._forms_by_class: dict[str, Form] = {}
+        self.is_plain = not (self.tags or self.template.is_method or self.template.takes_objects)
         if self.guard is not None:
             _check_guard(self.guard, self.template.paths)
         # The key of a filter's copy, the id's place among the arguments, and their number.
@@ -71,27 +77,48 @@ class Recipe:
     def form(self) -> Form:
         forms = self.forms
         form = forms.of_loader(self.function) if self.type is None else forms.of_type(self.type)
-        return form.by(digest(self.name, ANY_AUTHOR), self.not_found)
+        return form.by(self._author(""), self.not_found)
 
-    def form_for(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Form:
-        variant = self.template.variant(args, kwargs)
-        return self._variant(variant) if variant else self.form
+    def form_and_tags(
+        self, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> tuple[Form, tuple[str, ...]]:
+        """Refuses a call whose key does not say enough."""
+        tags = self._named_tags(args, kwargs) if self.tags else ()
+        if self.template.has_objects(args, kwargs):
+            self._identity.check_objects(args, kwargs)
+            # So that an eviction with equal arguments reaches this call's key too.
+            key_of_equals = self.template.key_of_equals(args, kwargs)
+            if key_of_equals and key_of_equals != self.template.key(args, kwargs):
+                tags += (tag_key(key_of_equals),)
+        if self.template.minds_class and (cls := self._identity.class_of(args)):
+            if cls not in self._forms_by_class:
+                self._forms_by_class[cls] = self.form.by(self._author(cls), self.not_found)
+            return self._forms_by_class[cls], tags
+        return self.form, tags
 
-    @functools.cached_property
-    def _variant(self) -> Callable[[str], Form]:
-        @functools.lru_cache(maxsize=64)
-        def form_of(variant: str) -> Form:
-            return self.form.by(digest(f"{self.name} {variant}", ANY_AUTHOR), self.not_found)
+    def _author(self, detail: str) -> bytes:
+        return digest(f"{self.name} {detail}" if detail else self.name, ANY_AUTHOR)
 
-        return form_of
+    def spec(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Spec:
+        return self._spec(*self.form_and_tags(args, kwargs), args, kwargs)
 
     def request(
         self, form: Form, tags: tuple[str, ...], args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> Request:
         loader = functools.partial(self.function, *args, **kwargs)
+        spec = self._spec(form, tags, args, kwargs)
+        return Request(loader, spec, self.ttl_s, self.timeout_s, self.background)
+
+    def _spec(
+        self, form: Form, tags: tuple[str, ...], args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> Spec:
+        if not self.is_plain:
+            self._identity.check_class(args, kwargs)
+            if self.template.has_objects(args, kwargs):
+                stored_author = self._author(self._identity.as_stored_by_0_2(args, kwargs))
+                form = replace(form, stored_author=stored_author)
         id_of = (lambda _: self._ids(args, kwargs)[0]) if self.guard else None
-        usual = self.ttl_s, self.timeout_s, self.template.family
-        return Request(loader, form, *usual, id_of, False, self.lends, self._odd, tags)
+        return Spec(form, tags, self.template.family, id_of, self._odd)
 
     def _odd(self, key: str) -> bool:
         """A filter knows its columns' types, so the ids in it are for the guard to judge."""
@@ -109,7 +136,8 @@ class Recipe:
                 made = Key(self.template.key(full, kwargs))
                 made.template, made.ids = self.template, self._ids(full, kwargs)
                 made.as_given = self.template.as_given(full, kwargs)
-                made.stored_as = lambda: (self.form_for(full, kwargs), self.tags_of(full, kwargs))
+                made.key_of_equals = self.template.key_of_equals(full, kwargs)
+                made.spec = lambda: self.spec(full, kwargs)
                 return made
 
             return {
@@ -149,7 +177,7 @@ class _Method(functools.partial[Any]):
         if name in ("__self__", "__func__") and self.args:
             return self.args[0] if name == "__self__" else self.func
         if name == "__signature__":
-            return inspect.signature(functools.partial(self.func, *self.args))
+            return signature_of(functools.partial(self.func, *self.args))
         helpers = vars(self.func)["_helpers"](*self.args)
         return helpers.get(name) or getattr(self.func, name)
 

@@ -25,7 +25,7 @@ class Publisher:
         self,
         settings: Settings,
         router: Router,
-        stats: Callable[[], Stats],
+        stats: Callable[[], Callable[[], Stats] | None],  # a weak reference
         telemetry: Telemetry,
     ) -> None:
         self._key = f"{names.OWN}client:{telemetry.id}".encode()
@@ -36,10 +36,10 @@ class Publisher:
         self._published = False
 
     async def publish(self) -> None:
+        if (stats := self._stats()) is None:
+            return
         uptime_s = perf_counter() - self._telemetry.began
-        report = ClientReport(
-            1, self._telemetry.id, __version__, uptime_s, self._settings, self._stats()
-        )
+        report = ClientReport(1, self._telemetry.id, __version__, uptime_s, self._settings, stats())
         life_ms = math.ceil(max(self._settings.publish_interval * _INTERVALS_TO_EXPIRY, 1) * 1000)
         write = (b"SET", self._key, msgspec.json.encode(report), b"PX", life_ms)
         (reply,) = await self._router.execute([write])

@@ -18,15 +18,27 @@ from cachectl.errors import CacheUsageError, LoadFailed, LoadTimeout
 T = TypeVar("T")
 Job = Coroutine[Any, Any, None]
 
-# Guards all shared state, never across I/O. Held over a fork, so a child finds it free.
+# Guards all shared state, and is never held across I/O.
 STATE_LOCK = threading.RLock()
-os.register_at_fork(
-    before=STATE_LOCK.acquire, after_in_parent=STATE_LOCK.release, after_in_child=STATE_LOCK.release
-)
+_lock_pid = os.getpid()
+_fork_gates: dict[int, threading.Lock] = {}
+
+
+def notice_fork() -> None:
+    """Before a process first takes `STATE_LOCK`, which a thread of its parent may have held."""
+    global _lock_pid
+    pid = os.getpid()
+    if pid != _lock_pid:
+        with _fork_gates.setdefault(pid, threading.Lock()):
+            if pid != _lock_pid:
+                STATE_LOCK._at_fork_reinit()  # type: ignore[attr-defined]
+                _lock_pid = pid
 
 
 class Signal(Protocol):
     """Set once, and stays set."""
+
+    is_set: bool
 
     def set(self) -> None: ...
     async def wait(self, timeout_s: float) -> bool: ...
@@ -62,29 +74,35 @@ def run_blocking(coroutine: Coroutine[Any, Any, T]) -> T:
         coroutine.send(None)
     except StopIteration as end:
         return end.value  # type: ignore[no-any-return]
-    raise AssertionError("the core suspended outside asyncio")
+    except RuntimeError as error:
+        if str(error) != "coroutine raised StopIteration" or not error.__cause__:
+            raise
+        own = error.__cause__  # a loader's, which Python replaced on its way through the core
+    else:
+        raise AssertionError("the core suspended outside asyncio")
+    raise own
 
 
 class _ThreadSignal:
     """Waiters pass a lock along. That is far cheaper to build than a threading.Event."""
 
-    __slots__ = ("_gate", "_is_set")
+    __slots__ = ("_gate", "is_set")
 
     def __init__(self) -> None:
-        self._is_set = False
+        self.is_set = False
         self._gate = threading.Lock()
         self._gate.acquire()
 
     def set(self) -> None:
         with STATE_LOCK:
-            if not self._is_set:
-                self._is_set = True
+            if not self.is_set:
+                self.is_set = True
                 self._gate.release()
 
     async def wait(self, timeout_s: float) -> bool:
-        if not self._is_set and self._gate.acquire(timeout=max(timeout_s, 0)):
+        if not self.is_set and self._gate.acquire(timeout=max(timeout_s, 0)):
             self._gate.release()
-        return self._is_set
+        return self.is_set
 
 
 class _ThreadSlots:
@@ -147,19 +165,19 @@ async def _within(timeout_s: float, wait: Callable[[], Coroutine[Any, Any, objec
 class _TaskSignal:
     """Builds its event only if someone waits, which for most flights nobody does."""
 
-    _is_set = False
+    is_set = False
     _event: asyncio.Event | None = None
 
     def set(self) -> None:
-        self._is_set = True
+        self.is_set = True
         if self._event:
             self._event.set()
 
     async def wait(self, timeout_s: float) -> bool:
-        if not self._is_set:
+        if not self.is_set:
             self._event = self._event or asyncio.Event()
             await _within(timeout_s, self._event.wait)
-        return self._is_set
+        return self.is_set
 
 
 class _TaskSlots:
@@ -209,7 +227,7 @@ class Tasks:
             raise
         except asyncio.CancelledError as error:
             task = asyncio.current_task()
-            if task and task.cancelling():
+            if task not in self._running or task.cancelling():
                 raise
-            # The loader's own doing. Left as it is, the waiters would retry it without pause.
+            # The loader's own doing, in a task of ours. Its caller was not cancelled.
             raise LoadFailed("the loader awaited something that was cancelled") from error

@@ -49,7 +49,9 @@ async def check_setup(
         require(await router.execute(writes))
         # Renewing a lock that nobody holds changes nothing, but needs the rights to the key.
         theirs = [key, *(each.encode() for each in example_keys)]
-        require(await SCRIPT.run(router, [(k, names.step(Step.RENEW), token, 1) for k in theirs]))
+        require(
+            await SCRIPT.run(router, [(k, names.step(Step.RENEW), token, 1, 1) for k in theirs])
+        )
         if settings.publish_interval:
             require(await ANNOUNCE.run(router, [(key, names.step("announce"), token, _LIFE_MS)]))
             require(await router.execute([(b"ZREM", key, token)]))

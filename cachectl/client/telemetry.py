@@ -99,7 +99,7 @@ class Telemetry:
     def family_for(self, key: str, given: str | None) -> FamilyCounters:
         """A word in a key may be a user's text, so it is published only once many keys share it.
 
-        Until then the key counts under its first segment.
+        Until then the key counts under its first segment, by the same rule, or else under `*`.
         """
         if given is not None:
             return self.named(given)
@@ -107,17 +107,22 @@ class Telemetry:
         family = self.families.get(pattern)
         if family is not None:
             return family
-        if "*" in pattern and _PLAIN_PATTERN.fullmatch(pattern):
-            with STATE_LOCK:
-                if len(self._candidates) >= _MAX_CANDIDATES:
-                    self._candidates.clear()
-                seen = self._candidates.setdefault(pattern, set())
+        if "*" in pattern and _PLAIN_PATTERN.fullmatch(pattern) and self._is_common(pattern, key):
+            return self.named(pattern)
+        if prefix := _PREFIX.match(pattern):
+            wider = prefix[0] + "*"
+            if wider in self.families or self._is_common(wider, key):
+                return self.named(wider)
+        return self.named(OTHER)
+
+    def _is_common(self, pattern: str, key: str) -> bool:
+        with STATE_LOCK:
+            if len(self._candidates) >= _MAX_CANDIDATES:
+                self._candidates.clear()
+            seen = self._candidates.setdefault(pattern, set())
+            if len(seen) < _KEYS_TO_NAME_A_FAMILY:
                 seen.add(hash(key))
-                if len(seen) >= _KEYS_TO_NAME_A_FAMILY:
-                    del self._candidates[pattern]
-                    return self.named(pattern)
-        prefix = _PREFIX.match(pattern)
-        return self.named(prefix[0] + "*" if prefix else OTHER)
+            return len(seen) >= _KEYS_TO_NAME_A_FAMILY
 
     def redis_failed(self, family: FamilyCounters, fault: Exception) -> None:
         family.redis_errors += 1

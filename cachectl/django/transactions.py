@@ -7,8 +7,8 @@ from typing import Any
 from django.db import transaction
 
 from cachectl.client import Cache, CacheUsageError, Key
+from cachectl.client.databases.django import is_in_transaction
 from cachectl.client.guard.bloom_guard import NewIds
-from cachectl.client.reads.transactions import is_in_transaction
 from cachectl.client.runtime import run_blocking
 from cachectl.client.writes.commits import OnCommit
 

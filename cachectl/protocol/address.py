@@ -172,6 +172,7 @@ _OPTIONS: _Options = {
     "protocol": (None, _one_of({"2": 2})),
     "retry_on_timeout": (None, _one_of(_NO)),
 }
+URL_OPTIONS = (*_OPTIONS, *_TLS_OPTIONS)
 
 
 def _options(

@@ -13,7 +13,7 @@ MAGIC = b"\xffCC"  # which no UTF-8 text starts with
 _V1, _V2 = MAGIC + b"\x01", MAGIC + b"\x02"
 _V1_HEADER = struct.Struct(">4sccII8s8x")
 _V2_HEADER = struct.Struct(_V1_HEADER.format + "12sII")
-HEADER_BYTES = _V1_HEADER.size  # the part that both versions have
+HEADER_BYTES = _V1_HEADER.size  # all that version 1 has, or an entry with no content
 # The two parts of a stamp, where they are not known.
 ANY_SHAPE, ANY_AUTHOR = bytes(4), bytes(8)
 
@@ -63,7 +63,7 @@ def pack(entry: Entry, grace_s: float) -> bytes:
 def parse(raw: bytes, pttl_ms: int) -> Entry | None:
     """None for anything that is not an entry of a known version."""
     version, tags = raw[:4], _NO_TAGS
-    if version == _V2 and len(raw) >= _V2_HEADER.size:
+    if version == _V2 and len(raw) >= _V2_HEADER.size and raw[4:5] != EMPTY:
         _, kind, lock, load_us, grace_ms, token, stamp, tagged, size = _V2_HEADER.unpack_from(raw)
         start = _V2_HEADER.size + tagged + size
         if start > len(raw):
@@ -72,7 +72,7 @@ def parse(raw: bytes, pttl_ms: int) -> Entry | None:
         if tagged:
             places = range(_V2_HEADER.size, start - size, _TAG_BYTES)
             tags = {TAG_PREFIX + raw[at : at + 16].hex(): raw[at + 16 : at + 24] for at in places}
-    elif version == _V1 and len(raw) >= HEADER_BYTES:
+    elif len(raw) >= HEADER_BYTES and (version == _V1 or raw.startswith(_V2 + EMPTY)):
         _, kind, lock, load_us, grace_ms, token = _V1_HEADER.unpack_from(raw)
         start, stamp, repairs = HEADER_BYTES, ANY_SHAPE + ANY_AUTHOR, b""
     else:

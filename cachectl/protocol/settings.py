@@ -13,7 +13,14 @@ Duration = float | timedelta
 
 _DAY_S = 86_400
 LONGEST_S = 3650 * _DAY_S
-_NEVER_ZERO = ("lease", "load_timeout", "redis_timeout", "max_connections", "breaker_cooldown")
+_NEVER_ZERO = (
+    "lease",
+    "load_timeout",
+    "redis_timeout",
+    "patient_timeout",
+    "max_connections",
+    "breaker_cooldown",
+)
 # The grace ends up in the entry header's 32 bits of milliseconds.
 _CEILINGS = {"stale_if_error": 30 * _DAY_S, "lease": LONGEST_LOCK_S, "jitter": 1}
 
@@ -51,12 +58,12 @@ class Settings:
     refuse_stale_sets: bool = True
     lease: float = 2.0
     beta: float = 1.0
-    background_refresh: bool = True
+    background_refresh: bool = False
     jitter: float = 0.15
     jitter_mode: Literal["add", "centre", "gaussian"] = "add"
     not_found_ttl: float = 30.0
     stale_if_error: float = 0.0
-    failure_pause: float = 0.25
+    failure_pause: float = 0.0
     load_timeout: float = 30.0
     max_loads: int = 32
     local_ttl: float = 1.0
@@ -69,6 +76,7 @@ class Settings:
     raise_on_failed_invalidation: bool = True
     max_pending_invalidations: int = 100_000
     redis_timeout: float = 0.25
+    patient_timeout: float = 60.0
     max_connections: int = 16
     health_check_interval: float = 1.0
     breaker_failures: int = 3
@@ -92,8 +100,9 @@ class Settings:
 
     def changed(self, changes: Mapping[str, Any]) -> Self:
         names = [field.name for field in fields(self)]
-        for name in changes.keys() - names:
-            raise CacheUsageError(f"'{name}' is not a cache setting", did_you_mean(name, names))
+        for name in changes:
+            if name not in names:
+                raise CacheUsageError(f"'{name}' is not a cache setting", did_you_mean(name, names))
         return replace(self, **changes)
 
     def jittered(self, ttl_s: float, draw: float) -> float:
@@ -128,6 +137,7 @@ class SettingChanges(TypedDict, total=False):
     raise_on_failed_invalidation: bool
     max_pending_invalidations: int
     redis_timeout: Duration
+    patient_timeout: Duration
     max_connections: int
     health_check_interval: Duration
     breaker_failures: int

@@ -11,7 +11,7 @@ from dataclasses import replace
 from typing import Any
 
 from cachectl.client.decorator import Recipe
-from cachectl.client.reads.reading import BYPASS
+from cachectl.client.reads.loads import BYPASS
 from cachectl.client.values.codec import JsonCodec
 from cachectl.client.values.forms import NoRow
 from cachectl.client.values.records import field_names
@@ -82,8 +82,8 @@ class FunctionTruth:
         arguments = self._recipe.template.arguments_in(key.decode(errors="replace"))
         if entry is None or arguments is None:
             return Judgement(unknown="the function did not store it")
-        form = self._recipe.form_for((), arguments)
-        if not (form.accepts(entry) or self._as_a_script.form_for((), arguments).accepts(entry)):
+        form, as_a_script = (r.spec((), arguments).form for r in (self._recipe, self._as_a_script))
+        if not (form.accepts(entry) or as_a_script.accepts(entry)):
             return Judgement(
                 unknown="another function stored it, or an earlier version of this one"
             )

@@ -17,7 +17,6 @@ from sqlalchemy import orm
 from sqlalchemy.ext import asyncio as sqlalchemy_asyncio
 
 from cachectl.client import AsyncCache, LoadTimeout
-from cachectl.client.reads.sessions import sessions_of
 from cachectl.sandbox.processes import wait_until
 from tests.bloom.support import Shop
 from tests.client.support import CALM, Origin, never, start

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from cachectl.client import InvalidationFailed
-from cachectl.client.reads.transactions import Watch
+from cachectl.client.databases.watch import Watch
 from cachectl.sandbox.processes import wait_until
 from tests.bloom.support import Shop
 from tests.client import simulation

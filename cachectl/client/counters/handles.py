@@ -18,10 +18,12 @@ def _checked(key: str, amount: int) -> str:
     return key
 
 
-def _add(sums: Callable[[], Sums], key: str, amount: int) -> None:
-    # The second time, a cache that has just closed has opened again.
-    if not (sums().add(key, amount) or sums().add(key, amount)):
-        raise CacheUsageError("the counter is closed, since the program is ending")
+def _add(find_sums: Callable[[], Sums], key: str, amount: int) -> Sums:
+    for _ in range(2):  # the second time, a cache that has just closed has opened again
+        sums = find_sums()
+        if sums.add(key, amount):
+            return sums
+    raise CacheUsageError("the counter is closed, since the program is ending")
 
 
 async def _flush(sums: Sums, patience_s: float) -> None:
@@ -34,17 +36,26 @@ class Counter:
         self._sums, self._patience_s = sums, patience_s
 
     def add(self, key: str, amount: int = 1) -> None:
-        """It asks Redis nothing."""
-        _add(self._sums, _checked(key, amount), amount)
+        """The amount is in Redis when this returns, unless the counter is buffered."""
+        sums = _add(self._sums, _checked(key, amount), amount)
+        if not sums.spec.buffered:
+            run_blocking(sums.send())
 
     def flush(self) -> None:
         """Hand over all that this process has added, now. Raises what the flush function does."""
         run_blocking(_flush(self._sums(), self._patience_s))
 
 
-class _Done:
+class _Sending:
+    """Unlike a coroutine, it need not be awaited."""
+
+    def __init__(self, find_sums: Callable[[], Sums]) -> None:
+        self._find_sums = find_sums
+
     def __await__(self) -> Generator[Any, None, None]:
-        yield from ()
+        sums = self._find_sums()
+        if not sums.spec.buffered:
+            yield from sums.send().__await__()
 
 
 class AsyncCounter:
@@ -52,14 +63,14 @@ class AsyncCounter:
         self,
         sums: Callable[[], Sums],
         patience_s: float,
-        call_on_loop: Callable[[Callable[[], None]], None],
+        call_on_loop: Callable[[Callable[[], object]], None],
     ) -> None:
         self._sums, self._patience_s, self._call_on_loop = sums, patience_s, call_on_loop
 
     def add(self, key: str, amount: int = 1) -> Awaitable[None]:
-        """Awaiting it is optional, and any thread may call it."""
+        """Await it to have the amount in Redis. Otherwise it is buffered, in any thread."""
         self._call_on_loop(partial(_add, self._sums, _checked(key, amount), amount))
-        return _Done()
+        return _Sending(self._sums)
 
     async def flush(self) -> None:
         await _flush(self._sums(), self._patience_s)

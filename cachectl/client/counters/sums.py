@@ -1,5 +1,6 @@
-"""Write-behind counters: sums in the process, then in Redis, then one batch for one flusher."""
+"""Write-behind counters: sums in Redis, and then one batch for one flusher."""
 
+import contextlib
 import itertools
 import logging
 import math
@@ -11,7 +12,7 @@ from functools import partial
 from time import perf_counter
 from typing import Any
 
-from cachectl.client.reads.transactions import django_transactions, leaving_no_connection
+from cachectl.client.databases.django import has_open_transaction, leaving_no_connection
 from cachectl.client.runtime import STATE_LOCK, Runtime
 from cachectl.client.telemetry import Telemetry, describe
 from cachectl.client.transport.pool import Lane
@@ -29,6 +30,7 @@ _CHUNK = 500
 _SCRIPT = Script(names.script("cachectl.client.counters", "counters.lua", CHUNK=_CHUNK), keys=4)
 _MOST_KEYS = 1_000_000  # that wait in a process for Redis
 _BUSY_POLL_S = 0.05
+_ID_FIELD = b"\0id"  # of a batch; no key holds a NUL
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,7 @@ class CounterSpec:
     name: str
     flush: Flush
     every_s: float
+    buffered: bool
 
     def __post_init__(self) -> None:
         if not isinstance(self.name, str) or not re.fullmatch(r"[\w.:-]{1,100}", self.name):
@@ -79,13 +82,18 @@ class Sums:
             totals[key] = totals.get(key, 0) + amount
         return True
 
-    async def tick(self, *, flushes: bool) -> None:
+    async def send(self) -> None:
+        """What Redis does not take waits in the process, and goes with a later add or tick."""
         try:
-            if token := self._holding:
-                await self._run("hold", token, self._lock_ms)
             await self._push()
         except RedisUnavailable as error:
             self._telemetry.warn(str(error))
+
+    async def tick(self, *, flushes: bool) -> None:
+        if token := self._holding:
+            with contextlib.suppress(RedisUnavailable):  # the flush itself will report it
+                await self._run("hold", token, self._lock_ms)
+        await self.send()
         if flushes and perf_counter() >= self._flush_at and await self._flushing.take(0):
             self._flush_at = perf_counter() + self.spec.every_s
             self._runtime.spawn(leaving_no_connection(self._flush_behind(), self._runtime))
@@ -107,7 +115,7 @@ class Sums:
         """All that was added so far: a batch left from before, then the rest. Whether it could."""
         deadline = perf_counter() + patience_s
         await self._push()
-        if django_transactions():
+        if has_open_transaction():
             raise CacheUsageError("a flush inside a transaction would be lost with its rollback")
         if not await self._flushing.take(self._settings.load_timeout):
             return False
@@ -162,19 +170,19 @@ class Sums:
         )
         if taken is None or taken == b"busy":
             return taken is None
-        self._holding, last = token, ("hold", token, 0)
+        self._holding = token
+        last: tuple[str, str, Any] = ("hold", token, 0)
         try:
-            totals, cursor = dict[str, int](), None
+            fields, cursor = dict[bytes, bytes](), None
             while cursor != b"0":
-                if not (reply := await self._run("read", token, cursor or 0)):
+                if not (reply := await self._run("read", token, taken, cursor or 0)):
                     return False
                 cursor, words = reply
-                totals.update(
-                    zip(map(bytes.decode, words[::2]), map(int, words[1::2]), strict=True)
-                )
+                fields.update(zip(words[::2], words[1::2], strict=True))
+            totals = {key.decode(): int(n) for key, n in fields.items() if key != _ID_FIELD}
             call = partial(self.spec.flush, taken.decode(), totals)
             await self._runtime.call(call, max(self._settings.load_timeout, self.spec.every_s))
-            last = ("done", token, 0)
+            last = ("done", token, taken)
         finally:
             self._holding = None
             await self._run(*last)

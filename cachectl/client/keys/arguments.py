@@ -1,6 +1,5 @@
-"""Spells an object as part of a key, and finds the fields that a template leaves out."""
+"""Spells an object as part of a key."""
 
-import contextlib
 import datetime
 import decimal
 import enum
@@ -12,14 +11,10 @@ from typing import Any
 
 from cachectl.client.values.records import attributes_of, field_names
 from cachectl.errors import CacheUsageError
-from cachectl.keynames.templates import SCALARS
-
-Path = tuple[str, ...]
 
 _SELF_SPELLING = (decimal.Decimal, uuid.UUID, datetime.date, datetime.time, pathlib.PurePath)
 _PLAIN = {type(None), bool, int, float, str, bytes}
 _ROW_STATE = ("_sa_instance_state", "_state")  # of SQLAlchemy's rows, and Django's
-_IDS = {("id",), ("pk",)}
 _DEEPEST, _MOST_PARTS = 32, 200_000
 
 
@@ -73,35 +68,3 @@ def spelled_out(value: Any, *, in_order: bool = False) -> str:
             f"a {type(value).__name__} cannot be part of a key: {error}",
             "Name its id in the template, as in {user.id}, or list it in ignore=.",
         ) from None
-
-
-def left_out(value: Any, paths: Collection[Path]) -> Iterator[str]:
-    """The fields of `value`, an object or a class, that none of the attribute `paths` reaches.
-
-    An id stands for its whole object, and `other_fields` covers the rest.
-    """
-    if () in paths or isinstance(value, SCALARS) or not _IDS.isdisjoint(paths):
-        return
-    names = field_names(value if isinstance(value, type) else type(value))
-    if names is None and not isinstance(value, type):
-        names = tuple(name.lstrip("_") for name in attributes_of(value)) or ("…",)
-    for name in names or ():
-        inner = [path[1:] for path in paths if path[0] == name]
-        if not inner:
-            yield name
-        elif not isinstance(value, type):
-            yield from (f"{name}.{rest}" for rest in left_out(getattr(value, name), inner))
-
-
-def other_fields(value: Any, paths: Collection[Path]) -> str:
-    """What the `paths` leave out of an object, as far as it can be spelled."""
-    if () in paths or isinstance(value, SCALARS):
-        return "" if () in paths else repr(value)
-    texts, is_row = [], any(hasattr(value, name) for name in _ROW_STATE)
-    for name, held in sorted(attributes_of(value).items()):
-        if inner := [path[1:] for path in paths if path[0] == name]:
-            texts.append(other_fields(held, inner))
-        elif not (is_row and name.startswith("_")):
-            with contextlib.suppress(CacheUsageError):
-                texts.append(f"{name}={spelled_out(held)}")
-    return ",".join(texts)

@@ -1,84 +1,84 @@
-"""Tells functions apart, across processes, so that none answers with another's entry."""
+"""A function is its module and name. Two that would pass for one are refused."""
 
+import contextlib
 import enum
 import functools
 import inspect
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from types import CodeType
 from typing import Any
 
-from cachectl.client.keys.arguments import spelled_out
-from cachectl.client.runtime import STATE_LOCK
 from cachectl.errors import CacheUsageError
 
-_CONSTANT = (type(None), bool, int, float, str, bytes, enum.Enum, type)
+_CONSTANT = (type(None), bool, int, float, str, bytes, enum.Enum)
 _DEEPEST = 4
 _MOST_REMEMBERED = 10_000
 
 
-def _is_constant(value: Any) -> bool:
-    if type(value) in (tuple, frozenset):
-        return all(map(_is_constant, value))
-    return isinstance(value, _CONSTANT)
+def name_of(function: Any) -> str:
+    while isinstance(function, functools.partial):
+        function = function.func
+    named = function if hasattr(function, "__qualname__") else type(function)
+    # `multiprocessing` renames the main module in its children.
+    return f"{named.__module__}.{named.__qualname__}".replace("__mp_main__", "__main__")
 
 
-def _code_text(code: CodeType) -> str:
-    inner = [_code_text(each) for each in code.co_consts if isinstance(each, CodeType)]
-    constants = spelled_out(list(filter(_is_constant, code.co_consts)))
-    return f"{code.co_code.hex()}{code.co_names}{constants}{inner}"
-
-
-def _traits(value: Any, depth: int = 0) -> Iterator[Any]:
-    """Text for what every process would see alike, and the object itself for the rest."""
+def _parts(value: Any, depth: int = 0) -> Iterator[Any]:
+    """A function's code, and all that it was built around."""
     held: list[Any] = []
-    if _is_constant(value):
-        yield spelled_out(value)
-    elif isinstance(value, functools.partial):
-        held = [
-            value.func,
-            *value.args,
-            *(part for pair in value.keywords.items() for part in pair),
-        ]
+    if isinstance(value, functools.partial):
+        held = [value.func, *value.args, *value.keywords.items()]
     elif inspect.ismethod(value):
         held = [value.__func__, value.__self__]
     elif inspect.isfunction(value):
-        yield f"{value.__module__}.{value.__qualname__}".replace("__mp_main__", "__main__")
-        yield _code_text(value.__code__) if value.__name__ == "<lambda>" else value.__code__
+        held = [value.__code__, *(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).items()]
         for name, cell in zip(value.__code__.co_freevars, value.__closure__ or (), strict=True):
-            try:
-                held += [] if name in (value.__name__, "__class__") else [cell.cell_contents]
-            except ValueError:  # it is assigned further down, to who knows what
-                held.append(cell)
+            if name not in (value.__name__, "__class__"):
+                held.append(cell)  # in case it is assigned further down, to who knows what
+                with contextlib.suppress(ValueError):
+                    held[-1] = cell.cell_contents
+    elif type(value) is tuple:
+        held = list(value)
     elif hasattr(value, "__wrapped__") and not depth:
         held = [value.__wrapped__]
     else:
-        yield type(value).__qualname__
         yield value
     for each in held if depth < _DEEPEST else ():
-        yield from _traits(each, depth + 1)
+        yield from _parts(each, depth + 1)
+
+
+def _is_same(one: Any, other: Any) -> bool:
+    if one is other:
+        return True
+    if type(one) is not type(other):
+        return False
+    if isinstance(one, CodeType):  # wherever it stands in its file
+        compared = ("co_code", "co_names", "co_consts")
+        return all(getattr(one, name) == getattr(other, name) for name in compared)
+    return isinstance(one, (*_CONSTANT, frozenset)) and bool(one == other)
 
 
 class Authors:
     """Of one cache's decorated functions."""
 
     def __init__(self) -> None:
-        self._first: dict[tuple[str, str], tuple[list[CodeType], list[Any]]] = {}
+        self._parts: dict[tuple[str, str], list[Any]] = {}
+        self._classes: dict[Hashable, str] = {}
 
-    def name_of(self, function: Any, family: str) -> str:
-        """Its module and name, with the constants that it has captured."""
-        traits = list(_traits(function))
-        name = " ".join(each for each in traits if type(each) is str)
-        codes = [each for each in traits if type(each) is CodeType]
-        objects = [each for each in traits if type(each) not in (str, CodeType)]
-        with STATE_LOCK:
-            if len(self._first) >= _MOST_REMEMBERED:
-                del self._first[next(reversed(self._first))]
-            if self._first.setdefault((name, family), (codes, objects))[0] != codes:
-                name += "".join(map(_code_text, codes))  # it was defined again, as in a notebook
-            _, first_objects = self._first.setdefault((name, family), (codes, objects))
-        if any(mine is not theirs for mine, theirs in zip(objects, first_objects, strict=False)):
+    def checked_name(self, function: Any, family: str) -> str:
+        name, parts = name_of(function), list(_parts(function))
+        first = _first(self._parts, (name, family), parts)
+        if len(first) != len(parts) or not all(map(_is_same, first, parts)):
             raise CacheUsageError(
-                f"two functions on the keys {family} differ only in the objects that they hold",
-                "Give each its own template or name=, or the same name= if they answer alike.",
+                f"two different functions are both called {name}, and share the keys {family}",
+                "Put what sets them apart in the template, or if they answer alike give one name=.",
             )
         return name
+
+    def first_class(self, place: Hashable, name: str) -> str:
+        """The name of the class that was first seen in this `place` of a function's keys."""
+        return _first(self._classes, place, name)  # type: ignore[no-any-return]
+
+
+def _first(seen: dict[Any, Any], key: Hashable, value: Any) -> Any:
+    return seen.setdefault(key, value) if len(seen) < _MOST_REMEMBERED else seen.get(key, value)

@@ -2,35 +2,47 @@
 
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from cachectl.client.guard.bloom_guard import GuardedId, checked_ids
 from cachectl.client.keys.templates import KeyTemplate
+from cachectl.client.reads.request import Spec
 from cachectl.client.storage.tags import listed_tags
-from cachectl.client.values.forms import Form
 from cachectl.errors import CacheUsageError
+from cachectl.keynames.templates import Layout
 from cachectl.protocol.names import TAG_PREFIX, tag_key
 
 _GLOB = re.compile(r"\*(?::|\Z)|(?::|\A)\*")
+_FIELD = re.compile(r"\{[A-Za-z_][^{}]*\}")
 
 
 class Key(str):
-    """A key that is meant exactly, even with a `*`. One from `.key` carries its guard's id."""
+    """A key that is meant exactly, even with a `*`. One from `.key` knows its function."""
 
     template: KeyTemplate | None = None
     ids: Sequence[GuardedId] = ()
     as_given = ""
-    stored_as: Callable[[], tuple[Form, tuple[str, ...]]] | None = None  # and its tags
+    key_of_equals: str | None = None  # see `KeyTemplate`
+    spec: Callable[[], Spec] | None = None
 
     def __reduce__(self) -> tuple[type[str], tuple[str]]:
         return Key if "*" in self else str, (str(self),)
 
 
-def checked_keys(keys: Iterable[str]) -> list[str]:
-    """The distinct keys, in order."""
+def listed_keys(keys: Iterable[str]) -> list[str]:
     if isinstance(keys, str | bytes):
         raise CacheUsageError("expected a list of keys, not one string")
-    return list(dict.fromkeys(map(checked_key, keys)))
+    return list(keys)
+
+
+def spec_for(key: str, given: Spec) -> Spec:
+    """A key from `.key` is read and stored as by its function, with what the caller adds."""
+    if not (isinstance(key, Key) and key.spec):
+        return given
+    own = key.spec()
+    form = own.form if own.form.not_found else replace(own.form, not_found=given.form.not_found)
+    tags = tuple(dict.fromkeys([*own.tags, *given.tags]))
+    return Spec(form, tags, given.family or own.family, given.id_of or own.id_of, own.has_odd_id)
 
 
 def checked_key(key: str) -> str:
@@ -46,6 +58,27 @@ def checked_key(key: str) -> str:
         except UnicodeEncodeError:
             raise CacheUsageError("a key must be valid Unicode, with no surrogate") from None
     return key
+
+
+def _is_unfilled(text: str, layouts: Iterable[Layout]) -> bool:
+    """Whether it has braces where a template has a field. Elsewhere they are a hash tag."""
+    readings = [parts for layout in layouts if (parts := layout.parts_in(text)) is not None]
+    return bool(readings) and all(any(map(_FIELD.fullmatch, parts)) for parts in readings)
+
+
+def _mistake_in(text: str, what: str, layouts: Iterable[Layout]) -> CacheUsageError | None:
+    escape = f"For a {what} that really looks so, pass Key(text)."
+    if _GLOB.search(text):
+        return CacheUsageError(
+            f"an eviction takes whole {what}s, and this is a pattern, which matches nothing",
+            f"List the {what}s. {escape}",
+        )
+    if "{" in text and _is_unfilled(text, layouts):
+        return CacheUsageError(
+            f"this {what} has a field in braces, so it is a pattern, which matches nothing",
+            f"Is the f of an f-string missing? {escape}",
+        )
+    return None
 
 
 @dataclass
@@ -73,13 +106,15 @@ class Eviction:
             if isinstance(each, Key):
                 eviction.ids += each.ids
                 eviction.keys.append(each.as_given or key)
-            elif _GLOB.search(key) or (key in templates and templates[key].paths):
-                eviction.mistake = CacheUsageError(
-                    "an eviction takes whole keys, and this is a pattern, which matches nothing",
-                    "List the keys. For one that really looks so, pass Key(text).",
-                )
-        for key in map(tag_key, listed_tags(tags)):
-            eviction.families[key] = f"{TAG_PREFIX}*"
-            eviction.keys.append(key)
+                if each.key_of_equals:
+                    eviction.keys += each.key_of_equals, tag_key(each.key_of_equals)
+            elif mistake := _mistake_in(key, "key", (each.layout for each in templates.values())):
+                eviction.mistake = mistake
+        for tag in listed_tags(tags):
+            eviction.families[tag_key(tag)] = f"{TAG_PREFIX}*"
+            eviction.keys.append(tag_key(tag))
+            layouts = (layout for each in templates.values() for layout in each.tag_layouts)
+            if not isinstance(tag, Key) and (mistake := _mistake_in(tag, "tag", layouts)):
+                eviction.mistake = mistake
         eviction.keys = list(dict.fromkeys(eviction.keys))
         return eviction

@@ -1,8 +1,8 @@
 """Builds a key from a template such as `user:{id}` and a call's arguments."""
 
 import contextlib
+import datetime
 import functools
-import inspect
 import itertools
 import re
 import typing
@@ -13,9 +13,10 @@ from uuid import UUID
 
 import msgspec
 
-from cachectl.client.keys.arguments import Path, left_out, other_fields, spelled_out
+from cachectl.client.keys.arguments import spelled_out
+from cachectl.client.keys.coverage import THE_REST, Path, left_out
 from cachectl.client.storage.tags import tag_keys, tag_part
-from cachectl.client.values.codec import resolved
+from cachectl.client.values.annotations import resolved, signature_of
 from cachectl.client.values.forms import digest
 from cachectl.errors import CacheUsageError, did_you_mean
 from cachectl.keynames import ids
@@ -23,6 +24,7 @@ from cachectl.keynames.templates import (
     DIGEST_MARK,
     SCALARS,
     TEXT_MARK,
+    Layout,
     key_part,
     layout_of,
     text_in,
@@ -32,7 +34,7 @@ from cachectl.protocol.names import tag_key
 
 _ONE_TYPE = (int, str, "int", "str", int | None, str | None, "int | None", "str | None")
 _KINDS = {int: "i", UUID: "u", str: "t"}
-_PLAIN = frozenset([int, str, bool, type(None)])
+PLAIN = frozenset([int, str, bool, type(None)])
 _DIGEST = bytes(16)
 
 
@@ -53,15 +55,25 @@ class _Field:
             return int(usual) if self.kind == "i" else usual.decode()
         return value
 
-    def text(self, value: Any) -> str:
-        if isinstance(value, SCALARS):
-            return key_part(value, self.separator, mixed_types=self.mixed_types)
-        return DIGEST_MARK + digest(spelled_out(value), _DIGEST).hex()
+    def text(self, value: Any, *, exact: bool = True) -> str:
+        """Unless `exact`, equal values have one text, whatever their order or time zone."""
+        if not isinstance(value, SCALARS):
+            return DIGEST_MARK + digest(spelled_out(value, in_order=exact), _DIGEST).hex()
+        if exact and isinstance(value, datetime.datetime) and (zone := _zone_of(value)):
+            value = f"{value}[{zone}]"
+        return key_part(value, self.separator, mixed_types=self.mixed_types)
 
     def spellings(self, text: str) -> list[str]:
         forms = ids.usual_spellings(text_in(text))[: 1 if self.kind in ("i", "u") else None]
         plain = (key_part(form, self.separator) for form in forms)
         return list(dict.fromkeys([text, *plain, *map(self.text, forms)]))
+
+
+def _zone_of(moment: datetime.datetime) -> str | None:
+    """Its name, if it says more than the offset does."""
+    if moment.tzinfo is None or moment.tzinfo.utcoffset(None) is not None:
+        return None
+    return getattr(moment.tzinfo, "key", None) or getattr(moment.tzinfo, "zone", None)
 
 
 def _read_back(part: str, hint: Any) -> Any:
@@ -72,14 +84,6 @@ def _read_back(part: str, hint: Any) -> Any:
         number = re.fullmatch(r"-?\d+(\.\d+)?", part)
         return value if not number else float(part) if number[1] else int(part)
     return msgspec.convert(value, hint, strict=False)
-
-
-@functools.lru_cache(maxsize=1024)
-def _class_name(cls: type) -> str:
-    """The classes that one factory makes have one name, and differ in their attributes."""
-    made = "<locals>" in cls.__qualname__
-    held = {k: v for k, v in vars(cls).items() if made and type(v) in _PLAIN and k[:2] != "__"}
-    return f"{cls.__qualname__}{held}"
 
 
 def _annotation(function: Any, name: str) -> Any:
@@ -97,16 +101,21 @@ def _annotation(function: Any, name: str) -> Any:
         hint = inner[0]
 
 
+def _can_vary(value: Any) -> bool:
+    return not isinstance(value, SCALARS) or isinstance(value, datetime.datetime)
+
+
 class KeyTemplate:
     """Every parameter of `function` is in the template or in `ignore`, or calls would collide."""
 
     def __init__(self, template: str, function: Callable[..., Any], ignore: Collection[str]):
-        self.text, self._signature = template, inspect.signature(function)
+        self.text, self._signature = template, signature_of(function)
         self._function = function
         parameters = self._signature.parameters
-        self._layout = layout = layout_of(template)
+        self.layout = layout = layout_of(template)
         literals, self.paths = layout.literals, list(layout.fields)
         self._tail = literals[-1]
+        self.tag_layouts: list[Layout] = []
         self._fields = [
             self._field(function, literals[at], path, layout.separators[at])
             for at, path in enumerate(self.paths)
@@ -121,26 +130,26 @@ class KeyTemplate:
         self._arity = len(parameters) if simple else -1
 
         ignored = {ignore} if isinstance(ignore, str) else set(ignore)
-        self._ignored = [name for name in parameters if name in ignored]
+        in_keys = {field.parameter for field in self._fields}
+        self._ignored = [name for name in parameters if name in ignored - in_keys]
         self.is_method = next(iter(parameters), None) in ("self", "cls")
         covered: dict[str, set[Path]] = {}
         for name, *attributes in (path.split(".") for path in [*self.paths, *ignored]):
             if name not in parameters:
                 raise CacheUsageError(f"'{name}' in ignore= names no parameter")
             covered.setdefault(name, set()).add(tuple(attributes))
-        for name in [name for name in parameters if name not in covered]:
-            raise self._leaves_out("parameter", name)
-        # The objects of which the key holds only some fields. A method's own is declared so.
-        self._partly = {
-            name: paths
-            for name, paths in covered.items()
-            if () not in paths and name not in ("self", "cls")
-        }
+        for name in parameters:
+            if name not in covered:
+                raise self._leaves_out("parameter", name)
+        # The objects of which the key holds only some fields.
+        self._partly = {name: paths for name, paths in covered.items() if () not in paths}
+        self._partly.pop("cls", None)
         for name in self._partly:
             if isinstance(cls := _annotation(function, name), type):
                 self._require_every_field(name, cls)
-        self._always_varies = self.is_method or bool(self._partly)
-        self.varies = self._always_varies or not all(field.kind for field in self._fields)
+        first = next(iter(parameters), "")
+        self.minds_class = self.is_method and f"{first}.__class__" not in ignored
+        self.takes_objects = bool(self._partly) or not all(field.kind for field in self._fields)
 
     def _field(self, function: Any, before: str, path: str, separator: str | None) -> _Field:
         parameters = self._signature.parameters
@@ -162,7 +171,8 @@ class KeyTemplate:
     def tagger(self, function: Any, tags: Sequence[str]) -> Callable[..., tuple[str, ...]]:
         """A function from a call's arguments to its tags' keys. Each tag is a template too."""
         parts = []
-        for layout in map(layout_of, tags):
+        self.tag_layouts = list(map(layout_of, tags))
+        for layout in self.tag_layouts:
             fields = [self._field(function, "", path, ":") for path in layout.fields]
             parts.append((list(zip(layout.literals, fields, strict=False)), layout.literals[-1]))
         constant = tag_keys(tail for _, tail in parts if tail) if parts else ()
@@ -179,12 +189,18 @@ class KeyTemplate:
         return keys
 
     def _leaves_out(self, what: str, name: str) -> CacheUsageError:
-        whole = name.partition(".")[0]
+        whole, ignorable = name.partition(".")[0], name.removesuffix(f".{THE_REST}")
+        addition = ignorable if whole == "self" else whole
+        rest = (
+            f", or ignore=['{whole}'] if the key has all of it that matters"
+            if whole != ignorable
+            else ""
+        )
         return CacheUsageError(
             f"the key template '{self.text}' leaves out the {what} '{name}', "
             "so different calls would share a key",
-            f"Put {{{whole}}} in it, or pass ignore=['{name.removesuffix('.…')}'] "
-            "if that never changes the result.",
+            f"Put {{{addition}}} in it. Or pass ignore=['{ignorable}'] "
+            f"if that never changes the result{rest}.",
         )
 
     def _require_every_field(self, name: str, value: Any) -> None:
@@ -250,19 +266,39 @@ class KeyTemplate:
         arguments = self._bind(args, kwargs)
         return "".join([f.before + f.text(f.value(arguments)) for f in self._fields]) + self._tail
 
-    def variant(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str:
-        """What may change the result, and the key does not show: a subclass, a zone, an order."""
-        if not (kwargs or self._always_varies) and _PLAIN.issuperset(map(type, args)):
-            return ""
+    def has_objects(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+        """False for the commonest calls, for which the methods below have nothing to say."""
+        if not self.takes_objects:
+            return False
+        is_whole = len(args) == self._arity and not kwargs
+        return not (is_whole and PLAIN.issuperset(map(type, args)))
+
+    def require_every_field(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        if self._partly:
+            arguments = self._bind(args, kwargs)
+            for name in self._partly:
+                self._require_every_field(name, arguments[name])
+
+    def objects(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[tuple[str, Any]]:
+        """The fields whose values are not plain, and whose annotations do not settle their type."""
         arguments = self._bind(args, kwargs)
-        values = (field.value(arguments) for field in self._fields if not field.kind)
-        text = "".join(spelled_out(v, in_order=True) for v in values if type(v) not in _PLAIN)
-        if self.is_method and args:
-            text += _class_name(args[0] if isinstance(args[0], type) else args[0].__class__)
-        for name, paths in self._partly.items():
-            self._require_every_field(name, arguments[name])
-            text += f" {other_fields(arguments[name], paths)}"
-        return text
+        pairs = zip(self.paths, self._fields, strict=True)
+        values = [(path, field.value(arguments)) for path, field in pairs if not field.kind]
+        return [(path, value) for path, value in values if type(value) not in PLAIN]
+
+    def own_parts(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[str, ...]:
+        """What the key holds of a method's own object."""
+        fields = [field for field in self._fields if field.parameter in ("self", "cls")]
+        arguments = self._bind(args, kwargs) if fields else {}
+        return tuple(field.text(field.value(arguments)) for field in fields)
+
+    def key_of_equals(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str | None:
+        """If the arguments can be equal to others that have another key: one key for them all."""
+        if not any(_can_vary(value) for _, value in self.objects(args, kwargs)):
+            return None
+        arguments = self._bind(args, kwargs)
+        texts = (f.before + f.text(f.value(arguments), exact=False) for f in self._fields)
+        return "".join(texts) + self._tail
 
     def as_given(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str:
         """The key with its ids spelled as the caller spells them, as other programs may."""
@@ -272,7 +308,7 @@ class KeyTemplate:
 
     def spellings(self, key: str) -> list[str]:
         """The keys under which calls with the same ids can be stored. Empty if it is not ours."""
-        if (parts := self._layout.parts_in(key)) is None:
+        if (parts := self.layout.parts_in(key)) is None:
             return []
         choices = (
             [field.before + text for text in field.spellings(part)]
@@ -296,7 +332,7 @@ class KeyTemplate:
 
     def arguments_in(self, key: str) -> dict[str, Any] | None:
         """Keyword arguments whose key this is, if it can be read back."""
-        if (parts := self._layout.parts_in(key)) is None:
+        if (parts := self.layout.parts_in(key)) is None:
             return None
         try:
             arguments = {
@@ -309,7 +345,7 @@ class KeyTemplate:
 
     def has_odd_id(self, key: str, but: Collection[str]) -> bool:
         """Whether it has an id such as "007", whose row would be evicted under another key."""
-        texts = map(text_in, self._layout.parts_in(key) or ())
+        texts = map(text_in, self.layout.parts_in(key) or ())
         return any(
             ids.is_odd(text)
             and (not (field.kind or field.attributes) or ids.is_hyphenated_uuid(text))

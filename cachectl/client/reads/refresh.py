@@ -2,17 +2,22 @@
 
 import math
 import random
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from time import perf_counter
 
-from cachectl.client.reads.reading import Due, Loader, Request
-from cachectl.client.reads.transactions import leaving_no_connection
-from cachectl.client.runtime import STATE_LOCK, Runtime
+from cachectl.client.databases.django import leaving_no_connection
+from cachectl.client.reads.loader import Loader
+from cachectl.client.reads.loads import LOADS
+from cachectl.client.reads.request import Request
+from cachectl.client.reads.slots import function_of
+from cachectl.client.runtime import STATE_LOCK, Job, Runtime
 from cachectl.client.storage.local import Flight, LocalState
 from cachectl.client.storage.store import Store
-from cachectl.client.telemetry import Telemetry
+from cachectl.client.telemetry import FamilyCounters, Telemetry
 from cachectl.protocol.entries import AWAITED, LOADING, Entry, Step
 from cachectl.protocol.settings import Settings
+
+Due = dict[str, tuple[Entry, FamilyCounters]]  # the hits that should be refreshed
 
 _LONGEST_DRAW = 37  # -ln(u), for the smallest u that 53 random bits give
 
@@ -37,61 +42,72 @@ class Refresher:
             return False
         return -scale_s * math.log(1 - self._rng.random()) > left_s
 
-    async def start(self, due: Due, request: Request) -> None:
-        # A caller that lacks an entry's tags would store it again without them.
-        due = {k: d for k, d in due.items() if all(map(request.tags.__contains__, d[0].tags))}
+    async def refresh(self, due: Due, request: Request, deadline: float) -> dict[Flight, Entry]:
+        """The new entries that the caller has loaded. It keeps its old value for the rest."""
         with STATE_LOCK:
             if self._settings.singleflight:
                 due = {key: each for key, each in due.items() if key not in self._under_way}
             self._under_way.update(due)
         if not due:
-            return
-        give_up_at = perf_counter() + self._settings.load_timeout
-        flights = [Flight(key, family, give_up_at) for key, (_, family) in due.items()]
-        for flight in flights:
-            self._local.tag(flight, request.tags)
-        tokens = {key: entry.token for key, (entry, _) in due.items()}
-        job = self._in_a_slot(flights, replace(request, replacing=tokens))
-        if self._loader.borrows(request):
-            await job
-        else:
-            self._runtime.spawn(leaving_no_connection(job, self._runtime))
+            return {}
+        give_up_at = perf_counter() + max(request.timeout_s, self._settings.load_timeout)
+        old_tokens: dict[Flight, bytes] = {}
+        for key, (entry, family) in due.items():
+            flight = Flight(key, request.spec_of(key), family, give_up_at)
+            flight.flags = self._local.flags_of(flight.spec.tags)
+            old_tokens[flight] = entry.token
+        loaded: dict[Flight, Entry] = {}
+        job = self._in_a_slot(old_tokens, request, loaded)
+        if request.background:
+            self._runtime.spawn(self._apart_from_the_caller(job))
+            return {}
+        await self._runtime.attend(job, deadline - perf_counter())
+        return loaded
 
-    async def _in_a_slot(self, flights: list[Flight], request: Request) -> None:
-        slots = self._loader.slots
+    async def _apart_from_the_caller(self, job: Job) -> None:
+        LOADS.set(())
+        await leaving_no_connection(job, self._runtime)
+
+    async def _in_a_slot(
+        self, old_tokens: dict[Flight, bytes], request: Request, loaded: dict[Flight, Entry]
+    ) -> None:
+        slots, function = self._loader.slots, function_of(request.loader, next(iter(old_tokens)))
         try:
-            if not slots:
-                await self._refresh(flights, request)
-            elif await slots.take(0):  # with none free, misses need the database more
+            if await slots.take(function, 0):  # with none free, misses need the database more
                 try:
-                    await self._refresh(flights, request)
+                    loaded |= await self._load(old_tokens, request)
                 finally:
-                    slots.give()
+                    slots.give(function)
         finally:
             with STATE_LOCK:
-                for flight in flights:
+                for flight in old_tokens:
                     self._under_way.discard(flight.key)
                     self._local.drop_copy(flight.key)
 
-    async def _refresh(self, flights: list[Flight], request: Request) -> None:
-        answers = await self._store.acquire(Step.REFRESH, flights, request.replacing)
+    async def _load(self, old_tokens: dict[Flight, bytes], request: Request) -> dict[Flight, Entry]:
+        flights = list(old_tokens)
+        replacing = {flight.key: token for flight, token in old_tokens.items()}
+        answers = await self._store.acquire(Step.REFRESH, flights, replacing)
         locks = {
             flight: answer.token
             for flight, answer in zip(flights, answers, strict=True)
             if answer.status == "granted"
         }
         if not locks:
-            return
+            return {}
         for flight in locks:
             flight.family.refreshes += 1
         try:
-            await self._loader.commit(await self._loader.load(locks, request))
+            entries = await self._loader.load(locks, request)
+            await self._loader.commit(entries)
         except Exception as error:
             # Only its type: a database's message can quote a row.
             self._telemetry.warn(
                 f"A refresh of {flights[0].family.pattern} failed with {type(error).__name__}"
             )
             await self._store.release(locks, pause_s=self._settings.failure_pause)
+            return {}
         except BaseException:
             await self._store.release(locks)
             raise
+        return entries

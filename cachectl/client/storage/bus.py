@@ -1,6 +1,7 @@
 """The pub/sub channel on which processes hear of evictions and of finished loads."""
 
 import secrets
+from collections.abc import Callable
 from time import perf_counter
 from typing import Any, Self
 
@@ -42,9 +43,9 @@ class Subscription:
     async def __aexit__(self, *_: object) -> None:
         await self.connection.close()
 
-    async def is_live(self) -> bool:
+    def is_live(self) -> bool:
         pool = self._pool
-        return not (pool.closed or pool.generation != self._generation or await self._stop.wait(0))
+        return not (pool.closed or pool.generation != self._generation or self._stop.is_set)
 
     async def receive(self, timeout_s: float) -> Any:
         # Read before the clock is judged: after a pause of ours the answer is already there.
@@ -64,6 +65,10 @@ class Subscription:
         return reply
 
 
+def _nothing_unread() -> bool:
+    return False
+
+
 class Bus:
     """Copies are kept only while the subscription is known to be alive."""
 
@@ -73,14 +78,17 @@ class Bus:
         self.channel = names.bus_channel(db)
         self.origin = secrets.token_hex(8)
         self.connected = False
+        # True from when a notice reaches this machine until it has been applied.
+        self.has_unread: Callable[[], object] = _nothing_unread
         self.tried = runtime.signal()
         self._settings = settings
         self._local = local
         self._telemetry = telemetry
 
     async def listen(self, router: Router, stop: Signal) -> None:
+        at_home = True
         while True:
-            if pool := await router.any_pool():
+            if pool := await router.pool_to_subscribe_on(self.channel, at_home=at_home):
                 try:
                     async with Subscription(pool, self._settings, stop) as subscription:
                         await self._subscribe(subscription)
@@ -88,8 +96,9 @@ class Bus:
                     fault = pool.explain(error, answered=self.connected)
                     self._telemetry.warn(f"The in-process tier is off for now: {fault}")
                 finally:
-                    self.connected = False
                     self._local.reset(trusted=False)
+                    at_home = self.connected or not at_home
+                    self.connected, self.has_unread = False, _nothing_unread
             self.tried.set()
             if await stop.wait(_RECONNECT_S):
                 return
@@ -98,10 +107,11 @@ class Bus:
         (reply,) = await subscription.connection.exchange([(b"SUBSCRIBE", self.channel)])
         if isinstance(reply, Refusal):
             raise bus_denied() if reply.barred("SUBSCRIBE") else ConnectionFault(describe(reply))
+        self.has_unread = subscription.connection.unread_check()
         self._local.reset(trusted=True)
         self.connected = True
         self.tried.set()
-        while await subscription.is_live():
+        while subscription.is_live():
             reply = await subscription.receive(_POLL_S)
             if isinstance(reply, Refusal):
                 raise ConnectionFault(describe(reply))

@@ -1,6 +1,8 @@
 -- Every change to an entry, on one key and the server's clock. See docs/entry-format.md.
 -- store.py gives it `step`, MAGIC and HEADER_BYTES. ARGV[2] is the caller's token.
-local key, token = KEYS[1], ARGV[2]
+-- A step that writes a lock or a mark ends with what a full server evicts by: see policy.py.
+local key, token, evicts_by = KEYS[1], ARGV[2], ARGV[#ARGV]
+local MONTH_MS, MOST_USED, NEWLY_USED = 2592000000, 255, 6
 
 -- fakeredis has no struct library.
 local function to_number(bytes)
@@ -21,8 +23,8 @@ end
 local key_type = redis.call('TYPE', key)['ok']
 local header = key_type == 'string' and redis.call('GETRANGE', key, 0, HEADER_BYTES - 1) or ''
 local ours = #header == HEADER_BYTES and string.find(header, '^' .. MAGIC .. '[\1\2][VN%-][LWEM%-]')
--- With no content it is version 1, so that processes of that version respect its lock.
-if not ours then header = MAGIC .. '\1--' .. string.rep('\0', HEADER_BYTES - 6) end
+local EMPTY = MAGIC .. '\2-'
+if not ours then header = EMPTY .. '-' .. string.rep('\0', HEADER_BYTES - 6) end
 local kind, lock = string.sub(header, 5, 5), string.sub(header, 6, 6)
 local grace = to_number(string.sub(header, 11, 14))
 local holder, deadline = string.sub(header, 15, 22), to_number(string.sub(header, 23, 30))
@@ -33,18 +35,43 @@ local foreign = key_type ~= 'string' and key_type ~= 'none'
 local time = redis.call('TIME')
 local now = tonumber(time[1]) * 1000 + math.floor(tonumber(time[2]) / 1000)
 
-local function hold(state, ms)
+-- Each writer's token and deadline, for the marks that have not run out.
+local marks = {}
+if lock == 'M' then
+  local found = redis.call('GETRANGE', key, HEADER_BYTES, -1)
+  for at = 1, #found, 16 do
+    local ends = to_number(string.sub(found, at + 8, at + 15))
+    if ends > now then marks[string.sub(found, at, at + 7)] = ends end
+  end
+  if next(marks) == nil then lock, holder = '-', '' end
+end
+
+-- It is refused where the ACL lacks these commands, and the key then takes its chances.
+local function set_frequency(frequency)
+  local dumped = redis.pcall('DUMP', key)
+  if type(dumped) == 'string' then
+    redis.pcall('RESTORE', key, redis.call('PTTL', key), dumped, 'REPLACE', 'FREQ', frequency)
+  end
+end
+
+-- A lock or a mark ends at its own deadline. Its key is made the last that a full server evicts.
+local function set_without_content(bytes, life_ms, is_new)
+  if evicts_by == 'ttl' then life_ms = MONTH_MS end
+  redis.call('SET', key, bytes, 'PX', string.format('%d', life_ms))
+  if evicts_by == 'lfu' and is_new then set_frequency(MOST_USED) end
+end
+
+local function hold(state, ends, life_ms)
   local pttl = redis.call('PTTL', key)
   -- The key must outlive its lock. The grace grows as much, so the value expires on time.
-  local extend = kind ~= '-' and pttl >= 0 and pttl < ms
-  if extend then grace = grace + ms - pttl end
-  local changed = string.sub(header, 1, 5) .. state .. string.sub(header, 7, 10)
-    .. to_bytes(grace, 4) .. token .. to_bytes(now + ms, 8)
+  local extend = kind ~= '-' and pttl >= 0 and pttl < ends - now
+  if extend then grace = grace + ends - now - pttl end
+  local changed = state .. string.sub(header, 7, 10) .. to_bytes(grace, 4) .. token .. to_bytes(ends, 8)
   if kind == '-' then
-    redis.call('SET', key, changed, 'PX', string.format('%d', ms))
+    set_without_content(EMPTY .. changed, life_ms, not held)
   else
-    redis.call('SETRANGE', key, 0, changed)
-    if extend then redis.call('PEXPIRE', key, string.format('%d', ms)) end
+    redis.call('SETRANGE', key, 5, changed)
+    if extend then redis.call('PEXPIRE', key, string.format('%d', ends - now)) end
   end
 end
 
@@ -79,22 +106,19 @@ end
 
 -- mark, evict: the mark's life in ms or 0, and 1 for its first time. Others' marks stay.
 if step == 'mark' or step == 'evict' or step == 'write' then
-  local marks, last, life = '', 0, tonumber(ARGV[3])
-  local found = lock == 'M' and redis.call('GETRANGE', key, HEADER_BYTES, -1) or ''
-  if life > 0 then marks, last = token .. to_bytes(now + life, 8), now + life end
-  for at = 1, #found, 16 do
-    local ends = to_number(string.sub(found, at + 8, at + 15))
-    if ends > now and string.sub(found, at, at + 7) ~= token then
-      marks, last = marks .. string.sub(found, at, at + 15), math.max(last, ends)
-    end
+  local life = tonumber(ARGV[3])
+  if life == 0 and lock == 'M' and not marks[token] then return 1 end
+  marks[token] = life > 0 and now + life or nil
+  local listed, last = '', 0
+  for writer, ends in pairs(marks) do
+    listed, last = listed .. writer .. to_bytes(ends, 8), math.max(last, ends)
   end
   -- First, because a full server lets a script go on once it has written.
   redis.call('DEL', key)
-  if marks ~= '' then
+  if listed ~= '' then
     local none = string.rep('\0', 8)
-    local alone = life > 0 and #marks == 16 and (ARGV[4] == '1' or lock == 'M' and holder == token)
-    local marked = MAGIC .. '\1-M' .. none .. (alone and token or none) .. none .. marks
-    redis.call('SET', key, marked, 'PX', string.format('%d', last - now))
+    local alone = life > 0 and #listed == 16 and (ARGV[4] == '1' or lock == 'M' and holder == token)
+    set_without_content(EMPTY .. 'M' .. none .. (alone and token or none) .. none .. listed, last - now, true)
   end
   return 1
 end
@@ -110,33 +134,34 @@ if step == 'acquire' or step == 'wait' or step == 'refresh' then
   if bare or kind ~= '-' and (pttl == -1 or pttl > grace) and holder ~= ARGV[4] then
     return {'fresh', redis.call('GET', key), pttl}
   end
-  if lock ~= '-' and deadline > now then
-    if ARGV[5] == '1' then
-      if not loading then return {'failed', holder} end
-      -- Refused when memory is full, and then the waiter only polls.
-      if lock == 'L' and step ~= 'refresh' then redis.pcall('SETRANGE', key, 5, 'W') end
-      return {'busy', holder}
-    elseif loading then
-      return {'granted', holder}
-    end
+  if lock ~= '-' and deadline > now and ARGV[5] == '1' then
+    if not loading then return {'failed', holder} end
+    -- Refused when memory is full, and then the waiter only polls.
+    if lock == 'L' and step ~= 'refresh' then redis.pcall('SETRANGE', key, 5, 'W') end
+    return {'busy', holder}
   end
-  -- Left in place under our token, it would have each waiter replace our value in turn.
-  if step ~= 'refresh' and holder == ARGV[4] then
-    kind, header = '-', MAGIC .. '\1-' .. string.sub(header, 6)
+  if holder == ARGV[4] then
+    -- Left in place under our token, it would have each waiter replace our value in turn.
+    if step ~= 'refresh' then kind = '-' end
+  elseif loading then
+    -- No eviction has come since that load began, so whichever ends first may store its value.
+    -- Otherwise a load that is slower than its successor's start would never be stored.
+    token = holder
   end
-  hold(lock == 'W' and 'W' or 'L', tonumber(ARGV[3]))
+  hold(lock == 'W' and 'W' or 'L', now + tonumber(ARGV[3]), tonumber(ARGV[3]))
   return {'granted', token}
 end
 
--- renew: lock ms.
+-- renew: lock ms, and the key's life in ms.
 if step == 'renew' then
-  if held then hold(lock, tonumber(ARGV[3])) end
+  if held then hold(lock, math.max(deadline, now + tonumber(ARGV[3])), tonumber(ARGV[4])) end
   return held and 1 or 0
 end
 
 -- commit, overwrite: channel, message, TTL ms or empty, entry. Only overwrite needs no lock.
 if step == 'commit' or step == 'overwrite' then
   if foreign or lock == 'M' or not (held or step == 'overwrite') then return 0 end
+  if evicts_by == 'lfu' and ours and kind == '-' then set_frequency(NEWLY_USED) end
   if ARGV[5] == '' then
     redis.call('SET', key, ARGV[6])
   else
@@ -149,7 +174,7 @@ end
 -- release, discard: channel, message, ms for which to mark a failure. Only discard drops a value.
 if not held then return 0 end
 if ARGV[5] ~= '0' then
-  hold('E', tonumber(ARGV[5]))
+  hold('E', now + tonumber(ARGV[5]), tonumber(ARGV[5]))
 elseif kind == '-' or step == 'discard' then
   redis.call('DEL', key)
 else

@@ -5,13 +5,18 @@ from collections import OrderedDict
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from time import perf_counter
+from typing import TYPE_CHECKING
 from weakref import WeakValueDictionary
 
 from cachectl.client.runtime import STATE_LOCK, Runtime, Signal
 from cachectl.client.storage.replacement import Arc
 from cachectl.client.telemetry import FamilyCounters
 from cachectl.protocol.entries import Entry
+from cachectl.protocol.names import TAG_PREFIX
 from cachectl.protocol.settings import Settings
+
+if TYPE_CHECKING:
+    from cachectl.client.reads.request import Spec
 
 _OVERHEAD_BYTES = 500  # the Python objects around a copy
 # XFetch fires this many β·δ before expiry on one read in 160,000.
@@ -36,6 +41,7 @@ class Copy:
 
     entry: Entry
     family: FamilyCounters
+    true_at: float  # as for a flight
     quiet_until: float  # until then a hit needs no thought about refreshing
     usable_until: float
     expires_at: float
@@ -46,17 +52,17 @@ class Copy:
         for flag in self.flags:
             if flag.evicted:
                 return False
-        return tags == self.tags or all(map(self.tags.__contains__, tags))
+        return not tags or tags == self.tags or all(map(self.tags.__contains__, tags))
 
 
 class Flight:
     """One caller's attempt to get a key, which others in the process may wait for.
 
-    It lands with an entry, an error, or neither: then its leader gave up and another takes over.
+    It ends with an entry, or else another caller takes over. An error is for its leader alone.
     """
 
     # Class attributes, since most flights are hits that set none of these.
-    landed = hit = loaded = False
+    finished = hit = loaded = False
     waiters: Signal | None = None
     wake: Signal | None = None
     entry: Entry | None = None
@@ -67,12 +73,12 @@ class Flight:
     author: object = None  # only the callers of one function share a flight
     stores = True  # not under a mark, or for an id that evictions would miss
     private = False  # its value is for its leader alone
-    bare = False
-    tags: tuple[str, ...] = ()
-    flags: tuple[TagFlag, ...] = ()
+    flags: tuple[TagFlag, ...] = ()  # of the tags that its caller named
+    tag_evictions = -1  # how many its process had heard of when it began
 
-    def __init__(self, key: str, family: FamilyCounters, give_up_at: float) -> None:
+    def __init__(self, key: str, spec: "Spec", family: FamilyCounters, give_up_at: float) -> None:
         self.key = key
+        self.spec = spec
         self.name = key.encode()
         self.family = family
         self.give_up_at = give_up_at
@@ -81,7 +87,7 @@ class Flight:
 class LocalState:
     """A copy is kept only if no eviction arrived during the flight that fetched it."""
 
-    def __init__(self, settings: Settings, runtime: Runtime) -> None:
+    def __init__(self, settings: Settings, runtime: Runtime, distrusted: dict[str, object]) -> None:
         self._settings = settings
         self._runtime = runtime
         # All copies live about equally long, so the oldest is also the next to expire.
@@ -92,12 +98,19 @@ class LocalState:
         self._trusted = not settings.bus
         # Keys whose eviction Redis has yet to confirm. Each failure leaves a new object, so that
         # a replay which began earlier does not clear it.
-        self.distrusted: dict[str, object] = {}
+        self.distrusted = distrusted
+        self._tag_evictions = 0
         self.prefixes: list[str] = []  # of the keys that have had copies; none starts another
         self._prefixes_seen: set[str] = set()
 
-    def board(
-        self, key: str, author: object, family: FamilyCounters, now: float, give_up_at: float
+    def join(
+        self,
+        key: str,
+        spec: "Spec",
+        author: object,
+        family: FamilyCounters,
+        now: float,
+        give_up_at: float,
     ) -> tuple[Flight, bool]:
         """The flight to wait for, and whether the caller must lead it."""
         with STATE_LOCK:
@@ -106,12 +119,15 @@ class LocalState:
                 for flight in reversed(flights):
                     if flight.author == author and now < flight.give_up_at:
                         return flight, False
-            flight = Flight(key, family, give_up_at)
+            flight = Flight(key, spec, family, give_up_at)
             flight.author, flight.may_keep = author, self._trusted
+            flight.tag_evictions = self._tag_evictions
+            if spec.tags:
+                flight.flags = self.flags_of(spec.tags)
             self._flights.setdefault(key, []).append(flight)
             return flight, True
 
-    def land(self, flight: Flight, entry: Entry | None, true_at: float, keep: bool) -> None:
+    def finish(self, flight: Flight, entry: Entry | None, true_at: float, keep: bool) -> None:
         """`entry.fresh_s` counts from `true_at`."""
         flight.entry, flight.true_at = entry, true_at
         with STATE_LOCK:
@@ -122,13 +138,13 @@ class LocalState:
                     del self._flights[flight.key]
             if keep and entry and flight.may_keep and self._settings.local_ttl:
                 self._keep(flight, entry)
-            flight.landed = True
+            flight.finished = True
         if flight.waiters:
             flight.waiters.set()
 
     async def wait(self, flight: Flight, timeout_s: float) -> None:
         with STATE_LOCK:
-            if flight.landed:
+            if flight.finished:
                 return
             flight.waiters = flight.waiters or self._runtime.signal()
         await flight.waiters.wait(timeout_s)
@@ -138,6 +154,8 @@ class LocalState:
         with STATE_LOCK:
             for key in keys:
                 self.drop_copy(key)
+                if key.startswith(TAG_PREFIX):
+                    self._tag_evictions += 1
                 if self._flags and (flag := self._flags.pop(key, None)):
                     flag.evicted = True
                     tagged = [k for k, each in self._flights.items() if flag in each[-1].flags]
@@ -147,11 +165,10 @@ class LocalState:
                     if flight.wake:
                         flight.wake.set()
 
-    def tag(self, flight: Flight, tags: tuple[str, ...]) -> None:
-        """Before it asks Redis anything."""
-        flight.tags, flags = tags, self._flags
+    def flags_of(self, tags: Iterable[str]) -> tuple[TagFlag, ...]:
+        flags = self._flags
         with STATE_LOCK:
-            flight.flags = tuple(flags.get(key) or flags.setdefault(key, TagFlag()) for key in tags)
+            return tuple(flags.get(key) or flags.setdefault(key, TagFlag()) for key in tags)
 
     def wake(self, keys: Iterable[str]) -> None:
         with STATE_LOCK:
@@ -197,16 +214,21 @@ class LocalState:
     def _keep(self, flight: Flight, entry: Entry) -> None:
         settings, size = self._settings, _size(flight.key, entry)
         self.drop_copy(flight.key)
-        # The eviction of a tag that the caller did not name may have gone unnoticed.
-        if size > settings.local_max_bytes or not all(map(flight.tags.__contains__, entry.tags)):
+        if size > settings.local_max_bytes:
             return
+        tags, flags = flight.spec.tags, flight.flags
+        if entry.tags and not entry.tags.keys() <= set(tags):
+            # The tags that the caller did not name had no flag, so any eviction may be theirs.
+            if flight.tag_evictions != self._tag_evictions:
+                return
+            tags, flags = tuple(entry.tags), self.flags_of(entry.tags)
         for key in self.arc.admit(flight.key, size):
             del self.copies[key]
         expires_at = flight.true_at + entry.fresh_s
         usable_until = min(flight.true_at + settings.local_ttl, expires_at)
         quiet_until = expires_at - _REFRESH_HORIZON * settings.beta * entry.load_s
-        times = min(quiet_until, usable_until), usable_until, expires_at
-        self.copies[flight.key] = Copy(entry, flight.family, *times, flight.tags, flight.flags)
+        times = flight.true_at, min(quiet_until, usable_until), usable_until, expires_at
+        self.copies[flight.key] = Copy(entry, flight.family, *times, tags, flags)
         prefix = _PREFIX.split(flight.key, 1)[1]
         if prefix not in self._prefixes_seen and len(self._prefixes_seen) < _MOST_PREFIXES:
             self._prefixes_seen.add(prefix)

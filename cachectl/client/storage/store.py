@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 from cachectl.client.runtime import STATE_LOCK
 from cachectl.client.storage.local import Flight, LocalState
+from cachectl.client.storage.policy import EvictionPolicy
 from cachectl.client.storage.tags import Tags
 from cachectl.client.telemetry import Telemetry
 from cachectl.client.transport.connections import Command
@@ -51,7 +52,7 @@ def _ms(duration_s: float) -> int:
 
 
 def _entry_in(raw: bytes, pttl_ms: int, flight: Flight) -> Entry | None:
-    if flight.bare and not raw.startswith(MAGIC):
+    if not raw.startswith(MAGIC) and flight.spec.form.bare:
         return Entry(VALUE, FREE, 0, b"bare", raw, math.inf)
     return parse(raw, pttl_ms)
 
@@ -66,14 +67,18 @@ class Store:
         self._local = local
         self._telemetry = telemetry
         self.tags = Tags(router, SCRIPT, local)
+        self.policy = EvictionPolicy(router)
         self._held: dict[Flight, tuple[bytes, float]] = {}  # the token, and when to renew it
 
     async def read(self, flights: Sequence[Flight]) -> list[Entry | Exception | None]:
         """None where there is nothing, or nothing readable; an exception where Redis failed."""
         commands: list[Command] = []
+        tags: dict[str, None] = {}
         for flight in flights:
             commands += (b"GET", flight.name), (b"PTTL", flight.name)
-        if tags := flights[0].tags:
+            if flight.spec.tags:
+                tags |= dict.fromkeys(flight.spec.tags)
+        if tags:
             commands += ((b"GET", key.encode()) for key in tags)
         began, tagged = perf_counter(), bool(tags)
         replies = await self._router.execute(commands)
@@ -96,7 +101,7 @@ class Store:
         if not tagged:
             return found
         versions = dict(zip(tags, replies[2 * len(flights) :], strict=True))
-        return await self.tags.judged(found, tags, versions)
+        return await self.tags.judged(found, [flight.spec.tags for flight in flights], versions)
 
     async def read_stale(self, flights: Sequence[Flight]) -> dict[Flight, Entry]:
         """Values within `stale_if_error`. Read afresh, so that an evicted one is never served."""
@@ -114,17 +119,19 @@ class Store:
         if not settings.lock and not settings.refuse_stale_sets:
             return [Answer("granted", token)] * len(flights)
         lock_ms, exclusive = _ms(settings.lease), int(settings.lock)
+        if flights:
+            await self.policy.current()
         calls = []
         for flight in flights:
-            old = replacing.get(flight.key, b"")
-            calls.append((flight, (token, lock_ms, old, exclusive, int(flight.bare and not old))))
+            old, bare = replacing.get(flight.key, b""), int(flight.spec.form.bare)
+            calls.append((flight, (token, lock_ms, old, exclusive, bare)))
         answers = []
         for flight, reply in zip(flights, await self._run(step, calls), strict=True):
             if reply is None or (reply[0] == b"fresh" and flight.key in self._local.distrusted):
                 answers.append(Answer("unavailable"))
             elif reply[0] == b"fresh":
                 found = _entry_in(reply[1], reply[2], flight)
-                (entry,) = await self.tags.judged([found], flight.tags, {})
+                (entry,) = await self.tags.judged([found], [flight.spec.tags], {})
                 if not isinstance(entry, Entry):
                     answers.append(Answer("unavailable"))
                 elif entry.fresh_s == OUTDATED:
@@ -141,15 +148,16 @@ class Store:
 
     async def renew_due(self) -> None:
         now, due, outdated = perf_counter(), [], {}
+        lease_ms = _ms(self._settings.lease)
         with STATE_LOCK:
             for flight, (token, renew_at) in list(self._held.items()):
-                if now > flight.give_up_at:
-                    del self._held[flight]
-                elif any(flag.evicted for flag in flight.flags):  # nobody should wait for it
+                if any(flag.evicted for flag in flight.flags):  # nobody should wait for it
                     outdated[flight] = token
                 elif now >= renew_at:
                     self._held[flight] = (token, now + self._settings.lease / 3)
-                    due.append((flight, (token, _ms(self._settings.lease))))
+                    # An overdue load holds nobody back, but its value may still be stored.
+                    lock_ms = lease_ms if now <= flight.give_up_at else 0
+                    due.append((flight, (token, lock_ms, lease_ms)))
         await self.release(outdated)
         for (flight, _), reply in zip(due, await self._run(Step.RENEW, due), strict=True):
             if reply == 0 and self._let_go(flight):
@@ -172,9 +180,8 @@ class Store:
         """Whether each entry was stored. It carries the token of its lock, and its TTL."""
         calls = []
         for flight, entry in entries.items():
-            calls.append(
-                (flight, (entry.token, *self._wake_up(flight), *self.stored(entry, flight.bare)))
-            )
+            stored = self.stored(entry, flight.spec.form.bare)
+            calls.append((flight, (entry.token, *self._wake_up(flight), *stored)))
         step = Step.COMMIT if self._settings.refuse_stale_sets else Step.OVERWRITE
         try:
             replies = await self._run(step, calls)
@@ -225,8 +232,8 @@ class Store:
 
     async def _run(self, step: Step, calls: Sequence[tuple[Flight, Command]]) -> list[Any]:
         """The replies, with None where Redis failed."""
-        label = names.step(step)
-        commands = [(flight.name, label, *rest) for flight, rest in calls]
+        label, policy = names.step(step), self.policy.known
+        commands = [(flight.name, label, *rest, policy) for flight, rest in calls]
         replies = await SCRIPT.run(
             self._router, commands, "renewal" if step is Step.RENEW else "normal"
         )

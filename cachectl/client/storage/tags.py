@@ -17,7 +17,7 @@ from cachectl.protocol import names
 from cachectl.protocol.entries import OUTDATED, Entry, Step
 from cachectl.protocol.faults import ConnectionFault
 
-MOST_TAGS = 100
+MOST_TAGS = 100  # that one call names
 _UNCONFIRMED = ConnectionFault("a tag's eviction is yet to be confirmed")
 
 
@@ -32,7 +32,7 @@ def tag_keys(tags: Iterable[str]) -> tuple[str, ...]:
     """For an entry."""
     keys = tuple(map(names.tag_key, listed_tags(tags)))
     if len(keys) > MOST_TAGS:
-        raise CacheUsageError(f"an entry can have {MOST_TAGS} tags at most")
+        raise CacheUsageError(f"a call can name {MOST_TAGS} tags at most")
     return keys
 
 
@@ -57,18 +57,22 @@ class Tags:
         return dict(zip(keys, versions, strict=True))
 
     async def judged(
-        self, entries: list[Any], wanted: Sequence[str], read: Mapping[str, Any]
+        self, entries: list[Any], wanted: Sequence[Sequence[str]], read: Mapping[str, Any]
     ) -> list[Any]:
         """The entries, with each outdated one so marked. `read` has the records that came along.
 
-        An entry that lacks a `wanted` tag is outdated too, since that tag's eviction missed it.
+        An entry that lacks one of its `wanted` tags is outdated too, since that tag's eviction
+        missed it.
         """
         versions = dict(read)
         named = (key for entry in entries if isinstance(entry, Entry) for key in entry.tags)
         if rest := [key for key in dict.fromkeys(named) if key not in versions]:
             replies = await self._router.execute([(b"GET", key.encode()) for key in rest])
             versions.update(zip(rest, replies, strict=True))
-        return [self._judge(e, wanted, versions) if isinstance(e, Entry) else e for e in entries]
+        return [
+            self._judge(entry, tags, versions) if isinstance(entry, Entry) else entry
+            for entry, tags in zip(entries, wanted, strict=True)
+        ]
 
     def _judge(self, entry: Entry, wanted: Sequence[str], versions: Mapping[str, Any]) -> Any:
         current = True

@@ -70,7 +70,7 @@ class Tracker:
             return False
         tracked, changed = 0, set[str]()
         try:
-            while await subscription.is_live():
+            while subscription.is_live():
                 if new := local.prefixes[tracked:]:
                     words = (word for prefix in new for word in (b"PREFIX", prefix.encode()))
                     track = (b"CLIENT", b"TRACKING", b"ON", b"REDIRECT", own_id, b"BCAST", *words)

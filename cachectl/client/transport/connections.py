@@ -2,12 +2,13 @@
 
 import asyncio
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 import hiredis
 from redis import exceptions
 
+from cachectl.client.transport.readiness import readiness_of, wait_until_ready
 from cachectl.protocol.faults import Refusal
 
 Command = tuple[bytes | str | int, ...]
@@ -38,6 +39,15 @@ class RedisConnection(Protocol):
     async def receive(self, timeout_s: float) -> Any:
         """The next message of a subscription, or None."""
 
+    def unread_check(self) -> Callable[[], object]:
+        """A function that is true while a subscription has a message that is not yet dealt with.
+
+        A message counts as dealt with when `receive` is called again.
+        """
+
+    def has_ended(self) -> bool:
+        """For an idle connection: whether the server has closed it."""
+
     async def close(self) -> None: ...
 
 
@@ -54,8 +64,14 @@ def refusal(error: Exception) -> Refusal:
     return Refusal(f"{code} {error}".lstrip())
 
 
+def _descriptor_of(socket: Any) -> int:
+    """-1 for fakeredis's, which is no socket. `poll` skips that number."""
+    return socket.fileno() if hasattr(socket, "family") else -1
+
+
 class BlockingConnection:
     refused = False
+    _reading = True  # false only while a subscriber has dealt with all that it has read
 
     def __init__(self, connection: Any) -> None:
         self._connection = connection
@@ -78,7 +94,28 @@ class BlockingConnection:
         self._connection.send_packed_command(_pack(commands), check_health=False)
 
     async def receive(self, timeout_s: float) -> Any:
-        return self._connection.read_response() if self._connection.can_read(timeout_s) else None
+        connection = self._connection
+        if self._reading and connection.can_read(0):
+            return connection.read_response()
+        self._reading = False
+        # `can_read` may take data off the socket, where `unread_check` would not see it.
+        descriptor = _descriptor_of(connection._sock)
+        if descriptor < 0:
+            self._reading = connection.can_read(timeout_s)
+        else:
+            self._reading = wait_until_ready(descriptor, timeout_s)
+        return connection.read_response() if self._reading and connection.can_read(0) else None
+
+    def unread_check(self) -> Callable[[], object]:
+        is_ready = readiness_of(_descriptor_of(self._connection._sock))
+        # In this order, since `_reading` is set before the socket is emptied.
+        return lambda: is_ready() or self._reading
+
+    def has_ended(self) -> bool:
+        try:
+            return bool(self._connection.can_read(0))
+        except exceptions.RedisError:
+            return True
 
     async def close(self) -> None:
         self._connection.disconnect()
@@ -146,6 +183,16 @@ class AsyncConnection:
 
     async def receive(self, timeout_s: float) -> Any:
         return await self._connection.read_response(timeout=timeout_s)
+
+    def unread_check(self) -> Callable[[], object]:
+        """The loop moves data from the socket to a buffer, and wakes the subscriber later."""
+        transport = getattr(self._connection._writer, "transport", None)
+        is_ready = readiness_of(_descriptor_of(transport and transport.get_extra_info("socket")))
+        buffer = getattr(self._connection._reader, "_buffer", b"")
+        return lambda: is_ready() or buffer
+
+    def has_ended(self) -> bool:
+        return bool(self._connection._reader.at_eof())
 
     async def close(self) -> None:
         self._limit = None

@@ -1,8 +1,10 @@
 """One Redis server: a bounded pool of connections behind a circuit breaker."""
 
 import logging
+import os
 import re
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from time import perf_counter
 from typing import Any, Literal
 
@@ -20,7 +22,9 @@ log = logging.getLogger("cachectl.client")
 
 # An eviction may try an open breaker, one at a time, since skipping it costs more than a wait.
 # Renewals have a connection to themselves, or a queue for the pool would make every lock lapse.
-Lane = Literal["normal", "eviction", "renewal"]
+# The patient lane is for data that no loader can bring back. It sits out a stall, ignores the
+# breaker, and never sends a command twice.
+Lane = Literal["normal", "eviction", "renewal", "patient"]
 
 
 def has_code(reply: object, code: str) -> bool:
@@ -40,11 +44,16 @@ class Pool:
         runtime: Runtime,
         telemetry: Telemetry,
         on_new_server: Callable[[], None] | None = None,
+        *,
+        is_patient: bool = False,
     ) -> None:
         self.endpoint = endpoint
         self.breaker_open = self.closed = False
         self.generation = 0  # rises when the address turns out to lead to another server
         self._dialer, self._settings, self._telemetry = dialer, settings, telemetry
+        self._runtime, self._pid = runtime, os.getpid()
+        self._is_patient = is_patient
+        self._patient_pool: Pool | None = None
         self._slots = runtime.slots(settings.max_connections)
         self._renewal_slot = runtime.slots(1)
         self._idle: list[RedisConnection] = []
@@ -87,6 +96,8 @@ class Pool:
 
     async def execute(self, commands: Sequence[Command], lane: Lane = "normal") -> list[Any]:
         """A reply, a `Refusal` or a `ConnectionFault` for each command."""
+        if lane == "patient":
+            return await self._patient().execute(commands)
         trial = False
         if self.breaker_open and lane == "eviction":
             with STATE_LOCK:
@@ -109,10 +120,25 @@ class Pool:
     async def close(self) -> None:
         self.closed = True
         await self._drop_idle()
+        if self._patient_pool:
+            await self._patient_pool.close()
+
+    def _patient(self) -> "Pool":
+        with STATE_LOCK:
+            if self._patient_pool is None:
+                wait_s = self._settings.patient_timeout
+                settings = replace(
+                    self._settings, redis_timeout=wait_s, load_timeout=wait_s, breaker_failures=0
+                )
+                parts = self._dialer, settings, self._runtime, self._telemetry
+                self._patient_pool = Pool(self.endpoint, *parts, is_patient=True)
+                self._patient_pool.closed, self._patient_pool._pid = self.closed, self._pid
+            return self._patient_pool
 
     async def _pooled(self, commands: Sequence[Command], slots: Slots, trial: bool) -> list[Any]:
         why = "the circuit breaker for {} is open"
-        if self.closed:
+        # A child that was forked in the middle of a call still has its parent's pool.
+        if self.closed or self._pid != os.getpid():
             why = "the connection pool for {} is closed"
         elif trial or not self.breaker_open:
             # A busy pool is no outage: holders end within the timeout, or else open the breaker.
@@ -127,7 +153,7 @@ class Pool:
         return [ConnectionFault(why.format(self.endpoint))] * len(commands)
 
     async def _exchange(self, commands: Sequence[Command]) -> list[Any]:
-        """Every command of ours is safe to repeat."""
+        """Outside the patient lane, every command of ours is safe to repeat."""
         generation = self.generation
         try:
             connection, reused = self._idle.pop(), True
@@ -136,6 +162,9 @@ class Pool:
                 connection, reused = await self.dial(), False
             except ConnectionFault as fault:
                 return [self._failed(fault, False)] * len(commands)
+        if reused and self._is_patient and connection.has_ended():
+            await connection.close()
+            return await self._exchange(commands)
         try:
             replies = await connection.exchange(commands)
         except BaseException as error:
@@ -145,7 +174,8 @@ class Pool:
                 raise
             self._lost = True
             await self._drop_idle()
-            if reused and isinstance(error, redis.ConnectionError):  # closed while it was idle
+            closed_while_idle = reused and isinstance(error, redis.ConnectionError)
+            if closed_while_idle and not self._is_patient:
                 return await self._exchange(commands)
             return [self._failed(error, reused)] * len(commands)
         # After a failover behind one address, old connections still lead to the old primary.
@@ -180,7 +210,7 @@ class Pool:
         self._telemetry.setup_mended(self.endpoint)
 
     async def _drop_idle(self) -> None:
-        while True:
+        while self._pid == os.getpid():
             try:
                 connection = self._idle.pop()
             except IndexError:

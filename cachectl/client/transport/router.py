@@ -91,17 +91,34 @@ class Router:
         return replies
 
     async def publish(self, channel: bytes, message: bytes, near_key: bytes) -> Any:
-        """Any node of a cluster will do, so use that of a key which was just reached."""
-        pool = self._owners[slot_of(near_key)] if self._owners else self._primary
-        assert pool is not None
-        return (await pool.execute([(b"PUBLISH", channel, message)]))[0]
+        """Subscribers are on the channel's home node, so from there they hear it soonest.
 
-    async def any_pool(self) -> Pool | None:
-        """A server to subscribe on; another on each call, where there is a choice."""
+        Any node of a cluster will do, though, such as that of a key which was just reached.
+        """
+        # A server answers its clients in reverse order. With a reply already due to us, the
+        # subscribers have the message before we have its confirmation.
+        commands: list[Command] = [(b"PING",), (b"PUBLISH", channel, message)]
+        home, near = self._owner_of(channel), self._owner_of(near_key)
+        _, reply = await home.execute(commands)
+        if isinstance(reply, ConnectionFault) and near is not home:
+            _, reply = await near.execute(commands)
+        return reply
+
+    async def pool_to_subscribe_on(self, channel: bytes, *, at_home: bool) -> Pool | None:
+        """The channel's home node, or else another server on each call."""
         if self._sentinels:
             return self._primary or await self._ask_sentinels()
+        if at_home:
+            # It changes nothing, and counts as no read. A cluster answers MOVED.
+            await self.execute([(b"PEXPIRE", channel, 1)])
+            return self._owner_of(channel)
         pools = self.pools
         return pools[next(self._turn) % len(pools)]
+
+    def _owner_of(self, key: bytes) -> Pool:
+        pool = self._owners[slot_of(key)] if self._owners else self._primary
+        assert pool is not None
+        return pool
 
     async def check_health(self) -> None:
         for pool in [*self.pools, *self._sentinels]:
@@ -117,14 +134,8 @@ class Router:
                 if await self._read_slots(pool):
                     break
 
-    def disown(self) -> None:
-        """Stop using the connections, without touching them."""
-        self._closed = True
-        for pool in [*self.pools, *self._sentinels]:
-            pool.closed = True
-
     async def close(self) -> None:
-        self.disown()
+        self._closed = True
         for pool in [*self.pools, *self._sentinels]:
             await pool.close()
 

@@ -1,4 +1,4 @@
-"""Turns values into bytes and back, and finds the type to decode them as."""
+"""Turns values into bytes and back."""
 
 import functools
 import sys
@@ -52,18 +52,3 @@ class JsonCodec:
 def _mapping(hint: Any, data: Any) -> Any:
     cls = typing.get_origin(hint) or hint
     return cls(data) if cls in (Counter, OrderedDict) else data  # which msgspec then refuses
-
-
-def resolved(function: Any, name: str = "return") -> Any:
-    """One annotation, or `Any`. Raises NameError while it names something undefined."""
-    while isinstance(function, functools.partial):
-        function = function.func
-
-    # Only this one: another may name a type that is imported for checking alone.
-    def holder() -> None: ...
-
-    holder.__annotations__ = {name: getattr(function, "__annotations__", {}).get(name, Any)}
-    while hasattr(function, "__wrapped__"):
-        function = function.__wrapped__
-    scope = getattr(function, "__globals__", {})
-    return typing.get_type_hints(holder, scope, include_extras=True)[name]

@@ -9,7 +9,8 @@ from typing import Any
 import msgspec
 
 from cachectl.client.values import not_found
-from cachectl.client.values.codec import Codec, Decoder, resolved
+from cachectl.client.values.annotations import annotations_of, resolved
+from cachectl.client.values.codec import Codec, Decoder
 from cachectl.client.values.records import field_names, shape_of
 from cachectl.client.values.round_trip import Changed, repaired, repairs_for
 from cachectl.errors import CacheUsageError, EncodeError
@@ -25,7 +26,11 @@ def digest(text: str, like: bytes) -> bytes:
 
 
 class Unfit(Exception):
-    """The entry is another function's, or was written for another shape."""
+    """The entry was written for another shape, or is not this caller's to take."""
+
+
+class AnotherFunctions(Unfit):
+    pass
 
 
 @dataclass(slots=True)
@@ -37,12 +42,19 @@ class NoRow:
 
 @dataclass(slots=True)
 class Form:
+    """Turns one caller's values into entries, and back.
+
+    An entry's stamp says which fields its value has (the shape), and which function made it (the
+    author). Both are digests.
+    """
+
     codec: Codec
     decode: Decoder
     shape: bytes
     author: bytes = ANY_AUTHOR
     not_found: tuple[type[Exception], ...] = ()
     bare: bool = False  # stored with no header or check, for programs that read it so
+    stored_author: bytes | None = None  # what 0.2.0 stored for the same call, if that differs
     stamp: bytes = field(init=False)
 
     def __post_init__(self) -> None:
@@ -80,17 +92,21 @@ class Form:
 
     def accepts(self, entry: Entry) -> bool:
         """Whether its stamp lets a reader of this form take it."""
-        shape, author = entry.stamp[: len(self.shape)], entry.stamp[len(self.shape) :]
-        if author != self.author and ANY_AUTHOR not in (author, self.author):
+        shape = entry.stamp[: len(self.shape)]
+        if not self._accepts_author(entry):
             return False
         return entry.kind == NOT_FOUND or shape == self.shape or ANY_SHAPE in (shape, self.shape)
+
+    def _accepts_author(self, entry: Entry) -> bool:
+        author = entry.stamp[len(self.shape) :]
+        return self.author == ANY_AUTHOR or author in (self.author, self.stored_author, ANY_AUTHOR)
 
     def value_of(self, entry: Entry) -> Any:
         """Raises `Unfit`, or whatever the codec does."""
         shape = self.shape
         if entry.stamp != self.stamp:
             if not self.accepts(entry):
-                raise Unfit
+                raise Unfit if self._accepts_author(entry) else AnotherFunctions
             shape = entry.stamp[: len(shape)]
         if entry.kind == NOT_FOUND:
             return NoRow(not_found.decode(entry.payload, self.not_found)) if entry.payload else None
@@ -148,7 +164,10 @@ class Forms:
         """Follows the loader's return annotation."""
         while type(loader) is functools.partial:
             loader = loader.func
-        hint = getattr(loader, "__annotations__", _NO_ANNOTATIONS).get("return")
+        try:
+            hint = getattr(loader, "__annotations__", _NO_ANNOTATIONS).get("return")
+        except NameError:
+            hint = annotations_of(loader).get("return")
         if hint is None:
             return self._untyped
         name = (hint, getattr(loader, "__module__", None))

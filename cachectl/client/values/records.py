@@ -8,6 +8,8 @@ import typing
 from collections.abc import Iterator
 from typing import Any
 
+from cachectl.client.values.annotations import annotations_of
+
 
 def is_model(cls: object) -> bool:
     """pydantic is the application's dependency, so it is never imported here."""
@@ -23,10 +25,12 @@ def field_names(cls: Any) -> tuple[str, ...] | None:
     if dataclasses.is_dataclass(cls):
         return tuple(field.name for field in dataclasses.fields(cls))
     if typing.is_typeddict(cls) or hasattr(cls, "__required_keys__"):
-        return tuple(cls.__annotations__)
+        return tuple(annotations_of(cls))
     if attributes := getattr(cls, "__attrs_attrs__", None):
         return tuple(attribute.name for attribute in attributes)
-    for holder in ("__struct_fields__", "_fields", *["model_fields"] * is_model(cls)):
+    if is_model(cls):
+        return tuple(cls.model_fields)  # type: ignore[attr-defined]
+    for holder in ("__struct_fields__", "_fields"):
         if (names := getattr(cls, holder, None)) is not None:
             return tuple(names)
     return None

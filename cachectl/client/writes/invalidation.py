@@ -3,8 +3,9 @@
 import heapq
 import itertools
 import logging
+import os
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from time import perf_counter
 
 from cachectl.client.guard.bloom_guard import GuardedId
@@ -13,6 +14,7 @@ from cachectl.client.keys.given import Eviction
 from cachectl.client.runtime import STATE_LOCK, Runtime
 from cachectl.client.storage.bus import Bus, bus_denied
 from cachectl.client.storage.local import LocalState
+from cachectl.client.storage.policy import EvictionPolicy
 from cachectl.client.storage.store import SCRIPT
 from cachectl.client.telemetry import Telemetry, describe
 from cachectl.client.transport.connections import Command
@@ -30,6 +32,12 @@ Stores = dict[str, tuple[int | bytes, bytes]]  # by key: the TTL in milliseconds
 
 _BATCH = 500
 _CLOSING_WAIT_S = 5
+_AT_ONCE = 100  # so many evictions reach one server together, and no load fits between them
+
+
+def mark_life_ms(settings: Settings) -> int:
+    """Three leases: it must outlast a commit that was sent just before its writer died."""
+    return round(3 * settings.lease * 1000) + 1
 
 
 class Invalidator:
@@ -42,6 +50,8 @@ class Invalidator:
         channel: Bus,
         guards: Guards,
         telemetry: Telemetry,
+        policy: EvictionPolicy,
+        recent: OrderedDict[str, float],
     ) -> None:
         self._settings = settings
         self._runtime = runtime
@@ -52,7 +62,8 @@ class Invalidator:
         self._telemetry = telemetry
         self.pending = local.distrusted
         self.delayed: list[tuple[float, str]] = []  # a heap
-        self.recent: OrderedDict[str, float] = OrderedDict()  # when each key was last evicted
+        self._policy = policy
+        self.recent = recent  # when each key was last evicted
 
     def doubt_recent(self) -> None:
         """A new primary may lack the last evictions, so they are sent again."""
@@ -90,6 +101,7 @@ class Invalidator:
         unconfirmed = set(keys)
         self._remember(keys)
         try:
+            await self._policy.current()
             for start in range(0, len(keys), _BATCH):
                 batch = keys[start : start + _BATCH]
                 failed = await self._evict(batch, "eviction", token, life_ms, first=first)
@@ -112,16 +124,14 @@ class Invalidator:
             with STATE_LOCK:
                 for key in keys:
                     heapq.heappush(self.delayed, (perf_counter() + again_s, key))
-        faults: dict[str, Exception | None] = dict.fromkeys(keys)
+        faults: Mapping[str, Exception | None] = dict.fromkeys(keys)
         try:
             # First, or a read between the two steps would be turned away.
             problem = await self.add_ids(eviction.ids)
-            for start in range(0, len(keys), _BATCH):
-                batch = keys[start : start + _BATCH]
-                failed = await self._evict(batch, "eviction", token, stores=stores)
-                for key in batch:
-                    del faults[key]
-                faults.update(failed)
+            if token or len(families) < 2 or not self._settings.mark_writes:
+                faults = await self._evict_all(keys, token, stores=stores)
+            else:
+                faults = await self._evict_together(keys)
         finally:
             # Also on cancellation. The local step comes last, since until Redis has dropped
             # the value a read can bring it back.
@@ -142,6 +152,30 @@ class Invalidator:
             raise InvalidationFailed(problem, "This process retries until Redis confirms it.")
         self._telemetry.warn(f"Will retry; {problem}")
         return False
+
+    async def _evict_together(self, keys: Sequence[str]) -> dict[str, Exception]:
+        """One entry may be built from another. If it went first, a load could build it again
+        from the other's old value. So none may be stored until all have gone."""
+        if len(keys) <= _AT_ONCE and self._router.is_standalone:
+            faults = await self._evict_all(keys)
+            if self._router.is_standalone:  # or it has just turned out to be a cluster
+                return faults
+        token = os.urandom(8)
+        await self._evict_all(keys, token, mark_life_ms(self._settings))
+        return await self._evict_all(keys, token)
+
+    async def _evict_all(
+        self,
+        keys: Sequence[str],
+        token: bytes = b"",
+        life_ms: int = 0,
+        stores: Stores | None = None,
+    ) -> dict[str, Exception]:
+        faults: dict[str, Exception] = {}
+        for start in range(0, len(keys), _BATCH):
+            batch = keys[start : start + _BATCH]
+            faults |= await self._evict(batch, "eviction", token, life_ms, stores=stores)
+        return faults
 
     async def catch_up(self, horizon_s: float = 0) -> None:
         """Send the delayed evictions that are due within `horizon_s`, and replay failed ones."""
@@ -208,10 +242,11 @@ class Invalidator:
     ) -> dict[str, Exception]:
         """Delete, and only then announce: a listener must not read the old value back."""
         step = names.step(Step.MARK if life_ms else Step.EVICT)
+        policy = self._policy.known
         calls: list[Command] = [
-            (key.encode(), names.step(Step.WRITE), token, 0, *stores[key])
+            (key.encode(), names.step(Step.WRITE), token, 0, *stores[key], policy)
             if stores and key in stores
-            else (key.encode(), step, token, life_ms, int(first))
+            else (key.encode(), step, token, life_ms, int(first), policy)
             for key in keys
         ]
         replies = await SCRIPT.run(self._router, calls, lane)

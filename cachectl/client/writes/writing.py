@@ -10,10 +10,8 @@ from typing import Any, Self
 
 from cachectl.client.keys.given import Eviction
 from cachectl.client.runtime import STATE_LOCK, Job
-from cachectl.client.writes.invalidation import Invalidator, Stores
+from cachectl.client.writes.invalidation import Invalidator, Stores, mark_life_ms
 from cachectl.protocol.settings import Settings
-
-_LEASES = 3  # a mark's life; it must outlast a commit that was sent just before its writer died
 
 
 class Write:
@@ -22,7 +20,7 @@ class Write:
     def __init__(self) -> None:
         self.token = os.urandom(8)
         self.keys: dict[str, None] = {}
-        self.open = True
+        self.open, self.pid = True, os.getpid()
         self.renew_at = 0.0
         self.stores: Stores = {}
         self.lasts: Callable[[], bool] | None = None  # for an end that nothing announces
@@ -36,6 +34,11 @@ class Write:
 
 # The blocks that the current code runs inside. A task that one started can outlive it.
 WRITES: ContextVar[tuple[Write, ...]] = ContextVar("writes", default=())
+
+
+def open_writes() -> list[Write]:
+    """A child that was forked inside a block never hears of its end."""
+    return [write for write in WRITES.get() if write.open and write.pid == os.getpid()]
 
 
 class WrittenKeys(list[str]):
@@ -118,7 +121,7 @@ class Marks:
             await self._send(write, keys, first=False)
 
     async def _send(self, write: Write, keys: Sequence[str], *, first: bool) -> None:
-        life_ms = round(_LEASES * self._settings.lease * 1000) + 1
+        life_ms = mark_life_ms(self._settings)
         if write.open and not await self._invalidator.mark(keys, write.token, life_ms, first):
             write.renew_at = perf_counter()
         if not write.open:  # its end has overtaken this, or it was abandoned
