@@ -18,6 +18,7 @@ from cachectl.keynames.urls import shown_url
 
 Header = tuple[str, str]
 _HEADER = re.compile(r"([!#$%&'*+.^_`|~0-9A-Za-z-]+)[ \t]*:([^\0-\x08\n-\x1f\x7f\ud800-\udfff]*)")
+QUOTE_IT = "Put each header in quotes: --header 'Name: value'."
 _MOST_HEADERS, _LONGEST_FIELD = 20, 1 << 16
 # They would give a GET a body, or make it something else.
 _REFUSED = re.compile(
@@ -40,7 +41,10 @@ class HttpOptions:
 
     def check(self, *urls: str) -> None:
         self.tls()
-        for url in urls:
+        for number, url in enumerate(urls, 1):
+            if self.headers and not re.match(r"(?i)\s*https?://", url):
+                # It may be the rest of a header that the shell split, so it is not shown.
+                raise UsageError(f"URL {number} does not begin with http:// or https://", QUOTE_IT)
             if login_in(url) and any(name.lower() == "authorization" for name, _ in self.headers):
                 raise UsageError("give a login in the URL or an Authorization header, not both")
 
@@ -79,6 +83,8 @@ def read_headers(given: Sequence[str]) -> tuple[Header, ...]:
     for number, line in enumerate(lines, 1):
         if not (match := _HEADER.fullmatch(line.strip())):
             raise UsageError(f"header {number} is not of the form 'Name: value', on one line")
+        if not match[2].strip():
+            raise UsageError(f"header {number} has no value", QUOTE_IT)
         if _REFUSED.fullmatch(match[1]):
             raise UsageError(f"the header {match[1]} cannot go with a plain GET")
         headers.append((match[1], match[2].strip()))

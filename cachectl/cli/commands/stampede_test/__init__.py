@@ -6,8 +6,8 @@ import click
 
 from cachectl import units
 from cachectl.cli import options
-from cachectl.cli.command import Command
 from cachectl.cli.commands.stampede_test.load import Load
+from cachectl.cli.headers import CommandWithHeaders
 from cachectl.cli.postgres_options import postgres_options
 from cachectl.errors import Exit, UsageError
 from cachectl.stampede.scenarios import SCENARIOS, STRATEGIES
@@ -19,7 +19,7 @@ _TIME = options.DURATION.at_most("10m")
 
 @click.command(
     "stampede-test",
-    cls=Command,
+    cls=CommandWithHeaders,
     short_help="Show what reaches the database when the cache fails.",
     examples=[
         ("Every scenario, on a private server", "cachectl stampede-test --sandbox"),
