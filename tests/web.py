@@ -1,11 +1,13 @@
-"""A small site whose pages a test writes, and a real nginx to put in front of it."""
+"""A small site whose pages a test writes, and a real nginx or Varnish to put in front of it."""
 
 import os
 import shutil
 import socket
 import threading
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
+from http.client import HTTPConnection
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import urlsplit
 
 from cachectl.sandbox.binaries import install
 from cachectl.sandbox.processes import HOST, free_port, wait_until
@@ -13,6 +15,7 @@ from cachectl.sandbox.processes import HOST, free_port, wait_until
 
 class _Handler(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True  # or each body waits 40 ms for its headers to be acknowledged
 
     def do_GET(self):
         self.server.requests.append((self.path, self.headers))
@@ -79,13 +82,38 @@ def nginx(sandbox, folder, server):
     )
     program = shutil.which("nginx") or install("nginx") / "nginx"
     sandbox.spawn([program, "-p", folder, "-c", "nginx.conf", "-e", "stderr"], {})
+    return _once_listening(port, "nginx")
 
+
+def varnish(sandbox, origin, vcl=""):
+    """Its URL. `vcl` comes before the built-in rules."""
+    program = shutil.which("varnishd")
+    assert program, "install Varnish"
+    port, (host, origin_port) = free_port(), origin.removeprefix("http://").split(":")
+    # The sandbox starts it in a folder of its own, and it compiles its rules with the C compiler.
+    start = 'printf %s "$1" >site.vcl; shift; exec "$@" -n "$PWD/work" -f "$PWD/site.vcl"'
+    rules = f'vcl 4.1; backend site {{ .host = "{host}"; .port = "{origin_port}"; }} {vcl}'
+    options = ["-F", "-j", "none", "-T", "none", "-s", "malloc,32m", "-a", f"{HOST}:{port}"]
+    sandbox.spawn(["/bin/sh", "-c", start, "sh", rules, program, *options], {})
+    return _once_listening(port, "Varnish")
+
+
+def _once_listening(port, name):
     def listens():
         with suppress(OSError), socket.create_connection((HOST, port)):
             return True
 
-    wait_until(listens, "nginx")
+    wait_until(listens, name)
     return f"http://{HOST}:{port}"
+
+
+def visit(url, headers=()):
+    """The status and the body, by a client that shares nothing with cachectl's."""
+    parts = urlsplit(url)
+    with closing(HTTPConnection(parts.netloc, timeout=30)) as connection:
+        connection.request("GET", url.partition(parts.netloc)[2] or "/", headers=dict(headers))
+        response = connection.getresponse()
+        return response.status, response.read()
 
 
 def caching(origin, more=""):
