@@ -19,7 +19,7 @@ def _rules_page() -> str:
     parts = [
         "# Rules",
         "<!-- Made from the rules' files by `make generate`. -->",
-        "What [`audit`](audit.md) reports, and in the last six rules, [`edge`](edge.md). "
+        "What [`audit`](audit.md) reports, and in the last eight rules, [`edge`](edge.md). "
         "`cachectl explain RULE` prints the same, and the "
         "[config file](config.md) changes thresholds.",
     ]
