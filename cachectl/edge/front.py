@@ -2,6 +2,7 @@
 
 import re
 
+from cachectl.edge.caches import CACHES, Cache
 from cachectl.edge.reply import Reply
 
 _STATUS_HEADERS = (
@@ -17,12 +18,22 @@ _STATUS_HEADERS = (
 )
 _HIT = re.compile(r"(?i)(?<![a-z])(?:(?:refresh)?hit|stale|updating|revalidated)(?![a-z])")
 _MISS = re.compile(r"(?i)miss|pass|expired|dynamic")
+_IDS_OF_A_REQUEST = ("x-request-id", "x-correlation-id", "x-amzn-requestid")
 # These are added after the cache, for each visitor: by Cloudflare, AWS, Akamai, Imperva, Google,
 # Azure and F5.
 _COOKIES_OF_THE_FRONT = re.compile(
     r"(__cf\w+|_cfuvid|cf_clearance|AWS[AE]LB[\w-]*|ak_bmsc|bm_\w+|_abck|(visid_)?incap_\w+|nlbi_\d+"
     r"|GCLB|ARRAffinity\w*|BIGipServer\S*|TS01\w+)="
 )
+
+
+def shown_by(reply: Reply) -> list[Cache]:
+    """The known caches that it passed through."""
+    return [
+        cache
+        for cache in CACHES
+        if any(re.search(sign, reply.get(name), re.I) for name, sign in cache.signs.items())
+    ]
 
 
 def from_a_cache(reply: Reply) -> tuple[bool, str] | None:
@@ -45,6 +56,19 @@ def from_a_cache(reply: Reply) -> tuple[bool, str] | None:
 def is_hit(reply: Reply) -> bool:
     said = from_a_cache(reply)
     return bool(said and said[0])
+
+
+def had_a_copy(reply: Reply) -> bool:
+    """If only one that was too old to serve."""
+    said = " ".join(reply.get(name.lower()) for name in ("Cache-Status", *_STATUS_HEADERS))
+    return is_hit(reply) or bool(re.search(r"(?i)expired|fwd=stale", said))
+
+
+def are_one_copy(first: Reply, second: Reply) -> bool:
+    """This shows a cache that adds no header of its own."""
+    return any(
+        first.get(name) and first.get(name) == second.get(name) for name in _IDS_OF_A_REQUEST
+    )
 
 
 def own_cookies(reply: Reply) -> set[str]:

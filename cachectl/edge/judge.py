@@ -5,14 +5,16 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from cachectl.config import Config
+from cachectl.edge.caches import sharing
 from cachectl.edge.page import Page
+from cachectl.edge.reply import Reply
 from cachectl.edge.rule import edge_rules
 from cachectl.findings import fix_lines
 from cachectl.findings.assessment import Assessment, apply_waivers
 from cachectl.findings.rule import SEVERITIES, Finding, Unchecked
 from cachectl.keynames.urls import shown_url
 
-_LEAKS = ("cookie-in-shared-cache", "vary-missing")
+_LEAKS = ("cookie-in-shared-cache", "leak-seen", "private-ignored", "vary-missing")
 
 
 def judge_pages(pages: Sequence[Page], config: Config, today: datetime.date) -> Assessment:
@@ -26,7 +28,10 @@ def judge_pages(pages: Sequence[Page], config: Config, today: datetime.date) -> 
     findings = [each for each in verdicts if isinstance(each, Finding)]
     standing, uses = apply_waivers(findings, waivers, {each.rule for each in unchecked}, today)
     leaking = {each.url for each in standing if each.rule in _LEAKS}
-    standing = [_held_back(each) if each.url in leaking else each for each in standing]
+    standing = [
+        _held_back(each) if each.url in leaking and each.rule not in _LEAKS else each
+        for each in standing
+    ]
     standing.sort(
         key=lambda each: (-SEVERITIES.index(each.severity), each.rule, each.advice, each.fix)
     )
@@ -34,17 +39,26 @@ def judge_pages(pages: Sequence[Page], config: Config, today: datetime.date) -> 
 
 
 def _held_back(finding: Finding) -> Finding:
-    """Its header would undo the fix of a leak on the same page."""
-    if finding.rule in _LEAKS or finding.fix[0].startswith("#"):
+    """For a header that would undo the fix of a leak, or let one more cache share the page."""
+    if finding.fix[0].startswith("#"):
         return finding
     return replace(finding, fix=fix_lines.undecided("Once it is safe to share:", finding.fix))
 
 
 def _verdicts(page: Page) -> Iterator[Finding | Unchecked]:
     for rule in edge_rules().values():
-        lack = page.failure or (None if rule.any_status else page.not_the_page)
+        if page.logins and not rule.guards:
+            continue
+        lack = page.failure or (None if rule.guards else page.not_the_page)
         for verdict in [Unchecked(lack)] if lack else rule.check(page):
             if isinstance(verdict, Unchecked):
                 yield Unchecked(f"{page.url}: {verdict.reason}", rule.id)
+            elif not rule.guards and _shares_more(page.reply, verdict.fix):
+                yield replace(_held_back(verdict), rule=rule.id)
             else:
                 yield replace(verdict, rule=rule.id)
+
+
+def _shares_more(reply: Reply, fix: Sequence[str]) -> bool:
+    before = sharing(reply)
+    return any(cache not in before for cache in sharing(reply.after(fix)))

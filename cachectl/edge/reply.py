@@ -2,7 +2,7 @@
 
 import re
 import time
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any, Literal
 
@@ -15,14 +15,10 @@ _LONGEST_S = 2**31
 
 
 class Reply:
-    """`authorized` says that its request had an Authorization header."""
-
-    def __init__(
-        self, status: int, headers: Sequence[tuple[bytes, bytes]], *, authorized: bool = False
-    ) -> None:
+    def __init__(self, status: int, headers: Sequence[tuple[bytes, bytes]]) -> None:
         from httplint import HttpResponseLinter  # slow to load, and a config names these rules
 
-        self.status, self._authorized = status, authorized
+        self.status = status
         self._headers = [(n.decode("latin-1").lower(), v.decode("latin-1")) for n, v in headers]
         linter = HttpResponseLinter()
         linter.process_response_topline(b"1.1", b"%d" % status, b"")
@@ -55,11 +51,25 @@ class Reply:
 
     def views(self) -> list["Reply"]:
         """As a CDN reads it, and as a proxy does that knows only Cache-Control."""
-        if self.header_name == "Cache-Control":
-            return [self]
-        pairs = (pair for pair in self._headers if pair[0] != "cdn-cache-control")
-        headers = [(name.encode("latin-1"), value.encode("latin-1")) for name, value in pairs]
-        return [self, Reply(self.status, headers, authorized=self._authorized)]
+        return [self] if self.header_name == "Cache-Control" else [self, self.by("Cache-Control")]
+
+    def by(self, header: str) -> "Reply":
+        """As a cache reads it that takes its directives from this header alone."""
+        unread = {"cache-control", "cdn-cache-control"}
+        if header != "Cache-Control":
+            unread.add("expires")
+        return self._replaced(unread, [("cache-control", self.get(header.lower()))])
+
+    def after(self, fix: Iterable[str]) -> "Reply":
+        """With each `Name: value` in place of the header of that name."""
+        lines = (line.partition(": ") for line in fix if not line.startswith("#"))
+        added = [(name.lower(), value) for name, _, value in lines]
+        return self._replaced({name for name, _ in added}, added)
+
+    def _replaced(self, dropped: Collection[str], added: list[tuple[str, str]]) -> "Reply":
+        pairs = [*(pair for pair in self._headers if pair[0] not in dropped), *added]
+        raw = [(name.encode("latin-1"), value.encode("latin-1")) for name, value in pairs if value]
+        return Reply(self.status, raw)
 
     def all(self, name: str) -> list[str]:
         return [value for each, value in self._headers if each == name]
@@ -114,9 +124,6 @@ class Reply:
     def why_not_stored(self) -> str | None:
         if forbidding := next(filter(self.says, ("no-store", "private")), None):
             return f"it says {forbidding}"
-        allowing = {"public", "s-maxage", "must-revalidate"}
-        if self._authorized and not allowing & self.directives.keys():
-            return "it answers a request with Authorization, and does not say public"
         if not (self.has_lifetime or self.says("public") or self.status in _BY_DEFAULT):
             return f"its status is {self.status}, and it gives no lifetime"
         return None
@@ -140,19 +147,16 @@ class Reply:
         """For how long after its lifetime a copy may be served, by directive."""
         if any(map(self.says, ("no-cache", "must-revalidate", "proxy-revalidate"))):
             return {}
+        if "s-maxage" in self.directives:  # it implies proxy-revalidate: RFC 9111, 5.2.2.10
+            return {}
         return {name: self.seconds(name) for name in SECONDS[2:] if self.seconds(name)}
 
     @property
     def may_be_served_unasked(self) -> bool:
-        """Also if its lifetime is missing or malformed, since caches then go their own ways."""
+        """Also if it has no lifetime, since a cache may then guess one."""
         if self._needs_the_origin:
             return False
-        odd_date = self.lifetime[1] == "expires" and not (
-            self.parsed.get("expires") is not None or self.get("expires") in ("0", "-1")
-        )
-        return bool(
-            self.fresh_s or self.stale_s or not self.has_lifetime or self.unreadable or odd_date
-        )
+        return bool(self.fresh_s or self.stale_s or not self.has_lifetime)
 
     @cached_property
     def unreadable(self) -> list[str]:
@@ -191,4 +195,6 @@ class Reply:
 
     def vary_header(self, add: Sequence[str] = (), drop: Collection[str] = ()) -> str:
         names = [name.title() for name in dict.fromkeys([*self.vary, *add]) if name not in drop]
+        if "*" in names:  # Varnish and nginx obey it only where it stands alone
+            return "Vary: *"
         return f"Vary: {', '.join(names or ['Accept-Encoding'])}"

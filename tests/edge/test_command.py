@@ -20,23 +20,25 @@ def rules(done):
     return [each["rule"] for each in done.json["findings"]]
 
 
+@pytest.mark.system
 def test_behind_a_real_nginx(cachectl, sandbox, tmp_path):
     pages = {"/good": page(), "/own": page(Cache_Control="private"), "/me": page(greeting)}
     pages["/cookie"] = page(Set_Cookie=lambda _: f"sid={time.time()}")
-    with serving(lambda request: pages[request.path](request)) as site:
+    with serving(
+        lambda request: pages.get(request.path.partition("?")[0], page())(request)
+    ) as site:
         front = nginx(sandbox, tmp_path, caching(site.url, "proxy_ignore_headers Set-Cookie;"))
         done = edge(cachectl, *(front + path for path in pages), "-H", "Cookie: user=ann")
         direct = edge(cachectl, site.url + "/good")
     told = [(u["cacheable"], u["fresh_seconds"], u["from_cache"]) for u in done.json["urls"]]
     assert told == [(True, 60, True), (False, 0, False), (True, 60, True), (True, 60, True)]
     assert (rules(direct), direct.json["urls"][0]["from_cache"]) == ([], None)
-    assert rules(done) == ["cookie-in-shared-cache", "uncacheable"]
+    assert rules(done) == ["cookie-in-shared-cache", "leak-seen", "leak-seen", "uncacheable"]
     assert "gave the same one to a second request" in done.json["findings"][0]["message"]
-    # The user's own page never got into the cache, and so is no pass either.
     assert [h["Cookie"] for path, h in site.requests if path == "/me"] == [None]
-    assert any("/me: a cache answered" in each["reason"] for each in done.json["unchecked"])
 
 
+@pytest.mark.system
 def test_files_that_nginx_serves_and_compresses(cachectl, sandbox, tmp_path):
     (tmp_path / "index.html").write_text("<p>words</p>" * 100)
     server = f'root {tmp_path}; gzip on; add_header Cache-Control "{GOOD}";'
@@ -55,15 +57,16 @@ def test_no_redirect_is_followed_and_no_proxy_is_used(cachectl, monkeypatch):
             )
     assert (other.requests, rules(done), "s3cret" in done.words) == ([], [], False)
     assert done.json["urls"][0]["redirect"] == other.url + "/in?token=<hidden>"
-    assert len(done.json["unchecked"]) == 4
-    assert site.requests[0][1]["Authorization"] == "Basic bTplOnMzY3JldOKCrA=="
+    assert len(done.json["unchecked"]) == 5
+    logins = {(path == "/", headers["Authorization"]) for path, headers in site.requests}
+    assert logins == {(True, None), (False, None), (False, "Basic bTplOnMzY3JldOKCrA==")}
 
 
 def test_time_and_bytes_are_bounded(cachectl):
     def answer(request):
-        time.sleep(5 * (request.path == "/frozen"))
+        time.sleep(5 * request.path.startswith("/frozen"))
         drip = (time.sleep(0.1) or b"." for _ in itertools.count())
-        body = drip if request.path == "/drip" else itertools.repeat(b"word " * 10_000)
+        body = drip if request.path.startswith("/drip") else itertools.repeat(b"word " * 10_000)
         return 200, {"Cache-Control": GOOD}, body
 
     with serving(answer) as site:
@@ -91,6 +94,31 @@ def test_headers_from_a_file(cachectl, tmp_path):
         assert edge(cachectl, site.url, "-H", "@h").code == 0
     sent = {(headers["Host"], headers["Cookie"]) for _, headers in site.requests}
     assert sent == {("shop.example", None), ("shop.example", "a=1")}
+
+
+@pytest.mark.parametrize("command", [["edge"], ["stampede-test", "--yes", "--http"]], ids=str)
+@pytest.mark.parametrize(
+    "typed",
+    [
+        "--header Cookie: sid=s3cret",
+        "--header=Cookie: s3cret",
+        "-HCookie:a=1 b=s3cret",
+        "-H Authorization: Bearer s3cret",
+        "-H Authorization:Bearer s3cret",
+        "-H X-Key: --s3cret",
+        "-H Cookie sid=s3cret",
+        "-H Referer: {}/s3cret",
+    ],
+)
+def test_a_header_without_quotes_is_not_shown(cachectl, command, typed):
+    with serving(page()) as site:
+        done = cachectl(*command, site.url, *typed.format(site.url).split())
+    assert (done.code, "s3cret" in done.words, site.requests) == (2, False, [])
+    assert "'Name: value'" in done.err
+
+
+def test_a_mistyped_option_beside_a_header_still_gets_a_hint(cachectl):
+    assert "Did you mean --format?" in cachectl("edge", "-H", "A: 1", "--fromat", "json").err
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from cachectl.edge.caches import CACHES
 from cachectl.edge.front import from_a_cache
 from cachectl.edge.reply import SECONDS, Reply
 from cachectl.edge.rules.uncacheable import _stricter
@@ -16,9 +17,9 @@ GOOD = "public, max-age=60, stale-while-revalidate=30, stale-if-error=600"
 NOON, LATER = "Sun, 01 Mar 2026 12:00:00 GMT", "Sun, 01 Mar 2026 12:10:00 GMT"
 
 
-def reply(status=200, authorized=False, **headers):
+def reply(status=200, **headers):
     pairs = [(n.replace("_", "-").encode(), v.encode("latin-1")) for n, v in headers.items()]
-    return Reply(status, pairs, authorized=authorized)
+    return Reply(status, pairs)
 
 
 def page(body=lambda request: b"page", **changes):
@@ -50,8 +51,6 @@ def page(body=lambda request: b"page", **changes):
         ({"cache_control": 'private="Set-Cookie", max-age=60'}, True, 60),
         ({"cache_control": 'private="Set-Cookie", private, max-age=60'}, False, 0),
         ({"cache_control": "max-age=60", "vary": "Accept, *"}, False, 0),
-        ({"cache_control": "max-age=60", "authorized": True}, False, 0),
-        ({"cache_control": "s-maxage=60", "authorized": True}, True, 60),
         ({"cache_control": "no-store", "cdn_cache_control": "max-age=9"}, True, 9),
         ({"status": 302, "etag": '"1"'}, False, 0),
         ({"cache_control": f"max-age={10**20}"}, True, 2**31),
@@ -90,18 +89,21 @@ def test_the_fix_for_a_contradiction_has_none_and_allows_no_more(words, separato
     before = reply(cache_control=separator.join(words), etag='"1"')
     after = reply(cache_control=_stricter(before).partition(": ")[2], etag='"1"')
     assert list(after.contradictions()) == []
+    assert not ("s-maxage" in after.directives and after.directives.keys() & SECONDS[2:])
     assert bool(after.why_not_stored) == bool({"private", "no-store"} & {*words})
     assert (after.fresh_s <= before.fresh_s, after.is_cacheable <= before.is_cacheable) == (1, 1)
 
 
 NAMES = "cache_control cdn_cache_control cache_status vary age date expires last_modified"
-PIECES = st.sampled_from([*WORDS, *',;="()*? \t\xff', "hit", "fwd", "-1", "1.5", "?1", NOON])
+NAMES += " surrogate_control x_accel_expires cloudflare_cdn_cache_control"
+PIECES = st.sampled_from([*WORDS, *',;="()*? \t\xff', "hit", "fwd", "-1", "1.5", "?1", "@", NOON])
 
 
 @given(st.dictionaries(st.sampled_from(NAMES.split()), st.lists(PIECES, max_size=6).map("".join)))
 def test_no_header_raises(headers):
     made = reply(**headers)
     assert made.fresh_s >= 0
+    assert all((copy.seconds or 0) >= 0 for c in CACHES if (copy := c.copy_of(made)))
     assert _stricter(made).startswith(made.header_name)
     assert from_a_cache(made) is None or from_a_cache(made)[1]
 
@@ -165,19 +167,19 @@ CASES = {
     "a leak behind a nonce": (page(with_a_nonce(greeting)), {"vary-missing": "critical"}),
     "a leak under an odd date": (
         page(greeting, Cache_Control=None, Expires="Fri, 01 Jan 2038 00:00:00 +0000"),
-        {"vary-missing": "critical", "uncacheable": "info"},
+        {"vary-missing": "critical"},
     ),
     "a leak between semicolons": (
         page(greeting, Cache_Control=GOOD.replace(",", ";")),
-        {"vary-missing": "critical", "uncacheable": "warning"},
+        {"vary-missing": "critical"},
     ),
     "a leak past the CDN": (
         page(greeting, CDN_Cache_Control="no-store"),
-        {"vary-missing": "critical", "uncacheable": "warning"},
+        {"vary-missing": "critical"},
     ),
     "a leak in an outage": (
         page(greeting, Cache_Control="max-age=0, stale-if-error=60"),
-        {"vary-missing": "critical", "uncacheable": "info"},
+        {"vary-missing": "critical"},
     ),
     "an odd tag": (page(ETag='"caf\xe9"'), {"no-validator": None}),
     "a nonce": (page(with_a_nonce(lambda _: b"page")), {"vary-missing": None}),
@@ -202,6 +204,13 @@ CASES = {
     "no 304": (page(ETag=None, Last_Modified=NOON), {"no-validator": "warning"}),
     "a new tag each time": (page(ETag=lambda _: f'"{next(COUNT)}"'), {"no-validator": "warning"}),
     "no stale copies": (page(Cache_Control="max-age=60"), {"no-stale-serving": "info"}),
+    "none beside s-maxage": (page(Cache_Control="s-maxage=60"), {}),
+    "a private page": (page(greeting, Cache_Control="private, no-store", ETag=None), {}),
+    "a page that quotes its URL": (page(lambda r: r.path.encode()), {}),
+    "private, and the same for all": (
+        page(Cache_Control="private", Surrogate_Control="max-age=60"),
+        {"private-ignored": "warning"},
+    ),
     "none on purpose": (page(Cache_Control="max-age=60, must-revalidate"), {}),
 }
 
@@ -214,7 +223,7 @@ def test_each_page_gets_its_findings_and_no_others(cachectl, case):
     found = {each["rule"]: each["severity"] for each in done.json["findings"]}
     assert found | {each["rule"]: None for each in done.json["unchecked"]} == expected
     assert all(each["fix"] and each["url"] == site.url for each in done.json["findings"])
-    assert ("s3cret" in done.words, len(site.requests) <= 7) == (False, True)
+    assert ("s3cret" in done.words, len(site.requests) <= 13) == (False, True)
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@ from typing import TYPE_CHECKING
 import click
 
 from cachectl.cli import options
-from cachectl.cli.command import Command
+from cachectl.cli.headers import CommandWithHeaders
 from cachectl.errors import CannotFinish, Exit, UsageError
 from cachectl.report.formats import FORMATS
 
@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 @click.command(
     "edge",
-    cls=Command,
+    cls=CommandWithHeaders,
     short_help="Say how a CDN or proxy will cache a page.",
     examples=[
         ("One page", "cachectl edge https://shop.example/products/7"),
@@ -23,6 +23,9 @@ if TYPE_CHECKING:
 )
 @click.argument("urls", metavar="[URL]...", nargs=-1)
 @options.header_option("Also ask with this header, and compare; repeatable.")
+@options.shared(
+    "-y", "--yes", is_flag=True, help="Send the headers even where visitors could get the answer."
+)
 @options.fail_on_option
 @click.option("--all", "everything", is_flag=True, help="List every finding, as a file does.")
 @click.option(
@@ -44,15 +47,17 @@ def command(
     cacert: str | None,
     insecure: bool,
 ) -> Exit:
-    """Say whether a shared cache may store each URL, for how long, and whether one served it.
+    """Say how the RFC, Varnish, nginx, Cloudflare, Fastly and CloudFront would cache each URL, and
+    whether any would give one user's page to another.
 
-    It sends a handful of GET requests, to those URLs alone, and follows no redirect. With no URL
-    it takes the config's edge_urls. Cookies, tokens and bodies never appear in its output.
+    It sends a handful of GET requests for each, and follows no redirect. Your headers
+    go to the URL with a random parameter, which no visitor asks for. With no URL it takes the
+    config's edge_urls. Cookies, tokens and bodies never appear in its output.
     """
     import datetime
 
     from cachectl.cli.invocation import Invocation
-    from cachectl.edge.document import edge_data, edge_document
+    from cachectl.edge.document import edge_data, edge_document, risk_document
     from cachectl.edge.judge import judge_pages
     from cachectl.edge.probe import probe_all
     from cachectl.edge.rule import edge_rules
@@ -63,9 +68,12 @@ def command(
     run = Invocation()
     if not (urls := urls or run.config.edge_urls or ()):
         raise UsageError("give a URL", "Or list edge_urls in the config.")
+    given = HttpOptions(read_headers(headers), timeout, cacert, insecure)
     with ProgressLine("Asking", "URLs") as progress:
-        given = HttpOptions(read_headers(headers), timeout, cacert, insecure)
-        pages = probe_all(urls, given, progress)
+        pages = probe_all(urls, given, progress, agreed=run.options.yes)
+    if any(page.withheld for page in pages) and run.offer("Send them?", risk_document(pages)):
+        with ProgressLine("Asking", "URLs") as progress:
+            pages = probe_all(urls, given, progress, agreed=True)
     assessment, rules = judge_pages(pages, run.config, datetime.date.today()), edge_rules().values()
     run.emit(
         edge_data(pages, assessment),

@@ -3,13 +3,15 @@ from cachectl.edge.reply import SECONDS
 from cachectl.edge.rule import EdgeRule, finding
 from cachectl.findings.rule import Verdicts
 
-# With these, the page has said what it wants.
-_DECIDED = ("immutable", "must-revalidate", "proxy-revalidate", *SECONDS[2:])
+# With these, the page has said what it wants. s-maxage forbids a stale copy: RFC 9111, 5.2.2.10.
+_DECIDED = ("immutable", "must-revalidate", "proxy-revalidate", "s-maxage", *SECONDS[2:])
 _LONGEST_REFRESH_S, _LONGEST_OUTAGE_S = 60, 3600
 
 
 def check(page: Page) -> Verdicts:
     reply = page.reply
+    if page.varies_by_logins:
+        return
     if reply.fresh_s and reply.has_lifetime and not reply.directives.keys() & _DECIDED:
         stale = {
             "stale-while-revalidate": min(reply.fresh_s, _LONGEST_REFRESH_S),
@@ -34,6 +36,6 @@ RULE = EdgeRule(
     why="Without that, every visitor who comes just after it expires waits for the origin, and "
     "may be passed on to it.",
     fix="Add stale-while-revalidate and stale-if-error (RFC 5861), or must-revalidate if an old "
-    "copy is never acceptable.",
+    "copy is never acceptable. Neither works beside s-maxage, which forbids an old copy.",
     check=check,
 )

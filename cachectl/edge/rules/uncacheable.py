@@ -1,3 +1,4 @@
+from cachectl.edge.caches import ignoring_private
 from cachectl.edge.page import Page
 from cachectl.edge.reply import SECONDS, Reply
 from cachectl.edge.rule import EdgeRule, finding
@@ -17,6 +18,8 @@ def check(page: Page) -> Verdicts:
         return
     severity: Severity = "warning"
     if reply.why_not_stored:
+        if ignoring_private(reply):
+            return  # private-ignored has it
         what = f"may not be stored by a shared cache: {reply.why_not_stored}"
     elif not (reply.has_lifetime or reply.says("no-cache")):
         what = "gives no lifetime, so each cache guesses one, or does not store it"
@@ -32,19 +35,27 @@ def check(page: Page) -> Verdicts:
     if page.was_hit:
         severity, advice = "info", "The cache in front served it anyway, by a rule of its own."
     shared = _SHARED.replace("Cache-Control", reply.header_name)
-    yield finding(severity, page, reply, what, advice, fix_lines.undecided(_QUESTION, [shared]))
+    fix = fix_lines.undecided(_QUESTION, [shared])
+    if page.varies_by_logins:
+        fix = fix_lines.comment(
+            "It varies by a login. Add --header to see if it is a private page."
+        )
+    yield finding(severity, page, reply, what, advice, fix)
 
 
 def _stricter(reply: Reply) -> str:
     if reply.says("no-store"):
-        return f"{reply.header_name}: no-store"
+        return f"{reply.header_name}: {'private, ' if reply.says('private') else ''}no-store"
     drop = {*(("public", "s-maxage") if reply.says("private") else ())}
+    given = (*reply.directives, *reply.unreadable)
     if reply.says("no-cache"):
         drop |= {"immutable", *SECONDS[:3]}
-    if reply.says("must-revalidate") or reply.says("proxy-revalidate"):
+    if reply.says("must-revalidate") or reply.says("proxy-revalidate") or "s-maxage" in given:
         drop |= {*SECONDS[2:]}
-    shortest = {name: reply.shortest(name) for name in (*reply.directives, *reply.unreadable)}
-    return reply.header({n: s for n, s in shortest.items() if n in SECONDS and n not in drop}, drop)
+    times = {name: reply.shortest(name) for name in given if name in SECONDS and name not in drop}
+    if reply.says("no-cache"):
+        times["max-age"] = 0  # Fastly ignores no-cache, and would use its default lifetime
+    return reply.header(times, drop)
 
 
 RULE = EdgeRule(
