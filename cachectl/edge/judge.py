@@ -28,6 +28,7 @@ def judge_pages(pages: Sequence[Page], config: Config, today: datetime.date) -> 
     findings = [each for each in verdicts if isinstance(each, Finding)]
     standing, uses = apply_waivers(findings, waivers, {each.rule for each in unchecked}, today)
     leaking = {each.url for each in standing if each.rule in _LEAKS}
+    leaking |= {page.url for page in pages if page.withheld}  # for all that is known
     standing = [
         _held_back(each) if each.url in leaking and each.rule not in _LEAKS else each
         for each in standing

@@ -73,6 +73,12 @@ def test_at_a_terminal_it_asks(cachectl, monkeypatch, agrees):
     assert ("only for a test user" in done.words, bool(logins_at(site))) == (True, agrees)
 
 
+def test_no_ready_line_shares_a_page_that_was_not_tried(cachectl):
+    with serving(page(greeting, Cache_Control="max-age=60", X_Cache="HIT")) as site:
+        (finding,) = ask(cachectl, site.url).json["findings"]
+    assert {line[0] for line in finding["fix"].splitlines()} == {"#"}
+
+
 def test_a_page_or_a_cookie_that_comes_back_is_critical(cachectl):
     with serving(storing(page(greeting, Cache_Control="private"))) as site:
         done = ask(cachectl, site.url, "--fail-on", "critical")
