@@ -10,7 +10,7 @@ demo: $(VENV)/.demo
 test: $(VENV)/.dev
 	$(BIN)/pytest -q -n 3 --dist loadgroup $(ARGS)
 
-test-system: $(VENV)/.dev
+test-system: $(VENV)/.system
 	PATH="$$PATH:$(abspath $(BIN))" $(BIN)/pytest -q -m system
 
 test-versions:
@@ -42,7 +42,7 @@ format: $(VENV)/.dev
 	$(BIN)/ruff check --fix .
 
 # One stamp for each extra, so that the demo does not wait for the test tools.
-$(VENV)/.demo $(VENV)/.dev $(VENV)/.bench: $(VENV)/.%: pyproject.toml requirements.lock
+$(VENV)/.demo $(VENV)/.dev $(VENV)/.system $(VENV)/.bench: $(VENV)/.%: pyproject.toml requirements.lock
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "cachectl needs Python 3.11 or later: try make PYTHON=python3.11")'
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --disable-pip-version-check --constraint requirements.lock --editable '.[$*]'

@@ -1,9 +1,12 @@
 """A Django project, and the checks that test_django.py runs in it."""
 
 import asyncio
+import functools
 import json
+import pickle
 import sys
 import time
+import zlib
 
 import django
 import pytest
@@ -19,7 +22,8 @@ from django.urls import path
 from django.views.decorators.cache import cache_page
 
 from cachectl.client import CacheUsageError, EncodeError, RedisUnavailable
-from cachectl.django import invalidate_on_commit
+from cachectl.django import CacheBackend, invalidate_on_commit
+from cachectl.protocol.address import parse_url
 from cachectl.protocol.entries import MARKED
 from cachectl.sandbox.processes import free_port, wait_until
 from tests.client.support import CALM, Origin, lease_of, never, start
@@ -39,6 +43,7 @@ checks, url, address = sys.argv[1], sys.argv[2], json.loads(sys.argv[3])
 examples, page = blocks("django.md", "python"), {"__name__": __name__, "redis_url": url}
 exec(examples[0], page)
 ours = page["CACHES"]["default"] | {"OPTIONS": CALM}
+down = ours | {"LOCATION": f"redis://127.0.0.1:{free_port()}", "OPTIONS": {}}
 database = {name.upper(): address[name] for name in ("user", "password", "host", "port")}
 settings.configure(
     CACHES={
@@ -46,7 +51,8 @@ settings.configure(
         "other": ours | {"KEY_PREFIX": "a*", "OPTIONS": CALM | {"lease": 3}},
         "twin": ours | {"LOCATION": f"{url},redis://replica", "OPTIONS": CALM | {"lease": 3}},
         "hashed": ours | {"KEY_FUNCTION": lambda key, *_: str(hash(key))},
-        "down": ours | {"LOCATION": f"redis://127.0.0.1:{free_port()}", "OPTIONS": {}},
+        "down": down,
+        "lenient": down | {"OPTIONS": {"IGNORE_EXCEPTIONS": True}},
         "builtin": {"BACKEND": "django.core.cache.backends.redis.RedisCache", "LOCATION": url},
     },
     DATABASES={
@@ -70,7 +76,11 @@ def visit(request):
     return HttpResponse(request.session["visits"])
 
 
-urlpatterns = [path("now", cache_page(60)(lambda _: HttpResponse(time.time()))), path("me", visit)]
+urlpatterns = [
+    path("now", cache_page(60)(lambda _: HttpResponse(time.time()))),
+    path("down", cache_page(60, cache="down")(lambda _: HttpResponse("served"))),
+    path("me", visit),
+]
 
 
 def the_api():
@@ -162,17 +172,44 @@ def views_and_sessions():
     assert [client.get("/me").content for _ in range(2)] == [b"1", b"2"]
     caches["builtin"].set_many({"text": "é", "number": 1})
     assert (cache.get("text"), cache.incr("number"), caches["builtin"].get("number")) == ("é", 2, 2)
-    admin.set(":1:broken", b"\x80\x05broken")
-    assert (cache.get("broken"), cache.get_or_set("broken", lambda: 1)) == (None, 1)
+    for foreign in (b"\x80\x05broken", zlib.compress(pickle.dumps("row")), b'{"as": "JSON"}'):
+        for call, absent in [
+            (cache.get, None),
+            (cache.has_key, False),
+            (cache.touch, False),
+            (lambda key: cache.get_many([key]), {}),
+            (lambda key: (cache.add(key, 1), cache.get(key)), (True, 1)),
+            (lambda key: (cache.get_or_set(key, 2), cache.get(key)), (2, 2)),
+            (lambda key: (cache.get_or_set(key, lambda: 3), cache.get(key)), (3, 3)),
+        ]:
+            admin.set(":1:foreign", foreign)
+            assert call("foreign") == absent
+        admin.set(":1:foreign", foreign)
+        with pytest.raises(ValueError, match="not found"):
+            cache.incr("foreign")
+    hasty = CacheBackend(url, {"OPTIONS": CALM | {"load_timeout": 0.1, "lease": 0.6}})
+    assert hasty.get_or_set("slow", lambda: time.sleep(1) or "slow") == cache.get("slow") == "slow"
     with pytest.raises(EncodeError):
         cache.get_or_set("unreadable", Unreadable)
 
 
+def the_options_of_djangos_own():
+    heroku = CacheBackend("rediss://127.0.0.1:1", {"OPTIONS": {"ssl_cert_reqs": None}})
+    assert heroku.cache._target.address == parse_url("rediss://127.0.0.1:1?ssl_cert_reqs=none")
+    with pytest.raises(ImproperlyConfigured, match="ssl_cert_reqs"):
+        CacheBackend(url, {"OPTIONS": {"ssl_cert_req": None}})
+
+
 def an_outage():
-    down = caches["down"]
-    assert (down.get("k", 1), down.get_many("ab"), down.get_or_set("k", lambda: 2)) == (1, {}, 2)
-    assert (down.set("k", 1), down.set_many({"a": 1}), down.get_or_set("k", 3)) == (None, ["a"], 3)
-    for call in (down.incr, down.delete, down.touch, lambda key: down.add(key, 1)):
+    down, lenient = caches["down"], caches["lenient"]
+    assert (down.get_or_set("k", lambda: 2), down.get_or_set("k", 3)) == (2, 3)
+    assert Client().get("/down").content == b"served"
+    assert (lenient.get("k", 1), lenient.get_many("ab")) == (1, {})
+    assert (lenient.set("k", 1), lenient.set_many({"a": 1})) == (None, ["a"])
+    raising = [down.get, lambda key: down.set(key, 1)]
+    for each in (down, lenient):
+        raising += each.incr, each.delete, functools.partial(each.add, value=1)
+    for call in raising:
         with pytest.raises(RedisUnavailable):
             call("k")
 

@@ -18,6 +18,7 @@ from tests.support import ROOT
         ("the_api", "with the listed grants"),
         ("the_page", "standalone"),
         ("views_and_sessions", "standalone"),
+        ("the_options_of_djangos_own", "standalone"),
         ("an_outage", "standalone"),
     ],
 )

@@ -2,18 +2,13 @@
 
 import asyncio
 import random
+import threading
 import time
 
 import pytest
 
-from cachectl.client import (
-    AsyncCache,
-    CacheUsageError,
-    LoadFailed,
-    LoadTimeout,
-    RecursiveLoad,
-)
-from tests.client.support import CALM, PATIENCE_S, Address, calls, never
+from cachectl.client import AsyncCache, LoadFailed, LoadTimeout, RecursiveLoad
+from tests.client.support import CALM, PATIENCE_S, Address, calls, never, start
 
 
 class Gate:
@@ -40,8 +35,38 @@ def run(url):
     return run
 
 
+def test_a_miss_and_a_refresh_run_in_their_callers_task(run):
+    async def scenario(cache):
+        tasks = []
+
+        async def load():
+            tasks.append(asyncio.current_task())
+            await asyncio.sleep(0.01)
+            return 1
+
+        while len(tasks) < 2:
+            await cache.get_or_load("k", load, 300)
+        assert tasks == [asyncio.current_task()] * 2
+        assert cache.stats().total.refreshes == 1
+
+    run(scenario, beta=1e7)
+
+
+def test_a_waiter_takes_over_from_a_cancelled_leader(run):
+    async def scenario(cache):
+        gate = Gate()
+        leader, *rest = [asyncio.create_task(cache.get_or_load("k", gate, 300)) for _ in range(3)]
+        await gate.entered.wait()
+        leader.cancel()
+        await asyncio.wait([leader])
+        gate.open.set()
+        assert (await asyncio.gather(*rest), gate.loads) == (["value"] * 2, 2)
+
+    run(scenario, lease=60)
+
+
 @pytest.mark.parametrize("cancelled", [[0], [1], [0, 1, 2]], ids=["leader", "follower", "all"])
-def test_cancelling_callers_leaves_the_load_alone(run, cancelled):
+def test_cancelling_callers_leaves_a_background_load_alone(run, cancelled):
     async def scenario(cache):
         gate = Gate()
         reads = [asyncio.create_task(cache.get_or_load("k", gate, 300)) for _ in range(3)]
@@ -55,7 +80,7 @@ def test_cancelling_callers_leaves_the_load_alone(run, cancelled):
         assert await cache.get_or_load("k", never, 300) == "value"
         assert gate.loads == 1
 
-    run(scenario)
+    run(scenario, background_refresh=True)
 
 
 def test_cancelling_at_any_step_crosses_no_replies(run):
@@ -132,16 +157,19 @@ def test_the_leader_has_a_deadline_and_a_hung_loader_is_cancelled(run):
     run(scenario, load_timeout=1)
 
 
-def test_a_loader_that_is_cancelled_from_within_fails_once(run):
+@pytest.mark.parametrize(
+    ("background", "error"), [(False, asyncio.CancelledError), (True, LoadFailed)]
+)
+def test_a_loader_that_is_cancelled_from_within_fails_once(run, background, error):
     async def scenario(cache):
         async def load():
             raise asyncio.CancelledError
 
-        with pytest.raises(LoadFailed):
+        with pytest.raises(error):
             await cache.get_or_load("k", load, 300)
         assert cache.stats().total.loads == 1
 
-    run(scenario)
+    run(scenario, background_refresh=background)
 
 
 def test_recursion_is_refused_but_a_task_may_outlive_its_loader(run):
@@ -180,13 +208,24 @@ def test_the_decorator_and_its_cache_outlive_an_event_loop(url):
     assert cache.stats().families["address:*"].redis_hits == 1
 
 
-def test_two_loops_at_once_are_refused(run):
-    async def scenario(cache):
-        await cache.invalidate("k")
-        with pytest.raises(CacheUsageError, match="another event loop"):
-            await asyncio.to_thread(asyncio.run, cache.invalidate("k"))
+def test_threads_with_their_own_loops_share_one_cache(url):
+    cache, together, loads = AsyncCache(url, **CALM), threading.Barrier(3), []
 
-    run(scenario)
+    @cache.cached("square:{n}", ttl=300)
+    async def square(n: int) -> int:
+        loads.append(n)
+        await asyncio.sleep(0.001)
+        return n * n
+
+    async def main():
+        together.wait(PATIENCE_S)
+        found = await asyncio.gather(*map(square, [*range(40)] * 3))
+        together.wait(PATIENCE_S)
+        return found
+
+    threads = [start(asyncio.run, main()) for _ in range(3)]
+    assert [each.result() for each in threads] == [[n * n for n in range(40)] * 3] * 3
+    assert (sorted(loads), cache.stats().total.redis_errors) == ([*range(40)], 0)
 
 
 def test_a_blocked_event_loop_is_not_taken_for_an_outage(run):

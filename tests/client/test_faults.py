@@ -60,14 +60,16 @@ def test_an_outage_keeps_singleflight_and_the_cap_on_loads(open_cache, proxy):
     wait_until(lambda: origin.loads == 2, "both slots to fill")
     for key in "ac":
         with pytest.raises(LoadTimeout):
-            cache.get_or_load(key, never, 300, timeout=0.05)
+            cache.get_or_load(key, origin, 300, timeout=0.05)
+    assert origin.loads == 2
     reads.append(start(cache.get_or_load, "d", origin, 300))
     origin.release()
     assert [read.result() for read in reads] == ["old"] * 3
 
 
 def test_the_pool_is_bounded(open_cache, server):
-    cache, together = open_cache(server.url, max_connections=2, lease=60), threading.Barrier(30)
+    cache = open_cache(server.url, max_connections=2, lease=60, tracking=False)
+    together = threading.Barrier(30)
 
     def read(key):
         together.wait()

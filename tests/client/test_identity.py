@@ -113,23 +113,38 @@ def test_a_guard_knows_whether_an_id_is_text(postgres, server, cachectl, column,
         assert get("500") == "row"
 
 
-def test_two_functions_never_answer_for_each_other(cache):
+def test_two_functions_never_answer_for_each_other(cache, caplog):
+    @cache.cached("user:{id}", ttl=900)
+    def name(id):
+        return "name"
+
+    @cache.cached("{kind}:{id}", ttl=900)
+    def nothing(id, kind="user"): ...
+
+    assert [get(1) for get in [name, nothing] * 2] == ["name", None] * 2
+    assert "give each its own template, or both the same name=" in caplog.text
+
+
+def test_two_functions_of_one_name_are_refused(cache):
     def make(column):
-        @cache.cached("user:{id}", ttl=900)
-        def get(id):
-            return column
+        return cache.cached("user:{id}", ttl=900)(lambda id: column)
 
-        return get
+    assert make("name")(1) == make("name")(1) == "name"
+    with pytest.raises(CacheUsageError, match="two different functions"):
+        make("email")
+    cache.cached("order:{id}", ttl=900)(lambda id: "one")
+    with pytest.raises(CacheUsageError, match="two different functions"):
+        cache.cached("order:{id}", ttl=900)(lambda id: "two")
 
-    functions = {
-        "name": make("name"),
-        "email": make("email"),
-        "one": cache.cached("user:{id}", ttl=900)(lambda id: "one"),
-        "two": cache.cached("user:{id}", ttl=900)(lambda id: "two"),
-        "none": cache.cached("{kind}:{id}", ttl=900)(lambda id, kind="user": None),
-    }
-    for _ in range(2):
-        assert [get(1) or "none" for get in functions.values()] == list(functions)
+
+def test_workers_that_close_over_different_replicas_share_entries(open_sync):
+    loads = []
+
+    def worker(dsn):
+        return open_sync().cached("user:{id}", ttl=900)(lambda id: loads.append(dsn) or "Ada")
+
+    assert {get(1) for get in [worker("replica-1"), worker("replica-2")] * 5} == {"Ada"}
+    assert loads == ["replica-1"]
 
 
 def test_nor_do_they_share_a_load_under_way(cache):
@@ -167,22 +182,37 @@ def test_a_field_that_the_key_leaves_out_is_refused(cache, cls):
     for template in ("list:{f}", "list:{f.category}:{f.page}"):
         cached = cache.cached(template, ttl=900)(page)
         assert [cached(f) for f in (one, two, one)] == [1, 2, 1]
-        assert cached.key(one) == cached.key(cls(page=1, category="a"))
+        assert cached.key(one) == cached.key(cls(category="a", page=1))
     assert cache.cached("list:{f.category}", ttl=9, ignore=["f.page"])(page).key(one) == "list:a"
 
 
-def test_an_id_stands_for_its_object_but_hides_no_field(cache):
-    @cache.cached("greeting:{user.id}:{day.year}", ttl=900)
-    def greet(user, day):
-        return f"{user.name} {day.month}"
+def test_an_id_stands_for_its_object(cache):
+    greet = cache.cached("greeting:{user.id}", ttl=900)(lambda user: f"Hello, {user.id}")
+    visits = [SimpleNamespace(id=7, last_seen=second) for second in range(5)]
+    assert ({*map(greet, visits)}, cache.stats().total.loads) == ({"Hello, 7"}, 1)
 
-    ada, may, june = SimpleNamespace(id=7, name="Ada"), *(datetime.date(2026, m, 1) for m in (5, 6))
-    assert (greet.key(ada, may), greet(ada, may), greet(ada, may)) == (
-        "greeting:7:2026",
-        *["Ada 5"] * 2,
-    )
-    assert cache.stats().total.loads == 1
-    assert (greet(ada, june), greet(SimpleNamespace(id=7, name="A."), june)) == ("Ada 6", "A. 6")
+
+def test_a_part_of_a_date_does_not_stand_for_it(cache):
+    with pytest.raises(CacheUsageError, match=r"leaves out the field 'day\.month'"):
+        cache.cached("sales:{day.year}", ttl=900)(lambda day: day.month)(datetime.date(2026, 5, 1))
+
+
+def test_a_field_of_self_is_in_the_key_or_ignored(cache):
+    def prices(template, **options):
+        class Prices:
+            def __init__(self, tenant):
+                self.shop, self.tenant = "north", tenant
+
+            @cache.cached(template, ttl=900, **options)
+            def of(self, id: int) -> str:
+                return self.tenant
+
+        return [Prices(tenant).of(1) for tenant in "aba"]
+
+    with pytest.raises(CacheUsageError, match=r"leaves out the field 'self\.tenant'"):
+        prices("price:{self.shop}:{id}")
+    assert prices("price:{self.shop}:{self.tenant}:{id}") == [*"aba"]
+    assert prices("any:{self.shop}:{id}", ignore=["self.tenant"]) == [*"aaa"]
 
 
 def cycle():
@@ -243,6 +273,17 @@ def test_a_pattern_is_no_silent_success(cache, admin, pattern):
         raise AssertionError("the write must not run")
 
 
+def test_nor_is_a_pattern_of_tags_or_a_forgotten_f(cache):
+    orders = cache.cached("orders:{uid}:{page}", ttl=900, tags=["owner:{uid}"])(lambda uid, page: 1)
+    assert orders(1, 0) == 1
+    for tag in ("owner:*", "owner:{uid}"):
+        with pytest.raises(CacheUsageError, match="pattern"):
+            cache.invalidate_tags(tag)
+    with pytest.raises(CacheUsageError, match="f-string"):
+        cache.invalidate("orders:{uid}:0")
+    assert cache.invalidate("{user7}:cart", "cart:{user7}")  # a cluster's hash tags
+
+
 def test_a_key_may_hold_a_star(cache):
     search = cache.cached("search:{q}", ttl=900)(lambda q: q)
     assert search.invalidate("*")
@@ -250,7 +291,7 @@ def test_a_key_may_hold_a_star(cache):
 
 
 def test_a_method_binds_its_instance(cache):
-    rows = {"a": 1, "b": 2}
+    rows = {"a": 1, "b": 2, "c": 3}
 
     class Repository:
         sign = 1
@@ -258,7 +299,7 @@ def test_a_method_binds_its_instance(cache):
         def __init__(self, tenant):
             self.tenant, self.lock = tenant, threading.Lock()
 
-        @cache.cached("row:{self.tenant}:{id}", ttl=900, ignore=["db"])
+        @cache.cached("row:{self.tenant}:{id}", ttl=900, ignore=["db", "self.lock"])
         def get(self, db, id: int) -> int:
             """Its text."""
             return self.sign * rows[self.tenant]
@@ -267,7 +308,9 @@ def test_a_method_binds_its_instance(cache):
         sign = -1
 
     a, b = Repository("a"), Repository("b")
-    assert (a.get(None, 1), b.get(None, 1), Negated("b").get(None, 1)) == (1, 2, -2)
+    assert (a.get(None, 1), b.get(None, 1), Negated("c").get(None, 1)) == (1, 2, -3)
+    with pytest.raises(CacheUsageError, match=r"self\.__class__\.__name__"):
+        Negated("b").get(None, 1)
     assert a.get.key(1) == a.get.key(a, 1) == Repository.get.key(a, id=1) == "row:a:1"
     rows["a"] = 5
     assert (a.get(None, 1), a.get.uncached(None, 1), a.get(None, 1)) == (1, 5, 1)
@@ -303,14 +346,21 @@ Size = enum.Enum("Size", "SMALL")
     [
         ({"price": 1, "name": 2}, {"name": 2, "price": 1}),
         [NINE.replace(tzinfo=zoneinfo.ZoneInfo(z)) for z in ("Europe/Berlin", "Africa/Lagos")],
-        (Colour.RED, Size.SMALL),
-        (ID, str(ID)),
     ],
 )
-def test_arguments_with_one_key_get_their_own_answers(cache, pair):
+def test_equal_arguments_that_can_be_told_apart_hit_and_are_evicted_together(cache, pair):
     echo = cache.cached("k:{x}", ttl=900)(lambda x: repr(x))
-    assert echo.key(pair[0]) == echo.key(pair[1])
-    assert [echo(each) for each in [*pair] * 2] == [*map(repr, pair)] * 2
+    assert [echo(each) for each in [*pair] * 3] == [*map(repr, pair)] * 3
+    assert cache.stats().total.loads == 2
+    echo.invalidate(pair[0])
+    assert (echo(pair[1]), cache.stats().total.loads) == (repr(pair[1]), 3)
+
+
+def test_two_enums_with_one_value_are_refused(cache):
+    echo = cache.cached("k:{x}", ttl=900)(lambda x: repr(x))
+    assert echo(Colour.RED) == repr(Colour.RED)
+    with pytest.raises(CacheUsageError, match="Colour and Size"):
+        echo(Size.SMALL)
 
 
 def test_factories_of_classes_and_of_late_closures(cache):
@@ -329,7 +379,9 @@ def test_factories_of_classes_and_of_late_closures(cache):
         tenant = name
         return get
 
-    assert [repository(name).get(1) for name in "aba"] == [*"aba"]
+    assert [repository(name).get(1) for name in "aa"] == [*"aa"]
+    with pytest.raises(CacheUsageError, match="gives one key"):
+        repository("b").get(1)
     assert late("a")(1) == "a"
     with pytest.raises(CacheUsageError, match="name="):
         late("b")

@@ -3,6 +3,7 @@
 import pytest
 
 from cachectl.client import InvalidationFailed, Settings
+from cachectl.client.reads.request import Spec
 from cachectl.client.runtime import Threads
 from cachectl.client.storage.local import LocalState
 from cachectl.client.telemetry import FamilyCounters
@@ -113,7 +114,7 @@ def test_a_failed_eviction_is_reported_and_replayed(open_cache, proxy, admin):
     other.get_or_load("user:7", origin, 900)
     proxy.kill()
     origin.value = "new"
-    with pytest.raises(InvalidationFailed, match=r"could not evict user:\*.*retries"):
+    with pytest.raises(InvalidationFailed, match=r"could not evict \*.*retries"):
         cache.invalidate("user:7")
     assert cache.stats().pending_invalidations == 1
     proxy.restore()
@@ -154,8 +155,8 @@ def test_no_failed_eviction_goes_unmentioned(open_sync, proxy, caplog):
     ],
 )
 def test_a_reply_that_an_eviction_overtook_is_not_kept(meanwhile, kept):
-    local = LocalState(Settings(bus=False), Threads())
-    flight, _ = local.board("k", b"", FamilyCounters("*"), now=0, give_up_at=1)
+    local = LocalState(Settings(bus=False), Threads(), {})
+    flight, _ = local.join("k", Spec(form=None), b"", FamilyCounters("*"), now=0, give_up_at=1)
     meanwhile(local)
-    local.land(flight, Entry(VALUE, FREE, 0, b"", b"1", fresh_s=300), true_at=0, keep=True)
+    local.finish(flight, Entry(VALUE, FREE, 0, b"", b"1", fresh_s=300), true_at=0, keep=True)
     assert list(local.copies) == kept

@@ -1,5 +1,6 @@
 """Singleflight, leases, deadlines, failing loaders and refresh-ahead."""
 
+import functools
 import math
 import random
 import threading
@@ -7,13 +8,14 @@ import time
 
 import pytest
 
-from cachectl.client import CacheUsageError, LoadFailed, LoadTimeout, RecursiveLoad
+from cachectl.client import CacheUsageError, LoadTimeout, RecursiveLoad
 from cachectl.client.runtime import run_blocking
 from cachectl.protocol.entries import AWAITED, FAILED, FREE, LOADING, VALUE, Entry, pack
 from cachectl.sandbox.processes import wait_until
 from tests.client.support import PATIENCE_S, Origin, calls, lease_of, never, start, stored
 
 EAGER = 1e7  # a β at which nearly every hit refreshes
+BEHIND = {"background_refresh": True}
 
 
 def plant(admin, key, load_s=100.0, ttl_ms=300_000, grace_s=0):
@@ -63,22 +65,55 @@ def test_each_caller_has_its_own_deadline(open_cache, admin):
     assert cache.stats().total.timeouts == 2
 
 
-def test_a_failure_is_shared_with_waiters_and_not_cached(open_cache, admin):
-    first, second = open_cache(failure_pause=30), open_cache()
-    origin = Origin(KeyError("secret row"), held=True)
+def test_after_a_failure_each_waiter_loads_for_itself_one_at_a_time(open_cache, admin):
+    first, second = open_cache(), open_cache()
+    origin, alone = Origin(KeyError("secret row"), held=True), threading.Lock()
+
+    def fail(caller):
+        assert alone.acquire(blocking=False)
+        time.sleep(0.02)
+        alone.release()
+        raise LookupError(caller)
+
     leader = start(first.get_or_load, "k", origin, 300)
     origin.await_load()
-    elsewhere = start(second.get_or_load, "k", origin, 300)
+    waiters = [
+        start(cache.get_or_load, "k", functools.partial(fail, caller), 300)
+        for caller, cache in enumerate([first, second] * 3)
+    ]
     wait_until(lambda: lease_of(admin, "k") == AWAITED, "a waiter")
     origin.release()
     assert leader.exception() is origin.value
-    assert isinstance(elsewhere.exception(), LoadFailed)
-    assert origin.loads == 1
+    assert [repr(each.exception()) for each in waiters] == [f"LookupError({n})" for n in range(6)]
+    assert not admin.exists("k")  # so a repeat has no pause to sit out
+
+
+def test_a_failure_pause_holds_newcomers_back(open_cache, admin):
+    first, second = open_cache(failure_pause=30), open_cache()
+    with pytest.raises(KeyError):
+        first.get_or_load("k", Origin(KeyError("secret row")), 300)
     assert b"secret" not in admin.get("k")
-    with pytest.raises(LoadTimeout):  # a newcomer waits for the pause to end
+    with pytest.raises(LoadTimeout):
         second.get_or_load("k", never, 300, timeout=0.05)
     admin.pexpire("k", 50)
     assert second.get_or_load("k", lambda: "new", 300) == "new"
+
+
+def test_no_load_waits_for_another_functions_slots(open_sync):
+    cache, slow = open_sync(max_loads=2), Origin(held=True)
+    report = cache.cached("report:{id}", ttl=300, name="report")(lambda id: slow())
+    price = cache.cached("price:{id}", ttl=300, name="price", timeout=5)(lambda id: 10)
+    reports = [start(report, id) for id in range(6)]
+    wait_until(lambda: slow.loads == 2, "its slots to fill")
+    assert (price(1), slow.loads) == (10, 2)
+    slow.release()
+    assert [each.result() for each in reports] == ["old"] * 6
+
+
+def test_a_load_that_outlasts_its_timeout_is_still_stored(open_sync):
+    cache = open_sync(lease=0.6, load_timeout=0.2)
+    assert cache.get_or_load("k", lambda: time.sleep(1.5) or "slow", 300) == "slow"
+    assert open_sync().get_or_load("k", never, 300) == "slow"
 
 
 def test_a_loader_that_reads_its_own_key_fails_at_once(open_sync):
@@ -186,7 +221,7 @@ def test_ttls_spread_over_the_jitter_window(open_sync, admin, settings, low, hig
 
 @pytest.mark.parametrize("local_ttl", [0, 60])
 def test_a_refresh_runs_once_behind_the_readers(open_cache, admin, local_ttl):
-    caches = [open_cache(beta=EAGER, local_ttl=local_ttl) for _ in range(2)]
+    caches = [open_cache(beta=EAGER, local_ttl=local_ttl, **BEHIND) for _ in range(2)]
     origin = Origin("new", held=True)
     plant(admin, "k")
     assert [cache.get_or_load("k", origin, 300) for cache in caches * 10] == ["old"] * 20
@@ -209,13 +244,12 @@ def test_a_copy_in_the_process_is_refreshed_too(open_sync, admin):
     plant(admin, "k")
     assert [cache.get_or_load("k", never, 300) for _ in range(2)] == ["old", "old"]
     rng.draw = 1 - math.exp(-3.1)  # β·δ·3.1 is just over the 300 s left
-    assert cache.get_or_load("k", lambda: "new", 300) == "old"
-    assert cache.stats().total.local_hits == 2
-    wait_until(lambda: stored(admin, "k").payload == b'"new"', "the refresh")
+    assert cache.get_or_load("k", lambda: "new", 300) == "new"
+    assert (cache.stats().total.local_hits, stored(admin, "k").payload) == (2, b'"new"')
 
 
 def test_a_refresh_that_an_eviction_overtakes_is_refused(open_cache, admin):
-    cache, other, origin = open_cache(beta=EAGER), open_cache(beta=0), Origin(held=True)
+    cache, other, origin = open_cache(beta=EAGER, **BEHIND), open_cache(beta=0), Origin(held=True)
     plant(admin, "k")
     cache.get_or_load("k", origin, 300)
     origin.await_load()
@@ -228,7 +262,7 @@ def test_a_refresh_that_an_eviction_overtakes_is_refused(open_cache, admin):
 
 
 def test_a_value_expires_on_time_under_a_refresh_and_readers_wait_for_it(open_sync, admin):
-    cache, origin = open_sync(beta=EAGER, lease=60), Origin("new", held=True)
+    cache, origin = open_sync(beta=EAGER, lease=60, **BEHIND), Origin("new", held=True)
     plant(admin, "k")
     admin.expire("k", 30)
     cache.get_or_load("k", origin, 300)
@@ -244,7 +278,7 @@ def test_a_value_expires_on_time_under_a_refresh_and_readers_wait_for_it(open_sy
 def test_a_failed_refresh_keeps_the_value(open_cache, admin, caplog):
     cache = open_cache(beta=EAGER, failure_pause=30)
     plant(admin, "user:7")
-    assert cache.get_or_load("user:7", Origin(OSError("secret")), 300) == "old"
+    assert cache.get_or_load("user:7", Origin(OSError("secret")), 300, family="user:*") == "old"
     wait_until(lambda: lease_of(admin, "user:7") == FAILED, "the failure")
     assert open_cache().get_or_load("user:7", never, 300) == "old"
     assert "refresh of user:* failed with OSError" in caplog.text
@@ -284,18 +318,43 @@ def test_a_stale_value_also_stands_in_for_a_loader_that_hangs(open_cache, admin)
     loading.result()
 
 
-def test_a_borrowed_session_is_used_only_during_the_call(open_sync, admin):
-    cache, threads = open_sync(beta=EAGER), []
+def test_only_the_caller_that_is_picked_pays_for_a_refresh(open_cache, admin):
+    cache, origin = open_cache(beta=EAGER), Origin("new", held=True)
+    plant(admin, "k")
+    picked = start(cache.get_or_load, "k", origin, 300)
+    origin.await_load()
+    assert {each.get_or_load("k", never, 300) for each in [cache, open_cache(beta=EAGER)]} == {
+        "old"
+    }
+    origin.release()
+    assert (picked.result(), origin.loads) == ("new", 1)
 
-    @cache.cached("k:{id}", ttl=300, ignore=["session"])
-    def read(session, id: int):
-        threads.append(threading.current_thread())
-        return "new"
 
-    plant(admin, "k:7")
-    assert read(object(), 7) == "old"
-    assert threads == [threading.current_thread()]
-    assert stored(admin, "k:7").payload == b'"new"'
+@pytest.mark.parametrize(
+    ("of_cache", "of_function", "elsewhere"),
+    [
+        ({}, {}, False),
+        ({}, BEHIND, True),
+        (BEHIND, {}, True),
+        (BEHIND, {"background_refresh": False}, False),
+        (BEHIND, {"ignore": ["db"]}, False),
+    ],
+)
+def test_a_refresh_has_its_callers_tenant_unless_it_asks_to_run_elsewhere(
+    open_sync, admin, of_cache, of_function, elsewhere
+):
+    cache, current = open_sync(beta=EAGER, **of_cache), threading.local()
+    template = "k:{id}" if "ignore" in of_function else "k:{id}:{db}"
+
+    @cache.cached(template, ttl=300, **of_function)
+    def invoices(db, id: int):
+        return getattr(current, "tenant", "everyone")
+
+    current.tenant, key = "acme", invoices.key(db=0, id=7)
+    plant(admin, key)
+    assert invoices(0, 7) == ("old" if elsewhere else "acme")
+    wait_until(lambda: stored(admin, key).payload != b'"old"', "the refresh")
+    assert stored(admin, key).payload == (b'"everyone"' if elsewhere else b'"acme"')
 
 
 @pytest.mark.parametrize("skew_s", [-3600, 3600])

@@ -5,6 +5,8 @@ import contextvars
 import functools
 import subprocess
 import sys
+import threading
+import weakref
 from types import SimpleNamespace
 
 import asyncpg
@@ -15,6 +17,7 @@ import sqlalchemy
 from psycopg.conninfo import conninfo_to_dict
 from sqlalchemy import orm
 from sqlalchemy.ext import asyncio as sqlalchemy_asyncio
+from werkzeug.local import LocalProxy
 
 from cachectl.client import AsyncCache, LoadTimeout
 from cachectl.sandbox.processes import wait_until
@@ -51,7 +54,7 @@ def engine(shop):
 
 class Repository:
     def __init__(self, db):
-        self._db, self.unused = db, None
+        self._db = db
 
     @property
     def db(self):
@@ -61,28 +64,104 @@ class Repository:
         return self.db.execute(PLAN).fetchone()[0]
 
 
-def test_sessions_are_found_by_the_names_that_the_loader_uses(shop):
-    db, variable = shop.db, contextvars.ContextVar("db")
-    repository, app = Repository(db), SimpleNamespace(state=SimpleNamespace(db=db))
-    repository.unused = shop.session()
+def holders_of(db):
+    """Loaders that hold a bare connection, in each of the documented places."""
+    variable, local = contextvars.ContextVar("db"), threading.local()
     variable.set(db)
-    loaders = [repository.plan, lambda: repository.plan(), lambda: app.state.db]
-    kept = functools.cache(lambda: hidden[0])
-    hidden = [db]
-    kept()
-    loaders += [lambda *, held=db: held, lambda: kept()]
-    for loader in [*loaders, lambda: variable.get(), lambda held=db: held]:
-        assert sessions_of(loader) == [db]
-    assert sessions_of(lambda dsn=shop.dsn: psycopg.connect(dsn)) == []
+    local.db = flask.g.db = db
+    repository, shards, by_region = Repository(db), [db], {"eu-1": db}
+    return {
+        "a closure": lambda: Repository(db).plan(),
+        "a default": lambda held=db: Repository(held).plan(),
+        "a keyword's default": lambda *, held=db: Repository(held).plan(),
+        "an argument": functools.partial(lambda held: Repository(held).plan(), db),
+        "self": repository.plan,
+        "an object": lambda: repository.plan(),
+        "a list": lambda: Repository(shards[0]).plan(),
+        "a dict": lambda: Repository(by_region["eu-1"]).plan(),
+        "a context variable": lambda: Repository(variable.get()).plan(),
+        "a thread's variable": lambda: Repository(local.db).plan(),
+        "Flask's g": lambda: Repository(flask.g.db).plan(),
+    }
 
 
-def test_behind_flasks_g_and_in_a_list(shop):
-    shards, by_region = [shop.db], {"eu-1": shop.db}
-    assert sessions_of(lambda: shards[0]) == sessions_of(lambda: by_region.values()) == [shop.db]
-    assert sessions_of(lambda: flask.g.db) == []
+def test_a_bare_connection_is_found_where_the_guide_says(shop, open_sync, admin):
+    cache, db = open_sync(), shop.session(autocommit=False)
+    db.execute(WRITE)
     with flask.Flask("shop").app_context():
-        flask.g.db = shop.db
-        assert sessions_of(lambda: flask.g.db) == [shop.db]
+        for place, loader in holders_of(db).items():
+            assert cache.get_or_load(f"in:{place}", loader, 900) == "uncommitted"
+    assert admin.keys("in:*") == []
+
+
+def hiding_places(session):
+    """Ways to come by a session that no search of a loader's variables would find."""
+
+    class Container:
+        def __getitem__(self, _):
+            return Repository(session)
+
+        def __getattr__(self, _):
+            return session
+
+    def sessions():
+        while True:
+            yield session
+
+    deep = functools.reduce(lambda inner, _: SimpleNamespace(inner=inner), range(6), session)
+    repos, queued, proxy = (
+        {n: Repository(session) for n in range(99)},
+        sessions(),
+        weakref.ref(session),
+    )
+    remembered = functools.cache(lambda: session)
+    return {
+        "a container": lambda: Container()[Repository].db,
+        "a computed attribute": lambda: Container().anything,
+        "a lookup by tenant": lambda: repos[98].db,
+        "six layers down": lambda: deep.inner.inner.inner.inner.inner.inner,
+        "a generator": lambda: next(queued),
+        "a weak reference": lambda: proxy(),
+        "a remembered call": lambda: remembered(),
+        "a proxy": lambda: LocalProxy(remembered),
+    }
+
+
+def test_a_session_is_found_wherever_it_is_kept(engine, open_sync, admin):
+    cache, plan = open_sync(), sqlalchemy.text(PLAN)
+    with orm.Session(engine) as session:
+        session.execute(sqlalchemy.text(WRITE))
+        loaders = {p: lambda f=find: f().scalar(plan) for p, find in hiding_places(session).items()}
+        for place, loader in loaders.items():
+            assert cache.get_or_load(f"in:{place}", loader, 900) == "uncommitted"
+        assert admin.keys("in:*") == []
+        session.rollback()
+        for place, loader in loaders.items():
+            assert cache.get_or_load(f"in:{place}", loader, 900) == "free"
+        assert len(admin.keys("in:*")) == len(loaders)
+
+
+def test_a_session_that_is_named_but_not_used_is_left_alone(engine, open_sync, admin):
+    cache, unopened = open_sync(), LocalProxy(never)
+    with orm.Session(engine) as session:
+        session.execute(sqlalchemy.text(WRITE))
+
+        @cache.cached("rate:{currency}", ttl=900)
+        def rate(currency: str) -> int:
+            return 1 if currency == "EUR" else session.scalar(unopened.query)
+
+        assert (rate("EUR"), admin.exists("rate:EUR")) == (1, 1)
+
+
+def test_a_refresh_keeps_its_callers_search_path(shop, engine, open_sync):
+    shop.sql("CREATE SCHEMA acme; CREATE TABLE acme.users AS SELECT 7 AS id, 'acme' AS plan")
+    cache, session = open_sync(beta=1e7), orm.scoped_session(orm.sessionmaker(engine))
+    find = hiding_places(session)["a container"]
+    session.execute(sqlalchemy.text("SET search_path = acme"))
+    while cache.stats().total.refreshes < 3:
+        assert cache.get_or_load("plan", lambda: find().scalar(sqlalchemy.text(PLAN)), 9) == "acme"
+    assert open_sync(beta=0).get_or_load("plan", never, 9) == "acme"
+    session.remove()
 
 
 def test_a_transaction_that_has_written_stores_nothing(shop, open_sync):
@@ -238,8 +317,9 @@ for _ in range(2):
         sys.exit(plan(999))
     except Member.DoesNotExist:
         pass
+behind = cache.cached("behind:{id}", ttl=900, background_refresh=True)(plan.uncached)
 while cache.stats().total.refreshes < 24:
-    plan(7)
+    behind(7)
 later = AsyncCache(url, redis_timeout=20)
 async def awaited():
     return await later.get_or_load("async", sync_to_async(lambda: plan.uncached(8)), 900)

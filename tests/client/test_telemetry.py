@@ -1,5 +1,7 @@
 """Statistics, their Prometheus form and the published report."""
 
+import itertools
+
 import pytest
 from prometheus_client import CollectorRegistry
 
@@ -14,7 +16,7 @@ def test_reads_are_counted_by_family_and_tier(open_sync):
     open_sync().get_or_load("user:1", Origin(), 300)
     cache = open_sync(local_ttl=60)
     for key in ("user:1", "user:1", "user:1", "user:2"):
-        cache.get_or_load(key, Origin(), 300)
+        cache.get_or_load(key, Origin(), 300, family="user:*")
     with pytest.raises(KeyError):
         cache.get_or_load("order:1", Origin(KeyError()), 300, family="orders")
     users, orders = cache.stats().families["user:*"], cache.stats().families["orders"]
@@ -37,16 +39,20 @@ def test_reads_are_counted_by_family_and_tier(open_sync):
 
 def test_families_name_no_users_text():
     telemetry = Telemetry()
-    for key in ("user:alice", "search:divorce:2", "reset:bob@example.com", "secret words", "eve"):
+    for key in ("annsmith:inbox", "search:divorce:2", "reset:bob@example.com", "secret words"):
         for _ in range(50):
             telemetry.family_for(key, None)
-    assert set(telemetry.families) == {"user:*", "search:*", "reset:*", "*"}
+    assert set(telemetry.families) == {"*"}
+    for name in itertools.permutations("anne"):
+        telemetry.family_for(f"user:{''.join(name)}:inbox", None)
+        telemetry.family_for(f"user:{''.join(name)}:drafts", None)
+    assert set(telemetry.families) == {"user:*", "*"}
 
 
 def test_a_shape_that_many_keys_share_gets_its_own_family():
     telemetry = Telemetry()
     patterns = [telemetry.family_for(f"user:{n}:profile", None).pattern for n in range(30)]
-    assert (patterns[0], patterns[-1]) == ("user:*", "user:*:profile")
+    assert (patterns[0], patterns[-1]) == ("*", "user:*:profile")
 
 
 def test_the_number_of_families_is_bounded():
@@ -70,7 +76,7 @@ def test_a_process_publishes_an_expiring_report_until_it_closes(open_cache, admi
 
     wait_until(published, "a report")
     report = parse_report(seen["raw"])
-    assert (report.settings.beta, report.stats.families["user:*"].misses) == (1.5, 1)
+    assert (report.settings.beta, report.stats.families["*"].misses) == (1.5, 1)
     assert -1 not in seen["lives"]
     assert b"alice" not in seen["raw"]
     assert b"private" not in seen["raw"]

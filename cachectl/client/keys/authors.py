@@ -3,14 +3,13 @@
 import contextlib
 import enum
 import functools
-import inspect
 from collections.abc import Hashable, Iterator
-from types import CodeType
+from types import CodeType, FunctionType, MethodType
 from typing import Any
 
 from cachectl.errors import CacheUsageError
 
-_CONSTANT = (type(None), bool, int, float, str, bytes, enum.Enum)
+_CONSTANT = (type(None), bool, int, float, str, bytes, frozenset, enum.Enum)
 _DEEPEST = 4
 _MOST_REMEMBERED = 10_000
 
@@ -26,20 +25,21 @@ def name_of(function: Any) -> str:
 def _parts(value: Any, depth: int = 0) -> Iterator[Any]:
     """A function's code, and all that it was built around."""
     held: list[Any] = []
-    if isinstance(value, functools.partial):
+    cls = type(value)  # `isinstance` would make a proxy, such as Flask's, fetch its object
+    if issubclass(cls, functools.partial):
         held = [value.func, *value.args, *value.keywords.items()]
-    elif inspect.ismethod(value):
+    elif cls is MethodType:
         held = [value.__func__, value.__self__]
-    elif inspect.isfunction(value):
+    elif cls is FunctionType:
         held = [value.__code__, *(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).items()]
         for name, cell in zip(value.__code__.co_freevars, value.__closure__ or (), strict=True):
             if name not in (value.__name__, "__class__"):
                 held.append(cell)  # in case it is assigned further down, to who knows what
                 with contextlib.suppress(ValueError):
                     held[-1] = cell.cell_contents
-    elif type(value) is tuple:
+    elif cls is tuple:
         held = list(value)
-    elif hasattr(value, "__wrapped__") and not depth:
+    elif not depth and hasattr(value, "__wrapped__"):
         held = [value.__wrapped__]
     else:
         yield value
@@ -52,10 +52,10 @@ def _is_same(one: Any, other: Any) -> bool:
         return True
     if type(one) is not type(other):
         return False
-    if isinstance(one, CodeType):  # wherever it stands in its file
+    if type(one) is CodeType:  # wherever it stands in its file
         compared = ("co_code", "co_names", "co_consts")
         return all(getattr(one, name) == getattr(other, name) for name in compared)
-    return isinstance(one, (*_CONSTANT, frozenset)) and bool(one == other)
+    return issubclass(type(one), _CONSTANT) and bool(one == other)
 
 
 class Authors:

@@ -94,7 +94,8 @@ class Bus:
                         await self._subscribe(subscription)
                 except Exception as error:
                     fault = pool.explain(error, answered=self.connected)
-                    self._telemetry.warn(f"The in-process tier is off for now: {fault}")
+                    if self._settings.local_ttl:
+                        self._telemetry.warn(f"The in-process tier is off for now: {fault}")
                 finally:
                     self._local.reset(trusted=False)
                     at_home = self.connected or not at_home

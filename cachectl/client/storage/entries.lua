@@ -107,7 +107,6 @@ end
 -- mark, evict: the mark's life in ms or 0, and 1 for its first time. Others' marks stay.
 if step == 'mark' or step == 'evict' or step == 'write' then
   local life = tonumber(ARGV[3])
-  if life == 0 and lock == 'M' and not marks[token] then return 1 end
   marks[token] = life > 0 and now + life or nil
   local listed, last = '', 0
   for writer, ends in pairs(marks) do

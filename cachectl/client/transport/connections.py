@@ -3,6 +3,7 @@
 import asyncio
 import re
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, Protocol
 
 import hiredis
@@ -107,7 +108,10 @@ class BlockingConnection:
         return connection.read_response() if self._reading and connection.can_read(0) else None
 
     def unread_check(self) -> Callable[[], object]:
-        is_ready = readiness_of(_descriptor_of(self._connection._sock))
+        connection = self._connection
+        descriptor = _descriptor_of(connection._sock)
+        is_ready = readiness_of(descriptor) if descriptor >= 0 else partial(connection.can_read, 0)
+        self._reading = connection.can_read(0)
         # In this order, since `_reading` is set before the socket is emptied.
         return lambda: is_ready() or self._reading
 
