@@ -14,7 +14,7 @@ from cachectl.client.published import Publisher
 from cachectl.client.reads.loader import Loader
 from cachectl.client.reads.reader import Reader
 from cachectl.client.reads.refresh import Refresher
-from cachectl.client.runtime import STATE_LOCK, Job, Runtime, Signal
+from cachectl.client.runtime import STATE_LOCK, Job, Runtime, Signal, may_keep_threads
 from cachectl.client.storage.bus import Bus
 from cachectl.client.storage.local import LocalState
 from cachectl.client.storage.store import Store
@@ -88,12 +88,13 @@ class Core:
         self.closed = self._closing = False
         self._sums: dict[str, Sums] = {}
         self._ends: list[Signal] = []
+        self._works_behind = may_keep_threads()
 
     def _replay(self) -> None:
         self.invalidator.doubt_recent()
 
     def launch(self) -> None:
-        if self._finished is not None or self.closed:
+        if self._finished is not None or self.closed or not self._works_behind:
             return
         with STATE_LOCK:
             first = self._finished is None
@@ -115,7 +116,8 @@ class Core:
         return sums
 
     def _repeat(self, interval_s: float, work: Callable[[], Awaitable[None]]) -> None:
-        self._ends.append(contextvars.Context().run(self._spawn, self._every(interval_s, work)))
+        if self._works_behind:
+            self._ends.append(contextvars.Context().run(self._spawn, self._every(interval_s, work)))
 
     async def finish_counters(self, *, last: bool) -> None:
         self._closing = True
@@ -124,7 +126,7 @@ class Core:
 
     async def _start(self) -> None:
         self.launch()
-        if self._settings.bus and not self.closed:
+        if self._settings.bus and self._finished and not self.closed:
             # Or the first values would miss the in-process tier.
             await self.bus.tried.wait(self._settings.redis_timeout)
         self.reader.start = None

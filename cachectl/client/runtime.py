@@ -9,6 +9,7 @@ import contextvars
 import inspect
 import os
 import queue
+import sys
 import threading
 from collections.abc import Callable, Coroutine
 from typing import Any, Protocol, TypeVar
@@ -33,6 +34,15 @@ def notice_fork() -> None:
             if pid != _lock_pid:
                 STATE_LOCK._at_fork_reinit()  # type: ignore[attr-defined]
                 _lock_pid = pid
+
+
+def may_keep_threads() -> bool:
+    """Not in uWSGI's master, which forks without the GIL.
+
+    A worker that is forked while another thread holds it waits for it for ever.
+    """
+    master_pid = getattr(sys.modules.get("uwsgi"), "masterpid", None)
+    return master_pid is None or master_pid() != os.getpid()
 
 
 class Signal(Protocol):

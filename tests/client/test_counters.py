@@ -12,7 +12,7 @@ import pytest
 
 from cachectl.client import AsyncCache, CacheUsageError, RedisUnavailable
 from cachectl.sandbox.processes import wait_until
-from tests.client.support import CALM, Origin, start
+from tests.client.support import CALM, Origin, calls, start
 
 NEVER = 3600
 
@@ -46,6 +46,16 @@ def test_every_add_of_every_process_arrives_once(anywhere):
         counter.add("é:0", -1)
     wait_until(lambda: db.totals.total() == 3 * 1399, "the flushes")
     assert (db.totals["é:0"], db.totals["é:699"]) == (3, 6)
+
+
+def test_a_buffered_counter_asks_redis_nothing_until_its_tick(open_sync, admin):
+    db, cache = Database(), open_sync()
+    views = cache.counter("views", db, every=NEVER, buffered=True)
+    for _ in range(2000):
+        views.add("a")
+    assert calls(admin, "hincrby") < 500
+    views.flush()
+    assert db.totals == {"a": 2000}
 
 
 def test_a_failed_batch_comes_again_as_it_was(anywhere):

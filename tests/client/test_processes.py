@@ -112,6 +112,73 @@ def test_a_fork_inside_a_loader_shares_no_connection(program):
     assert output(program(forking)) == ["7", "True"]
 
 
+def test_a_fork_that_runs_no_hooks_shares_no_connection(program):
+    forking = """
+        import ctypes
+        read = lambda n: cache.get_or_load(f"k:{n}", lambda: n, 900)
+        cache = cache.clone(local_ttl=0, bus=False, publish_interval=0)
+        read(0)
+        child = ctypes.PyDLL(None).fork() == 0  # as uWSGI does
+        wrong = sum(read(n) != n for n in [*range(child, 100, 2)] * 20)
+        if child:
+            os._exit(wrong + cache.stats().total.redis_errors)
+        print(wrong, cache.stats().total.redis_errors, os.wait()[1])
+    """
+    assert output(program(forking)) == ["0", "0", "0"]
+
+
+def test_an_add_just_before_an_abrupt_exit_is_counted(program):
+    adding = """
+        import asyncio, multiprocessing
+        from cachectl.client import AsyncCache
+        flush = lambda _, totals: print(totals["a"])
+        views = cache.counter("views", flush, every=900)
+        later = AsyncCache(sys.argv[1], redis_timeout=20).counter("views", flush, every=900)
+
+        async def add_and_die():
+            await later.add("a")
+            os._exit(0)
+
+        for work in [lambda: views.add("a"), lambda: asyncio.run(add_and_die())] * 10:
+            child = multiprocessing.get_context("fork").Process(target=work)
+            child.start()
+            child.join()
+        views.flush()
+    """
+    assert output(program(adding)) == ["20"]
+
+
+@pytest.mark.parametrize(("flavour", "count"), [("threads", 10_000), ("asyncio", 2000)])
+def test_no_read_is_stale_after_a_hand_off(program, flavour, count):
+    handing_off = f"""
+        import asyncio, multiprocessing
+        from cachectl.client import AsyncCache
+        writer, reader = multiprocessing.Pipe()
+        if os.fork() == 0:
+            reader.close()
+            for version in range({count}):
+                cache.invalidate("k")
+                writer.send(version)
+                writer.recv()
+            os._exit(0)
+
+        async def main():
+            used = AsyncCache(sys.argv[1], **cache._given) if {flavour == "asyncio"} else cache
+            stale = copies = 0
+            for _ in range({count}):
+                version = reader.recv()
+                for _ in range(2):
+                    found = used.get_or_load("k", lambda: version, 900)
+                    stale += (found if used is cache else await found) != version
+                copies += "k" in used._core.local.copies
+                reader.send(None)
+            print(stale, copies > {count} / 2)
+
+        asyncio.run(main())
+    """
+    assert output(program(handing_off)) == ["0", "True"]
+
+
 def test_an_exit_without_close_sends_what_is_queued(program, admin):
     output(program("cache.invalidate('k', again_after=0.3); admin.set('k', 'old')"))
     assert admin.keys() == []

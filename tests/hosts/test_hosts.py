@@ -44,7 +44,7 @@ def running(command, server):
         env = {"CACHE_UNDER_TEST": server.url, "PYTHONPATH": str(ROOT), "HOME": str(folder)}
         host = space.spawn([Path(sys.executable).parent / program, *arguments], folder, env=env)
         try:
-            yield
+            yield host
         finally:
             os.killpg(os.getpgid(host.pid), 9)
             log = (folder / "log").read_text()
@@ -87,9 +87,11 @@ def test_a_web_server(server, name):
         with direct.open(f"http://{HOST}:{port}/{id}", b"" if writes else None, PATIENCE_S) as page:
             return json.load(page)
 
-    with running(SERVERS[name].format(port=port), server):
+    with running(SERVERS[name].format(port=port), server) as host:
         wait_until(listens, name)
         pids = visit_as_many_users(ask, users=12, visits=50)
+        if "--master" in SERVERS[name]:  # a thread there would hang some of the workers it forks
+            assert len([*Path(f"/proc/{host.pid}/task").iterdir()]) == 1
     assert views_counted(server) == 600
     if "uwsgi" in name or "--preload" in name:  # the others' workers start one by one
         assert len(pids) > 1
