@@ -48,6 +48,7 @@ database = {name.upper(): address[name] for name in ("user", "password", "host",
 settings.configure(
     CACHES={
         "default": ours,
+        "as installed": page["CACHES"]["default"],
         "other": ours | {"KEY_PREFIX": "a*", "OPTIONS": CALM | {"lease": 3}},
         "twin": ours | {"LOCATION": f"{url},redis://replica", "OPTIONS": CALM | {"lease": 3}},
         "hashed": ours | {"KEY_FUNCTION": lambda key, *_: str(hash(key))},
@@ -191,6 +192,20 @@ def views_and_sessions():
     assert hasty.get_or_set("slow", lambda: time.sleep(1) or "slow") == cache.get("slow") == "slow"
     with pytest.raises(EncodeError):
         cache.get_or_set("unreadable", Unreadable)
+
+
+def a_login_outlasts_stalls_and_refusals():
+    settings.SESSION_CACHE_ALIAS, client = "as installed", Client(raise_request_exception=False)
+    assert client.get("/me").content == b"1"
+    admin.client_pause(1200)
+    assert client.get("/me").content == b"2"
+    admin.client_pause(1200, all=False)
+    assert client.get("/me").content == b"3"
+    admin.config_set("maxmemory", 1)
+    assert client.get("/me").status_code == 500
+    admin.config_set("maxmemory", 0)
+    time.sleep(0.3)  # for any eviction that the refusal set off
+    assert client.get("/me").content == b"4"
 
 
 def the_options_of_djangos_own():

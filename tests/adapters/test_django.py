@@ -19,6 +19,7 @@ from tests.support import ROOT
         ("the_page", "standalone"),
         ("views_and_sessions", "standalone"),
         ("the_options_of_djangos_own", "standalone"),
+        ("a_login_outlasts_stalls_and_refusals", "standalone"),
         ("an_outage", "standalone"),
     ],
 )

@@ -1,6 +1,7 @@
 """The processes of the simulation, and the checker of the history that they write."""
 
 import json
+import math
 import os
 import random
 import signal
@@ -32,18 +33,29 @@ class Application:
         usual = {"redis_timeout": 20, "breaker_failures": 0}
         self.cache = Cache(self.url, **usual | settings | self.settings)
 
-        @self.cache.cached("row:{id}", ttl=900, ignore=["db"], name="version")
+        @self.cache.cached("row:{id}", ttl=900, ignore=["db"], name="version", tags=["row:{id}"])
         def version(db, id: int) -> int:
             (found,) = db.execute("SELECT version FROM rows WHERE id = %s", [id]).fetchone()
             pause()
             return found
 
-        self.version = version
+        @self.cache.cached("page:{id}", ttl=900, ignore=["db"], name="page")
+        def page(db, id: int) -> int:
+            found = version(db, id)
+            pause()
+            return found
+
+        self.version, self.page = version, page
         return self.cache
 
     def note(self, **event):
         with Path(self.history).open("a") as file:
             file.write(json.dumps(event | {"at": time.monotonic()}) + "\n")
+
+
+def changed_by(id):
+    """The keys and tags to evict. Half of the pages go only by the tag that they inherit."""
+    return ([f"page:{id}", f"row:{id}"], []) if id % 2 else ([], [f"row:{id}"])
 
 
 def bump(db, id):
@@ -53,14 +65,15 @@ def bump(db, id):
 
 def reader(app, seed, local_ttl):
     rng = random.Random(seed)
-    app.open(lambda: time.sleep(rng.uniform(0, 0.04)), local_ttl=local_ttl)
+    app.open(lambda: time.sleep(rng.uniform(0, 0.03)), local_ttl=local_ttl)
 
     def sweep():
         db = psycopg.connect(app.dsn, autocommit=True)
         while True:
             for id in rng.sample(ROWS, len(ROWS)):
-                began = time.monotonic()
-                app.note(read=id, version=app.version(db, id), began=began, tier=bool(local_ttl))
+                for read in rng.sample([app.version, app.page], 2):
+                    began = time.monotonic()
+                    app.note(read=id, version=read(db, id), began=began, tier=bool(local_ttl))
                 time.sleep(0.002)
 
     for _ in range(3):
@@ -79,7 +92,8 @@ def doomed_writers(app):
 
         if not os.fork():
             cache, db = app.open(), psycopg.connect(app.dsn)
-            with cache.invalidating(app.version.key(id)):
+            keys, tags = changed_by(id)
+            with cache.invalidating(*keys, tags=tags):
                 time.sleep(0.1)  # for a reader to come
                 version = bump(db, id)
                 reach("before the commit")
@@ -92,7 +106,7 @@ def doomed_writers(app):
 
 def violations(events):
     """The reads that the reference's guarantees rule out."""
-    at = {event["redis"]: event["at"] for event in events if "redis" in event}
+    at = {"back": -math.inf} | {event["redis"]: event["at"] for event in events if "redis" in event}
     writes = defaultdict(list)
     for event in events:
         if "wrote" in event:

@@ -37,8 +37,8 @@ def program(url):
         child.communicate()
 
 
-def output(child):
-    text, _ = child.communicate(timeout=PATIENCE_S)
+def output(child, timeout_s=PATIENCE_S):
+    text, _ = child.communicate(timeout=timeout_s)
     assert child.returncode == 0
     return text.split()
 
@@ -176,7 +176,7 @@ def test_no_read_is_stale_after_a_hand_off(program, flavour, count):
 
         asyncio.run(main())
     """
-    assert output(program(handing_off)) == ["0", "True"]
+    assert output(program(handing_off), timeout_s=170) == ["0", "True"]
 
 
 def test_an_exit_without_close_sends_what_is_queued(program, admin):

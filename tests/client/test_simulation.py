@@ -5,18 +5,30 @@ import json
 import random
 import subprocess
 import sys
+import threading
 import time
 from dataclasses import asdict
 from pathlib import Path
 
 import pytest
+import redis
 
 from cachectl.client import InvalidationFailed
 from cachectl.client.databases.watch import Watch
 from cachectl.sandbox.processes import wait_until
 from tests.bloom.support import Shop
 from tests.client import simulation
-from tests.client.simulation import A_MOMENT_S, ROWS, UNCOMMITTED, Application, bump, violations
+from tests.client.simulation import (
+    A_MOMENT_S,
+    ROWS,
+    UNCOMMITTED,
+    Application,
+    bump,
+    changed_by,
+    violations,
+)
+from tests.client.support import start
+from tests.client.test_full_server import churn
 
 
 class Run:
@@ -51,8 +63,13 @@ class Run:
 
         wait_until(lambda: time.sleep(0.1) or len(read()) == 2 * len(ROWS), "the readers")
 
+    def evict(self, id):
+        keys, tags = changed_by(id)
+        return self.cache.invalidate(*keys) if keys else self.cache.invalidate_tags(*tags)
+
     def in_a_block(self, id):
-        with self.cache.invalidating(f"row:{id}"):
+        keys, tags = changed_by(id)
+        with self.cache.invalidating(*keys, tags=tags):
             version = bump(self.db, id)
             self.db.commit()
             marked = self.cache.settings.mark_writes
@@ -62,8 +79,10 @@ class Run:
             self.app.note(wrote=id, version=version, replayed=True)
 
     def during_a_load(self, id):
-        self.cache.invalidate(f"row:{id}")
-        while not self.shop.redis.exists(f"row:{id}"):
+        self.evict(id)
+        self.shop.redis.delete(f"row:{id}")
+        give_up_at = time.monotonic() + 1  # a full server may take no lock
+        while not self.shop.redis.exists(f"row:{id}") and time.monotonic() < give_up_at:
             time.sleep(0.001)
         time.sleep(0.004)
         self.then_evicting(id)
@@ -72,19 +91,19 @@ class Run:
         version = bump(self.db, id)
         self.db.commit()
         with contextlib.suppress(InvalidationFailed):
-            self.cache.invalidate(f"row:{id}")
+            self.evict(id)
         self.app.note(wrote=id, version=version, replayed=True)
 
     def with_a_plain_del(self, id):
         version = bump(self.db, id)
         self.db.commit()
-        self.shop.redis.delete(f"row:{id}")
+        self.shop.redis.delete(f"row:{id}", f"page:{id}")
         self.app.note(wrote=id, version=version, replayed=False)
 
     def rolled_back(self, id):
         self.db.execute("UPDATE rows SET version = %s WHERE id = %s", [UNCOMMITTED, id])
-        self.cache.invalidate(f"row:{id}")
-        self.app.version(self.db, id)
+        self.evict(id)
+        self.app.page(self.db, id)
         self.db.rollback()
 
     def killed(self, id):
@@ -92,9 +111,9 @@ class Run:
         print(json.dumps([id, point]), file=self.writers.stdin, flush=True)
         assert self.writers.stdout.readline()
 
-    def write(self, rows):
-        ways = [self.in_a_block, self.with_a_plain_del, self.rolled_back, self.killed]
-        ways += [self.during_a_load] * 2
+    def write(self, rows, kills=True):
+        ways = [self.in_a_block, self.with_a_plain_del, self.rolled_back]
+        ways += [self.killed if kills else self.in_a_block, *[self.during_a_load] * 2]
         for place, id in enumerate(rows):
             ways[place % len(ways)](id)
 
@@ -115,6 +134,25 @@ class Run:
         self.let_all_be_read(A_MOMENT_S)
         return self.events()
 
+    def history_while_full(self, policy):
+        client, done = self.shop.redis, threading.Event()
+        client.config_set("maxmemory", client.info("memory")["used_memory"] + 3_000_000)
+
+        def keep_full():
+            while not done.wait(0.05):
+                with contextlib.suppress(redis.OutOfMemoryError):
+                    churn(client, 3000 if client.dbsize() < 1000 else 30)
+
+        churning = start(keep_full)
+        self.let_all_be_read()
+        # Nothing can keep a mark from a policy that picks at random.
+        self.write(self.rng.sample(ROWS, 18), kills="random" not in policy)
+        self.let_all_be_read(A_MOMENT_S)
+        done.set()
+        churning.result()
+        assert client.info("stats")["evicted_keys"] or policy == "noeviction"
+        return self.events()
+
 
 @pytest.fixture
 def simulate(postgres, server, cachectl):
@@ -125,6 +163,16 @@ def simulate(postgres, server, cachectl):
 @pytest.mark.parametrize("seed", [1, 2])
 def test_no_read_is_stale(simulate, seed):
     assert simulate(seed) == []
+
+
+@pytest.mark.parametrize(
+    "policy",
+    ["noeviction", "volatile-ttl"]
+    + [f"{keys}-{order}" for keys in ("allkeys", "volatile") for order in ("lru", "lfu", "random")],
+)
+def test_nor_on_a_full_server(postgres, sandbox, cachectl, policy):
+    with Shop(postgres, sandbox.redis(f"maxmemory-policy {policy}"), cachectl) as shop:
+        assert violations(Run(shop, 3, {}).history_while_full(policy)) == []
 
 
 @pytest.mark.parametrize(
