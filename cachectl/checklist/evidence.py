@@ -10,7 +10,7 @@ from cachectl.config import Config
 from cachectl.findings import causes, fix_lines
 from cachectl.findings.assessment import Assessment
 from cachectl.protocol.settings import Settings
-from cachectl.stale.document import fix_for, summary
+from cachectl.stale.document import advice_for, fix_for, summary
 from cachectl.traffic.result import LEAST_OBSERVED_S, Signs
 from cachectl.units import plural
 
@@ -125,10 +125,15 @@ class Evidence:
         for each in self.stale:
             reason = f"{each.template}: {summary(each)}"
             if each.stale:
-                advice = "To evict such keys whoever changes the row:"
-                yield Verdict("fail", "stale", reason, advice, fix_for(each, self.snapshot.paste))
-            elif each.judged < max(_ENOUGH_SIGHTINGS, each.sampled / 2) or each.failure:
+                fix = fix_for(each, self.snapshot.paste)
+                yield Verdict("fail", "stale", reason, advice_for(each), fix)
+            elif each.judged < _ENOUGH_SIGHTINGS or each.mostly_unknown or each.failure:
                 advice = "Too few entries were compared to tell. cachectl stale says why."
+                yield Verdict("unknown", "stale", reason, advice)
+            elif each.unseen_fields:
+                advice = (
+                    "Spell the field in the query as the cache does, or list it in ignore_fields."
+                )
                 yield Verdict("unknown", "stale", reason, advice)
             else:
                 yield Verdict("pass", "stale", reason)

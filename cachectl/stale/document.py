@@ -15,10 +15,6 @@ from cachectl.units import format_duration, format_percent, plural
 
 _MOST_EXAMPLES, _LONGEST_VALUE = 10, 200
 _ENOUGH_TO_DOUBT = 20
-_ADVICE = (
-    "To evict such keys whoever changes the row, follow its table, "
-    "and keep 'cachectl follow run' running:"
-)
 _WHY = {"row-gone": "its row is gone", "row-exists": "it says not found, and the row exists"}
 
 
@@ -48,9 +44,25 @@ def eviction_plan(outcomes: Sequence[Staleness], show_key: ShowKey) -> Document:
     return Document(f"Plan to evict {count}, unless they change first", blocks)
 
 
+def advice_for(outcome: Staleness) -> str:
+    if outcome.followed:
+        remove = "" if outcome.evicted else " 'cachectl stale --evict' removes them."
+        return (
+            "These keys are already followed. So the entries are older than that, or the follower "
+            f"is not at work, or they hold columns of another table.{remove} To see the follower:"
+        )
+    unsure = "Postgres did not say whether they are followed. " if outcome.followed is None else ""
+    return (
+        f"{unsure}To evict such keys whoever changes the row, follow its table, "
+        "and keep 'cachectl follow run' running:"
+    )
+
+
 def fix_for(outcome: Staleness, paste: Pasteable) -> list[str]:
     if not outcome.stale:
         return []
+    if outcome.followed:
+        return [paste.cachectl("follow", "status")]
     table, template = outcome.following or ("TABLE", outcome.template)
     install = paste.cachectl("follow", "install", "--table", table, "--evict", template)
     if outcome.following:
@@ -99,6 +111,9 @@ def stale_data(
             "interval": each.interval,
             "complete": each.complete,
             "compared_fields": list(each.compared),
+            "uncompared_fields": dict(each.uncompared),
+            "formats": dict(each.formats),
+            "mostly_unknown": each.mostly_unknown,
             "unknown_reasons": dict(each.unknown),
             "evicted": each.evicted,
             "fix": "\n".join(fix_for(each, paste)),
@@ -126,6 +141,11 @@ def _notes(outcome: Staleness) -> list[str]:
     if outcome.left_out:
         others = plural(outcome.left_out, "other key")
         notes.append(f"{others} under {outcome.family} did not fit the template.")
+    if expired := sum(not entry.life_s for entry in outcome.entries):
+        notes.append(
+            f"In {expired:,} of the stale entries the value's own expiry has passed, so most reads "
+            "take them for misses. They still show that a change did not evict its key."
+        )
     if outcome.judged >= _ENOUGH_TO_DOUBT:
         notes += [
             f"Every entry differs in {name}. If the application converts it, do so in the query "
@@ -139,10 +159,26 @@ def _notes(outcome: Staleness) -> list[str]:
 def summary(outcome: Staleness) -> str:
     if not outcome.sampled:
         return f"No key fits {outcome.template}, so nothing is known."
-    entries = plural(outcome.judged, "entry", "entries")
-    if not (interval := outcome.interval):
-        read = plural(outcome.sampled, "entry", "entries")
+    read, unknown = plural(outcome.sampled, "entry", "entries"), outcome.unknown.total()
+    if not outcome.judged:
         return f"None of {read} could be compared, so nothing is known."
+    if outcome.mostly_unknown:
+        verb = "is" if outcome.stale <= 1 else "are"
+        stale = f"{outcome.stale:,}" if outcome.stale else "none"
+        return (
+            f"{unknown:,} of {read} could not be compared, so the stale share is not known. "
+            f"Of the other {outcome.judged:,}, {stale} {verb} stale."
+        )
+    sentences = [_share(outcome)]
+    if unknown:
+        sentences.append(f"{unknown:,} more could not be compared.")
+    if fields := outcome.unseen_fields:
+        sentences.append(f"That leaves out {', '.join(fields)}, which could not be compared.")
+    return " ".join(sentences)
+
+
+def _share(outcome: Staleness) -> str:
+    entries, interval = plural(outcome.judged, "entry", "entries"), outcome.interval or (0, 1)
     low, high = (f"{100 * end:.2g}%" if end < 0.1 else f"{end:.0%}" for end in interval)
     if not outcome.stale:
         sample = "" if outcome.complete else f" This is a sample: up to {high} of all may be."
@@ -154,7 +190,8 @@ def summary(outcome: Staleness) -> str:
 
 
 def _findings(outcome: Staleness, show_key: ShowKey) -> Iterator[Block]:
-    tone: Tone = "critical" if outcome.stale else "good" if outcome.judged else "warning"
+    is_whole = outcome.judged and not (outcome.mostly_unknown or outcome.unseen_fields)
+    tone: Tone = "critical" if outcome.stale else "good" if is_whole else "warning"
     yield Paragraph(summary(outcome), tone)
     # Those that will be wrong for longest.
     examples = sorted(outcome.entries, key=lambda entry: -entry.life_s)[:_MOST_EXAMPLES]
@@ -176,11 +213,37 @@ def _findings(outcome: Staleness, show_key: ShowKey) -> Iterator[Block]:
         yield Table(("Key", "Field", "Cached", "Source"), values, text_columns=4)
 
 
+def unseen(outcomes: Sequence[Staleness]) -> str | None:
+    """Why finding nothing stale would be no all-clear."""
+    if not any(each.sampled for each in outcomes):
+        return f"no key fits {' or '.join(each.template for each in outcomes)}"
+    if unread := [each.template for each in outcomes if each.mostly_unknown]:
+        return f"most entries of {' and '.join(unread)} could not be compared"
+    return None
+
+
+def _overall(outcomes: Sequence[Staleness]) -> Iterator[Paragraph]:
+    """So that the first check's line is not taken for the verdict on all."""
+    if len(outcomes) < 2:
+        return
+    stale = sum(bool(each.stale) for each in outcomes)
+    blind = sum(each.mostly_unknown or not each.sampled for each in outcomes)
+    text = f"Of {len(outcomes)} checks, {stale or 'none'} found stale entries"
+    text += f", and {blind} could compare little or nothing." if blind else "."
+    yield Paragraph(text, "critical" if stale else "warning" if blind else "good")
+
+
 def stale_document(outcomes: Sequence[Staleness], show_key: ShowKey, paste: Pasteable) -> Document:
-    blocks: list[Block] = []
+    blocks: list[Block] = list(_overall(outcomes))
     for each in outcomes:
         blocks += [Heading(each.template), *_findings(each, show_key)]
         facts = [("Compared", ", ".join(list(each.compared)[:40]))] if each.compared else []
+        if each.uncompared:
+            counts = each.uncompared.most_common(40)
+            facts.append(("Left out", ", ".join(f"{name} in {n:,}" for name, n in counts)))
+        if each.formats:
+            counts = each.formats.most_common(5)
+            facts.append(("Stored as", ", ".join(f"{name} ({n:,})" for name, n in counts)))
         facts += [("Unknown", f"{count:,}: {why}") for why, count in each.unknown.most_common(5)]
         if each.settled:
             facts.append(("Settled", f"{each.settled:,} differed only for a moment"))
@@ -189,5 +252,5 @@ def stale_document(outcomes: Sequence[Staleness], show_key: ShowKey, paste: Past
         blocks += [Facts(facts)] if facts else []
         blocks += (Paragraph(note, "quiet") for note in _notes(each))
         if fix := fix_for(each, paste):
-            blocks += [Paragraph(_ADVICE), Code(fix)]
+            blocks += [Paragraph(advice_for(each)), Code(fix)]
     return Document("", blocks)

@@ -7,19 +7,20 @@ import base64
 import contextlib
 import datetime
 import email.utils
-import json
+import html
 import re
 import struct
 from collections.abc import Iterable
 from decimal import Decimal, InvalidOperation
 from typing import Any
+from urllib.parse import unquote_plus
 from uuid import UUID
 
 import msgspec
 
 from cachectl.keynames.ids import spell
+from cachectl.values import UNREADABLE, Opaque, Text, from_json, read
 
-UNREADABLE: Any = object()
 _TRUTHS = dict.fromkeys(("t", "true", "1"), True) | dict.fromkeys(("f", "false", "0"), False)
 _NULLS = ("", "null", "none", "nil")  # for a hash, which has no null
 _UTC, _EPOCH = datetime.UTC, datetime.datetime(1970, 1, 1, tzinfo=datetime.UTC)
@@ -28,10 +29,12 @@ _TIMESTAMP = re.compile(r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d")
 _DOUBLE_DIGITS = 15
 _FARTHEST_EPOCH_S = 6 * 10**10  # about 1,900 years
 _JAVA_CLASS = re.compile(r"(?:[a-z]\w*\.){2,}[A-Z][\w$]*")
-
-
-class Text(str):
-    """A hash's field or a plain string, which may stand for a value of any type."""
+# The field beside Valid in the nullable types of Go's database/sql, and of its usual libraries.
+_GO_NULLABLE = re.compile(r"String|(?:Int|Float)\d\d|Bool|Byte|Time|V|UUID|Decimal")
+_GO_ZERO_TIME = "0001-01-01T00:00:00Z"
+_JAVASCRIPT_DATE = re.compile(r"\w{3} (\w{3} \d\d \d{4} \d\d:\d\d:\d\d) GMT([-+]\d{4})")
+_MARKUP = re.compile(r"(?s)\s*<[?!\w].*>\s*")
+_ENCODED = re.compile(r"(?=.*[A-Z])(?=.*[a-z])(?:[\w+/-]{16,}|(?:[\w+/]{4})*[\w+/]{2}[\w+/=]=)=*")
 
 
 class Padded(str):
@@ -43,20 +46,29 @@ class Real(float):
 
 
 def unwrapped(cached: Any) -> Any:
-    """Without the class names that Java's Jackson adds."""
+    """Without the class names that Java's Jackson adds, or the flag that Go puts beside a value."""
     if isinstance(cached, list) and len(cached) == 2 and _JAVA_CLASS.fullmatch(str(cached[0])):
         return cached[1]
     if isinstance(cached, dict) and "@class" in cached:
         return {name: value for name, value in cached.items() if name != "@class"}
+    if isinstance(cached, dict) and len(cached) == 2 and type(cached.get("Valid")) is bool:
+        (name,) = cached.keys() - {"Valid"}
+        if _GO_NULLABLE.fullmatch(name):
+            return cached[name] if cached["Valid"] else None
     return cached
 
 
-def from_json(text: str | bytes) -> Any:
-    """With exact numbers. `UNREADABLE` if it is not JSON."""
+def is_markup(value: Any) -> bool:
+    return isinstance(value, str) and bool(_MARKUP.fullmatch(value))
+
+
+def _as_bytes(text: str | bytes) -> bytes:
+    if isinstance(text, bytes):
+        return text
     try:
-        return json.loads(text, parse_float=Decimal, parse_constant=Decimal)
-    except (ValueError, RecursionError):
-        return UNREADABLE
+        return text.encode(errors="surrogateescape")
+    except UnicodeEncodeError:  # JSON can spell half a character
+        return text.encode(errors="surrogatepass")
 
 
 def folded(name: str) -> str:
@@ -70,29 +82,61 @@ def all_of(answers: Iterable[bool | None]) -> bool | None:
 
 
 def same(cached: Any, stored: Any) -> bool | None:
+    answer = _same_as_it_is(cached, stored)
+    if answer or not isinstance(cached, str | bytes):
+        return answer
+    # A field can be serialized or compressed by itself.
+    inner = read(_as_bytes(cached))
+    if not inner.problem:
+        return answer if inner.layers == ("text",) else _same_as_it_is(inner.data, stored)
+    # Text can start like a format by chance, as "[draft] Hello" does.
+    is_text = isinstance(cached, str) and " ".join(cached.split()).isprintable()
+    return answer if is_text or isinstance(stored, bytes) else None
+
+
+def _same_as_it_is(cached: Any, stored: Any) -> bool | None:
     if type(cached) is type(stored) and cached == stored:
         return True
     cached = unwrapped(cached)
+    if isinstance(cached, Opaque):
+        return None
     if stored is None:
-        if cached is None:
-            return True
-        return isinstance(cached, Text) and cached.lower() in _NULLS
+        return _same_as_null(cached)
     if cached is None:
         return False
     try:
-        answer = _same_by_type(cached, stored)
+        answer = _same_by_type(_spelled(cached, stored), stored)
     except (ValueError, TypeError, ArithmeticError, RecursionError):
         answer = None
     # A null that a hash holds as text differs from any value, readable or not.
-    return (
-        False
-        if answer is None and isinstance(cached, Text) and cached.lower() in _NULLS
-        else answer
-    )
+    return False if answer is None and _is_null_as_text(cached) else answer
+
+
+def _is_null_as_text(cached: Any) -> bool:
+    return isinstance(cached, Text) and cached.lower() in _NULLS
+
+
+def _same_as_null(cached: Any) -> bool | None:
+    if cached is None or _is_null_as_text(cached) or cached == _GO_ZERO_TIME:
+        return True
+    # A language whose types have no null writes an empty value, and so does one that means it.
+    is_empty = not any(cached.values()) if isinstance(cached, dict) else cached in ("", [])
+    return None if is_empty else False
+
+
+def _spelled(cached: Any, stored: Any) -> Any:
+    """As JSON would have it, for the formats that have more types."""
+    if isinstance(cached, datetime.date | datetime.time) and not isinstance(stored, str):
+        return cached.isoformat()
+    if isinstance(cached, float):
+        return Decimal(repr(cached))
+    return str(cached) if isinstance(cached, UUID) else cached
 
 
 def _same_by_type(cached: Any, stored: Any) -> bool | None:
     match stored:
+        case False if cached == "" and isinstance(cached, Text):  # PHP's
+            return True
         case bool():
             truth = _TRUTHS.get(str(cached).lower())
             return None if truth is None else truth == stored
@@ -111,13 +155,15 @@ def _same_by_type(cached: Any, stored: Any) -> bool | None:
             moment = datetime.time.fromisoformat(cached)
             first, second = (datetime.datetime.combine(_EPOCH, each) for each in (moment, stored))
             return _same_instant(first, second)
+        case datetime.timedelta() if isinstance(cached, datetime.timedelta):
+            return cached == stored
         case datetime.timedelta():
             span = msgspec.convert(str(cached), datetime.timedelta, strict=False)
             return span == stored or (False if "P" in str(cached) else None)  # a number has no unit
-        case bytes() if isinstance(cached, str):
-            return _same_bytes(cached.encode(errors="surrogateescape"), stored)
+        case bytes() if isinstance(cached, str | bytes):
+            return _as_bytes(cached) == stored or _is_encoding(_as_bytes(cached), stored)
         case dict() | list():
-            return _same_structure(from_json(cached) if isinstance(cached, str) else cached, stored)
+            return _same_structure(cached, stored)
     return True if str(stored) == cached else None
 
 
@@ -140,9 +186,11 @@ def _same_number(cached: Any, stored: int | Decimal | float) -> bool | None:
 
 
 def _same_text(cached: Any, stored: str) -> bool | None:
-    if not isinstance(cached, str):  # the column holds JSON, or digits
+    if not isinstance(cached, str):  # the column holds JSON or another format, or digits
         parsed = from_json(stored)
-        return None if parsed is UNREADABLE else same(cached, parsed)
+        if parsed is UNREADABLE:
+            parsed = read(_as_bytes(stored)).data
+        return None if isinstance(parsed, Text | Opaque) else same(cached, parsed)
     if cached == stored or (
         isinstance(stored, Padded) and cached.rstrip(" ") == stored.rstrip(" ")
     ):
@@ -150,15 +198,40 @@ def _same_text(cached: Any, stored: str) -> bool | None:
     if _TIMESTAMP.match(stored) and _TIMESTAMP.match(cached):
         with contextlib.suppress(ValueError):
             return _same_moment(cached, datetime.datetime.fromisoformat(stored))
-    return len(stored) == 36 and spell("u", [cached]) == stored.lower().encode()
+    if len(stored) == 36 and spell("u", [cached]) == stored.lower().encode():
+        return True
+    if _is_encoding(_as_bytes(cached), _as_bytes(stored)):
+        return None if cached.isdigit() else True  # 31 is "1" in hex, and also a number
+    return None if _may_be_made_from(cached, stored) else False
 
 
-def _same_bytes(raw: bytes, stored: bytes) -> bool | None:
-    spellings = (stored, base64.b64encode(stored), base64.urlsafe_b64encode(stored))
-    return raw in spellings or raw.lower().removeprefix(b"\\x") == stored.hex().encode()
+def _may_be_made_from(cached: str, stored: str) -> bool:
+    """Whether it could be the column's text in another dress, as well as an older text."""
+    if stored in (html.unescape(cached), unquote_plus(cached)):
+        return True
+    if is_markup(cached):
+        return not is_markup(stored) or stored in html.unescape(cached) or stored in cached
+    return bool(_ENCODED.fullmatch(cached)) and not _is_like_a_token(stored, len(cached))
+
+
+def _is_like_a_token(stored: str, length: int) -> bool:
+    return len(stored) == length or bool(_ENCODED.fullmatch(stored))
+
+
+def _is_encoding(raw: bytes, stored: bytes) -> bool:
+    """In base64 or in hex."""
+    if not stored:
+        return raw == b"\\x"
+    encoded = (base64.b64encode(stored), base64.urlsafe_b64encode(stored))
+    return (
+        raw.replace(b"\n", b"").rstrip(b"=") in (each.rstrip(b"=") for each in encoded)
+        or raw.lower().removeprefix(b"\\x") == stored.hex().encode()
+    )
 
 
 def _same_structure(cached: Any, stored: Any) -> bool | None:
+    if cached in ([], {}) and not stored:  # PHP has one empty array for both
+        return True
     if type(cached) is not type(stored):
         return None
     if isinstance(stored, list):
@@ -174,6 +247,8 @@ def _same_structure(cached: Any, stored: Any) -> bool | None:
 def _moments(cached: Any) -> list[datetime.datetime]:
     """What it can mean. A number does not say its unit."""
     if isinstance(cached, str) and not re.fullmatch(r"-?[\d.]+", cached):
+        if found_date := _JAVASCRIPT_DATE.match(cached):
+            return [datetime.datetime.strptime("".join(found_date.groups()), "%b %d %Y %X%z")]
         if "," in cached[:4]:  # as HTTP writes it, and Flask
             return [email.utils.parsedate_to_datetime(cached)]
         return [datetime.datetime.fromisoformat(re.sub(r" ?UTC$", "Z", cached))]

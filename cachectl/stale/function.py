@@ -20,10 +20,11 @@ from cachectl.keynames.masking import mask
 from cachectl.protocol.address import RedisAddress
 from cachectl.protocol.entries import NOT_FOUND, Entry
 from cachectl.servers.application import import_attribute
-from cachectl.stale.equality import UNREADABLE, folded, from_json
+from cachectl.stale.equality import folded
 from cachectl.stale.judgement import Judgement
 from cachectl.stale.stored import Stored
 from cachectl.units import format_duration
+from cachectl.values import UNREADABLE, from_json
 
 _MOST_FAILURES_IN_A_ROW = 20
 

@@ -54,6 +54,8 @@ class Staleness:
     settled: int = 0  # they differed at first, and then no longer did
     unknown: Counter[str] = field(default_factory=Counter)  # by reason
     compared: Counter[str] = field(default_factory=Counter)  # entries, by field
+    uncompared: Counter[str] = field(default_factory=Counter)  # those that had to leave it out
+    formats: Counter[str] = field(default_factory=Counter)
     differing: Counter[str] = field(default_factory=Counter)
     entries: list[StaleEntry] = field(default_factory=list)
     left_out: int = 0  # keys that start like the template and do not fit it
@@ -62,6 +64,7 @@ class Staleness:
     failure: str | None = None
     notes: list[str] = field(default_factory=list)
     following: tuple[str, str] | None = None  # a table, and its template
+    followed: bool | None = False  # whether its keys already are; None if Postgres will not say
     evicted: int | None = None
 
     @property
@@ -69,8 +72,18 @@ class Staleness:
         return self.sampled - self.unknown.total()
 
     @property
+    def mostly_unknown(self) -> bool:
+        return self.judged < self.sampled / 2
+
+    @property
+    def unseen_fields(self) -> list[str]:
+        """Those that could not be compared in most of the entries that have them."""
+        return [name for name, count in self.uncompared.items() if count > self.compared[name]]
+
+    @property
     def share(self) -> float | None:
-        return self.stale / self.judged if self.judged else None
+        """None where the entries that were compared cannot speak for the rest."""
+        return self.stale / self.judged if self.judged and not self.mostly_unknown else None
 
     @property
     def interval(self) -> tuple[float, float] | None:
@@ -190,6 +203,10 @@ class Inspection:
             outcome.sampled += 1
             if len(outcome.compared) < _MOST_FIELDS:
                 outcome.compared.update(verdict.compared)
+            if len(outcome.uncompared) < _MOST_FIELDS:
+                outcome.uncompared.update(verdict.left_out)
+            if verdict.format and len(outcome.formats) < _MOST_FIELDS:
+                outcome.formats[verdict.format] += 1
             if verdict.unknown:
                 outcome.unknown[verdict.unknown] += 1
             elif verdict.stale:
@@ -241,5 +258,12 @@ class Inspection:
                 outcome.differing.update(list(verdict.differences))
             if len(outcome.entries) < MOST_LISTED:
                 values = verdict.differences if self._options.keeps_values else {}
-                about = verdict.stale, tuple(verdict.differences), stored.life_s, suspect.digest
+                life_s = self._life_s(stored, verdict)
+                about = verdict.stale, tuple(verdict.differences), life_s, suspect.digest
                 outcome.entries.append(StaleEntry(suspect.key, *about, values))
+
+    def _life_s(self, stored: Stored, verdict: Judgement) -> float:
+        if verdict.expires_at_s is None:
+            return stored.life_s
+        left_s = verdict.expires_at_s - self._deployment.nodes[0].now_ms() / 1000
+        return min(stored.life_s, max(left_s, 0))

@@ -18,6 +18,9 @@ class Judgement:
     compared: Sequence[str] = ()
     # By field: what is cached, and what should be.
     differences: Mapping[str, tuple[Any, Any]] = field(default_factory=dict, repr=False)
+    left_out: Sequence[str] = ()  # fields that both sides have, and that could not be compared
+    format: str | None = None
+    expires_at_s: float | None = None  # by the value itself
 
 
 class Truth(Protocol):

@@ -13,6 +13,7 @@ _FIGURES: dict[str, tuple[str, Callable[[Staleness], float | None]]] = {
     "sampled": ("Entries that were read", lambda each: each.sampled),
     "entries": ("Those that were stale", lambda each: each.stale),
     "unknown": ("Those that could not be compared", lambda each: each.unknown.total()),
+    "unseen_fields": ("Fields that mostly could not be", lambda each: len(each.unseen_fields)),
 }
 
 

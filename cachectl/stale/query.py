@@ -11,12 +11,13 @@ from cachectl.errors import UsageError
 from cachectl.keynames.ids import spell
 from cachectl.servers.postgres import Connection, explained, scalar, transaction
 from cachectl.servers.user_query import described
-from cachectl.stale.equality import Padded, Real, folded, from_json
+from cachectl.stale.equality import Padded, Real, folded
 from cachectl.stale.judgement import Judgement
 from cachectl.stale.keys import KeyPattern
 from cachectl.stale.rows import MOST_ROWS, Row, RowComparer
 from cachectl.stale.stored import Stored
 from cachectl.units import plural
+from cachectl.values import from_json
 
 _MARKS = {psycopg.postgres.types["bpchar"].oid: Padded, psycopg.postgres.types["float4"].oid: Real}
 _KINDS = {psycopg.postgres.types[name].oid: "i" for name in ("int2", "int4", "int8")}

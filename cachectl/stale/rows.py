@@ -1,13 +1,17 @@
-"""Compares one cached value with the rows of its query. It does no I/O, and never unpickles."""
+"""Compares one cached value with the rows of its query. It does no I/O."""
 
+import datetime
 import re
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+from decimal import Decimal
 from typing import Any
 
 from cachectl.protocol.entries import NOT_FOUND
-from cachectl.stale.equality import UNREADABLE, Text, folded, from_json, same, unwrapped
+from cachectl.stale.equality import folded, is_markup, same, unwrapped
 from cachectl.stale.judgement import Judgement
 from cachectl.stale.stored import Stored
+from cachectl.values import Opaque, Reading, Record, Text, read
 
 Row = Sequence[Any]
 MOST_ROWS = 200
@@ -15,14 +19,9 @@ MOST_ROWS = 200
 _NOT_FOUND = re.compile(
     r"(?i)[_<]*(?:|null|nil|none|N;|not.?(?:found|exists?)|missing|undefined|tombstone)[_>]*"
 )
-# As text: PHP's serialize, Python's oldest pickles, base64 of pickles, Java objects and gzip, YAML.
-_SERIALIZED = re.compile(
-    r'[aOC]:\d+:|s:\d+:"|[idb]:[-\d.]+;$|(?s:[(cVSIFL].*\n.*\.$)'
-    r"|(?:gA[IMQSU]|rO0AB|H4sI)[\w+/=]{8}|--- "
-)
 _ENVELOPES = ("data", "value", "attributes", "fields", "result", "payload", "item", "record", "row")
 _SAYS_NO_ROW = re.compile(r"(?i)found|exist|missing|error|absent|deleted")
-_CANNOT_READ = "it is not JSON or plain text"
+_SUPERSEDED = "its version is older than the row, so Rails serves it only to a read that names none"
 
 
 class RowComparer:
@@ -43,27 +42,53 @@ class RowComparer:
     def judge(self, stored: Stored, rows: Sequence[Row]) -> Judgement:
         if len(rows) > MOST_ROWS:
             return Judgement(unknown=f"its query returns over {MOST_ROWS} rows")
-        if stored.entry:
-            value = None if stored.entry.kind == NOT_FOUND else from_json(stored.entry.payload)
-            return self._value(value, rows)
         if isinstance(stored.value, dict):
             fields = {_text(name): _text(value) for name, value in stored.value.items()}
-            return self._value(fields, rows)
-        raw = stored.value or b""
-        text = _text(raw)
-        if len(rows) == 1 == len(self._columns) and same(text, rows[0][0]):
-            return Judgement(compared=self._columns)
-        if _NOT_FOUND.fullmatch(text.strip('"')):
+            return replace(self._value(fields, rows), format="hash")
+        if stored.entry and stored.entry.kind == NOT_FOUND:
             return self._value(None, rows)
-        if (value := from_json(text)) is not UNREADABLE and isinstance(value, str | dict | list):
-            return self._value(value, rows)
-        plain = text.replace("\n", "").replace("\t", "").isprintable() and text[0] not in "{["
-        return self._value(text if plain and not _SERIALIZED.match(text) else UNREADABLE, rows)
+        reading = read(stored.entry.payload if stored.entry else stored.value or b"")
+        verdict = self._reading(reading, rows)
+        if verdict.stale == "differs" and self._is_superseded(reading.version, rows):
+            verdict = Judgement(unknown=_SUPERSEDED)
+        return replace(verdict, format=reading.format, expires_at_s=reading.expires_at_s)
+
+    def _reading(self, reading: Reading, rows: Sequence[Row]) -> Judgement:
+        value = reading.data
+        if len(rows) == 1 == len(self._columns) and not self._as_object:
+            # The column may hold any layer of it, as it is.
+            layers = (_text(each) if isinstance(each, bytes) else each for each in reading.sources)
+            if same(value, rows[0][0]) or any(same(each, rows[0][0]) for each in layers):
+                return Judgement(compared=self._columns)
+        if self._is_in_keyvs_envelope(value, rows):
+            value = value["value"]
+        if isinstance(value, str) and _NOT_FOUND.fullmatch(value):
+            value = None
+        return self._value(value, rows)
+
+    def _is_in_keyvs_envelope(self, value: Any, rows: Sequence[Row]) -> bool:
+        """With no TTL it is {"value": ...}, which a row or a column of JSON can be too."""
+        if not isinstance(value, dict) or list(value) != ["value"]:
+            return False
+        if len(self._columns) > 1:
+            return "value" not in self._places or isinstance(value["value"], dict | list)
+        return not (rows and isinstance(rows[0][0], dict) and "value" in rows[0][0])
+
+    def _is_superseded(self, version: str | None, rows: Sequence[Row]) -> bool:
+        """Rails' version of a model is its updated_at in UTC, in 20 digits."""
+        place = self._places.get("updatedat")
+        if place is None or len(rows) != 1 or not re.fullmatch(r"\d{20}", version or ""):
+            return False
+        if not isinstance(updated := rows[0][place], datetime.datetime):
+            return False
+        in_utc = updated.astimezone(datetime.UTC) if updated.tzinfo else updated
+        return f"{in_utc:%Y%m%d%H%M%S%f}" != version
 
     def _value(self, value: Any, rows: Sequence[Row]) -> Judgement:
         one_column, value = len(self._columns) == 1, unwrapped(value)
-        if value is UNREADABLE:
-            return Judgement(unknown=_CANNOT_READ)
+        if isinstance(value, Opaque):
+            said = value.what.startswith("it ")
+            return Judgement(unknown=value.what if said else f"it is {value.what}")
         is_null = one_column and len(rows) == 1 and rows[0][0] is None
         if value is None or (is_null and value in ([], {})):  # json_agg of no rows is NULL
             return Judgement("row-exists" if rows and not is_null else None)
@@ -86,7 +111,8 @@ class RowComparer:
         elif isinstance(value, dict):
             held = any(value.values()) and not any(map(_SAYS_NO_ROW.search, value))
         else:
-            held = len(self._columns) == 1 and str(value).lower() not in ("0", "false", "-1")
+            is_a_flag = str(value).lower() in ("0", "false", "-1")
+            held = len(self._columns) == 1 and not is_a_flag and not is_markup(value)
         unknown = "it has no row, and may be a way to say so"
         return Judgement("row-gone") if held else Judgement(unknown=unknown)
 
@@ -97,6 +123,8 @@ class RowComparer:
     def _fields_of(self, value: Mapping[str, Any], stored: Mapping[str, Any]) -> dict[str, Any]:
         """By column. An envelope such as {"data": {...}} is looked into; a related row is not."""
         own = self._by_column(value)
+        if isinstance(value, Record) and any(folded(column) in self._ids for column in own):
+            return own
         candidates = [own]
         for name, each in value.items():
             if isinstance(each, dict) and folded(name) not in self._places:
@@ -129,28 +157,32 @@ class RowComparer:
             if folded(name) not in self._ignored
         }
         compared = [name for name, answer in answers.items() if answer is not None]
+        left_out = [name for name, answer in answers.items() if answer is None]
         if differing := {
             n: (cached[n], stored[n]) for n, answer in answers.items() if answer is False
         }:
-            return Judgement("differs", None, compared, differing)
-        if doubtful := [name for name, answer in answers.items() if answer is None]:
-            return Judgement(
-                unknown=f"its field {doubtful[0]} is spelled in a way that cannot be compared"
-            )
+            return Judgement("differs", None, compared, differing, left_out)
         others = set(map(folded, stored)) - self._ids - self._ignored
-        if not answers or (others and set(map(folded, answers)) <= self._ids):
-            return Judgement(unknown="it has no field in common with the query, beyond its id")
-        return Judgement(compared=compared)
+        if compared and not (others and set(map(folded, compared)) <= self._ids):
+            return Judgement(compared=compared, left_out=left_out)
+        if left_out:
+            return Judgement(
+                unknown=f"its field {left_out[0]} is spelled in a way that cannot be compared"
+            )
+        return Judgement(unknown="it has no field in common with the query, beyond its id")
 
     def _list(self, values: Sequence[Any], rows: Sequence[Row]) -> Judgement:
         """In any order, since a query without ORDER BY promises none."""
         if not values or not rows:
             return Judgement("row-exists" if rows else "row-gone" if values else None)
-        if len(self._columns) > 1 and not isinstance(values[0], dict):
+        # A tuple such as (expiry, value) is no list of rows.
+        kinds = {_kind(each) for each in values if each is not None}
+        if len(kinds) > 1 or (len(self._columns) > 1 and kinds != {dict}):
             return Judgement(unknown="it is a list of values with no names")
         if len(values) != len(rows):
             return Judgement("differs", differences={"(rows)": (len(values), len(rows))})
-        left, compared = list(rows), dict[str, None]()
+        left = list(rows)
+        compared, left_out = dict[str, None](), dict[str, None]()
         for value in values:
             verdicts = []
             for row in left:
@@ -158,10 +190,17 @@ class RowComparer:
                 if not verdict.stale and not verdict.unknown:
                     del left[len(verdicts) - 1]
                     compared |= dict.fromkeys(verdict.compared)
+                    left_out |= dict.fromkeys(verdict.left_out)
                     break
             else:
                 return min(verdicts, key=lambda each: len(each.differences))
-        return Judgement(compared=list(compared))
+        return Judgement(compared=list(compared), left_out=list(left_out))
+
+
+def _kind(value: Any) -> type:
+    if isinstance(value, int | float | Decimal):
+        return Decimal
+    return dict if isinstance(value, dict) else type(value)
 
 
 def _text(raw: bytes) -> Text:

@@ -6,8 +6,10 @@ from dataclasses import dataclass, field, replace
 from typing import Self
 
 from cachectl.config import StaleCheck
+from cachectl.errors import CachectlError
 from cachectl.servers import postgres
 from cachectl.servers.topology import Deployment
+from cachectl.stale.following import is_followed
 from cachectl.stale.function import FunctionTruth
 from cachectl.stale.inspection import CheckOptions, Inspection
 from cachectl.stale.query import QueryTruth
@@ -45,13 +47,18 @@ class Runner:
         options = replace(self.options, settle_s=wanted.settle or self.options.settle_s)
         if wanted.app:
             (check := Inspection(deployment, self.function(wanted), options)).run(progress)
+            if self.dsn and check.outcome.stale:
+                with contextlib.suppress(CachectlError), postgres.connect(self.dsn) as db:
+                    check.outcome.followed = is_followed(db, check.outcome.family)
             return check
         with postgres.connect(self.dsn) as db:
             truth = QueryTruth(
                 db, wanted.key or "", wanted.query or "", wanted.ignore_fields, self.timeout_s
             )
             notes, following = [_STANDBY] * truth.is_on_a_standby, truth.following()
-            (check := Inspection(deployment, truth, options)).run(progress)
+            check = Inspection(deployment, truth, options)
+            check.outcome.followed = is_followed(db, check.outcome.family)
+            check.run(progress)
         check.outcome.notes += notes
         check.outcome.following = following
         return check

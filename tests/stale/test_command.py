@@ -134,7 +134,7 @@ def test_json_columns_joins_and_names_like_state(shop, stale):
     joined = check("SELECT roles FROM posts p JOIN users u ON u.id = author WHERE slug = $1").json
     assert (done.json["fix"][0], joined["fix"][0]) == ("c", "#")
     failing = check("SELECT f($1)")
-    assert (failing.code, failing.json["unknown"], "recap" in failing.words) == (0, 1, False)
+    assert (failing.code, failing.json["unknown"], "recap" in failing.words) == (3, 1, False)
     assert [check("SELECT f($1)", "--strict", key=k).code for k in ("post:{a}", "no:{a}")] == [1, 1]
 
 

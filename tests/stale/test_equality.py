@@ -9,9 +9,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cachectl.stale.equality import Padded, Real, Text, from_json, same
+from cachectl.stale.equality import Padded, Real, same
 from cachectl.stale.rows import RowComparer
 from cachectl.stale.stored import Stored
+from cachectl.values import Opaque, Text, from_json
 
 NOON = dt.datetime(2026, 3, 1, 12, 0, 0, 123456, dt.UTC)
 ID = UUID("a0eebc99-9c0b-4ef8-bb6d-6bb9bd380a11")
@@ -54,7 +55,27 @@ ID = UUID("a0eebc99-9c0b-4ef8-bb6d-6bb9bd380a11")
         (Text("1"), True, True),
         (Text("False"), True, False),
         (Text(""), None, True),
-        ("", None, False),
+        ("", None, None),
+        ("x", None, False),
+        ({"String": "", "Valid": False}, None, True),
+        ({"String": "", "Valid": True}, "", True),
+        ({"Int64": 7, "Valid": True}, 8, False),
+        ({"Time": "0001-01-01T00:00:00Z", "Valid": False}, NOON, False),
+        ("0001-01-01T00:00:00Z", None, True),
+        ({"present": False}, None, None),
+        (Opaque("an object"), None, None),
+        (Text(""), False, True),
+        (Text("Sun Mar 01 2026 13:00:00 GMT+0100 (Central European Standard Time)"), NOON, True),
+        (NOON, NOON.replace(tzinfo=None), True),
+        (NOON.date(), dt.date(2026, 3, 2), False),
+        (19.9, Decimal("19.90"), True),
+        ([], {}, True),
+        ("Tom &amp; Jerry", "Tom & Jerry", None),
+        ("[draft] Old", "New", False),
+        ("31", "1", None),
+        (Text('s:3:"Ada";'), "Ada", True),
+        (Text("i:7;"), 8, False),
+        (Text("\udcff\0\udcfe"), "Ada", None),
         (Text("None"), 7, False),
         (None, 0, False),
         ("ab", Padded("ab  "), True),
@@ -113,6 +134,9 @@ def judged(value, *rows, columns=("id", "first_name")):
         ({"id": 1, "name": "a"}, [(1, "a")], "unknown"),
         ({"id": 1, "first_name": "a"}, [], "row-gone"),
         ({"found": False}, [], "unknown"),
+        (json.dumps({"id": 1, "first_name": "a"}), [(1, "a")], "fresh"),
+        ({"id": 1, "first_name": {"String": "a", "Valid": True}}, [(1, "a")], "fresh"),
+        ({"value": None}, [(1, "a")], "row-exists"),
         (None, [], "fresh"),
         (b"__NULL__", [(1, "a")], "row-exists"),
         (b"", [(1, "a")], "row-exists"),
@@ -145,8 +169,24 @@ def test_whole_values(value, rows, expected):
         (b"null", None, "fresh"),
         (b"19.9", Decimal("19.90"), "fresh"),
         (b"12", 13, "differs"),
-        (b's:3:"Ada";', "Ada", "unknown"),
-        (pickle.dumps("Ada", 0), "Ada", "unknown"),
+        (b's:3:"Ada";', "Ada", "fresh"),
+        (b's:3:"Ada";', 's:3:"Ada";', "fresh"),
+        (b"a:1:{i:0;i:1;}", "a:1:{i:0;i:1;}", "fresh"),
+        (pickle.dumps("Ada", 0), "Grace", "differs"),
+        (pickle.dumps((1e9, "Ada")), "Ada", "unknown"),
+        (json.dumps('"Ada"').encode(), "Ada", "fresh"),
+        (json.dumps('"Ada"').encode(), "Grace", "differs"),
+        (b"<name>Ada</name>", "Ada", "unknown"),
+        (b"<div><p>Ada</p></div>", "<p>Ada</p>", "unknown"),
+        (b"<p>Ada</p>", "<p>Grace</p>", "differs"),
+        (b"QWRh", "Ada", "fresh"),
+        (b"q83vEjRWeJCrze8SNFZ4kA==", "Ada", "unknown"),
+        (b"q83vEjRWeJCrze8SNFZ4kA==", "r83vEjRWeJCrze8SNFZ4kA==", "differs"),
+        (b"Anna", "Ada", "differs"),
+        (b'{"value": "Ada"}', "Ada", "fresh"),
+        (b'{"value": 1}', {"value": 1}, "fresh"),
+        (b"a:0:{}", {}, "fresh"),
+        (b"\xff\0", b"\xff\0", "fresh"),
         (b'{"theme": "dark", "admin": true}', {"theme": "dark"}, "differs"),
         (b'{"theme": "dark"}', {"theme": "dark", "banned": True}, "differs"),
         (b"[]", None, "fresh"),

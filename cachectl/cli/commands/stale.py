@@ -48,7 +48,9 @@ _EVERY_S = 300
     type=options.DURATION.at_most("1h"),
     help="Longest time for one query or call.  [default: 2s]",
 )
-@click.option("--strict", is_flag=True, help="Also exit 1 if an entry is unknown, or no key fits.")
+@click.option(
+    "--strict", is_flag=True, help="Also exit 1 if an entry or field is unknown, or no key fits."
+)
 @click.option("--show-values", is_flag=True, help="Print the values that differ.")
 @click.option("--evict", is_flag=True, help="Remove the stale entries, unless they have changed.")
 @options.serve_options("9475", "5m")
@@ -77,7 +79,8 @@ def command(
     """Compare cached values with their rows, and exit 1 if any is stale.
 
     A difference counts only if the same wrong value is still there a moment later. What cannot be
-    decoded is unknown, never fresh. With neither --key nor --app it runs the config's stale_checks.
+    decoded is unknown, never fresh, and if that is most entries it exits 3. With neither --key nor
+    --app it runs the config's stale_checks.
     """
     from dataclasses import asdict, replace
 
@@ -125,7 +128,7 @@ def _report(
     run: "Invocation", runner: "Runner", wanted: Sequence["StaleCheck"], evict: bool, strict: bool
 ) -> Exit:
     from cachectl.report.progress import ProgressLine
-    from cachectl.stale.document import eviction_plan, stale_data, stale_document
+    from cachectl.stale.document import eviction_plan, stale_data, stale_document, unseen
 
     with run.connect() as deployment:
         if evict:
@@ -150,8 +153,12 @@ def _report(
         return Exit.INTERRUPTED
     if not stale and (failure := next(filter(None, (each.failure for each in outcomes)), None)):
         raise CannotFinish(f"the report is partial: {failure}")
-    doubtful = any(each.unknown or not each.sampled for each in outcomes)
-    return Exit.GATE_FAILED if stale or (strict and doubtful) else Exit.DONE
+    doubtful = any(each.unknown or each.uncompared or not each.sampled for each in outcomes)
+    if stale or (strict and doubtful):
+        return Exit.GATE_FAILED
+    if why := unseen(outcomes):
+        raise CannotFinish(f"this is no all-clear: {why}")
+    return Exit.DONE
 
 
 def _serve(
