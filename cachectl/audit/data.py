@@ -93,6 +93,7 @@ def _family(stats: FamilySummary, keyspace: Keyspace) -> dict[str, object]:
         "bytes": stats.bytes,
         "without_ttl": stats.without_ttl,
         "types": stats.types,
+        "inner_expiry": stats.inner_expiry and stats.inner_expiry.format,
         "ttl_seconds": stats.ttl_s and asdict(stats.ttl_s),
         "idle_seconds": stats.idle_s and asdict(stats.idle_s),
     }

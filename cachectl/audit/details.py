@@ -50,6 +50,12 @@ def keyspace_blocks(audit: Audit, show_key: ShowKey, everything: bool) -> Iterat
         cliffs = [f.evidence["in_seconds"] for f in audit.findings if f.rule == "expiry-cliff"]
         yield Heading("Expiry forecast")
         yield log_chart(spans, [int(str(second)) for second in cliffs])
+        if early := [
+            label(s.pattern) for s in keyspace.families if s.inner_expiry and s.inner_expiry.lags
+        ]:
+            which = listed(early, None if everything else _MOST_NAMED)
+            note = f"This chart is of TTLs. These miss sooner, by a time in their values: {which}."
+            yield Paragraph(note, "warning")
     yield from _top_keys(keyspace, show_key, len(keyspace.biggest) if everything else _MOST_KEYS)
 
 

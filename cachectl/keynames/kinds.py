@@ -51,6 +51,12 @@ class Family:
         return self.role.kind
 
     @property
+    def may_be_cache(self) -> bool:
+        """`conference:sessions:7` holds no login. A lock or a limit is seldom named by chance."""
+        by_chance = not self.certain and self.role not in (Role.LOCK, Role.LIMIT)
+        return by_chance or not self.role.marked
+
+    @property
     def droppable(self) -> bool:
         """Whether a fix may give its keys a TTL, delete them or have them evicted."""
         return self.role is Role.CACHE and self.certain

@@ -46,6 +46,11 @@ class Forecast:
     def peak_per_s(self) -> int:
         return round(int(self.observed.max(initial=0)) * self.weight)
 
+    @property
+    def least_seen_per_s(self) -> float:
+        """The lowest cliff that can be told from chance."""
+        return _LEAST_OBSERVED * self.weight if self.weight > 1 else 1
+
     def busiest(self, stretch_s: int) -> int:
         """The most keys observed in any `stretch_s` seconds in a row."""
         totals = np.concatenate([[0], np.cumsum(self.observed)])

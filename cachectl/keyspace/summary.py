@@ -1,5 +1,6 @@
 """What a survey found. Counts are scaled to the whole keyspace when it was sampled."""
 
+import builtins
 import math
 from dataclasses import dataclass, field
 
@@ -9,6 +10,9 @@ from cachectl.keynames.kinds import Family
 from cachectl.keyspace.forecast import Cliff, Forecast, Integers
 from cachectl.keyspace.sampling import smallest_seen, wilson
 
+SAME_MOMENT_MS = 2000  # a value is made before it is sent, and Symfony counts whole seconds
+MOST_EXPIRING_STRINGS = 300
+
 
 @dataclass(frozen=True)
 class Percentiles:
@@ -17,6 +21,26 @@ class Percentiles:
     p90: float
     p99: float
     max: float
+
+
+@dataclass(frozen=True)
+class InnerExpiry:
+    """Of an even sample of a family's keys, those whose values hold an expiry."""
+
+    format: str
+    sampled: int
+    deadlines_ms: tuple[int, ...]  # Redis's
+    inner_ms: tuple[int, ...]
+
+    @property
+    def lags_ms(self) -> Integers:
+        """How long each key stays in Redis after its readers have begun to miss."""
+        return np.maximum(np.subtract(self.deadlines_ms, self.inner_ms, dtype=np.int64), 0)
+
+    @property
+    def lags(self) -> bool:
+        """Whether Redis's deadlines misplace any key's misses."""
+        return bool(self.lags_ms.max() > SAME_MOMENT_MS)
 
 
 @dataclass(frozen=True)
@@ -32,10 +56,14 @@ class FamilySummary:
     idle_s: Percentiles | None = None
     examples_with_ttl: tuple["ExaminedKey", ...] = ()
     examples_without_ttl: tuple["ExaminedKey", ...] = ()
+    expiring_strings: tuple[builtins.bytes, ...] = field(default=(), repr=False)  # more, by name
     # What `inspection` adds.
     library_entries: bool = False
     fields_expire: bool | None = False  # of its hashes that have no TTL; None if it is not known
     ttl_given: bool = False  # by rejitter
+    # What `inner_expiry` adds.
+    inner_expiry: InnerExpiry | None = None
+    values_problem: str | None = None  # why its values could not be looked at
 
     @property
     def pattern(self) -> str:

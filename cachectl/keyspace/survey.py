@@ -8,9 +8,11 @@ from dataclasses import dataclass, replace
 
 from cachectl.config import DeclaredFamily
 from cachectl.errors import CannotFinish
+from cachectl.keynames.kinds import Role
+from cachectl.keyspace.inner_expiry import with_inner_expiries
 from cachectl.keyspace.inspection import inspected
 from cachectl.keyspace.probe import Prober
-from cachectl.keyspace.summary import Keyspace
+from cachectl.keyspace.summary import FamilySummary, Keyspace
 from cachectl.keyspace.tally import Tally
 from cachectl.protocol.faults import Refusal
 from cachectl.servers import scan
@@ -21,6 +23,7 @@ from cachectl.units import plural
 
 DEFAULT_SAMPLE = 250_000
 _IDLE_SAMPLE = 50_000  # plenty for percentiles, and a quarter less work for the server
+_LEAST_OF_A_CLIFF = 20  # keys of one family
 Progress = Callable[[int, int], None]  # done, total
 
 
@@ -124,7 +127,14 @@ def survey(
     )
     if keyspace.failure and not clustered:  # the server would not answer again
         return keyspace
-    return replace(keyspace, families=inspected(deployment, keyspace.families, options.max_load))
+    families = inspected(deployment, keyspace.families, options.max_load)
+    families = with_inner_expiries(deployment, families, options.max_load, _may_make_a_cliff)
+    return replace(keyspace, families=families)
+
+
+def _may_make_a_cliff(stats: FamilySummary) -> bool:
+    is_theirs = stats.family.role is not Role.OWN and not stats.library_entries
+    return is_theirs and stats.family.may_be_cache and stats.keys >= _LEAST_OF_A_CLIFF
 
 
 def _conclude(

@@ -13,12 +13,19 @@ from cachectl.keyspace.examples import Examples
 from cachectl.keyspace.families import FamilyIndex
 from cachectl.keyspace.forecast import ExpiryCounter, Integers
 from cachectl.keyspace.histograms import SlotHistogram, SlotSums
-from cachectl.keyspace.summary import ExaminedKey, ExpirySample, FamilySummary, Keyspace
+from cachectl.keyspace.summary import (
+    MOST_EXPIRING_STRINGS,
+    ExaminedKey,
+    ExpirySample,
+    FamilySummary,
+    Keyspace,
+)
 
 UNKNOWN = -1
 _FLUSH_ROWS = 20_000
 _TOP_KEYS = 100
 _EXAMPLES = 12
+_EXPIRING_EXAMPLES_IN_ALL = 20_000
 _TYPES = 16
 _EXPIRY_SAMPLE = 250_000
 _KEYS, _BYTES, _NO_TTL, _NO_TTL_BYTES, _SUMS = range(5)
@@ -132,6 +139,8 @@ class Tally:
             keep_top(self._hottest, usage)
         else:
             self._idle.add(slots[usage >= 0], usage[usage >= 0].astype(np.float64))
+        share = _EXPIRING_EXAMPLES_IN_ALL // len(self._index)
+        self._with_ttl.most = min(max(share, _EXAMPLES), MOST_EXPIRING_STRINGS)
         self._with_ttl.add(slots, np.flatnonzero(expiring), key)
         self._without_ttl.add(slots, np.flatnonzero(~expiring), key)
 
@@ -178,6 +187,7 @@ class Tally:
             for name, column in sorted(self._type_ids.items(), key=lambda item: -counts[item[1]])
             if counts[column]
         }
+        expiring = self._with_ttl.of(slot)
         stats = FamilySummary(
             family,
             keys=sums[_KEYS],
@@ -188,7 +198,8 @@ class Tally:
             types=types,
             ttl_s=self._ttl.percentiles(slot),
             idle_s=self._idle.percentiles(slot),
-            examples_with_ttl=self._with_ttl.of(slot),
+            examples_with_ttl=expiring[:_EXAMPLES],
             examples_without_ttl=self._without_ttl.of(slot),
+            expiring_strings=tuple(key.name for key in expiring if key.type == "string"),
         )
         return classified(stats)

@@ -15,7 +15,7 @@ from cachectl.keyspace.forecast import ExpiryCounter, Forecast, Integers
 from cachectl.rejitter.deadlines import Deadlines, Outcome
 from cachectl.rejitter.journal import Changes, Journal
 from cachectl.rejitter.plan import RejitterPlan
-from cachectl.rejitter.request import decide
+from cachectl.rejitter.request import Keys, decide
 from cachectl.report.progress import ProgressLine
 from cachectl.servers.interrupts import deferred_interrupt
 from cachectl.servers.prefetch import ahead
@@ -34,13 +34,18 @@ class Result:
     interrupted: bool = False
     failure: str | None = None
     unconfirmed: bool = False  # whether the server may have changed more keys than it reported
+    unmeasured: int = 0  # keys that the forecasts leave out, having been spared by name or kind
+
+    @property
+    def unreached(self) -> int:
+        return self.outcomes[Outcome.DENIED] + self.outcomes[Outcome.MOVED]
 
 
 @dataclass(frozen=True, eq=False)
 class _Prepared:
     changes: Changes
     outcomes: Integers  # these three are for the whole chunk
-    old_ms: Integers
+    keys: Keys
     new_ms: Integers
 
 
@@ -58,15 +63,16 @@ def apply(
     def prepare(place: int, names: list[bytes]) -> tuple[Deadlines, _Prepared]:
         node = plan.nodes[place]
         old_ms, hashes = node.read(names), request.spread.hashes(names)
-        outcomes, new_ms = decide(request, names, hashes, old_ms, node.node.now_ms())
+        keys = Keys(names, old_ms, node.read_inner(names) if plan.reads_values else None)
+        outcomes, new_ms = decide(request, keys, hashes, node.node.now_ms())
         moving = outcomes == Outcome.CHANGED
         changes = Changes(list(compress(names, moving.tolist())), old_ms[moving], new_ms[moving])
         if changes.names:
             journal.append(changes)
-        return node, _Prepared(changes, outcomes, old_ms, new_ms)
+        return node, _Prepared(changes, outcomes, keys, new_ms)
 
     def change(node: Deadlines, chunk: _Prepared) -> Integers:
-        changes, outcomes, old_ms = chunk.changes, chunk.outcomes, chunk.old_ms
+        changes, outcomes, old_ms = chunk.changes, chunk.outcomes, chunk.keys.old_ms
         nonlocal last_ms
         last_ms = int(changes.new_ms.max(initial=last_ms))
         outcomes[outcomes == Outcome.CHANGED] = node.swap(
@@ -74,15 +80,15 @@ def apply(
         )
         final_ms = np.where(outcomes == Outcome.CHANGED, chunk.new_ms, old_ms)
         known = (final_ms >= 0) & ~np.isin(outcomes, (Outcome.VANISHED, Outcome.REWRITTEN))
-        before.add(old_ms[old_ms >= 0])
-        after.add(final_ms[known])
+        before.add(chunk.keys.ends_ms(old_ms)[old_ms >= 0])
+        after.add(chunk.keys.ends_ms(final_ms)[known])
         return outcomes
 
     journal.reserve(plan.candidates, plan.spool.size_bytes)
     given, until_ms = plan.given_ttls, start_ms + round(plan.given_for_s[1] * 1000)
     if given and not given_ttls.record(deployment, given, until_ms):
         progress.notice("The server refused to record that these TTLs were given")
-    result = Result(plan.matched, plan.left_alone.copy())
+    result = Result(plan.matched, plan.left_alone.copy(), unmeasured=plan.left_alone.total())
     chunks = (prepare(place, names) for place, names in plan.spool if names)
     # With no load limit, the next chunk is read and journalled while the server swaps this one.
     with closing(ahead(chunks) if request.max_load >= 1 else chunks) as ready:

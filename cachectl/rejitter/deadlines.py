@@ -10,6 +10,7 @@ import numpy as np
 
 from cachectl.errors import CannotFinish
 from cachectl.keyspace.forecast import Integers
+from cachectl.keyspace.inner_expiry import ValueLook
 from cachectl.protocol import entries
 from cachectl.protocol.cluster import slots_of
 from cachectl.protocol.faults import Refusal
@@ -72,6 +73,7 @@ class Deadlines:
         self.throttle = Throttle(max_load, node.round_trips_s[0])
         self._link = link = node.open_link()
         self._reading_link = node.open_link()  # so that another thread can read ahead
+        self._values: ValueLook | None = None
         self._clustered = clustered
         self.keeps_usage = not isinstance(link.attempt("CLIENT", "NO-TOUCH", "ON"), Refusal)
         self._sha = link.call("SCRIPT", "LOAD", _SCRIPT)
@@ -105,6 +107,11 @@ class Deadlines:
             return np.fromiter(replies, np.int64, len(names))
         except TypeError:
             return np.array([self._skip(r) if isinstance(r, Refusal) else r for r in replies])
+
+    def read_inner(self, names: list[bytes]) -> Integers:
+        """The expiry that each key's value holds."""
+        self._values = self._values or ValueLook(self.node, self.throttle)
+        return np.array(self._values.expiries_ms(names), np.int64)
 
     def swap(
         self, names: list[bytes], old_ms: Integers, new_ms: Integers, *, spare_streams: bool

@@ -67,6 +67,8 @@ def plan_data(plan: RejitterPlan) -> dict[str, object]:
                 "pattern": each.stats.pattern,
                 "kind": each.stats.family.kind,
                 "kind_evidence": each.stats.family.evidence,
+                "inner_expiry": each.stats.inner_expiry and each.stats.inner_expiry.format,
+                "values_unread": each.stats.values_problem,
                 "keys": each.stats.keys,
                 "planned": each.changing,
                 "getting_ttl": each.getting_ttl,
@@ -82,7 +84,7 @@ def plan_document(plan: RejitterPlan) -> Document:
     summary = f"{'About ' * plan.sampled}{planned:,} of {plural(plan.matched, 'key')} will change."
     most = max(_MOST_FAMILIES, sum(bool(each.getting_ttl) for each in plan.families))
     blocks: list[Block] = [
-        Paragraph("Nothing to change." if plan.idle else " ".join([summary, *actions])),
+        Paragraph(_nothing_to_change(plan) if plan.idle else " ".join([summary, *actions])),
         *_deletions(plan),
         Table(
             ("Family", "Kind", "Keys", "To change"),
@@ -96,6 +98,8 @@ def plan_document(plan: RejitterPlan) -> Document:
     blocks += _skip_facts(plan.expected, estimated)
     if not plan.idle:
         blocks += compared(plan.before, plan.after, "Expected after")
+        blocks += _left_out(plan.left_alone.total())
+        blocks += _about_values(plan)
         if plan.sampled:
             note = "TTLs were sampled: ~ marks an estimate, and a low peak is overstated."
             blocks.append(Paragraph(note, "quiet"))
@@ -103,6 +107,35 @@ def plan_document(plan: RejitterPlan) -> Document:
             note = "Without CLIENT NO-TOUCH (Redis 7.2), each changed key will count as just used."
             blocks.append(Paragraph(note, "warning"))
     return Document(f"Plan for {request.pattern} on {plan.nodes[0].node.address}", blocks)
+
+
+def _nothing_to_change(plan: RejitterPlan) -> str:
+    if (unknown := plan.left_alone[Outcome.UNKNOWN]) > plan.matched / 2:
+        keys = plural(plan.matched, "key")
+        return f"Nothing will change: {unknown:,} of {keys} are not known to be cache."
+    return "Nothing to change."
+
+
+def _left_out(keys: int) -> Iterator[Paragraph]:
+    if keys:
+        note = f"That leaves out {plural(keys, 'skipped key')}, which may still expire together."
+        yield Paragraph(note, "warning")
+
+
+def _about_values(plan: RejitterPlan) -> Iterator[Paragraph]:
+    if plan.reads_values:
+        yield Paragraph(
+            "Some values hold an expiry that comes before their TTL ends. So every value is read, "
+            "and each key moves from the earlier of the two.",
+            "quiet",
+        )
+    unread = [each.stats for each in plan.families if each.changing and each.stats.values_problem]
+    if unread:
+        yield Paragraph(
+            f"The values of {unread[0].pattern} were not read: {unread[0].values_problem}. If they "
+            "hold their own expiry, as Rails' and Keyv's do, a later deadline has no effect.",
+            "warning",
+        )
 
 
 def _deletions(plan: RejitterPlan) -> Iterator[Paragraph]:
@@ -162,12 +195,15 @@ def result_document(result: Result, journal: Path | None, paste: Pasteable) -> D
     verb = ("Changed" if result.after else "Restored") + " at least" * result.unconfirmed
     done = f"{verb} {result.outcomes[Outcome.CHANGED]:,} of {plural(result.matched, 'key')}."
     stopped = result.interrupted or result.failure
-    blocks: list[Block] = [Paragraph(done, "warning" if stopped else "good")]
+    if result.unreached:
+        done += f" {result.unreached:,} could not be reached."
+    blocks: list[Block] = [Paragraph(done, "warning" if stopped or result.unreached else "good")]
     if stopped:
         blocks.append(Paragraph(f"{how_far(result)} Running it again is safe."))
     blocks += _skip_facts(result.outcomes)
     if result.before and result.after and journal:
         blocks += compared(result.before, result.after, "After, as measured")[1:]
+        blocks += _left_out(result.unmeasured)
         blocks += [
             Paragraph("To undo:"),
             Code([paste.cachectl("rejitter", "--undo", str(journal))]),

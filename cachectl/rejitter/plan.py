@@ -7,14 +7,14 @@ from itertools import compress
 
 import numpy as np
 
-from cachectl.errors import CannotFinish
+from cachectl.errors import CannotFinish, UsageError
 from cachectl.keynames import globs
 from cachectl.keyspace.forecast import ExpiryCounter, Forecast, Integers
 from cachectl.keyspace.summary import FamilySummary
 from cachectl.keyspace.survey import Progress, count_keys
 from cachectl.rejitter.deadlines import DENIED, NO_TTL, Deadlines, Outcome
 from cachectl.rejitter.rate import window_for
-from cachectl.rejitter.request import RejitterRequest, decide
+from cachectl.rejitter.request import Keys, RejitterRequest, decide
 from cachectl.rejitter.selection import Selection
 from cachectl.rejitter.spool import Spool
 from cachectl.servers.scan import BATCH, scan
@@ -63,6 +63,7 @@ class RejitterPlan:
     after: Forecast
     sampled: bool
     families: list[FamilyPlan]  # those that change come first
+    reads_values: bool  # some TTLs end after the expiries in their values, so each must be read
 
     @property
     def candidates(self) -> int:
@@ -110,6 +111,16 @@ def make_plan(deployment: Deployment, request: RejitterRequest, progress: Progre
     left_alone = +Counter(dict(zip(Outcome, counts.sum(axis=0).tolist(), strict=True)))
     del left_alone[Outcome.CHANGED]
 
+    candidates = counts[:, Outcome.CHANGED]
+    holding = [
+        stats
+        for stats, free in zip(selection.families, candidates.tolist(), strict=True)
+        if free and stats.inner_expiry
+    ]
+    if holding and request.spread.direction != "earlier":
+        raise _cannot_go_later(holding)
+    reads_values = any(stats.inner_expiry and stats.inner_expiry.lags for stats in holding)
+
     by_node = [[name for name, _ in kept] for kept in sample.by_node]
     names = [name for kept in by_node for name in kept]
     old_ms = np.concatenate([node.read(kept) for node, kept in zip(nodes, by_node, strict=True)])
@@ -118,11 +129,15 @@ def make_plan(deployment: Deployment, request: RejitterRequest, progress: Progre
             f"the ACL does not let this user change the keys that match {request.pattern}",
             "Nothing was changed. Grant write access to them, as with ~*.",
         )
+    keys = Keys(names, old_ms)
+    if reads_values:
+        inner_ms = [node.read_inner(kept) for node, kept in zip(nodes, by_node, strict=True)]
+        keys = replace(keys, inner_ms=np.concatenate(inner_ms))
     now_ms = deployment.nodes[0].now_ms()
-    before = _forecast(old_ms, now_ms, sample.weight)
+    before = _forecast(keys.ends_ms(old_ms), now_ms, sample.weight)
     if request.spread.max_rate:
-        request = _for_rate(request, names, old_ms, now_ms, sample.weight)
-    predicted, new_ms = decide(request, names, request.spread.hashes(names), old_ms, now_ms)
+        request = _for_rate(request, keys, now_ms, sample.weight)
+    predicted, new_ms = decide(request, keys, request.spread.hashes(names), now_ms)
     drawn = np.bincount(predicted, minlength=len(Outcome))
     expected = Counter({outcome: round(drawn[outcome] * sample.weight) for outcome in Outcome})
     families = np.array([family for kept in sample.by_node for _, family in kept], np.int64)
@@ -135,14 +150,25 @@ def make_plan(deployment: Deployment, request: RejitterRequest, progress: Progre
         left_alone=left_alone,
         expected=expected + left_alone,
         before=before,
-        after=_forecast(new_ms, now_ms, sample.weight),
+        after=_forecast(keys.ends_ms(new_ms), now_ms, sample.weight),
         sampled=sample.stride > 1,
         families=_by_family(
             request,
             selection.families,
-            counts[:, Outcome.CHANGED],
+            candidates,
             (families, families[changing], families[changing & (old_ms == NO_TTL)]),
         ),
+        reads_values=reads_values,
+    )
+
+
+def _cannot_go_later(holding: list[FamilySummary]) -> UsageError:
+    named = [f"{s.pattern} ({s.inner_expiry.format})" for s in holding[:3] if s.inner_expiry]
+    more = f" and {len(holding) - len(named)} more" if len(holding) > len(named) else ""
+    return UsageError(
+        f"the values of {', '.join(named)}{more} hold their own expiry, so a later deadline "
+        "would not delay one miss",
+        "Nothing was changed. Use --direction earlier, or leave them out with --except.",
     )
 
 
@@ -172,10 +198,8 @@ def _forecast(deadlines_ms: Integers, now_ms: int, weight: float) -> Forecast:
     return counter.forecast(weight)
 
 
-def _for_rate(
-    request: RejitterRequest, names: list[bytes], old_ms: Integers, now_ms: int, weight: float
-) -> RejitterRequest:
-    hashes = request.spread.hashes(names)
+def _for_rate(request: RejitterRequest, keys: Keys, now_ms: int, weight: float) -> RejitterRequest:
+    hashes = request.spread.hashes(keys.names)
 
     def with_window(seconds: int) -> RejitterRequest:
         # With no window, only keys that have no TTL can change.
@@ -183,8 +207,8 @@ def _for_rate(
         return replace(request, spread=spread, missing_only=request.missing_only or not seconds)
 
     def outcome(seconds: int) -> Forecast:
-        new_ms = decide(with_window(seconds), names, hashes, old_ms, now_ms)[1]
-        return _forecast(new_ms, now_ms, weight)
+        new_ms = decide(with_window(seconds), keys, hashes, now_ms)[1]
+        return _forecast(keys.ends_ms(new_ms), now_ms, weight)
 
     return with_window(window_for(request.spread.max_rate or 0, outcome))
 

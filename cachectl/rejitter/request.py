@@ -29,6 +29,17 @@ class RejitterRequest:
     max_load: float = DEFAULT_MAX_LOAD
 
 
+@dataclass(frozen=True, eq=False)
+class Keys:
+    names: list[bytes]
+    old_ms: Integers  # as `Deadlines.read` gives them
+    inner_ms: Integers | None = None  # the expiries in their values, if those were read
+
+    def ends_ms(self, deadlines_ms: Integers) -> Integers:
+        """When readers would begin to miss, with these deadlines."""
+        return deadlines_ms if self.inner_ms is None else np.minimum(deadlines_ms, self.inner_ms)
+
+
 def lasting(request: RejitterRequest, names: list[bytes]) -> list[int]:
     """The places of the keys that the config says need no TTL."""
     families = request.families
@@ -43,13 +54,14 @@ def lasting(request: RejitterRequest, names: list[bytes]) -> list[int]:
 
 
 def decide(
-    request: RejitterRequest, names: list[bytes], hashes: Hashes, old_ms: Integers, now_ms: int
+    request: RejitterRequest, keys: Keys, hashes: Hashes, now_ms: int
 ) -> tuple[Integers, Integers]:
     """Each key's outcome if nothing interferes, and its deadline afterwards."""
+    names, old_ms, ends_ms = keys.names, keys.old_ms, keys.ends_ms(keys.old_ms)
     persistent = old_ms == deadlines.NO_TTL
     gets_ttl = persistent & (request.set_missing_s is not None)
     gets_ttl[lasting(request, names)] = False
-    base_ms = np.where(gets_ttl, now_ms + int((request.set_missing_s or 0) * 1000), old_ms)
+    base_ms = np.where(gets_ttl, now_ms + int((request.set_missing_s or 0) * 1000), ends_ms)
     base_ms = np.clip(base_ms, now_ms, _FARTHEST_MS)
     new_ms = request.spread.targets(hashes, base_ms, now_ms)
     ttl_ms = base_ms - now_ms
@@ -62,7 +74,7 @@ def decide(
         Outcome.NO_TTL: persistent | (old_ms >= _FARTHEST_MS),
         Outcome.HAS_TTL: np.full(len(names), request.missing_only),
         Outcome.EXPIRING: cramped | (ttl_ms < deadlines.LEAST_TTL_MS),
-        Outcome.ALREADY_SPREAD: new_ms == old_ms,
+        Outcome.ALREADY_SPREAD: new_ms == ends_ms,
     }
     outcomes = np.select(list(cases.values()), list(map(int, cases)), int(Outcome.CHANGED))
     return outcomes, np.where(outcomes == Outcome.CHANGED, new_ms, old_ms)

@@ -15,10 +15,11 @@ from cachectl.keyspace.classify import classified, named_family
 from cachectl.keyspace.examples import Examples
 from cachectl.keyspace.families import FamilyIndex, OwnRoles
 from cachectl.keyspace.forecast import Integers
+from cachectl.keyspace.inner_expiry import with_inner_expiries
 from cachectl.keyspace.inspection import inspected
 from cachectl.keyspace.probe import Prober
 from cachectl.keyspace.squeezing import squeeze_many
-from cachectl.keyspace.summary import ExaminedKey, FamilySummary
+from cachectl.keyspace.summary import MOST_EXPIRING_STRINGS, ExaminedKey, FamilySummary
 from cachectl.rejitter.deadlines import Deadlines, Outcome
 from cachectl.rejitter.request import RejitterRequest
 from cachectl.rejitter.spool import Spool
@@ -90,9 +91,15 @@ class Selection:
             _stats(family, keys, [probed[name] for _, name in own if name in probed])
             for family, keys, own in zip(families, self._keys.tolist(), drawn, strict=True)
         ]
-        self.families = list(inspected(deployment, found, self._request.max_load))
+        load = self._request.max_load
+        judged = inspected(deployment, found, load)
+        self.families = list(with_inner_expiries(deployment, judged, load, self._may_move))
         if self._request.set_missing_s:
             self.families = list(map(_unless_droppable, self.families))
+
+    def _may_move(self, stats: FamilySummary) -> bool:
+        is_spared = self._for_role(stats.family.role) is not Outcome.CHANGED
+        return not (is_spared or self._request.missing_only or stats.library_entries)
 
     def outcomes(self) -> Iterator[tuple[int, list[bytes], Integers, Integers]]:
         """A node's place, names, their places in `families`, and CHANGED for those that may."""
@@ -169,6 +176,7 @@ def _stats(family: Family, keys: int, probed: list[tuple[ExaminedKey, bool]]) ->
     if not probed:
         return FamilySummary(family, keys, 0, without_ttl=keys)
     lasting = [key for key, expires in probed if not expires]
+    strings = [key.name for key, expires in probed if expires and key.type == "string"]
     stats = FamilySummary(
         family,
         keys,
@@ -177,5 +185,6 @@ def _stats(family: Family, keys: int, probed: list[tuple[ExaminedKey, bool]]) ->
         types=dict(Counter(key.type for key, _ in probed).most_common()),
         examples_with_ttl=tuple(key for key, expires in probed if expires)[:_EXAMPLES],
         examples_without_ttl=tuple(lasting[:_EXAMPLES]),
+        expiring_strings=tuple(strings[:MOST_EXPIRING_STRINGS]),
     )
     return classified(stats)

@@ -58,7 +58,7 @@ def _from_state(state: Any) -> Any:
             return Record(fields)
         case {"_state": Call(state=dict(about))}:  # Django's model
             related = [*about.get("fields_cache", ()), *state.get("_prefetched_objects_cache", ())]
-            return Record(dict.fromkeys(map(as_key, related), RELATED) | _public(state))
+            return Record({str(as_key(name)): RELATED for name in related} | _public(state))
         case {"_sa_instance_state": _}:
             return Record({n: RELATED if _is_related(v) else v for n, v in _public(state).items()})
         case dict():

@@ -7,7 +7,7 @@
     .venv/bin/pip install cachelib django-redis dogpile.cache lz4 msgpack
     .venv/bin/python -m tests.values.make_samples
 
-A key is `<sample>:<id>`. A sample holds a row, unless its name ends in `.name`, `.stock` or `.list`.
+A key is `<sample>:<id>`. It holds a row, unless the name ends in `.name`, `.stock` or `.list`.
 """
 
 import base64

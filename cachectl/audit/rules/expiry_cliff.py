@@ -2,27 +2,59 @@ import datetime
 import math
 from dataclasses import replace
 
+import numpy as np
+
 from cachectl import units
 from cachectl.audit import fixes, phrases
 from cachectl.audit.rule import Rule
 from cachectl.audit.snapshot import Snapshot
 from cachectl.findings import fix_lines
-from cachectl.findings.rule import Finding, Limits, Threshold, Verdicts
-from cachectl.keynames.kinds import Family, Role
-from cachectl.keyspace.forecast import Cliff
-from cachectl.keyspace.summary import FamilySummary
+from cachectl.findings.rule import Finding, Limits, Threshold, Unchecked, Verdicts
+from cachectl.keyspace.forecast import Cliff, ExpiryCounter, Forecast
+from cachectl.keyspace.summary import SAME_MOMENT_MS, FamilySummary, InnerExpiry, Keyspace
 from cachectl.units import format_duration, plural
 
 
 def check(snapshot: Snapshot, limits: Limits) -> Verdicts:
-    keyspace, least = snapshot.keyspace, limits["keys_per_second"]
-    by_family: dict[int, list[Cliff]] = {}
+    keyspace = snapshot.keyspace
+    by_family = _by_deadlines(keyspace, limits)
+    for place, stats in enumerate(keyspace.families):
+        if stats.values_problem:
+            yield Unchecked(f"values that may hold an expiry were not read: {stats.values_problem}")
+        if not ((inner := stats.inner_expiry) and inner.lags):
+            continue
+        forecast = _by_values(stats, inner, keyspace)
+        if cliffs := forecast.cliffs(limits["keys_per_second"], limits["ratio"]):
+            by_family[place] = cliffs
+        elif np.ptp(inner.lags_ms) <= SAME_MOMENT_MS:  # as with Rails' race_condition_ttl
+            lag_s = int(np.median(inner.lags_ms) / 1000)
+            by_family[place] = [
+                replace(cliff, start_s=cliff.start_s - lag_s, end_s=cliff.end_s - lag_s)
+                for cliff in by_family.get(place, ())
+                if cliff.start_s > lag_s
+            ]
+        elif forecast.least_seen_per_s > limits["keys_per_second"]:
+            yield Unchecked(
+                f"{stats.pattern} expires by a time in its values, before its TTLs end, and the "
+                f"{inner.sampled} that were read show no cliff under "
+                f"{forecast.least_seen_per_s:,.0f} keys a second"
+            )
+    found = [(place, cliffs) for place, cliffs in by_family.items() if cliffs]
+    for place, cliffs in sorted(found, key=lambda f: -max(c.keys for c in f[1])):
+        yield _finding(keyspace.families[place], cliffs, snapshot, limits)
+    if keyspace.gaps:
+        yield from phrases.unseen(keyspace)
+
+
+def _by_deadlines(keyspace: Keyspace, limits: Limits) -> dict[int, list[Cliff]]:
+    """By the family's place."""
+    least, by_family = limits["keys_per_second"], dict[int, list[Cliff]]()
     for cliff in keyspace.forecast.cliffs(least, limits["ratio"]):
         # State that expires together, such as a rate limiter's window, loads no database.
         shares = {
             place: share
             for place, share in keyspace.expiry_sample.shares(cliff).items()
-            if _may_be_cache(keyspace.families[place].family)
+            if keyspace.families[place].family.may_be_cache
         }
         if sum(shares.values()) * cliff.peak_per_s < least:
             continue
@@ -31,16 +63,27 @@ def check(snapshot: Snapshot, limits: Limits) -> Verdicts:
                 keys, peak = round(cliff.keys * share), round(cliff.peak_per_s * share)
                 part = Cliff(cliff.start_s, cliff.end_s, keys, peak)
                 by_family.setdefault(place, []).append(part)
-    for place, cliffs in sorted(by_family.items(), key=lambda f: -max(c.keys for c in f[1])):
-        yield _finding(keyspace.families[place], cliffs, snapshot, limits)
-    if keyspace.gaps:
-        yield from phrases.unseen(keyspace)
+    return by_family
 
 
-def _may_be_cache(family: Family) -> bool:
-    """`conference:sessions:7` holds no login. Locks and limits are seldom named so by chance."""
-    by_chance = not family.certain and family.role not in (Role.LOCK, Role.LIMIT)
-    return by_chance or not family.role.marked
+def _by_values(stats: FamilySummary, inner: InnerExpiry, keyspace: Keyspace) -> Forecast:
+    counter = ExpiryCounter(keyspace.forecast.origin_s * 1000)
+    counter.add(np.minimum(inner.deadlines_ms, inner.inner_ms))
+    return counter.forecast((stats.keys - stats.without_ttl) / inner.sampled)
+
+
+def _remedy(stats: FamilySummary, window: str, snapshot: Snapshot) -> tuple[str, list[str]]:
+    advice = "Their reads then reach the database together. Spread them, and jitter new TTLs."
+    options: tuple[str, ...] = ("--window", window)
+    if inner := stats.inner_expiry:
+        advice += f" Each value ({inner.format}) holds its expiry too, so they can only go earlier."
+        options += ("--direction", "earlier")
+    if not (fix := fixes.rejitter(snapshot, stats, *options)):
+        where = "No pattern picks out these keys, so jitter them where they are written."
+        return advice, fix_lines.comment(where)
+    if inner and stats.family.kind != "cache":
+        return advice, fix_lines.undecided(f"May these keys go up to {window} early? If so:", fix)
+    return advice, fix
 
 
 def _finding(
@@ -56,9 +99,13 @@ def _finding(
     # Wide enough to end well under the threshold, up to what the forecast looks across.
     window_s = min(max(2 * worst.keys / limits["keys_per_second"], 0.15 * worst.start_s), 1800)
     window = f"{math.ceil(window_s / 60)}m" if window_s > 60 else f"{max(math.ceil(window_s), 20)}s"
+    inner, keys = stats.inner_expiry, phrases.about(worst.keys, keyspace)
+    if inner and inner.lags:
+        keys = f"about {worst.keys:,}"
+        more += " That is the time in their values; their TTLs end later."
     finding = Finding(
         "critical" if worst.peak_per_s >= limits["critical_keys_per_second"] else "warning",
-        f"{phrases.label(stats.pattern)}: {phrases.about(worst.keys, keyspace)} keys expire "
+        f"{phrases.label(stats.pattern)}: {keys} keys expire "
         f"{within}, in {format_duration(worst.start_s)} ({clock}).{more}",
         {
             "keys": worst.keys,
@@ -68,12 +115,9 @@ def _finding(
             "at": at.isoformat(),
             "duration_seconds": length_s,
             "cliffs": len(cliffs),
+            "inner_expiry": inner and inner.format,
         },
-        "Their reads then reach the database together. Spread them, and jitter new TTLs.",
-        fixes.rejitter(snapshot, stats, "--window", window)
-        or fix_lines.comment(
-            "No pattern picks out these keys, so jitter them where they are written."
-        ),
+        *_remedy(stats, window, snapshot),
         stats.pattern,
     )
     if stats.family.role.marked:
@@ -91,8 +135,8 @@ RULE = Rule(
     "counts as a cliff when it holds far more expiries than 15% jitter would leave in it. The "
     "forecast runs from 5 seconds to 45 days ahead.",
     fix="Spread the keys that exist with cachectl rejitter, and add 10-20% of random time to each "
-    "TTL where the keys are written. Rails also stores the expiry inside the value, so there "
-    "only --direction earlier has an effect.",
+    "TTL where the keys are written. Rails, Keyv and Symfony also store the expiry inside the "
+    "value, so their keys can only move earlier.",
     check=check,
     parts=("keys",),
     thresholds={

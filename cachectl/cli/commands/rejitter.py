@@ -43,7 +43,8 @@ if TYPE_CHECKING:
     "--direction",
     type=options.choice("later", "earlier", "both"),
     default="later",
-    help="Which way deadlines move.  [default: later]",
+    help="Which way deadlines move. Values that hold their own expiry take only earlier.  "
+    "[default: later]",
 )
 @click.option(
     "--distribution",
@@ -229,4 +230,8 @@ def _finish(
     )
     if result.failure:
         raise CannotFinish(result.failure, f"{how_far(result)} Running it again is safe.")
-    return Exit.INTERRUPTED if result.interrupted else Exit.DONE
+    if result.interrupted:
+        return Exit.INTERRUPTED
+    if result.unreached > result.matched / 2:
+        raise CannotFinish("most keys could not be reached: the ACL denies them, or they moved")
+    return Exit.DONE

@@ -1,0 +1,139 @@
+"""Finds the families whose values hold an expiry of their own, as Rails' and Keyv's do.
+
+Their readers miss at that time or at the key's deadline, whichever comes first.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+from cachectl import values
+from cachectl.errors import CannotFinish
+from cachectl.keyspace.summary import FamilySummary, InnerExpiry
+from cachectl.protocol.faults import Refusal
+from cachectl.servers.link import Argument, Link
+from cachectl.servers.throttle import Throttle
+from cachectl.servers.topology import Deployment, Node
+from cachectl.units import format_size
+
+NEVER_MS = 1 << 60
+_MOST_BYTES = 1 << 20  # of one value, and of one call's replies
+_ASSUMED_BYTES = _MOST_BYTES // 16  # where the server gives no sizes
+_NAMES_A_CALL = 500
+_FIRST_LOOK = 8
+_BYTES_OF_A_FAMILY = 8 << 20
+_MOST_READ = 3000  # beyond the first looks, unless a family's TTLs are seen to be too late
+
+
+class ValueLook:
+    """Reads strings on one node, in bounded calls."""
+
+    def __init__(self, node: Node, throttle: Throttle) -> None:
+        self._throttle = throttle
+        self._link: Link = node.open_link()
+        self._link.attempt("CLIENT", "NO-TOUCH", "ON")
+
+    def ask(self, commands: Sequence[tuple[Argument, ...]]) -> list[Any]:
+        with self._throttle.turn():
+            return self._link.pipeline(commands)
+
+    def strings(self, names: Sequence[bytes]) -> Iterator[bytes | Refusal]:
+        """The start of each, which is empty if it has gone."""
+        for start in range(0, len(names), _NAMES_A_CALL):
+            some = names[start : start + _NAMES_A_CALL]
+            sizes = self.ask([("MEMORY", "USAGE", name) for name in some])
+            batch: list[tuple[Argument, ...]] = []
+            room = _MOST_BYTES
+            for name, usage in zip(some, sizes, strict=True):
+                size = usage if isinstance(usage, int) else _ASSUMED_BYTES
+                if batch and size > room:
+                    yield from self.ask(batch)
+                    batch, room = [], _MOST_BYTES
+                batch.append(("GETRANGE", name, 0, _MOST_BYTES - 1))
+                room -= size
+            yield from self.ask(batch)
+
+    def expiries_ms(self, names: Sequence[bytes]) -> list[int]:
+        found = (isinstance(raw, bytes) and values.read(raw) for raw in self.strings(names))
+        return [_in_ms(reading) if reading else NEVER_MS for reading in found]
+
+
+def _in_ms(reading: values.Reading) -> int:
+    at_s = reading.expires_at_s
+    return NEVER_MS if at_s is None else round(min(max(at_s * 1000, 0), NEVER_MS))
+
+
+class _Sampler:
+    """It connects only if there is something to look at."""
+
+    def __init__(self, deployment: Deployment, max_load: float) -> None:
+        self._deployment, self._max_load = deployment, max_load
+        self._looks: dict[Node, ValueLook] = {}
+        self._left = _MOST_READ
+
+    def _by_node(self, names: Sequence[bytes]) -> Iterator[tuple[Node, ValueLook, list[bytes]]]:
+        shares: dict[Node, list[bytes]] = {}
+        for name in names:
+            shares.setdefault(self._deployment.node_for(name), []).append(name)
+        for node, share in shares.items():
+            if node not in self._looks:
+                self._looks[node] = ValueLook(node, Throttle(self._max_load, node.round_trips_s[0]))
+            yield node, self._looks[node], share
+
+    def _sample(self, names: Sequence[bytes]) -> tuple[InnerExpiry | None, str | None]:
+        """What they hold, and why they could not be read if none could."""
+        formats, pairs, problems = list[str](), list[tuple[int, int]](), list[str]()
+        for node, look, share in self._by_node(names):
+            inner_ms = {}
+            for name, raw in zip(share, look.strings(share), strict=True):
+                if isinstance(raw, Refusal):
+                    problems.append(raw.reason("GETRANGE"))
+                elif (reading := values.read(raw)).expires_at_s is not None:
+                    inner_ms[name] = _in_ms(reading)
+                    formats.append(reading.format)
+                elif len(raw) == _MOST_BYTES:
+                    problems.append(f"they are over {format_size(_MOST_BYTES)}")
+            deadlines_ms = _deadlines_ms(node, look, list(inner_ms))
+            pairs += zip(deadlines_ms, inner_ms.values(), strict=True)
+        if pairs := [pair for pair in pairs if pair[0] >= 0]:
+            return InnerExpiry(formats[0], len(names), *zip(*pairs, strict=True)), None
+        return None, problems[0] if len(problems) == len(names) else None
+
+    def looked_at(self, stats: FamilySummary) -> FamilySummary:
+        each_bytes = (stats.bytes or 0) // stats.keys + 1
+        names = stats.expiring_strings[: _BYTES_OF_A_FAMILY // each_bytes + 1]
+        found, problem = self._sample(names[:_FIRST_LOOK])
+        if found and len(names) > _FIRST_LOOK and (self._left > 0 or found.lags):
+            self._left -= len(names)
+            found = self._sample(names)[0] or found
+        return replace(stats, inner_expiry=found, values_problem=problem)
+
+
+def _deadlines_ms(node: Node, look: ValueLook, names: list[bytes]) -> list[int]:
+    """Negative where there is none."""
+    if not names:
+        return []
+    command, from_ms = ("PEXPIRETIME", 0) if node.saved_at_ms else ("PTTL", node.now_ms())
+    replies = look.ask([(command, name) for name in names])
+    return [from_ms + ms if isinstance(ms, int) and ms >= 0 else -1 for ms in replies]
+
+
+def with_inner_expiries(
+    deployment: Deployment,
+    families: Sequence[FamilySummary],
+    max_load: float,
+    wanted: Callable[[FamilySummary], bool],
+) -> tuple[FamilySummary, ...]:
+    sampler, found = _Sampler(deployment, max_load), list(families)
+    for place, stats in enumerate(found):
+        if stats.expiring_strings and wanted(stats):
+            try:
+                found[place] = sampler.looked_at(stats)
+            except CannotFinish as error:
+                # The server would keep each of the others waiting as long.
+                rest = (
+                    replace(each, values_problem=str(error)) if wanted(each) else each
+                    for each in found[place:]
+                )
+                return (*found[:place], *rest)
+    return tuple(found)
