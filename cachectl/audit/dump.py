@@ -29,6 +29,8 @@ def collect_dump(
     options = replace(options, max_load=1)
     with open_database(paste.address.db) as deployment:
         keyspace = survey(deployment, options, progress)
+        if dump.gaps:
+            keyspace = replace(keyspace, gaps=(*dump.gaps, *keyspace.gaps), complete=False)
         databases = {f"db{db}" for db in deployment.nodes[0].info.records("db")}
         info = Info(
             {n: text for n, text in deployment.nodes[0].info.fields.items() if n in databases}

@@ -10,7 +10,7 @@ import re
 import socket
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import redis
@@ -18,6 +18,7 @@ from redis.backoff import NoBackoff
 from redis.retry import Retry
 
 from cachectl.errors import CannotFinish, UsageError
+from cachectl.sandbox import rdb
 from cachectl.sandbox.binaries import dump_reader
 from cachectl.sandbox.processes import HOST, Workspace
 from cachectl.units import format_size
@@ -26,6 +27,10 @@ _MOST_OF_FREE_MEMORY = 0.8
 _DATABASES = 256
 _AGE = re.compile(r"^\S+ (\d+ \w+ \d+ [\d:]+)\.\d+ \S RDB age (\d+) seconds", re.MULTILINE)
 _SAVED_SIZE = re.compile(r"RDB memory usage when created ([\d.]+) Mb")
+_FROM_AN_AOF = (
+    "Get a dump with redis-cli --rdb dump.rdb, or start a server on a copy of the file and SAVE."
+)
+_MODULE_NOTES = re.compile(r"AUX module data I can't load: no matching module '([\w-]{9})'")
 _MODULE = re.compile(r"module data I can't load: no [\w ]*module[\w ]* '([\w-]{9})'")
 
 
@@ -34,6 +39,11 @@ class LoadedDump:
     socket_path: Path
     saved_at_ms: int
     greeting: tuple[tuple[str, ...], ...]  # what each connection must say to see expired keys
+    gaps: tuple[str, ...] = ()  # what the file leaves open
+
+
+class _HasModuleNotes(UsageError):
+    """Beside its keys, as RediSearch leaves in every dump."""
 
 
 def free_memory_bytes() -> float:
@@ -61,6 +71,8 @@ def _is_valkeys(path: Path) -> bool:
             magic = file.read(9)
     except OSError as error:
         raise UsageError(f"--rdb: cannot read {path}: {error.strerror}") from error
+    if re.match(rb"\*\d+\r\n|#TS:|file ", magic):
+        raise UsageError(f"--rdb: {path} is an append-only file or its manifest", _FROM_AN_AOF)
     if not re.fullmatch(rb"REDIS\d{4}|VALKEY\d{3}", magic):
         raise UsageError(
             f"--rdb: {path} is not a Redis or Valkey dump", "If it is compressed, unpack it first."
@@ -71,13 +83,37 @@ def _is_valkeys(path: Path) -> bool:
 @contextlib.contextmanager
 def load_dump(path: Path, progress: Callable[[int, int], None]) -> Iterator[LoadedDump]:
     """The server listens only on a socket in a folder that no other user can enter."""
-    valkey = _is_valkeys(path)
+    valkey, part = _is_valkeys(path), rdb.part_of_an_aof(path)
+    if part == "preamble":
+        raise UsageError(
+            f"--rdb: {path} is an append-only file: only its start is a dump, and the writes "
+            "after that would be left out",
+            _FROM_AN_AOF,
+        )
+    with contextlib.ExitStack() as stack:
+        try:
+            dump = stack.enter_context(_served(path, valkey, progress, without_notes=False))
+        except _HasModuleNotes:
+            dump = stack.enter_context(_served(path, valkey, progress, without_notes=True))
+        if part == "base":
+            gap = "this is the base of an append-only file, without the writes in its .incr.aof"
+            dump = replace(dump, gaps=(*dump.gaps, gap))
+        yield dump
+
+
+@contextlib.contextmanager
+def _served(
+    path: Path, valkey: bool, progress: Callable[[int, int], None], *, without_notes: bool
+) -> Iterator[LoadedDump]:
     program = dump_reader(valkey=valkey)
     with contextlib.closing(Workspace()) as workspace, socket.socket() as closed:
         closed.bind((HOST, 0))  # and never listens, so that nothing else can
         folder = workspace.folder("dump")
-        # Whatever the server might write would replace the link, and not the file.
-        (folder / "dump.rdb").symlink_to(path.absolute())
+        if without_notes:
+            _copy_without_notes(path, folder / "dump.rdb")
+        else:
+            # Whatever the server might write would replace the link, and not the file.
+            (folder / "dump.rdb").symlink_to(path.absolute())
         options = {
             "port": 0,
             "unixsocket": folder / "redis.sock",
@@ -100,7 +136,27 @@ def load_dump(path: Path, progress: Callable[[int, int], None]) -> Iterator[Load
             else:
                 client.execute_command("DEBUG", "SET-ALLOW-ACCESS-EXPIRED", 1)
         greeting = (("CLIENT", "IMPORT-SOURCE", "ON"),) if valkey else ()
-        yield LoadedDump(folder / "redis.sock", _saved_at_ms(path, log), greeting)
+        if saved_at_ms := _saved_at_ms(log):
+            yield LoadedDump(folder / "redis.sock", saved_at_ms, greeting)
+        else:
+            gap = (
+                "the dump does not say when it was saved, so times count from the file's date, "
+                "and keys that had expired by then are left out (touch -d sets the date)"
+            )
+            changed_at_ms = max(path.stat().st_mtime_ns // 10**6, 1)
+            yield LoadedDump(folder / "redis.sock", changed_at_ms, greeting, (gap,))
+
+
+def _copy_without_notes(path: Path, copy: Path) -> None:
+    try:
+        rdb.copy_without_module_notes(path, copy)
+    except (ValueError, IndexError) as error:
+        raise UsageError(f"--rdb: {path} is damaged: a module's notes do not end") from error
+    except OSError as error:
+        raise CannotFinish(
+            f"--rdb: cannot copy {path} without its modules' notes: {error.strerror}",
+            "Set TMPDIR to a folder with room for it.",
+        ) from error
 
 
 def _await_load(
@@ -134,6 +190,11 @@ def _await_load(
 
 def _refusal(path: Path, log: str) -> UsageError:
     """The log can quote keys, so only its known phrases are passed on."""
+    if found := _MODULE_NOTES.search(log):
+        return _HasModuleNotes(
+            f"--rdb: {path} holds notes of the module {found[1]} that cannot be passed over",
+            "Load it into a server with that module, and audit that.",
+        )
     if found := _MODULE.search(log):
         why = f"holds data of the module type {found[1]}, which the private server lacks"
         return UsageError(
@@ -151,10 +212,9 @@ def _refusal(path: Path, log: str) -> UsageError:
     return UsageError(f"--rdb: {path} is damaged: {why}")
 
 
-def _saved_at_ms(path: Path, log: str) -> int:
+def _saved_at_ms(log: str) -> int | None:
+    """Redis has recorded it since 3.2."""
     if not (found := _AGE.search(log)):
-        raise UsageError(
-            f"--rdb: {path} does not say when it was saved, so its TTLs cannot be judged"
-        )
+        return None
     logged = datetime.datetime.strptime(f"{found[1]} +0000", "%d %b %Y %H:%M:%S %z")
     return (int(logged.timestamp()) - int(found[2])) * 1000

@@ -1,13 +1,16 @@
 """`audit --rdb`."""
 
+import functools
 import os
 import shutil
+import string
 import time
 
 import pytest
 
 from cachectl.sandbox import dump as loading
 from cachectl.sandbox.binaries import REDIS_CHOICE
+from cachectl.sandbox.processes import wait_until
 from tests.support import by_pattern, fill, numbered
 
 
@@ -74,6 +77,59 @@ def test_a_bad_file_is_refused(saved, cachectl, change, said):
     done = cachectl("audit", "--rdb", saved)
     assert (done.code, done.out, said in done.words) == (2, "", True), done.err
     assert ("private" * 2 not in done.err, saved.read_bytes()) == (True, raw)
+
+
+def note(when, *items):
+    """Of RediSearch, whose type is scdtype00. `when` is 1 before the keys and 2 after."""
+    letters = string.ascii_uppercase + string.ascii_lowercase + string.digits + "-_"
+    id = functools.reduce(lambda id, letter: id << 6 | letters.index(letter), "scdtype00", 0)
+    return b"\xf7\x81%b\x02%c%b\0" % ((id << 10 | 2).to_bytes(8), when, b"".join(items))
+
+
+@pytest.mark.parametrize("places", [(1,), (2,), (1, 2)])
+def test_a_modules_notes_beside_plain_keys_are_passed_over(saved, cachectl, places):
+    raw = saved.read_bytes()
+    items = (b"\x02\x40\xff", b"\x05\x03\xf7\x81x", b"\x04" + bytes(8), b"\x05\xc1\x01\x01")
+    before, after = (note(when, *items) * 2 if when in places else b"" for when in (1, 2))
+    keys_at = raw.index(b"\xfe\x00\xfb")
+    saved.write_bytes(raw[:keys_at] + before + raw[keys_at:-9] + after + b"\xff" + bytes(8))
+    keyspace = cachectl("audit", "--rdb", saved, "--format", "json").json["keyspace"]
+    assert (keyspace["keys"], keyspace["complete"]) == (2001, True)
+
+
+def test_a_dump_with_no_date_is_audited_as_of_the_files(cachectl, tmp_path):
+    at_s = int(time.time()) - 86_400
+    key = b"\xfc%b\0\x06page:1\x01v" % ((at_s + 600) * 1000).to_bytes(8, "little")
+    (path := tmp_path / "old.rdb").write_bytes(b"REDIS0006\xfe\0" + key + b"\xff" + bytes(8))
+    os.utime(path, (at_s, at_s))
+    keyspace = cachectl("audit", "--rdb", path, "--format", "json").json["keyspace"]
+    assert keyspace["families"][0]["ttl_seconds"]["max"] == 600
+    assert "times count from the file's date" in keyspace["gaps"][0]
+
+
+def test_no_part_of_an_append_only_file_passes_for_the_whole(server, cachectl, tmp_path):
+    client = server.client()
+    fill(client, numbered("page:%d", 10))
+    client.config_set("appendonly", "yes")
+    rewriting = ("aof_rewrite_in_progress", "aof_rewrite_scheduled")
+    wait_until(lambda: not any(map(client.info().get, rewriting)), "the rewrite")
+    client.config_set("appendfsync", "always")
+    fill(client, numbered("later:%d", 600))
+    files = [path for path in server.folder.rglob("*appendonly*") if path.is_file()]
+    for path in files:
+        done = cachectl("audit", "--rdb", path)
+        if path.suffix == ".rdb":
+            assert "Partial report" in done.out
+            assert "without the writes in its .incr.aof" in done.words
+        else:
+            assert (done.code, "append-only file" in done.words) == (2, True), path
+    # Redis 6.2 keeps both parts in one file.
+    preamble = b"REDIS0009\xfa\x0caof-preamble\xc0\x01\xfe\0\0\x01a\x01v\xff" + bytes(8)
+    (path := tmp_path / "appendonly.aof").write_bytes(
+        preamble + b"*3\r\n$3\r\nSET\r\n$1\r\nb\r\n$1\r\nv\r\n"
+    )
+    done = cachectl("audit", "--rdb", path)
+    assert (bool(files), done.code, "only its start is a dump" in done.words) == (True, 2, True)
 
 
 def test_one_too_large_and_other_mistakes(saved, cachectl, monkeypatch):
