@@ -1,4 +1,5 @@
 import contextlib
+import itertools
 import queue
 import time
 
@@ -13,6 +14,7 @@ from tests.bloom.conftest import filter_server, shop
 from tests.bloom.support import Shop
 from tests.grants import limited_dsn, limited_url
 from tests.support import children, is_running, spawn
+from tests.traffic.load import Load
 from tests.web import caching, nginx, serving
 
 __all__ = ["filter_server", "shop"]
@@ -116,6 +118,20 @@ def test_a_postgres_without_the_extension(shop, probe, pooled):
         holds_back = pooled and shop.session().info.server_version < 150000
     assert run["origin_calls"] == (None if holds_back else len(site.loads))
     assert len(site.loads) > 1
+
+
+def test_other_traffics_stores_are_not_the_pages_fills(server, probe):
+    client, ids = server.client(), itertools.count(2)
+    with (
+        serving(lambda _: (200, {}, b"page")) as site,
+        Load(lambda: client.set(f"user:{next(ids)}", 1, ex=60), pause_s=0.005),
+    ):
+        cold = (site.url + "/users/{id}", "--scenario", "cold", "-u", server.url)
+        (named,) = probe(*cold, "--evict", "user:{id}").json["runs"]
+        unnamed = probe(*cold, "--max-origin-calls", 1000)
+    assert (named["fills"], named["origin_calls"]) == (0, None)
+    (run,) = unnamed.json["runs"]
+    assert (unnamed.code, run["fills"], "other traffic" in str(run["notes"])) == (1, None, True)
 
 
 def test_what_cannot_be_counted_is_null(counted, probe, server, sandbox):

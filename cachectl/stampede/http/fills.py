@@ -1,6 +1,7 @@
 """Counts the values that a service stores in Redis, from the observed stream."""
 
 import threading
+import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -13,6 +14,7 @@ from cachectl.traffic.measure import MeasureOptions, Session, measure
 from cachectl.traffic.result import Signs, Traffic
 
 _LONGEST_S = 86_400
+_QUIET_S = 1.0
 
 
 @dataclass
@@ -23,8 +25,29 @@ class Fills:
 
 
 @contextmanager
-def watching_fills(deployment: Deployment, families: Sequence[DeclaredFamily]) -> Iterator[Fills]:
-    """The result is there once the block has ended. It changes no setting of the server's."""
+def watching_fills(
+    deployment: Deployment, families: Sequence[DeclaredFamily], only: Sequence[str]
+) -> Iterator[Fills]:
+    """Of the keys that fit `only`, or of all if no other traffic is seen to store any.
+
+    The result is there once the block has ended. It changes no setting of the server's.
+    """
+    if only:
+        families = [DeclaredFamily(pattern, "cache") for pattern in only]
+    else:
+        with _watching(deployment, families, ()) as before:
+            time.sleep(_QUIET_S)
+        if before.count:
+            yield Fills(problem="other traffic stores values too; --evict names this page's keys")
+            return
+    with _watching(deployment, families, only) as fills:
+        yield fills
+
+
+@contextmanager
+def _watching(
+    deployment: Deployment, families: Sequence[DeclaredFamily], only: Sequence[str]
+) -> Iterator[Fills]:
     fills, listening, ended = Fills(), threading.Event(), threading.Event()
     options = MeasureOptions(_LONGEST_S, "estimated", max_load=1, families=families)
     with Session(ended.is_set, listening.set) as session, ThreadPoolExecutor(1) as thread:
@@ -36,18 +59,20 @@ def watching_fills(deployment: Deployment, families: Sequence[DeclaredFamily]) -
         finally:
             ended.set()
         try:
-            _count(watching.result(), fills)
+            _count(watching.result(), only, fills)
         except CannotFinish as error:
             fills.problem = str(error)
 
 
-def _count(traffic: Traffic, fills: Fills) -> None:
+def _count(traffic: Traffic, only: Sequence[str], fills: Fills) -> None:
     if traffic.sampled or traffic.gaps:
         fills.problem = "some of its traffic was not seen"
         return
     # A session or a lock is written for other reasons than a load.
     caches = [each for each in traffic.families if not each.family.role.marked]
-    if not caches:
+    if only:
+        caches = [each for each in traffic.families if each.family.pattern in only]
+    elif not caches:
         fills.problem = "the service did not use it"
         return
     fills.count = 0

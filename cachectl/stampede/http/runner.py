@@ -8,11 +8,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from cachectl.config import DeclaredFamily
+from cachectl.keynames import globs
 from cachectl.keynames.masking import mask
 from cachectl.servers.announcing import announce_eviction
 from cachectl.servers.topology import Deployment
 from cachectl.stampede.http.fills import Fills, watching_fills
-from cachectl.stampede.http.plan import HttpService, schedules_for
+from cachectl.stampede.http.plan import FIELD, HttpService, schedules_for
 from cachectl.stampede.http.statistics import Count, StatementCounter, TransactionCounter
 from cachectl.stampede.http.worker import HttpJob
 from cachectl.stampede.messages import Go, Report
@@ -20,6 +21,7 @@ from cachectl.stampede.result import Run, conclude
 from cachectl.stampede.scenarios import Scenario
 from cachectl.stampede.schedule import Schedule
 from cachectl.stampede.worker_pool import hired
+from cachectl.text import unescape
 
 _LEAD_S = 0.05
 _SPREADS_S = 0.2  # for an eviction to reach copies in processes, and for the last store to land
@@ -39,6 +41,7 @@ class HttpRig:
     families: Sequence[DeclaredFamily] = ()
     redis: Deployment | None = None
     database: StatementCounter | TransactionCounter | None = None
+    evict_templates: Sequence[str] = ()  # as typed, with any {id}
 
 
 @dataclass(frozen=True)
@@ -71,7 +74,8 @@ def _run(rig: HttpRig, scenario: Scenario) -> HttpRun:
     if rig.database:
         rig.database.begin()
     never_there = [key for key in evict if redis and not _delete(redis, key)]
-    with watching_fills(redis, rig.families) if redis else contextlib.nullcontext() as fills:
+    own = _own_keys(rig, scenario)
+    with watching_fills(redis, rig.families, own) if redis else contextlib.nullcontext() as fills:
         start_at, reports = asyncio.run(_send(rig, scenario, shares))
         time.sleep(_SPREADS_S if redis else 0)
     never_there = [key for key in never_there if redis and not _ask(redis, "EXISTS", key)]
@@ -106,6 +110,14 @@ def _run(rig: HttpRig, scenario: Scenario) -> HttpRun:
         notes,
         idle,
     )
+
+
+def _own_keys(rig: HttpRig, scenario: Scenario) -> list[str]:
+    """Patterns for the keys that --evict names, with the ids that this scenario asks for."""
+    if scenario.name != "penetration":
+        return [globs.to_text(globs.quote(key)) for key in rig.evict]
+    pieces = (map(unescape, template.split(FIELD)) for template in rig.evict_templates)
+    return [globs.to_text(b"*".join(map(globs.quote, each))) for each in pieces]
 
 
 async def _send(

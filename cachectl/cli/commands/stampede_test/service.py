@@ -51,7 +51,7 @@ def drive_service(run: Invocation, load: Load, service: HttpService, evict: Sequ
         ):
             return Exit.DONE
         counter = stack.enter_context(database_counter(dsn)) if dsn else None
-        rig = replace(rig, redis=redis, database=counter)
+        rig = replace(rig, redis=redis, database=counter, evict_templates=evict)
         with ProgressLine("Testing", "runs") as progress:
             runs = run_http(rig, scenarios, progress)
     failed = document.breaches(runs, load["max_origin_calls"], load["max_p99"])
