@@ -104,6 +104,9 @@ def test_promtool_accepts_the_rules_and_the_dashboards_queries(tmp_path):
 def test_alerts_fire_on_trouble_and_not_before(tmp_path):
     series = {
         'cachectl_follow_leader{job="j"}': "1x70",
+        'cachectl_stale_up{job="s",check="a"}': "1x95",
+        'cachectl_audit_family_keys{job="a",family="a"}': "10000x180",
+        'cachectl_audit_evicted_keys_total{job="a"}': "0+100x100 10100+2000x80",
         'cachectl_hitrate_hits_total{family="a"}': "0+950x120 114500+500x60",
         'cachectl_hitrate_misses_total{family="a"}': "0+50x120 6500+500x60",
     }
@@ -119,7 +122,13 @@ def test_alerts_fire_on_trouble_and_not_before(tmp_path):
         "promql_expr_test": [
             firing("65m"),
             firing("90m", "CacheFollowerDown"),
-            firing("150m", "CacheHitRateFell"),
+            firing(
+                "150m",
+                "CacheEvictsHeavily",
+                "CacheExporterGone",
+                "CacheFollowerDown",
+                "CacheHitRateFell",
+            ),
         ],
     }
     (tmp_path / "t.yml").write_text(json.dumps({"rule_files": [str(ALERTS)], "tests": [test]}))

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+from cachectl.audit.refills import refilled_by
 from cachectl.audit.snapshot import Client, NodeSnapshot, SlowCall, Snapshot
 from cachectl.bloom.health import FilterHealth, list_filters
 from cachectl.errors import CachectlError, CannotFinish
@@ -72,6 +73,9 @@ def collect(
         counted(reports, (), options.families),
         *filters,
     )
+    if observed and finished:
+        refills = refilled_by(deployment, keyspace, observed, options.max_load)
+        snapshot = replace(snapshot, refilled_by=refills)
     snapshot = with_other_databases(snapshot, open_database, options, progress, finished)
     later = tuple(
         _with_later_memory(_with_eviction_rate(seen, node, finished), node, finished)

@@ -61,8 +61,8 @@ def keyspace_blocks(audit: Audit, show_key: ShowKey, everything: bool) -> Iterat
 
 def _kinds(families: Sequence[FamilySummary], everything: bool) -> Iterator[Block]:
     names: dict[tuple[str, str], list[str]] = {}
-    for stats in sorted(families, key=lambda stats: stats.family.kind):
-        names.setdefault((stats.family.kind, stats.family.evidence), []).append(
+    for stats in sorted(families, key=lambda stats: stats.family.shown_kind):
+        names.setdefault((stats.family.shown_kind, stats.family.evidence), []).append(
             label(stats.pattern)
         )
     most = None if everything else _MOST_NAMED
@@ -73,6 +73,9 @@ def _kinds(families: Sequence[FamilySummary], everything: bool) -> Iterator[Bloc
             for (kind, why), patterns in names.items()
         ]
     )
+    if any(kind == "likely cache" for kind, _ in names):
+        note = 'No fix drops the keys of likely cache, until the config says kind = "cache".'
+        yield Paragraph(note, "quiet")
 
 
 def _family_row(stats: FamilySummary, keyspace: Keyspace) -> tuple[str, ...]:
@@ -81,7 +84,7 @@ def _family_row(stats: FamilySummary, keyspace: Keyspace) -> tuple[str, ...]:
     kind = next(iter(stats.types), "unknown")
     return (
         label(stats.pattern),
-        stats.family.kind,
+        stats.family.shown_kind,
         "?" if kind == "unknown" else kind + "+" * (len(stats.types) > 1),
         f"{stats.keys:,}{error}",
         "?" if stats.bytes is None else format_size(stats.bytes),

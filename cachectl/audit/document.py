@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from cachectl.audit.details import keyspace_blocks, server_blocks
 from cachectl.audit.judge import Audit
+from cachectl.audit.rule import rules_for
 from cachectl.audit.snapshot import Snapshot
 from cachectl.findings.document import (
     finding_blocks,
@@ -13,7 +14,7 @@ from cachectl.findings.document import (
     waiver_blocks,
 )
 from cachectl.keynames.masking import ShowKey
-from cachectl.report.model import Block, Document, Heading, Paragraph
+from cachectl.report.model import Block, Document, Heading, Paragraph, Tone
 from cachectl.traffic.curve.document import curve_blocks
 from cachectl.traffic.document import traffic_blocks
 from cachectl.units import format_duration, format_percent, plural
@@ -24,7 +25,7 @@ def audit_document(
 ) -> Document:
     snapshot, traffic = audit.snapshot, audit.snapshot.shown_traffic
     blocks = [
-        verdict_block(audit),
+        _headline(audit),
         *coverage(snapshot),
         *changes,
         *finding_blocks(audit, everything),
@@ -36,6 +37,24 @@ def audit_document(
         *unchecked_blocks(audit),
     ]
     return Document(title(snapshot), blocks)
+
+
+def _headline(audit: Audit) -> Paragraph:
+    """Findings in a small part of the server must not pass for a verdict on all of it."""
+    snapshot, verdict = audit.snapshot, verdict_block(audit)
+    keyspace, elsewhere = snapshot.keyspace, sum(snapshot.other_databases().values())
+    if keyspace.mostly_unseen:
+        lead = f"{format_percent(keyspace.unseen_share)} of the keys could not be examined."
+    elif keyspace.failure or keyspace.interrupted:
+        lead = "The audit did not finish."
+    elif elsewhere > keyspace.keys:
+        lead = f"Most keys are in other databases than {snapshot.db}."
+    elif len({each.rule for each in audit.unchecked}) > len(rules_for(snapshot)) / 2:
+        lead = "Most rules could not be checked."
+    else:
+        return verdict
+    tone: Tone = "critical" if audit.reaches("critical") else "warning"
+    return Paragraph(f"{lead} In the rest: {verdict.text[0].lower()}{verdict.text[1:]}", tone)
 
 
 def title(snapshot: Snapshot) -> str:

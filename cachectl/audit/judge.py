@@ -94,6 +94,8 @@ def _lack(rule: Rule, node: NodeSnapshot, snapshot: Snapshot) -> str | None:
         missing["keys"] = f"no key could be examined: {keyspace.gaps[0]}"
     if snapshot.observed and snapshot.observed.method not in ("exact", "estimated"):
         missing["signs"] = " ".join(snapshot.observed.notes[:1])
+    elif snapshot.observed and snapshot.observed.mostly_unseen:
+        missing["signs"] = snapshot.observed.mostly_unseen
     elif snapshot.observed and not any(snapshot.signs()):
         missing["signs"] = "no cache key was used while traffic was observed"
     if snapshot.filters_problem:

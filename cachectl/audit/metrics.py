@@ -58,7 +58,10 @@ def _families(audit: Audit) -> Iterator[Metric]:
         if "sizes" not in keyspace.missing:
             memory.add_metric(labels, counts["bytes"])
     yield from (keys, memory, covered)
-    yield GaugeMetricFamily(f"{_NAME}_sample_ratio", "The share examined", 1 / keyspace.weight)
+    examined = (1 - keyspace.unseen_share) / keyspace.weight
+    yield GaugeMetricFamily(f"{_NAME}_sample_ratio", "The share examined", examined)
+    about = "The share of keys that the server would not show"
+    yield GaugeMetricFamily(f"{_NAME}_unseen_ratio", about, keyspace.unseen_share)
 
 
 def _findings(audit: Audit) -> Iterator[Metric]:

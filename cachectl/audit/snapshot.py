@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from typing import Literal
 
 from cachectl.bloom.health import FilterHealth
 from cachectl.keynames.kinds import Family, Kind, Role
@@ -12,6 +13,7 @@ from cachectl.servers.info import Info, to_number
 from cachectl.servers.pasteable import Pasteable
 from cachectl.servers.policies import Reach, reach_of
 from cachectl.traffic.curve.result import Curve
+from cachectl.traffic.probes import probe_hits
 from cachectl.traffic.result import FamilyTraffic, Signs, Traffic
 
 _HOUSEKEEPING = frozenset(
@@ -107,12 +109,8 @@ class NodeSnapshot:
 
     @property
     def hits(self) -> float:
-        """Less the probes of earlier scans, which Redis counts as hits. TYPE gives them away."""
-        types = self.info.calls("type")
-        probes = types + self.info.calls("object")
-        keys = max(types, self.info.calls("memory"))  # SCAN can tell the type too
-        probes += sum(min(self.info.calls(name), keys) for name in ("pttl", "getrange", "hpttl"))
-        return max(self.info.number("keyspace_hits") - probes - self.info.calls("pexpiretime"), 0)
+        """Less the probes of earlier scans."""
+        return max(self.info.number("keyspace_hits") - probe_hits(self.info), 0)
 
     @property
     def misses(self) -> float:
@@ -159,6 +157,8 @@ class Snapshot:
     unexamined: Mapping[int, str] = field(default_factory=dict)  # database: why
     curve: Curve | None = None
     dump: str | None = None  # the file, if the keys came from one
+    # Of observed families whose readers take some hits for misses: what in the value tells them.
+    refilled_by: Mapping[str, Literal["version", "time"]] = field(default_factory=dict)
 
     @property
     def shown_traffic(self) -> Traffic | None:

@@ -30,6 +30,27 @@ def _expiry(excuse: Waiver | Attestation) -> str:
     return f"The {kind} of {subject} expired after {excuse.until}."
 
 
+def _too_long(attestation: Attestation) -> str:
+    return (
+        f"The attestation of {attestation.gate} does not count: {attestation.until} is over a "
+        "year ahead."
+    )
+
+
+def _verdict(checklist: Checklist) -> tuple[str, Tone]:
+    under = " under --strict" if checklist.strict else ""
+    if not checklist.passed:
+        return f"Failed{under}", "critical"
+    if checklist.evidence.snapshot.keyspace.mostly_unseen:
+        return "No gate failed, but most keys were not examined", "warning"
+    if unknown := sum(result.status == "unknown" for result in checklist.gates):
+        return (
+            f"No gate failed, but {unknown} of {len(checklist.gates)} could not be checked",
+            "warning",
+        )
+    return f"Passed{under}", "good"
+
+
 def checklist_data(checklist: Checklist) -> dict[str, object]:
     keyspace = checklist.evidence.snapshot.keyspace
     return {
@@ -53,6 +74,7 @@ def checklist_data(checklist: Checklist) -> dict[str, object]:
             for result in checklist.gates
         ],
         "expired": [_expiry(each) for each in checklist.expired],
+        "ignored_attestations": [_too_long(each) for each in checklist.too_long],
         "unused_waivers": [each.gate for each in checklist.unused],
         "keyspace": {n: getattr(keyspace, n) for n in ("keys", "examined", "complete")},
     }
@@ -82,13 +104,14 @@ def checklist_document(checklist: Checklist, *, charts: bool = False) -> Documen
     gates, evidence = checklist.gates, checklist.evidence
     counts = Counter(result.status for result in gates)
     tally = ", ".join(f"{count} {status}" for status, count in counts.most_common())
-    verdict = f"{'Passed' if checklist.passed else 'Failed'}{' under --strict' * checklist.strict}"
+    verdict, tone = _verdict(checklist)
     rows = [(result.gate.id, result.status, _summary(result)) for result in gates]
     blocks: list[Block] = [
-        Paragraph(f"{verdict}: {tally}.", "good" if checklist.passed else "critical"),
+        Paragraph(f"{verdict}: {tally}.", tone),
         *coverage(evidence.snapshot),
         *(Paragraph(text, "quiet") for text in _other_evidence(evidence)),
         *(Paragraph(_expiry(each), "warning") for each in checklist.expired),
+        *(Paragraph(_too_long(each), "warning") for each in checklist.too_long),
         *(Paragraph(f"The waiver of {each.gate} is not needed.") for each in checklist.unused),
         Table(("Gate", "Status", "Evidence"), rows, text_columns=3, whole_columns=2),
         *(

@@ -113,7 +113,9 @@ class Evidence:
         """A pass, if the defence was seen at work. That nothing went wrong is no evidence."""
         count = sum(sign(signs) for _, signs in self.snapshot.signs())
         observed = self.snapshot.observed
-        if count >= _ENOUGH_SIGHTINGS and observed and observed.seconds >= LEAST_OBSERVED_S:
+        if not observed or observed.mostly_unseen:
+            return
+        if count >= _ENOUGH_SIGHTINGS and observed.seconds >= LEAST_OBSERVED_S:
             yield Verdict("pass", "traffic", f"In observed traffic, {count:,} {good}.")
 
     def staleness(self) -> Iterator[Verdict]:

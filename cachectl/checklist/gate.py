@@ -7,18 +7,20 @@ from dataclasses import dataclass
 
 from cachectl.checklist.evidence import Evidence, Status, Verdict
 from cachectl.checklist.names import GATE_IDS
-from cachectl.config import Attestation, Config, Waiver
+from cachectl.checklist.ways import Way, advice_from
+from cachectl.config import Attestation, Waiver
 from cachectl.findings import fix_lines
 
 # The first that any evidence gives is the gate's.
 _PRECEDENCE: tuple[Status, ...] = ("fail", "warn", "unknown", "waived", "pass", "not-applicable")
+_LONGEST_ATTESTATION = datetime.timedelta(366)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Gate:
     id: str
     holds_when: str
-    settled_by: str  # the evidence to ask for, when there is none
+    settled_by: Sequence[Way]  # the evidence to ask for, when there is none
     judge: Callable[[Evidence], Iterable[Verdict]]
     probe: str | None = None  # the stampede-test scenario that it wants --app put through
 
@@ -31,13 +33,14 @@ class GateResult:
     deciding: Sequence[Verdict]
     verdicts: Sequence[Verdict]
     blocks: bool
+    to_settle: str
 
     @property
     def advice(self) -> str:
         if self.status not in ("fail", "warn", "unknown"):
             return ""
         given = dict.fromkeys(verdict.advice for verdict in self.deciding if verdict.advice)
-        return next(iter(given), f"To settle it: {self.gate.settled_by}")
+        return next(iter(given), self.to_settle)
 
     @property
     def fix(self) -> list[str]:
@@ -51,6 +54,7 @@ class Checklist:
     gates: Sequence[GateResult]
     expired: Sequence[Waiver | Attestation]
     unused: Sequence[Waiver]
+    too_long: Sequence[Attestation]
 
     @property
     def blocking_waivers(self) -> list[Waiver]:
@@ -72,7 +76,7 @@ def check(
 ) -> Checklist:
     config = evidence.config
     gates = all_gates(only)
-    results = [_result(gate, list(gate.judge(evidence)), config, today, strict) for gate in gates]
+    results = [_result(gate, evidence, today, strict) for gate in gates]
     excuses: list[Waiver | Attestation] = [*config.waivers, *config.attestations]
     needless = {r.gate.id for r in results if r.status in ("pass", "attested", "not-applicable")}
     return Checklist(
@@ -81,21 +85,20 @@ def check(
         results,
         expired=[each for each in excuses if each.until < today],
         unused=[each for each in config.waivers if each.gate in needless and each.until >= today],
+        too_long=[a for a in config.attestations if a.until > today + _LONGEST_ATTESTATION],
     )
 
 
-def _result(
-    gate: Gate, verdicts: list[Verdict], config: Config, today: datetime.date, strict: bool
-) -> GateResult:
+def _result(gate: Gate, evidence: Evidence, today: datetime.date, strict: bool) -> GateResult:
+    config, verdicts = evidence.config, list(gate.judge(evidence))
+    current = [a for a in config.attestations if a.gate == gate.id and a.until >= today]
+    attestation = next((a for a in current if a.until <= today + _LONGEST_ATTESTATION), None)
     given = {verdict.status for verdict in verdicts}
     status: Status = next((each for each in _PRECEDENCE if each in given), "unknown")
     deciding = [verdict for verdict in verdicts if verdict.status == status]
     reasons = list(dict.fromkeys(verdict.reason for verdict in deciding))
     more = [f"And {len(reasons) - 3} more."] * (len(reasons) > 3)
     reason = " ".join(reasons[:3] + more) or "There is no evidence either way."
-    attestation = next(
-        (a for a in config.attestations if a.gate == gate.id and a.until >= today), None
-    )
     waiver = next((w for w in config.waivers if w.gate == gate.id and w.until >= today), None)
     against = any(v.status in ("fail", "warn") and not v.only_absence for v in verdicts)
     if attestation and status in ("fail", "unknown") and not against:
@@ -104,5 +107,9 @@ def _result(
         status, reason = "waived", f"{reason} Waived until {waiver.until}: {waiver.reason}"
     elif attestation and against:
         reason += " The attestation cannot outweigh this."
+    to_settle = advice_from(gate.settled_by, evidence)
+    if current and not attestation and status in ("fail", "unknown"):
+        reason += f" Its attestation until {current[0].until} does not count."
+        to_settle = "An attestation counts for a year at most: check it, and give it a nearer date."
     blocks = status == "fail" or (strict and status in ("warn", "unknown"))
-    return GateResult(gate, status, reason, deciding, verdicts, blocks)
+    return GateResult(gate, status, reason, deciding, verdicts, blocks, to_settle)

@@ -10,6 +10,7 @@ class DeclaredFamily:
     pattern: str
     kind: Literal["cache", "state", "index", "unknown"] | None = None
     no_ttl_reason: str | None = None
+    no_evict_reason: str | None = None
 
 
 @dataclass(frozen=True)

@@ -139,9 +139,10 @@ def _stale_check(table: Section) -> StaleCheck:
 
 
 def _family(table: Section) -> DeclaredFamily:
-    table.allow("pattern", "kind", "no_ttl_reason")
+    table.allow("pattern", "kind", "no_ttl_reason", "no_evict_reason")
     kind: Any = table.choice("kind", ["cache", "state", "index", "unknown"])
-    return DeclaredFamily(table.required("pattern"), kind, table.text("no_ttl_reason"))
+    reasons = table.text("no_ttl_reason"), table.text("no_evict_reason")
+    return DeclaredFamily(table.required("pattern"), kind, *reasons)
 
 
 def _thresholds(table: Section, known: Vocabulary) -> dict[str, dict[str, float]]:

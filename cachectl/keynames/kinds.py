@@ -45,10 +45,15 @@ class Family:
     certain: bool = True  # not if it rests on a word alone, or on TTLs alone
     declared: bool = False  # the config names the pattern, with or without a kind
     no_ttl_reason: str | None = None
+    no_evict_reason: str | None = None
 
     @property
     def kind(self) -> Kind:
         return self.role.kind
+
+    @property
+    def shown_kind(self) -> str:
+        return "likely cache" if self.kind == "cache" and not self.droppable else self.kind
 
     @property
     def may_be_cache(self) -> bool:

@@ -67,7 +67,10 @@ def named_family(pattern: str) -> Family:
 
 def declared_family(declared: DeclaredFamily) -> Family:
     family = replace(
-        named_family(declared.pattern), declared=True, no_ttl_reason=declared.no_ttl_reason
+        named_family(declared.pattern),
+        declared=True,
+        no_ttl_reason=declared.no_ttl_reason,
+        no_evict_reason=declared.no_evict_reason,
     )
     if not declared.kind:
         return family
@@ -90,7 +93,12 @@ def classified(stats: "FamilySummary", usage: Usage | None = None) -> "FamilySum
         family = _from_keys(family, stats, usage)
     elif family.role is Role.CACHE and not family.certain:
         family = replace(family, certain=_expires_like_cache(stats))
-    family = replace(family, declared=old.declared, no_ttl_reason=old.no_ttl_reason)
+    family = replace(
+        family,
+        declared=old.declared,
+        no_ttl_reason=old.no_ttl_reason,
+        no_evict_reason=old.no_evict_reason,
+    )
     return replace(stats, family=family)
 
 

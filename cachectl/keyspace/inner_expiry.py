@@ -49,7 +49,7 @@ class ValueLook:
                 if batch and size > room:
                     yield from self.ask(batch)
                     batch, room = [], _MOST_BYTES
-                batch.append(("GETRANGE", name, 0, _MOST_BYTES - 1))
+                batch.append(("GETRANGE", name, 0, _MOST_BYTES))
                 room -= size
             yield from self.ask(batch)
 
@@ -63,15 +63,14 @@ def _in_ms(reading: values.Reading) -> int:
     return NEVER_MS if at_s is None else round(min(max(at_s * 1000, 0), NEVER_MS))
 
 
-class _Sampler:
+class ValueLooks:
     """It connects only if there is something to look at."""
 
     def __init__(self, deployment: Deployment, max_load: float) -> None:
         self._deployment, self._max_load = deployment, max_load
         self._looks: dict[Node, ValueLook] = {}
-        self._left = _MOST_READ
 
-    def _by_node(self, names: Sequence[bytes]) -> Iterator[tuple[Node, ValueLook, list[bytes]]]:
+    def by_node(self, names: Sequence[bytes]) -> Iterator[tuple[Node, ValueLook, list[bytes]]]:
         shares: dict[Node, list[bytes]] = {}
         for name in names:
             shares.setdefault(self._deployment.node_for(name), []).append(name)
@@ -80,10 +79,15 @@ class _Sampler:
                 self._looks[node] = ValueLook(node, Throttle(self._max_load, node.round_trips_s[0]))
             yield node, self._looks[node], share
 
+
+class _Sampler:
+    def __init__(self, looks: ValueLooks) -> None:
+        self._looks, self._left = looks, _MOST_READ
+
     def _sample(self, names: Sequence[bytes]) -> tuple[InnerExpiry | None, str | None]:
         """What they hold, and why they could not be read if none could."""
         formats, pairs, problems = list[str](), list[tuple[int, int]](), list[str]()
-        for node, look, share in self._by_node(names):
+        for node, look, share in self._looks.by_node(names):
             inner_ms = {}
             for name, raw in zip(share, look.strings(share), strict=True):
                 if isinstance(raw, Refusal):
@@ -91,7 +95,7 @@ class _Sampler:
                 elif (reading := values.read(raw)).expires_at_s is not None:
                     inner_ms[name] = _in_ms(reading)
                     formats.append(reading.format)
-                elif len(raw) == _MOST_BYTES:
+                elif len(raw) > _MOST_BYTES:
                     problems.append(f"they are over {format_size(_MOST_BYTES)}")
             deadlines_ms = _deadlines_ms(node, look, list(inner_ms))
             pairs += zip(deadlines_ms, inner_ms.values(), strict=True)
@@ -124,7 +128,7 @@ def with_inner_expiries(
     max_load: float,
     wanted: Callable[[FamilySummary], bool],
 ) -> tuple[FamilySummary, ...]:
-    sampler, found = _Sampler(deployment, max_load), list(families)
+    sampler, found = _Sampler(ValueLooks(deployment, max_load)), list(families)
     for place, stats in enumerate(found):
         if stats.expiring_strings and wanted(stats):
             try:

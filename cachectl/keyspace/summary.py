@@ -118,6 +118,19 @@ class Keyspace:
     interrupted: bool = False
     failure: str | None = None  # why the walk could not finish
 
+    @property
+    def unseen_share(self) -> float:
+        """Of the keys that the walk met, those that the server would not show."""
+        unseen = sum(self.skipped.get(why, 0) for why in ("denied", "moved", "refused"))
+        return unseen / (unseen + self.examined) if unseen else 0
+
+    @property
+    def mostly_unseen(self) -> str | None:
+        """Why, if so."""
+        if self.unseen_share <= 0.5:
+            return None
+        return f"most keys were not examined: {'; '.join(self.gaps)}"
+
     def margin(self, estimate: float) -> int:
         """Half the 95% interval of an estimated number of keys, by Wilson's method."""
         if self.weight <= 1 or not self.examined:

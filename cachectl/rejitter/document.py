@@ -155,7 +155,7 @@ def _deletions(plan: RejitterPlan) -> Iterator[Paragraph]:
 
 def _family_row(plan: FamilyPlan, sampled: bool) -> tuple[str, ...]:
     changing = f"{'~' * (sampled and plan.changing > 0)}{plan.changing:,}"
-    return plan.stats.pattern, plan.stats.family.kind, f"{plan.stats.keys:,}", changing
+    return plan.stats.pattern, plan.stats.family.shown_kind, f"{plan.stats.keys:,}", changing
 
 
 def near_patterns(pattern: str, keyspace: Keyspace) -> list[str]:

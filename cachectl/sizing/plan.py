@@ -106,6 +106,7 @@ def from_server(audit: Audit) -> Demand:
     total = max(used, listed)
     steps += [("The rest", "other keys and databases, and Redis itself", total - listed)]
     notes = ["The families' sizes are from a sample."] * (keyspace.weight > 1)
+    notes += [f"The total is whole, but not the families: {gap}." for gap in keyspace.gaps]
     if any(info.number("evicted_keys") for info in infos):
         notes.append(
             "This server has evicted keys, so the application may want more than it holds."

@@ -1,6 +1,7 @@
-"""Which keys the follower already evicts, so that nobody is advised to set that up again."""
+"""Which keys a template names, and whether the follower already evicts them."""
 
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Sequence
 
 import psycopg
 
@@ -10,17 +11,32 @@ from cachectl.keynames import globs
 from cachectl.keynames.templates import split
 from cachectl.servers.postgres import Connection
 
+_ONE_PART = rb"[^:]+"  # of a key
+_ONE_ID = rb"[A-Za-z0-9\xff]+"  # of a family's shape, so that a/{id} is not taken for a/*/card
 
-def evicts(templates: Iterable[str], family: str) -> bool:
-    """Whether one of these templates of `follow install --evict` names the family's keys."""
+
+def _literals(template: str) -> list[bytes]:
+    return [text.encode(errors="surrogateescape") for text in split(template)[0]]
+
+
+def _fits(template: str, field: bytes, name: bytes) -> bool:
+    """A star in a template of `follow install` stands for anything."""
+    parts = (b".*".join(map(re.escape, text.split(b"*"))) for text in _literals(template))
+    return bool(re.fullmatch(field.join(parts), name, re.DOTALL))
+
+
+def names_all(templates: Iterable[str], family: str, examples: Sequence[bytes] = ()) -> bool:
+    """Whether the templates name the keys of a family, as far as it and its examples show."""
+    fitting = []
     for template in templates:
-        # A star in one is a glob's. A field takes one part of a name, where a star takes any.
-        has_star, literals = "*" in template, split(template)[0]
-        parts = "*".join(literals).encode(errors="surrogateescape").split(b"*")
-        pattern = globs.to_text(b"*".join(map(globs.quote, parts)))
-        if globs.covers(pattern, family) and (has_star or globs.alike(pattern, family)):
-            return True
-    return False
+        # A family can be wider than its keys: Django's :1:user:7 is in :*:user:*.
+        own = globs.to_text(b"*".join(map(globs.quote, _literals(template))))
+        is_wider = bool(examples) and globs.alike(family, own) and globs.covers(family, own)
+        if is_wider or _fits(template, _ONE_ID, globs.to_shape(family)):
+            fitting.append(template)
+    return bool(fitting) and all(
+        any(_fits(template, _ONE_PART, name) for template in fitting) for name in examples
+    )
 
 
 def is_followed(db: Connection, family: str) -> bool | None:
@@ -29,4 +45,4 @@ def is_followed(db: Connection, family: str) -> bool | None:
         found = state.find(db) if state.is_readable(db) is not None else None
     except (CachectlError, psycopg.Error):
         return None
-    return any(evicts(table.evict, family) for table in found.tables) if found else False
+    return any(names_all(table.evict, family) for table in found.tables) if found else False

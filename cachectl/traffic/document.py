@@ -15,6 +15,7 @@ from cachectl.units import format_duration, format_percent, plural
 
 _MOST_FAMILIES = 25
 _MOST_KEYS = 8
+_MOST_LOOKUPS_A_READ = 10  # the library makes several for a miss, or for a key with tags
 _METHODS = {
     "exact": "exact (MONITOR with keymiss notifications)",
     "estimated": "estimated (MONITOR alone)",
@@ -55,6 +56,7 @@ def traffic_data(traffic: Traffic, show_key: ShowKey) -> dict[str, object]:
                 "writes": each.writes,
                 "hits": each.hits,
                 "misses": each.misses,
+                "unjudged": each.unjudged,
                 "miss_causes": each.miss_causes,
                 "would_help": what_would_help(each),
                 "hit_rate": each.hit_rate,
@@ -74,6 +76,7 @@ def traffic_data(traffic: Traffic, show_key: ShowKey) -> dict[str, object]:
             "hit_rate": traffic.server_hits / lookups if lookups else None,
         },
         "check": traffic.check and asdict(traffic.check),
+        "unseen_share": traffic.unseen_share,
         "notes": traffic.notes,
         "gaps": traffic.gaps,
     }
@@ -86,19 +89,13 @@ def traffic_document(traffic: Traffic, where: str, show_key: ShowKey) -> Documen
 
 def traffic_blocks(traffic: Traffic) -> Iterator[Block]:
     read = [each for each in traffic.families if each.reads]
-    reads, hits = sum(each.reads for each in read), sum(each.hits for each in read)
-    if traffic.method == "info":
-        reads, hits = traffic.server_hits + traffic.server_misses, traffic.server_hits
-    span = f" in {format_duration(round(traffic.seconds, 1) or 0.1)}" if traffic.seconds else ""
-    if reads:
-        yield Paragraph(
-            f"{format_percent(hits / reads)} of {plural(reads, 'read')}{span} were hits."
-        )
-    else:
-        yield Paragraph(f"No traffic: nothing was read{span}.", "warning")
+    yield _headline(traffic)
     yield Paragraph(f"Method: {_METHODS[traffic.method]}. {_checked(traffic)}".strip(), "quiet")
     yield from (Paragraph(note, "quiet") for note in traffic.notes)
     yield from (Paragraph(f"Partial: {gap}.", "warning") for gap in traffic.gaps)
+    if traffic.check and traffic.check.probes > traffic.check.reads:
+        probes = plural(traffic.check.probes, "probe")
+        yield Paragraph(f"{probes} such as TTL and TYPE are not counted as reads.", "quiet")
     if read:
         columns = ("Family", "Reads/s", "Hits", "Misses", "Hit rate", "95% range")
         yield Table(columns, [_row(each) for each in read[:_MOST_FAMILIES]])
@@ -112,6 +109,34 @@ def traffic_blocks(traffic: Traffic) -> Iterator[Block]:
     ]
     if signs:
         yield Table(("Family", "Fills", "Repeated fills", "Unfilled misses", "Overwrites"), signs)
+
+
+def left_out(traffic: Traffic) -> str | None:
+    """What a headline must start with, where the families' reads are the smaller part."""
+    if why := traffic.mostly_unseen:
+        return f"{why}."
+    check, families = traffic.check, traffic.families
+    if check and check.reads_elsewhere > check.reads:
+        return "Most reads were in other databases, which -n chooses."
+    if (unjudged := sum(each.unjudged for each in families)) > sum(e.judged for e in families):
+        return f"Nothing tells whether {plural(unjudged, 'read')} hit."
+    reached_redis = sum(each.reads - (each.local_hits or 0) for each in families)
+    lookups = traffic.server_hits + traffic.server_misses
+    if traffic.method == "counters" and lookups > _MOST_LOOKUPS_A_READ * (reached_redis + 10):
+        return f"Most of the server's {lookups:,} lookups were not cachectl.client's."
+    return "Some traffic was not seen." if traffic.gaps else None
+
+
+def _headline(traffic: Traffic) -> Paragraph:
+    reads, hits = sum(e.judged for e in traffic.families), sum(e.hits for e in traffic.families)
+    if traffic.method == "info":
+        reads, hits = traffic.server_hits + traffic.server_misses, traffic.server_hits
+    span = f" in {format_duration(round(traffic.seconds, 1) or 0.1)}" if traffic.seconds else ""
+    rate = reads and f"{format_percent(hits / reads)} of {plural(reads, 'read')}{span} were hits."
+    if lead := left_out(traffic):
+        rest = f"Of the rest, {rate}" if rate else f"Nothing else was read{span}."
+        return Paragraph(f"{lead} {rest}", "warning")
+    return Paragraph(rate) if rate else Paragraph(f"No traffic: nothing was read{span}.", "warning")
 
 
 def _checked(traffic: Traffic) -> str:
@@ -137,7 +162,7 @@ def _row(each: FamilyTraffic) -> tuple[str, ...]:
         f"{each.reads_per_s:,.{0 if each.reads_per_s >= 10 else 1}f}",
         f"{each.hits:,}",
         f"{each.misses:,}",
-        f"{each.hit_rate or 0:.1%}",
+        "?" if each.hit_rate is None else f"{each.hit_rate:.1%}",
         f"{low * 100:.1f}–{high * 100:.1f}",
     )
 

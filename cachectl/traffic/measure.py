@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import Literal, Self
@@ -16,11 +16,14 @@ from cachectl.servers.info import Info
 from cachectl.servers.interrupts import deferred_interrupt
 from cachectl.servers.throttle import DEFAULT_MAX_LOAD
 from cachectl.servers.topology import Deployment, Node
+from cachectl.traffic import key_specs
+from cachectl.traffic.commands import Commands
 from cachectl.traffic.counters import counted, read_reports
 from cachectl.traffic.departures import Departures
 from cachectl.traffic.observer import Observer
 from cachectl.traffic.permission import Ask, FlagChanges, agreed_flags, changes_for, lacks_room
-from cachectl.traffic.result import Traffic
+from cachectl.traffic.probes import probe_hits
+from cachectl.traffic.result import Check, Traffic
 from cachectl.traffic.tally import TrafficTally
 from cachectl.traffic.tap import NoNotifications, NotAllowed
 from cachectl.traffic.watchdog.flags import EVICTIONS, EXPIRIES, MISSES, Flags, channels
@@ -29,6 +32,11 @@ from cachectl.units import format_duration, plural
 
 Wanted = Literal["best", "exact", "estimated", "counters"]
 _CAUSES = EVICTIONS | EXPIRIES
+_CHANCE_SHARE = 0.01  # a blocked command, for one, looks its key up again when it wakes
+_UNANNOUNCED = {
+    "HGETEX": "The server counts no hit or miss for HGETEX, so its misses are estimated.",
+    "HGETDEL": "The server counts no hit or miss for HGETDEL, so its reads are neither.",
+}
 
 
 @dataclass(frozen=True)
@@ -51,6 +59,15 @@ class Session:
         self.departures = Departures()
         self._closing = contextlib.ExitStack()
         self._watchdog: Watchdog | None = None
+        self._commands: Commands | None = None
+        self.commands_problem: str | None = None  # why they are from the built-in table
+
+    def commands(self, node: Node) -> Commands:
+        if self._commands is None:
+            if isinstance(described := key_specs.ask(node), str):
+                self.commands_problem, described = described, {}
+            self._commands = Commands(described, is_valkey="valkey_version" in node.info)
+        return self._commands
 
     @property
     def watchdog(self) -> Watchdog:
@@ -75,7 +92,11 @@ def measure(deployment: Deployment, options: MeasureOptions, ask: Ask, session: 
             traffic = _monitor(deployment, nodes, options, ask, session, notes)
         if traffic is None:
             traffic = _counters_or_info(deployment, options, session, notes)
-        hits, misses = (now - then for now, then in zip(_lookups(nodes), before, strict=True))
+        hits, misses, probes = (
+            now - then for now, then in zip(_lookups(nodes), before, strict=True)
+        )
+        if traffic.method == "info":
+            hits = max(hits - probes, 0)
     finally:
         for node in replicas:
             node.close()
@@ -84,7 +105,7 @@ def measure(deployment: Deployment, options: MeasureOptions, ask: Ask, session: 
         server_hits=hits,
         server_misses=misses,
         notes=tuple(notes),
-        gaps=() if traffic.method == "counters" else tuple(gaps),
+        gaps=() if traffic.method == "counters" else (*gaps, *traffic.gaps),
     )
 
 
@@ -112,11 +133,12 @@ def _replicas(deployment: Deployment) -> tuple[list[Node], list[str]]:
     return [n for n in joined if isinstance(n, Node)], [n for n in joined if isinstance(n, str)]
 
 
-def _lookups(nodes: list[Node]) -> tuple[int, int]:
-    replies = (node.link.attempt("INFO", "stats") for node in nodes)
-    infos = [Info.parse(reply) for reply in replies if isinstance(reply, bytes)]
+def _lookups(nodes: list[Node]) -> tuple[int, int, int]:
+    """Hits, misses, and those of the hits that were probes."""
+    asked = (node.link.pipeline([("INFO", "stats"), ("INFO", "commandstats")]) for node in nodes)
+    infos = [Info.parse(b"".join(r for r in replies if isinstance(r, bytes))) for replies in asked]
     hits, misses = (sum(i.number(f"keyspace_{name}") for i in infos) for name in ("hits", "misses"))
-    return int(hits), int(misses)
+    return int(hits), int(misses), int(sum(map(probe_hits, infos)))
 
 
 def _monitor(
@@ -186,6 +208,7 @@ def _observe(
         observer = Observer(
             nodes,
             tally,
+            session.commands(nodes[0]),
             flags,
             consent,
             options.max_load,
@@ -202,7 +225,10 @@ def _observe(
         notes.append(
             "Hits inside cachectl.client processes are not seen; --method counters has them."
         )
-    total = seen.check.server_misses if seen.check and seen.all_checked and not exact else None
+    notes += (_UNANNOUNCED[name] for name in sorted(seen.unannounced))
+    # The server's count of misses leaves out those that it does not announce.
+    may_reconcile = seen.all_checked and not exact and "HGETEX" not in seen.unannounced
+    total = seen.check.server_misses if seen.check and may_reconcile else None
     families = tally.families(seen.seconds, total)
     if seen.check and not exact:
         seen.check = replace(seen.check, seen_misses=sum(each.misses for each in families))
@@ -211,11 +237,20 @@ def _observe(
         seen.seconds,
         families,
         check=seen.check,
+        gaps=tuple(_unexplained(seen.check, session)),
+        unannounced=frozenset(seen.unannounced),
         sampled=bool(seen.early_ends),
         activity=tally.activity,
         busiest_keys=tally.busiest_keys(),
         interrupted=interrupt.is_set(),
     )
+
+
+def _unexplained(check: Check | None, session: Session) -> Iterator[str]:
+    if check and check.unexplained > _CHANCE_SHARE * check.server_lookups:
+        why = f" ({session.commands_problem})" if session.commands_problem else ""
+        lookups = plural(check.unexplained, "lookup")
+        yield f"the server made {lookups} of keys that no command is known to name{why}"
 
 
 def _counters_or_info(

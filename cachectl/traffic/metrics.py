@@ -55,6 +55,9 @@ class HitRateMetrics(Collector):
             for cause in filter(counts.__contains__, CAUSES):
                 causes.add_metric([pattern, cause], counts[cause])
         yield causes
+        if last and (share := last.unseen_share) is not None:
+            about = "The share of the last sample's reads that are in no family"
+            yield GaugeMetricFamily(f"{_NAME}_unseen_ratio", about, share)
         if last:
             method = GaugeMetricFamily(f"{_NAME}_method", "Of the last sample", labels=["method"])
             method.add_metric([last.method], 1)

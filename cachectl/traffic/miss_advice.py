@@ -21,19 +21,25 @@ _HELP = {
 def what_would_help(each: FamilyTraffic) -> list[str]:
     """The largest cause first. State, and a family that seldom misses, need no help."""
     healthy = each.misses < _LEAST_MISSES or (each.hit_rate or 0) >= _HEALTHY_HIT_RATE
-    if not each.miss_causes or healthy or each.family.role.marked:
+    if healthy or each.family.role.marked:
         return []
+    shares = leading_causes(each).items()
+    return [_HELP[cause].format(format_percent(share)) for cause, share in shares]
+
+
+def leading_causes(each: FamilyTraffic) -> dict[str, float]:
+    """Those worth acting on, with their shares of the misses. Empty if none was measured."""
+    if not (each.miss_causes and each.misses):
+        return {}
     counts: dict[str, int] = {cause: each.miss_causes[cause] for cause in CAUSES}
     never_seen, signs = counts.pop("never_seen"), each.signs or Signs()
     # A fill answers the other causes first. The window's last misses may be filled yet.
     filled = signs.fills + signs.shared_misses - sum(counts.values())
     counts["first"] = min(max(filled, 0), never_seen)
     counts["unfilled"] = never_seen - counts["first"]
-    return [
-        _HELP[cause].format(format_percent(count / each.misses))
-        for cause, count in sorted(counts.items(), key=lambda pair: -pair[1])
-        if count >= _LEAST_SHARE * each.misses
-    ]
+    ranked = sorted(counts.items(), key=lambda pair: -pair[1])
+    least = min(_LEAST_SHARE * each.misses, ranked[0][1])
+    return {cause: count / each.misses for cause, count in ranked if count >= least}
 
 
 def cause_blocks(traffic: Traffic, families: Sequence[FamilyTraffic]) -> Iterator[Block]:

@@ -6,9 +6,11 @@ from functools import partial
 
 from cachectl.protocol.faults import Refusal
 from cachectl.protocol.names import OWN_PREFIX
+from cachectl.servers.clients import client_list
 from cachectl.servers.info import Info
-from cachectl.servers.link import Argument
+from cachectl.servers.link import CLIENT_NAME, Argument
 from cachectl.servers.topology import Node
+from cachectl.traffic.commands import Commands
 from cachectl.traffic.miss_estimator import MissEstimator, Probe
 from cachectl.traffic.result import Check
 from cachectl.traffic.stream import Stream
@@ -23,7 +25,7 @@ _PROBE_EVERY_S = 0.05
 class MonitorWindow(Tap):
     """With no `flags`, misses are estimated."""
 
-    def __init__(self, node: Node, tally: TrafficTally, flags: Flags) -> None:
+    def __init__(self, node: Node, tally: TrafficTally, flags: Flags, commands: Commands) -> None:
         super().__init__(node)
         self._flags = flags
         self._name = OWN_PREFIX + secrets.token_hex(8).encode()
@@ -35,6 +37,7 @@ class MonitorWindow(Tap):
             self._end,
             exact=bool(flags),
             replica=node.is_replica,
+            commands=commands,
         )
         self._edges: list[Info] = []
         self._probe_at, self._probing = 0.0, False
@@ -43,6 +46,11 @@ class MonitorWindow(Tap):
     def begin(self, watchdog: Watchdog, *, consent: bool) -> None:
         names = channels(self._flags or MISSES, self.node.address.db)
         self.start(watchdog, names, self._flags, consent=consent, monitor=True)
+        # Those that connect from now on name themselves in the stream.
+        clients = client_list(self.node)
+        for row in () if isinstance(clients, str) else clients:
+            if row.get("name") == CLIENT_NAME:
+                self.stream.note_client(row.get("addr", "").encode(), is_ours=True)
         self._mark(self._start)
 
     def _mark(self, marker: bytes) -> None:
@@ -96,4 +104,6 @@ class MonitorWindow(Tap):
             int(self._edges[1].number(name) - self._edges[0].number(name))
             for name in ("keyspace_hits", "keyspace_misses")
         )
-        return Check(hits + misses, self.stream.lookups, misses, self.stream.miss_events)
+        stream = self.stream
+        kinds = stream.reads, stream.probes, stream.reads_elsewhere
+        return Check(hits + misses, stream.lookups, misses, stream.miss_events, *kinds)

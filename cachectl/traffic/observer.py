@@ -10,6 +10,7 @@ from dataclasses import astuple, dataclass, field
 
 from cachectl.servers.info import Info
 from cachectl.servers.topology import Node
+from cachectl.traffic.commands import Commands
 from cachectl.traffic.monitor_window import MonitorWindow
 from cachectl.traffic.result import Check
 from cachectl.traffic.tally import TrafficTally
@@ -29,6 +30,7 @@ class Observation:
     check: Check | None = None
     all_checked: bool = True
     early_ends: Counter[str] = field(default_factory=Counter)
+    unannounced: set[str] = field(default_factory=set)
 
 
 class _Load:
@@ -68,6 +70,7 @@ class _Load:
 class Observer:
     nodes: Sequence[Node]
     tally: TrafficTally
+    commands: Commands
     flags: Flags
     consent: bool
     max_load: float
@@ -107,7 +110,7 @@ class Observer:
         with ExitStack() as closing:
             closing.callback(watchdog.cut)
             for node in self.nodes:
-                windows.append(MonitorWindow(node, self.tally, self.flags))
+                windows.append(MonitorWindow(node, self.tally, self.flags, self.commands))
                 closing.callback(windows[-1].close)
                 windows[-1].begin(watchdog, consent=self.consent)
                 _pump(windows, watchdog, 0)
@@ -123,6 +126,7 @@ class Observer:
             while window.backlog_bytes:
                 window.count()
                 watchdog.beat()
+            result.unannounced.update(name.decode() for name in window.stream.unannounced)
             if check := window.finish():
                 sums = zip(astuple(result.check or Check()), astuple(check), strict=True)
                 result.check = Check(*map(sum, sums))

@@ -8,9 +8,11 @@ from cachectl.keyspace.classify import Usage
 from cachectl.keyspace.sampling import wilson
 from cachectl.traffic.activity import Activity, Counts
 from cachectl.traffic.departures import Cause
+from cachectl.units import format_percent
 
 Method = Literal["exact", "estimated", "counters", "info"]
 LEAST_OBSERVED_S = 2  # for the signs to mean something
+_LEAST_UNEXPLAINED = 20
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,7 @@ class FamilyTraffic:
     signs: Signs | None = None
     local_hits: int | None = None  # served inside the application's process
     writes: int = 0
+    unjudged: int = 0  # reads that are neither hits nor misses, since nothing tells which
     miss_causes: dict[Cause, int] | None = None
     bytes_in: int | None = None
     hottest: tuple[tuple[bytes, int], ...] = field(default=(), repr=False)  # reads and writes
@@ -45,7 +48,11 @@ class FamilyTraffic:
 
     @property
     def hits(self) -> int:
-        return self.reads - self.misses
+        return self.judged - self.misses
+
+    @property
+    def judged(self) -> int:
+        return self.reads - self.unjudged
 
     @property
     def usage(self) -> Usage:
@@ -55,14 +62,14 @@ class FamilyTraffic:
 
     @property
     def hit_rate(self) -> float | None:
-        return self.hits / self.reads if self.reads else None
+        return self.hits / self.judged if self.judged > self.unjudged else None
 
     @property
     def interval(self) -> tuple[float, float] | None:
         """Wilson's 95% interval. It covers chance, not the errors of the estimated method."""
-        if not self.reads:
+        if (rate := self.hit_rate) is None:
             return None
-        centre, half = wilson(self.hits / self.reads, self.reads)
+        centre, half = wilson(rate, self.judged)
         return max(centre - half, 0), min(centre + half, 1)
 
 
@@ -74,6 +81,14 @@ class Check:
     seen_lookups: int = 0
     server_misses: int = 0
     seen_misses: int = 0
+    reads: int = 0  # of those seen, the ones that went to a family
+    probes: int = 0  # such as TTL and TYPE
+    reads_elsewhere: int = 0  # in other databases
+
+    @property
+    def unexplained(self) -> int:
+        """Lookups by commands that were not understood."""
+        return max(self.server_lookups - self.seen_lookups, 0)
 
 
 @dataclass(frozen=True)
@@ -88,6 +103,24 @@ class Traffic:
     gaps: tuple[str, ...] = ()  # traffic that was not seen
     sampled: bool = False  # whether it had to pause
     interrupted: bool = False
+    unannounced: frozenset[str] = frozenset()  # commands whose misses the server does not tell
     # Only for `top`.
     activity: Activity | None = None
     busiest_keys: dict[bytes, Counts] = field(default_factory=dict, repr=False)
+
+    @property
+    def unseen_share(self) -> float | None:
+        """Of the reads, those that are in no family's figures. None if that was not checked."""
+        if self.check is None:
+            return None
+        unexplained = self.check.unexplained
+        return unexplained / (unexplained + self.check.reads) if unexplained else 0
+
+    @property
+    def mostly_unseen(self) -> str | None:
+        """Why, if so."""
+        if not self.check or self.check.unexplained < _LEAST_UNEXPLAINED:
+            return None
+        if (share := self.unseen_share or 0) <= 0.5:
+            return None
+        return f"{format_percent(share)} of the server's reads could not be put to a family"

@@ -7,14 +7,15 @@ The same connection carries `keymiss` events, each just before the line of its c
 import codecs
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import hiredis
 
 from cachectl.protocol.entries import MAGIC, Step
 from cachectl.protocol.names import OWN_PREFIX
+from cachectl.servers.link import CLIENT_NAME
 from cachectl.traffic.activity import Activity, argument_bytes
-from cachectl.traffic.commands import EFFECTS, REMOVE_MEMBERS, Effect, removes_at_once
+from cachectl.traffic.commands import REMOVE_MEMBERS, Commands, Effect, removes_at_once
 from cachectl.traffic.departures import Cause
 from cachectl.traffic.miss_estimator import MissEstimator, ttl_of
 from cachectl.traffic.miss_tracker import MissTracker
@@ -25,27 +26,49 @@ _ARGUMENT = re.compile(rb'"((?:[^"\\]++|\\.)*+)"')
 _OWN_STEP = re.compile(rb'"%b[a-z-]+"' % OWN_PREFIX)
 # What applications store to say that a row does not exist.
 _NOT_FOUND = re.compile(rb'(?i) (?:"\d+" )?"_*(?:|null|nil|none|N;|not.?found|missing)_*"(?: |$)')
-_AUDITS_PEEK = b' "0" "%d"' % (len(MAGIC) - 1)
+# How cachectl's commands read strings, for when their connections cannot be told apart.
+_OWN_RANGES = tuple(b' "0" "%d"' % last for last in (len(MAGIC) - 1, 1 << 20))
+_NAMED_AS_OURS = b' "%b"' % CLIENT_NAME.encode()
+_TIME_BYTES = len("1798712241.606027 ")
+_MOST_CLIENTS = 10_000
 _STORES = (Step.COMMIT, Step.OVERWRITE, Step.WRITE)
 _DEPARTURES: dict[bytes, Cause] = {b"expired": "expired", b"evicted": "evicted"}
 _READ, _OTHER = Effect.READ, Effect.OTHER
+_OF_ONE_KEY = (Effect.READ, Effect.READ_PART, Effect.READ_AND_CHANGE, Effect.MEASURE, Effect.PROBE)
+_LOOKING = (*_OF_ONE_KEY, Effect.EXISTS, Effect.BY_SPECS)
+_LOOKS_TWICE = (b"xread", b"xreadgroup")  # to check its arguments, and then to answer
 
 
 def _unescaped(argument: bytes) -> bytes:
     return codecs.escape_decode(argument)[0] if 92 in argument else argument
 
 
+def _words(line: bytes) -> list[bytes]:
+    return [_unescaped(word) for word in _ARGUMENT.findall(line)]
+
+
 def _arguments(line: bytes) -> list[bytes]:
-    return [_unescaped(argument) for argument in _ARGUMENT.findall(line)[1:]]
+    return _words(line)[1:]
 
 
 class Stream:
     """Counts what lies between the `start` and `end` markers, which are ECHO commands."""
 
     def __init__(
-        self, tally: TrafficTally, db: int, start: bytes, end: bytes, *, exact: bool, replica: bool
+        self,
+        tally: TrafficTally,
+        db: int,
+        start: bytes,
+        end: bytes,
+        *,
+        exact: bool,
+        replica: bool,
+        commands: Commands | None = None,
     ) -> None:
-        self._tally = tally
+        self._tally, self._exact = tally, exact
+        self._commands = commands or Commands({})
+        self._own_clients: set[bytes] = set()  # as lines name them; their reads are left out
+        self._scanners: set[bytes] = set()  # clients that have asked for a key's type
         self._db = b" [%d " % db
         self._reader = hiredis.Reader()
         self._tracker = MissTracker(tally, replica=replica)
@@ -53,6 +76,8 @@ class Stream:
         self.markers: dict[bytes, Callable[[], None]] = {start: self._begin, end: self._end}
         self.counting = self.ended = False
         self.lookups = self.miss_events = self.commands = 0
+        self.reads = self.probes = self.reads_elsewhere = 0  # the last are in other databases
+        self.unannounced: set[bytes] = set()  # the names of such commands that were seen
         self._missed: list[bytes] = []
         self._reads: list[bytes] = []
         self._writes = 0
@@ -74,7 +99,8 @@ class Stream:
     def feed(self, data: bytes) -> None:
         self._reader.feed(data)
         items = list(iter(self._reader.gets, False))
-        missed, db, effects, estimator = self._missed, self._db, EFFECTS, self.estimator
+        missed, db, effects = self._missed, self._db, self._commands
+        estimator, own = None if self._exact else self.estimator, self._own_clients
         note_read, checked = self._reads.append, self._just_checked
         activity = self._tally.activity
         plain_reads, missed_reads = list[list[bytes]](), list[list[bytes]]()
@@ -99,6 +125,7 @@ class Stream:
                 and self.counting
                 and not (self._own_script or checked or 92 in parts[3])
                 and db in parts[0]
+                and parts[0][_TIME_BYTES:] not in own
                 and not (activity and parts[0].endswith(b" lua] "))
             ):
                 note_read(parts[3])
@@ -122,6 +149,7 @@ class Stream:
             activity.note_reads(plain_reads, missed_reads)
         self.commands += len(items)
         self.lookups += len(self._reads)
+        self.reads += len(self._reads)
         self._tally.reads.update(self._reads)
         self._reads.clear()
         self._tracker.sweep()
@@ -162,6 +190,8 @@ class Stream:
         self._set_clock(line)
         if effect is Effect.ECHO and (action := self.markers.pop(key, None)):
             action()
+        if effect is Effect.CLIENT and key.lower() == b"setname":
+            self.note_client(client.partition(b" ")[2][:-2], is_ours=parts[4] == _NAMED_AS_OURS)
         if not self.counting:
             return
         in_script = client.endswith(b" lua] ")
@@ -169,18 +199,29 @@ class Stream:
             self._own_script, self._step = False, None
         elif self._step:
             self._library_step(*self._step)
-        if self._own_script or self._db not in parts[0]:
+        if self._db not in parts[0]:
+            lookups = self._leave_out(line, effect)
+            self.reads_elsewhere += 0 if effect is Effect.PROBE else lookups
+            return
+        # The follower's evictions are cachectl's too, and those count.
+        if self._own_script or (client in self._own_clients and effect in _LOOKING):
             self._leave_out(line, effect)
             return
         if 92 in key:
             key = _arguments(line)[0]
         match effect:
-            case Effect.READ_PART if line.endswith(_AUDITS_PEEK):
+            case Effect.READ_PART if line.endswith(_OWN_RANGES):
                 self.lookups += 1
-            case Effect.READ | Effect.READ_PART:
+            case Effect.PROBE:
+                self._probe(client, parts[1])
+            case Effect.MEASURE if client in self._scanners:
+                self._probe(client, parts[1])
+            case Effect.READ | Effect.READ_PART | Effect.MEASURE:
                 self._read([key], client)
-            case Effect.READ_ALL:
-                self._read(_arguments(line), client)
+            case Effect.BY_SPECS:
+                self._by_specs(line, client)
+            case Effect.READ_UNANNOUNCED:
+                self._read_unannounced(parts[1].upper(), key)
             case Effect.READ_AND_CHANGE:
                 self._read([key], client)
                 if self.estimator:
@@ -197,8 +238,6 @@ class Stream:
                     self._just_checked.clear()
                 if not self._missed:
                     self._just_checked[client] = key
-            case Effect.LOOKUP:
-                self.lookups += 1
             case Effect.STORE:
                 options = parts[4][-60:].lower().split(b'" "')[1:]
                 options = [option.rstrip(b'"') for option in options]
@@ -218,11 +257,7 @@ class Stream:
                 if parts[1].lower() == b"setnx":
                     self._tally.stores_if_absent[key] += 1
             case Effect.CHANGE:
-                self._tally.changes[key] += 1
-                self._count_write(key)
-                if self.estimator:
-                    self.estimator.write(key, None)
-                self._tracker.close(key)
+                self._change(key)
                 if parts[1].lower() in REMOVE_MEMBERS:  # if it is missed next, that was its last
                     self._tracker.left(key, "invalidated")
             case Effect.DELETE:
@@ -240,23 +275,86 @@ class Stream:
             case Effect.SCRIPT:
                 self._script(line)
 
-    def _leave_out(self, line: bytes, effect: Effect) -> None:
-        if effect in (Effect.READ, Effect.READ_PART, Effect.READ_AND_CHANGE, Effect.LOOKUP):
-            self.lookups += 1
-        elif effect in (Effect.READ_ALL, Effect.EXISTS):
-            self.lookups += len(_arguments(line))
+    def note_client(self, address: bytes, *, is_ours: bool) -> None:
+        """All the clients of a socket file share one address, so none of them is left out."""
+        origin = b"%b%b] " % (self._db[1:], address)
+        if is_ours and not address.startswith(b"unix:") and len(self._own_clients) < _MOST_CLIENTS:
+            self._own_clients.add(origin)
+        else:
+            self._own_clients.discard(origin)
 
-    def _read(self, keys: list[bytes], client: bytes) -> None:
+    def _leave_out(self, line: bytes, effect: Effect) -> int:
+        """Returns the lookups that the server counts for it."""
+        count = 0
+        if effect in _OF_ONE_KEY:
+            count = 1
+        elif effect is Effect.EXISTS:
+            count = len(_arguments(line))
+        elif effect is Effect.BY_SPECS:
+            words = _words(line)
+            reads = (spec for spec in self._commands.specs(words) if spec.use == "read")
+            count = sum(len(spec.keys(words)) for spec in reads)
+        self.lookups += count
+        return count
+
+    def _probe(self, client: bytes, command: bytes) -> None:
+        self.lookups += 1
+        self.probes += 1
+        is_shared = b" unix:" in client or client.endswith(b" lua] ")
+        if command.lower() == b"type" and not is_shared and len(self._scanners) < _MOST_CLIENTS:
+            self._scanners.add(client)
+
+    def _by_specs(self, line: bytes, client: bytes) -> None:
+        words = _words(line)
+        specs = self._commands.specs(words)
+        if reads := [key for spec in specs if spec.use == "read" for key in spec.keys(words)]:
+            if words[0].lower() in _LOOKS_TWICE:
+                self.lookups += len(reads)
+                self._missed[:] = dict.fromkeys(self._missed)
+            self._read(reads, client)
+        for spec in specs:
+            for key in () if spec.use == "read" else spec.keys(words):
+                if spec.use == "add":
+                    self._write(key, False, None)
+                elif spec.use == "change":
+                    self._change(key)
+                else:
+                    self._delete(key)
+
+    def _read(self, keys: Sequence[bytes], client: bytes) -> None:
+        if not keys:
+            return
         if self._just_checked.pop(client, None) == keys[0] and not self._missed:
             self.lookups += 1  # EXISTS and then GET are one read
             keys = keys[1:]
         self._reads += keys
-        if self.estimator:
+        if self._exact:
+            asked = set(keys) if self._missed else ()  # SORT also looks up keys that it makes up
+            for key in self._missed:
+                if key in asked:
+                    self._tracker.miss(key)
+        elif self.estimator:
             for key in keys:
                 self.estimator.read(key)
-        else:
-            for key in self._missed:
-                self._tracker.miss(key)
+
+    def _read_unannounced(self, command: bytes, key: bytes) -> None:
+        self.unannounced.add(command)
+        self._reads.append(key)
+        self.lookups -= 1
+        if command == b"HGETDEL":  # a hit can leave no key, so a probe would take it for a miss
+            self._tally.unjudged_reads[key] += 1
+            if self.estimator:
+                self.estimator.set_ttl(key, None)
+        else:  # its misses are estimated, even where those of other commands are exact
+            self.estimator = self.estimator or MissEstimator(self._tracker, self._tally)
+            self.estimator.read(key)
+
+    def _change(self, key: bytes) -> None:
+        self._tally.changes[key] += 1
+        self._count_write(key)
+        if self.estimator:
+            self.estimator.write(key, None)
+        self._tracker.close(key)
 
     def _count_write(self, key: bytes) -> None:
         self._tally.writes[key] += 1

@@ -21,7 +21,7 @@ _BATCH = 1000
 _TOP_KEPT, _TOP_SHOWN = 50, 5
 _SIGNS = tuple(each.name for each in fields(Signs))
 _ESTIMATES = ("sampled_misses", "guessed_misses", "doubtful_hits")
-_EVENTS = ("reads", "writes", "misses", *_ESTIMATES, *_SIGNS)
+_EVENTS = ("reads", "writes", "misses", "unjudged_reads", *_ESTIMATES, *_SIGNS)
 _TOPS = {"reads": "hottest", "writes": "hottest", "misses": "most_missed"}
 
 
@@ -62,6 +62,7 @@ class TrafficTally:
         self.reads: Counter[bytes] = Counter()
         self.writes: Counter[bytes] = Counter()
         self.misses: Counter[bytes] = Counter()
+        self.unjudged_reads: Counter[bytes] = Counter()  # nothing tells if they hit
         self.sampled_misses: Counter[bytes] = Counter()  # of keys that a probed one stands for
         self.guessed_misses: Counter[bytes] = Counter()  # those known only by a write
         self.doubtful_hits: Counter[bytes] = Counter()  # reads of a key that was deleted unprobed
@@ -172,14 +173,16 @@ def _reconcile(families: list[tuple[Family, Counter[str]]], server_misses: int) 
 
 
 def _traffic(family: Family, row: _Row, seconds: float) -> FamilyTraffic:
-    reads, writes, misses, sampled, _, _, *signs = (max(row.totals[event], 0) for event in _EVENTS)
+    counts = (max(row.totals[event], 0) for event in _EVENTS)
+    reads, writes, misses, unjudged, sampled, _, _, *signs = counts
     traffic = FamilyTraffic(
         family,
         reads,
-        min(misses + sampled, reads),
+        min(misses + sampled, reads - unjudged),
         reads / seconds if seconds else 0,
         Signs(*signs),
         writes=writes,
+        unjudged=unjudged,
         hottest=tuple(row.top["hottest"].most_common(_TOP_SHOWN)),
         most_missed=tuple(row.top["most_missed"].most_common(_TOP_SHOWN)),
     )

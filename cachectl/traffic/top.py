@@ -96,6 +96,8 @@ class TopReader:
         names |= activity.names | _client_names(nodes, [])
         family_of = _family_finder(traffic)
         exact, times = traffic.method == "exact", _command_times(nodes, later)
+        # An estimate is by family, so the other lists cannot hold it.
+        knows_all = exact and not traffic.unannounced
         theirs = {
             pair: c
             for pair, c in activity.pairs.items()
@@ -105,12 +107,15 @@ class TopReader:
             "families": list(_families(traffic)),
             "keys": [
                 Row(
-                    self._show_key(key, family := family_of(key)), counts, exact, {"family": family}
+                    self._show_key(key, family := family_of(key)),
+                    counts,
+                    knows_all,
+                    {"family": family},
                 )
                 for key, counts in traffic.busiest_keys.items()
             ],
-            "clients": _clients(theirs, names, exact),
-            "commands": _commands(theirs if traffic.activity else None, times, exact),
+            "clients": _clients(theirs, names, knows_all),
+            "commands": _commands(theirs if traffic.activity else None, times, traffic),
         }
         for rows in views.values():
             rows.sort(key=lambda row: (-row.counts.reads - row.counts.writes, -row.counts.calls))
@@ -174,7 +179,7 @@ def _families(traffic: Traffic) -> Iterable[Row]:
             yield Row(
                 each.family.pattern,
                 Counts(0, each.reads, writes, each.misses, each.bytes_in or 0),
-                True,
+                not each.unjudged,
             )
 
 
@@ -239,7 +244,7 @@ def _command_times(nodes: Sequence[Node], later: Sequence[Info]) -> dict[str, li
 
 
 def _commands(
-    pairs: dict[tuple[bytes, bytes], Counts] | None, times: dict[str, list[float]], exact: bool
+    pairs: dict[tuple[bytes, bytes], Counts] | None, times: dict[str, list[float]], traffic: Traffic
 ) -> list[Row]:
     """Without MONITOR there are only the server's own counts of calls."""
     totals: dict[str, Counts] = defaultdict(Counts)
@@ -248,7 +253,11 @@ def _commands(
     for (_, command), counts in (pairs or {}).items():
         totals[escape(command.upper())].add(counts)
     means = {name: seconds / calls for name, (calls, seconds) in times.items()}
-    return [Row(name, c, exact, {"mean_seconds": means.get(name)}) for name, c in totals.items()]
+    exact = traffic.method == "exact"
+    return [
+        Row(name, c, exact and name not in traffic.unannounced, {"mean_seconds": means.get(name)})
+        for name, c in totals.items()
+    ]
 
 
 def _interval(

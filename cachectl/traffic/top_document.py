@@ -9,6 +9,7 @@ from rich.cells import cell_len, set_cell_size
 from cachectl.report.model import Block, Document, Heading, Paragraph, Table
 from cachectl.report.screen import Line
 from cachectl.text import printable
+from cachectl.traffic.document import left_out
 from cachectl.traffic.top import Row, Slow, Top
 from cachectl.units import format_duration, format_size
 
@@ -56,9 +57,9 @@ def _notes(top: Top) -> list[str]:
 
 
 def _summary(top: Top) -> list[str]:
-    server, families = top.server, top.views["families"]
+    server, families = top.server, top.traffic.families
     limit = f"of {format_size(server.maxmemory)}" if server.maxmemory else "with no limit"
-    reads, misses = sum(r.counts.reads for r in families), sum(r.counts.misses for r in families)
+    reads, misses = sum(each.judged for each in families), sum(each.misses for each in families)
     if top.traffic.method == "info":
         misses, reads = (
             top.traffic.server_misses,
@@ -66,6 +67,7 @@ def _summary(top: Top) -> list[str]:
         )
     mean_s = server.mean_command_seconds
     return [
+        *filter(None, [left_out(top.traffic)]),
         f"Memory {format_size(server.used_memory)} {limit}. Evicted "
         f"{server.evicted_keys / server.seconds:,.0f}/s, expired "
         f"{server.expired_keys / server.seconds:,.0f}/s.",

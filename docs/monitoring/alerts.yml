@@ -1,5 +1,19 @@
 # Prometheus alert rules for cachectl's metrics. See ../monitoring.md.
 groups:
+  - name: cachectl-exporters
+    rules:
+      # A process that is killed cannot set its own up to 0. One that you retire alerts for a day.
+      - alert: CacheExporterGone
+        expr: >
+          max by (job) (last_over_time(cachectl_audit_up[1d])) unless max by (job) (cachectl_audit_up)
+          or max by (job) (last_over_time(cachectl_hitrate_up[1d])) unless max by (job) (cachectl_hitrate_up)
+          or max by (job) (last_over_time(cachectl_stale_up[1d])) unless max by (job) (cachectl_stale_up)
+          or max by (job) (up == 0 and on (job, instance) (last_over_time(cachectl_audit_up[1d])
+          or last_over_time(cachectl_hitrate_up[1d]) or last_over_time(cachectl_stale_up[1d])))
+        for: 10m
+        labels: {severity: warning}
+        annotations: {summary: "An exporter of {{ $labels.job }} is gone, so its other alerts cannot fire."}
+
   - name: cachectl-audit
     rules:
       - alert: CacheAuditFailing
@@ -7,6 +21,25 @@ groups:
         for: 20m
         labels: {severity: warning}
         annotations: {summary: "The audit on {{ $labels.instance }} fails. Its log says why."}
+      - alert: CacheAuditStuck
+        expr: >
+          time() - cachectl_audit_last_success_timestamp_seconds > 7200
+          and cachectl_audit_up == 1
+        labels: {severity: warning}
+        annotations: {summary: "The figures of {{ $labels.instance }} are over two hours old."}
+      - alert: CacheAuditSeesLittle
+        expr: cachectl_audit_unseen_ratio > 0.5
+        for: 20m
+        labels: {severity: warning}
+        annotations: {summary: "The audit on {{ $labels.instance }} may not examine most keys. Check its ACL."}
+      - alert: CacheEvictsHeavily
+        expr: >
+          increase(cachectl_audit_evicted_keys_total[30m])
+          > on (job, instance) clamp_min(sum by (job, instance) (cachectl_audit_family_keys), 1000)
+          or on (job, instance) cachectl_audit_findings{rule="eviction-velocity"} > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations: {summary: "Evictions replace the cache of {{ $labels.instance }} within 30 minutes. Run cachectl size --observe."}
       - alert: CacheCriticalFinding
         expr: cachectl_audit_findings{severity="critical"} > 0
         for: 10m
@@ -32,6 +65,11 @@ groups:
         for: 20m
         labels: {severity: warning}
         annotations: {summary: "Traffic cannot be sampled on {{ $labels.instance }}. Its log says why."}
+      - alert: CacheSamplingSeesLittle
+        expr: cachectl_hitrate_unseen_ratio > 0.5
+        for: 20m
+        labels: {severity: warning}
+        annotations: {summary: "Most reads on {{ $labels.instance }} are in no family. Run cachectl hitrate."}
       - alert: CacheHitRateFell
         expr: >
           increase(cachectl_hitrate_misses_total[15m])
@@ -46,12 +84,14 @@ groups:
   - name: cachectl-stale
     rules:
       - alert: CacheStaleCheckFailing
-        expr: cachectl_stale_up == 0 or cachectl_stale_unknown > 0.5 * cachectl_stale_sampled
+        expr: >
+          cachectl_stale_up == 0 or cachectl_stale_sampled == 0 or cachectl_stale_unseen_fields > 0
+          or cachectl_stale_unknown > 0.5 * cachectl_stale_sampled
         for: 20m
         labels: {severity: warning}
         annotations: {summary: "{{ $labels.check }} cannot be compared with the database."}
       - alert: CacheServesStaleEntries
-        expr: cachectl_stale_ratio > 0.001
+        expr: cachectl_stale_ratio > 0.001 or cachectl_stale_entries / cachectl_stale_sampled > 0.001
         for: 15m
         labels: {severity: warning}
         annotations: {summary: "{{ $value | humanizePercentage }} of {{ $labels.check }} is stale."}
@@ -61,7 +101,7 @@ groups:
       - alert: CacheFollowerDown
         expr: >
           max by (job) (cachectl_follow_leader) == 0
-          or max by (job) (cachectl_follow_leader offset 1h) unless max by (job) (cachectl_follow_leader)
+          or max by (job) (last_over_time(cachectl_follow_leader[1d])) unless max by (job) (cachectl_follow_leader)
         for: 2m
         labels: {severity: critical}
         annotations: {summary: "No follower is at work, so keys stay stale. Run cachectl follow status."}

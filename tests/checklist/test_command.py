@@ -1,3 +1,4 @@
+import datetime
 import itertools
 import shlex
 import tomllib
@@ -12,17 +13,19 @@ from cachectl.cli.invocation import VOCABULARY
 from cachectl.client import Cache, EncodeError
 from cachectl.config.file import load_config
 from cachectl.sandbox.processes import free_port, wait_until
+from cachectl.stale.following import names_all
 from tests.support import fill, finish, numbered, spawn
 from tests.traffic.load import CacheAside, Load
 
 HEALTHY = ("maxmemory 64mb", "maxmemory-policy allkeys-lru")
+NEXT_MONTH = datetime.date.today() + datetime.timedelta(30)
 
 
 def statuses(result):
     return {gate["id"]: gate["status"] for gate in result.json["gates"]}
 
 
-def excuse(kind, subject, until="2999-01-01"):
+def excuse(kind, subject, until=NEXT_MONTH):
     return f'[[{kind}]]\n{subject}\nreason = "because"\nuntil = {until}\n'
 
 
@@ -91,6 +94,40 @@ def test_an_attestation_fills_a_gap_until_it_expires(server, cachectl, tmp_path)
     found = statuses(cachectl("checklist", "-u", server.url, "--format", "json"))
     gates = ("outbox-invalidation", "tier-coherence", "graceful-failure")
     assert [found[gate] for gate in gates] == ["not-applicable", "attested", "unknown"]
+
+
+def test_an_attestation_counts_for_a_year_at_most(server, cachectl, tmp_path):
+    command = ("checklist", "-u", server.url, "--gate", "tier-coherence", "--strict")
+    for days, code in ((365, 0), (400, 1)):
+        until = datetime.date.today() + datetime.timedelta(days)
+        config = excuse("attestations", 'gate = "tier-coherence"', until)
+        (tmp_path / "cachectl.toml").write_text(config)
+        done = cachectl(*command)
+        assert (done.code, "over a year ahead" in done.words) == (code, bool(code))
+
+
+def test_what_was_done_is_not_advised_and_unknown_gates_are_no_pass(sandbox, cachectl):
+    command = ("checklist", "-u", sandbox.redis(*HEALTHY).url)
+    plain, observed = cachectl(*command), cachectl(*command, "--observe", 0.2, "-y")
+    assert ("--observe 10s" in plain.words, "--observe" in observed.words) == (True, False)
+    assert ("--full" in plain.words, "Passed" in plain.words) == (False, False)
+    assert "No gate failed, but 12 of 12 could not be checked" in plain.words
+
+
+@pytest.mark.parametrize(
+    ("template", "family", "key", "covered"),
+    [
+        ("product:{id}", "product:*", "product:1", True),
+        ("product:{id}", "product:*", "product:1:card", False),  # as a declared family can hold
+        ("product:{id}:*", "product:*:card", "product:1:card", True),
+        ("products/{id}", "products/*/card", "products/1/card", False),
+        (":1:product:{id}", ":*:product:*", ":1:product:7", True),
+        (":1:product:{id}", ":*:product:*", ":2:product:7", False),
+        ("product:{id}", "keyv:product:*", "keyv:product:1", False),
+    ],
+)
+def test_which_families_a_template_covers(template, family, key, covered):
+    assert names_all([template], family, [key.encode()]) is covered
 
 
 def test_every_format_has_the_same_exit_code_and_keeps_names_as_text(server, cachectl):

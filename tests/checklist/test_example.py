@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import signal
 import sys
 import time
@@ -15,10 +16,13 @@ from cachectl import demo
 from cachectl.checklist.names import GATE_IDS
 from cachectl.sandbox import Sandbox
 from cachectl.sandbox.processes import free_port, wait_until
+from tests.checklist.test_command import excuse
 from tests.support import fill, finish, numbered, spawn
 
 FOLDER = Path(demo.__file__).parent
 SHOP = "cachectl.demo.shop"
+ATTESTED = excuse("attestations", 'gate = "outbox-invalidation"')
+PAGES = '[[families]]\npattern = "page:*"\nno_evict_reason = "They hold no row"\n'
 pytestmark = pytest.mark.xdist_group("example")
 
 
@@ -147,15 +151,22 @@ def config(line):
     ],
 )
 def test_one_fault_of_the_server_fails_one_gate(shop, checklist, gate, broken):
-    with broken(shop):
+    with broken(shop), config("\n" + PAGES):
         assert not_passed(checklist()) == {gate: "fail"}
 
 
+def test_a_family_that_nothing_covers_is_named(shop, checklist):
+    with keys(shop, ["page:1", "user:1:card", "api:user:1"], ex=900), config(PAGES):
+        gates = checklist()
+    assert not_passed(gates) == {"outbox-invalidation": "unknown"}
+    named = re.findall(r"[\w:]*\*[\w:*]*", gates["outbox-invalidation"]["reason"])
+    assert sorted(named) == ["api:user:*", "user:*:card"]
+
+
 def test_a_dead_follower_fails_its_gate_whatever_is_attested(shop, checklist):
-    attested = '[[attestations]]\ngate = "outbox-invalidation"\nreason = "r"\nuntil = 2999-01-01'
     shop.follower.send_signal(signal.SIGSTOP)
     try:
-        with config(attested):
+        with config(ATTESTED):
             wait_until(lambda: not_passed(checklist()).get("outbox-invalidation") == "fail", "it")
             assert "cannot outweigh" in checklist()["outbox-invalidation"]["reason"]
     finally:
@@ -166,5 +177,5 @@ def test_a_dead_follower_fails_its_gate_whatever_is_attested(shop, checklist):
 def test_a_table_that_is_not_followed_can_be_attested(checklist, tmp_path):
     (tmp_path / "cachectl.toml").write_text('critical_tables = ["users", "orders"]\n')
     assert not_passed(checklist()) == {"outbox-invalidation": "fail"}
-    with config('[[attestations]]\ngate = "outbox-invalidation"\nreason = "r"\nuntil = 2999-01-01'):
+    with config(ATTESTED):
         assert not_passed(checklist()) == {"outbox-invalidation": "attested"}

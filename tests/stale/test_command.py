@@ -281,6 +281,8 @@ def test_the_configs_checks_are_served_and_are_evidence(shop, cachectl, tmp_path
     assert gates("-y") == ["unknown"] * 2
     cache_users(shop)
     assert (gates(), gates("-y")) == (["unknown"] * 2, ["pass"] * 2)
+    shop.redis.set("profile:1", "{}", ex=900)
+    assert gates("-y") == ["unknown"] * 2
     process = spawn("stale", *servers, "--serve", 0, "--every", 0.1, "-y")
     scrape, ratio = scraper(process), ("cachectl_stale_ratio", "user:{id}")
     wait_until(lambda: samples(scrape()).get(ratio) == 0, "a check")

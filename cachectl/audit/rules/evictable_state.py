@@ -5,6 +5,7 @@ from cachectl.findings import fix_lines
 from cachectl.findings.rule import Cause, Finding, Limits, Severity, Verdicts
 from cachectl.keynames.kinds import Role
 from cachectl.servers.policies import Reach
+from cachectl.units import plural
 
 _LOSSES: dict[Role, tuple[Severity, str]] = {
     Role.LOCK: ("critical", "lets two workers in at once"),
@@ -33,7 +34,12 @@ def check(snapshot: Snapshot, limits: Limits) -> Verdicts:
     advice, fix = _remedy(node, exposed, snapshot)
     by_words_alone = not any(resident.family.certain for resident in exposed)
     when = "" if node.limit_bytes else ", once a limit is set"
-    headline = f"{node.policy} can evict keys of {{families}} that are not known to be cache{when}."
+    rate = sum(each.evictions_per_s for each in snapshot.nodes)
+    so_far = _so_far(rate, snapshot.total("evicted_keys"))
+    verb = "is evicting now, from among" if rate else "can evict"
+    headline = (
+        f"{node.policy} {verb} keys of {{families}} that are not known to be cache{when}.{so_far}"
+    )
     for resident in sorted(exposed, key=lambda each: list(_LOSSES).index(each.family.role)):
         stats, family = resident.stats, resident.family
         keys, (severity, loss) = eviction.evictable(stats, node.reach), _LOSSES[family.role]
@@ -42,7 +48,7 @@ def check(snapshot: Snapshot, limits: Limits) -> Verdicts:
         count = f"{phrases.about(keys, snapshot.keyspaces()[resident.db])} key{'s' * (keys != 1)}"
         yield Finding(
             severity if node.limit_bytes and family.certain else "warning",
-            f"{name}: {node.policy} can evict {count}{when}, which {loss}.",
+            f"{name}: {node.policy} {verb} {count}{when}, which {loss}.{so_far}",
             {
                 "policy": node.policy,
                 "db": resident.db,
@@ -50,6 +56,7 @@ def check(snapshot: Snapshot, limits: Limits) -> Verdicts:
                 "kind_evidence": family.evidence,
                 "evictable_keys": keys,
                 "evicted_keys": int(snapshot.total("evicted_keys")),
+                "evictions_per_second": round(rate, 1),
             },
             advice,
             fix,
@@ -60,6 +67,12 @@ def check(snapshot: Snapshot, limits: Limits) -> Verdicts:
     for keyspace in snapshot.keyspaces().values():
         yield from phrases.unseen(keyspace)
     yield from eviction.unjudged(snapshot)
+
+
+def _so_far(rate: float, evicted: float) -> str:
+    if rate:
+        return f" The server drops {plural(max(round(rate), 1), 'key')} a second."
+    return f" The server has already dropped {plural(evicted, 'key')}." if evicted else ""
 
 
 def _remedy(

@@ -1,7 +1,12 @@
+import math
+
 from cachectl import units
 from cachectl.audit.rule import Rule
 from cachectl.audit.snapshot import Snapshot
+from cachectl.findings import fix_lines
 from cachectl.findings.rule import Finding, Limits, Threshold, Unchecked, Verdicts
+from cachectl.traffic.miss_advice import leading_causes, what_would_help
+from cachectl.traffic.result import FamilyTraffic
 from cachectl.units import format_percent, plural
 
 
@@ -14,8 +19,7 @@ def check(snapshot: Snapshot, limits: Limits) -> Verdicts:
                 f"{each.family.pattern}: only {format_percent(each.hit_rate or 0)} of "
                 f"{plural(each.reads, 'read')} were hits.",
                 {"hit_rate": each.hit_rate, "hits": each.hits, "misses": each.misses},
-                "Lengthen the TTL, or stop caching what is read once. To see the keys that miss:",
-                [snapshot.paste.cachectl("hitrate")],
+                *_remedy(each, snapshot),
                 each.family.pattern,
             )
     hits = sum(node.hits for node in snapshot.nodes)
@@ -28,9 +32,38 @@ def check(snapshot: Snapshot, limits: Limits) -> Verdicts:
             f"Only {format_percent(rate)} of {plural(hits + misses, 'lookup')} found their key, "
             "since the server's counters were last reset.",
             {"hit_rate": round(rate, 4), "hits": int(hits), "misses": int(misses)},
-            "See which families miss:",
-            [snapshot.paste.cachectl("hitrate")],
+            *_which_families(snapshot),
         )
+
+
+def _remedy(each: FamilyTraffic, snapshot: Snapshot) -> tuple[str, list[str]]:
+    """A longer TTL is advised only where keys were seen to expire."""
+    paste = snapshot.paste
+    if not (causes := leading_causes(each)):
+        return "Why they miss was not measured. To see:", [
+            paste.cachectl("hitrate", "--method", "exact")
+        ]
+    fixes = {
+        "expired": fix_lines.comment("Raise the TTL where these keys are written."),
+        "evicted": [paste.cachectl("size", "--observe", "10m")],
+        "invalidated": fix_lines.comment("Delete a key only when a field that it holds changes."),
+        "unfilled": fix_lines.code("cache.get_or_load(key, load, ttl=300)"),
+        "first": [paste.cachectl("hitrate", "--duration", _longer(snapshot))],
+    }
+    advice = f"Of the misses, {' '.join(what_would_help(each))}"
+    return advice, fix_lines.merged(fixes[cause] for cause in causes)
+
+
+def _longer(snapshot: Snapshot) -> str:
+    observed_s = snapshot.observed.seconds if snapshot.observed else 0
+    return f"{min(max(math.ceil(observed_s / 6), 5), 1440)}m"
+
+
+def _which_families(snapshot: Snapshot) -> tuple[str, list[str]]:
+    if snapshot.observed and snapshot.observed.families:
+        where = "The table of hit rates shows which families miss now."
+        return "These counters may be from long ago.", fix_lines.comment(where)
+    return "See which families miss:", [snapshot.paste.cachectl("hitrate")]
 
 
 RULE = Rule(
@@ -40,8 +73,8 @@ RULE = Rule(
     why="Going from 95% to 80% quadruples the database's reads. The counters are read before the "
     "audit's own probes, and those of earlier scans are subtracted. Families are judged too, with "
     "--observe or from the counters of cachectl.client.",
-    fix="Find the families that miss with cachectl hitrate. Lengthen their TTLs, cache their "
-    "not-found answers, or stop caching what is never read twice.",
+    fix="Find the families that miss with cachectl hitrate. It says whether their keys had "
+    "expired, been evicted or deleted, or never been stored, and what helps with each.",
     check=check,
     fields=("keyspace_hits", "keyspace_misses"),
     thresholds={

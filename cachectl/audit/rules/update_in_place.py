@@ -2,14 +2,26 @@ from cachectl import units
 from cachectl.audit.rule import Rule
 from cachectl.audit.snapshot import Snapshot
 from cachectl.findings import fix_lines
-from cachectl.findings.rule import Finding, Limits, Threshold, Verdicts
+from cachectl.findings.rule import Finding, Limits, Threshold, Unchecked, Verdicts
+from cachectl.keyspace.classify import named_family
 from cachectl.units import plural
 
 
 def check(snapshot: Snapshot, limits: Limits) -> Verdicts:
     for each, signs in snapshot.signs():
         writes = signs.overwrites + signs.fills
-        if signs.overwrites >= max(limits["writes"], limits["share"] * writes, 1):
+        if signs.overwrites < max(limits["writes"], limits["share"] * writes, 1):
+            continue
+        # A framework writes the keys that it names itself only to fill them, or to void others.
+        if "framework" in (each.family.basis, named_family(each.family.pattern).basis):
+            continue
+        refilled_by = snapshot.refilled_by.get(each.family.pattern)
+        if refilled_by == "time":
+            yield Unchecked(
+                f"readers of {each.family.pattern} refill it by a time in its values, "
+                "which looks like an update"
+            )
+        elif refilled_by is None:
             yield Finding(
                 "warning",
                 f"{each.family.pattern}: {signs.overwrites:,} of {plural(writes, 'write')} came "
@@ -27,7 +39,9 @@ RULE = Rule(
     severity="warning",
     what="Cached values are overwritten where they should be evicted. Needs --observe.",
     why="Two writers can commit in one order and write the cache in the other, and the older value "
-    "then stays until its TTL ends. A warm-up job looks the same; waive the rule for it.",
+    "then stays until its TTL ends. A warm-up job looks the same; waive the rule for it. Keys that "
+    "a framework names, and Rails' entries with a version, are left out: their readers "
+    "rewrite them.",
     fix="Delete the key after the database commit, and let the next read fill it.",
     check=check,
     parts=("signs",),

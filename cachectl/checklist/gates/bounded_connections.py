@@ -2,6 +2,7 @@ from collections.abc import Iterator
 
 from cachectl.checklist.evidence import Evidence, Verdict
 from cachectl.checklist.gate import Gate
+from cachectl.checklist.ways import ADD_APP, Way
 
 
 def judge(evidence: Evidence) -> Iterator[Verdict]:
@@ -32,6 +33,6 @@ def judge(evidence: Evidence) -> Iterator[Verdict]:
 GATE = Gate(
     id="bounded-connections",
     holds_when="Pools are bounded, timeouts are 250 ms or less, and connections are checked.",
-    settled_by="add --app MODULE:ATTR, or attest to the application's pool settings.",
+    settled_by=(ADD_APP, Way("attest to the application's pool settings")),
     judge=judge,
 )

@@ -1,7 +1,9 @@
 from collections.abc import Iterator
 
+from cachectl.checklist.coverage import uncovered
 from cachectl.checklist.evidence import Evidence, Verdict
 from cachectl.checklist.gate import Gate
+from cachectl.checklist.ways import ADD_APP, ATTEST, LIST_STALE_CHECKS, observe
 from cachectl.units import plural
 
 
@@ -16,6 +18,8 @@ def judge(evidence: Evidence) -> Iterator[Verdict]:
         "refuse_stale_sets=True",
     )
     yield from evidence.staleness()
+    if evidence.stale and not (evidence.app or evidence.snapshot.reports):
+        yield from uncovered(evidence)
     yield from evidence.findings("traffic", "update-in-place")
     yield from evidence.seen_in_traffic(lambda signs: signs.deletes, "cache keys were deleted")
 
@@ -23,7 +27,7 @@ def judge(evidence: Evidence) -> Iterator[Verdict]:
 GATE = Gate(
     id="evict-on-write",
     holds_when="Writes delete the key and never update it in place, and stale sets are refused.",
-    settled_by="add --app MODULE:ATTR, or --observe 10s while rows change, or list stale_checks.",
+    settled_by=(ADD_APP, observe("while rows change"), LIST_STALE_CHECKS, ATTEST),
     judge=judge,
     probe="race",
 )

@@ -2,6 +2,7 @@ from collections.abc import Iterator
 
 from cachectl.checklist.evidence import Evidence, Verdict
 from cachectl.checklist.gate import Gate
+from cachectl.checklist.ways import EXAMINE_ALL, Way
 
 
 def judge(evidence: Evidence) -> Iterator[Verdict]:
@@ -23,6 +24,6 @@ def judge(evidence: Evidence) -> Iterator[Verdict]:
 GATE = Gate(
     id="eviction-policy",
     holds_when="The eviction policy is deliberate, and fits the keys.",
-    settled_by="run it with --full, as a user with INFO, on a server that holds keys.",
+    settled_by=(EXAMINE_ALL, Way("run it as a user with INFO, on a server that holds keys")),
     judge=judge,
 )

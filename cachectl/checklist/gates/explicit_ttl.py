@@ -2,6 +2,7 @@ from collections.abc import Iterator
 
 from cachectl.checklist.evidence import Evidence, Verdict
 from cachectl.checklist.gate import Gate
+from cachectl.checklist.ways import EXAMINE_ALL, USE_A_FILLED_SERVER
 from cachectl.keynames.kinds import Role
 from cachectl.units import plural
 
@@ -24,6 +25,6 @@ def judge(evidence: Evidence) -> Iterator[Verdict]:
 GATE = Gate(
     id="explicit-ttl",
     holds_when="Every cache key expires, or its family has a written reason.",
-    settled_by="run it with --full on a server that the application has filled.",
+    settled_by=(EXAMINE_ALL, USE_A_FILLED_SERVER),
     judge=judge,
 )

@@ -3,6 +3,7 @@ from collections.abc import Iterator
 
 from cachectl.checklist.evidence import Evidence, Source, Verdict
 from cachectl.checklist.gate import Gate
+from cachectl.checklist.ways import ADD_APP, Way
 from cachectl.units import plural
 
 _ENOUGH_CALLS = 5
@@ -68,7 +69,7 @@ def judge(evidence: Evidence) -> Iterator[Verdict]:
 GATE = Gate(
     id="graceful-failure",
     holds_when="Reads work, and with Redis dead or frozen they fall back behind a breaker.",
-    settled_by="add --app MODULE:ATTR, or attest to an outage drill.",
+    settled_by=(ADD_APP, Way("attest to an outage drill")),
     judge=judge,
     probe="outage",
 )

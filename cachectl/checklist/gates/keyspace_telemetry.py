@@ -2,6 +2,7 @@ from collections.abc import Iterator
 
 from cachectl.checklist.evidence import Evidence, Verdict
 from cachectl.checklist.gate import Gate
+from cachectl.checklist.ways import SET_METRICS_URL, Way
 from cachectl.units import plural
 
 
@@ -26,6 +27,6 @@ def judge(evidence: Evidence) -> Iterator[Verdict]:
 GATE = Gate(
     id="keyspace-telemetry",
     holds_when="Hits, misses and latency are exported by key family.",
-    settled_by="run it while the application does, or set metrics_url in cachectl.toml.",
+    settled_by=(Way("run it while the application does"), SET_METRICS_URL),
     judge=judge,
 )

@@ -3,6 +3,7 @@ from collections.abc import Iterator
 from cachectl.audit.eviction import HEADROOM, lower_limit
 from cachectl.checklist.evidence import Evidence, Verdict
 from cachectl.checklist.gate import Gate
+from cachectl.checklist.ways import SET_MACHINE_MEMORY, USE_A_FILLED_SERVER
 from cachectl.units import format_size
 
 
@@ -33,6 +34,6 @@ def judge(evidence: Evidence) -> Iterator[Verdict]:
 GATE = Gate(
     id="memory-sizing",
     holds_when="The limit leaves room for fragmentation, forks and replication buffers.",
-    settled_by="run it on a filled server; if INFO hides the RAM, set machine_memory.",
+    settled_by=(USE_A_FILLED_SERVER, SET_MACHINE_MEMORY),
     judge=judge,
 )

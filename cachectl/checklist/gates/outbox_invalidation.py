@@ -1,7 +1,9 @@
 from collections.abc import Iterator
 
+from cachectl.checklist.coverage import uncovered
 from cachectl.checklist.evidence import Evidence, Verdict
 from cachectl.checklist.gate import Gate
+from cachectl.checklist.ways import LIST_CRITICAL_TABLES, LIST_STALE_CHECKS, Way
 from cachectl.findings import fix_lines
 
 
@@ -10,6 +12,7 @@ def judge(evidence: Evidence) -> Iterator[Verdict]:
         yield Verdict("not-applicable", "config", "The config says that no table is critical.")
     else:
         yield from evidence.staleness()
+        yield from uncovered(evidence)
     status, paste = evidence.follower, evidence.snapshot.paste
     if status is None or not status.tables:
         return
@@ -54,6 +57,6 @@ def judge(evidence: Evidence) -> Iterator[Verdict]:
 GATE = Gate(
     id="outbox-invalidation",
     holds_when="Critical tables are evicted from an outbox, or from the WAL.",
-    settled_by="list critical_tables in cachectl.toml and give --dsn, or attest to another system.",
+    settled_by=(LIST_CRITICAL_TABLES, LIST_STALE_CHECKS, Way("attest to another system")),
     judge=judge,
 )

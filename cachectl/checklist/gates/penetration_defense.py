@@ -3,6 +3,7 @@ from collections.abc import Iterator
 from cachectl.checklist.evidence import Evidence, Verdict
 from cachectl.checklist.gate import Gate
 from cachectl.checklist.gather import PROBE_PROCESSES
+from cachectl.checklist.ways import ADD_APP, ATTEST, observe
 from cachectl.stampede.schedule import REPEATED_ABSENT
 from cachectl.units import plural
 
@@ -40,7 +41,7 @@ def judge(evidence: Evidence) -> Iterator[Verdict]:
 GATE = Gate(
     id="penetration-defense",
     holds_when="Absent ids get a not-found entry, or a Bloom guard turns them away.",
-    settled_by="add --app MODULE:ATTR, or --observe 10s while absent ids are read, or attest.",
+    settled_by=(ADD_APP, observe("while absent ids are read"), ATTEST),
     judge=judge,
     probe="penetration",
 )

@@ -3,6 +3,7 @@ from collections.abc import Iterator
 from cachectl.checklist.evidence import Evidence, Verdict
 from cachectl.checklist.gate import Gate
 from cachectl.checklist.gather import PROBE_PROCESSES
+from cachectl.checklist.ways import ADD_APP, ATTEST, observe
 from cachectl.units import plural
 
 
@@ -34,7 +35,7 @@ def judge(evidence: Evidence) -> Iterator[Verdict]:
 GATE = Gate(
     id="stampede-protection",
     holds_when="Hot keys load once: singleflight, plus a lease or XFetch.",
-    settled_by="add --app MODULE:ATTR, or --observe 10s while there is traffic.",
+    settled_by=(ADD_APP, observe("while there is traffic"), ATTEST),
     judge=judge,
     probe="cold",
 )

@@ -2,6 +2,7 @@ from collections.abc import Iterator
 
 from cachectl.checklist.evidence import Evidence, Status, Verdict
 from cachectl.checklist.gate import Gate
+from cachectl.checklist.ways import ADD_APP, Way
 from cachectl.findings.assessment import Assessment
 from cachectl.findings.rule import Severity
 
@@ -45,6 +46,6 @@ GATE = Gate(
     id="tier-coherence",
     holds_when="In-process copies live 5 s at most, or follow an invalidation bus; and the "
     "config's edge_urls are cached safely.",
-    settled_by="add --app MODULE:ATTR, or attest to how the application keeps copies.",
+    settled_by=(ADD_APP, Way("attest to how the application keeps copies")),
     judge=judge,
 )

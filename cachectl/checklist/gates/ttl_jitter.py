@@ -2,6 +2,7 @@ from collections.abc import Iterator
 
 from cachectl.checklist.evidence import Evidence, Verdict
 from cachectl.checklist.gate import Gate
+from cachectl.checklist.ways import USE_A_FILLED_SERVER
 from cachectl.keynames.kinds import Role
 from cachectl.units import plural
 
@@ -21,6 +22,6 @@ def judge(evidence: Evidence) -> Iterator[Verdict]:
 GATE = Gate(
     id="ttl-jitter",
     holds_when="No expiry cliff lies ahead, and the library's jitter is on.",
-    settled_by="run it on a server that the application has filled.",
+    settled_by=(USE_A_FILLED_SERVER,),
     judge=judge,
 )

@@ -117,7 +117,11 @@ def command(
         return Exit.INTERRUPTED
     if snapshot.keyspace.failure:
         raise CannotFinish(f"the report is partial: {snapshot.keyspace.failure}")
-    return Exit.GATE_FAILED if fail_on and audit.reaches(fail_on) else Exit.DONE
+    if fail_on and audit.reaches(fail_on):
+        return Exit.GATE_FAILED
+    if unseen := snapshot.keyspace.mostly_unseen:
+        raise CannotFinish(unseen)
+    return Exit.DONE
 
 
 def _serve(

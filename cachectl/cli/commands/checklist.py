@@ -6,7 +6,7 @@ from cachectl.checklist.names import GATE_IDS
 from cachectl.cli import options
 from cachectl.cli.command import Command
 from cachectl.cli.postgres_options import dsn_of, postgres_options
-from cachectl.errors import Exit
+from cachectl.errors import CannotFinish, Exit
 from cachectl.report.formats import FORMATS
 
 if TYPE_CHECKING:
@@ -69,13 +69,13 @@ def command(
         snapshot = take_whole_snapshot(run, deployment, sample, traffic)
         evidence = Evidence(judge(snapshot, config, today), config, run.writes_a_file)
         wants_postgres = config.critical_tables or (dsn and config.critical_tables is None)
-        if wants_postgres and "outbox-invalidation" in (only or GATE_IDS):
+        gates = set(only or GATE_IDS)
+        checks_stale = config.stale_checks and gates & {"evict-on-write", "outbox-invalidation"}
+        if wants_postgres and (checks_stale or "outbox-invalidation" in gates):
             evidence = gather.with_follower(evidence, deployment, dsn)
-        if config.stale_checks and {"evict-on-write", "outbox-invalidation"} & set(
-            only or GATE_IDS
-        ):
+        if checks_stale:
             evidence = _with_stale_checks(run, evidence, deployment)
-        if config.edge_urls and "tier-coherence" in (only or GATE_IDS):
+        if config.edge_urls and "tier-coherence" in gates:
             with ProgressLine("Asking", "URLs") as progress:
                 evidence = gather.with_edge(evidence, today, progress)
         if config.metrics_url:
@@ -91,7 +91,11 @@ def command(
         lambda: document.checklist_document(checklist, charts=run.format == "html"),
         lambda: document.checklist_suite(checklist, run.config_name),
     )
-    return Exit.DONE if checklist.passed else Exit.GATE_FAILED
+    if not checklist.passed:
+        return Exit.GATE_FAILED
+    if unseen := snapshot.keyspace.mostly_unseen:
+        raise CannotFinish(unseen)
+    return Exit.DONE
 
 
 def _with_stale_checks(

@@ -98,6 +98,8 @@ def _report(run: "Invocation", observing: "Observing") -> Exit:
     )
     if deployment.unreachable:
         raise CannotFinish(f"the report is partial: {next(iter(deployment.unreachable.values()))}")
+    if not traffic.interrupted and (why := traffic.mostly_unseen):
+        raise CannotFinish(f"the report is partial: {why}")
     return Exit.INTERRUPTED if traffic.interrupted else Exit.DONE
 
 

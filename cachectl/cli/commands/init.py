@@ -59,6 +59,8 @@ def command(name: str) -> None:
     run = Invocation()
     with run.connect() as deployment:
         snapshot = take_whole_snapshot(run, deployment)
+    if unseen := snapshot.keyspace.mostly_unseen:
+        raise CannotFinish(unseen, "Nothing was written.")
     answers = _ask(judge(snapshot, run.config, today)) if asking else {}
     families = len(snapshot.keyspace.families)
     try:

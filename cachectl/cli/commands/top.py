@@ -2,7 +2,7 @@ import click
 
 from cachectl.cli import options
 from cachectl.cli.command import Command
-from cachectl.errors import Exit
+from cachectl.errors import CannotFinish, Exit
 
 _FRAME_S, _REPORT_S = 2, 5
 
@@ -51,4 +51,7 @@ def command(duration: float | None) -> Exit:
     with run.connect() as deployment:
         top = reader.read(deployment, observing)
     run.emit(top_data(top), lambda: top_document(top, where))
+    why = next(iter(deployment.unreachable.values()), top.traffic.mostly_unseen)
+    if why and not top.traffic.interrupted:
+        raise CannotFinish(f"the report is partial: {why}")
     return Exit.INTERRUPTED if top.traffic.interrupted else Exit.DONE

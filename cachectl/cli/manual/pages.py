@@ -47,14 +47,14 @@ CONFIG_KEYS = {
     "edge_urls": "A list of pages for cachectl edge, and for the tier-coherence gate.",
     "machine_memory": "Each server's RAM, where INFO hides it or shows the host's.",
     "families": "Each [[families]] has a pattern, a Redis glob; the first match wins. Optional are "
-    "kind (cache, state, index or unknown) and no_ttl_reason.",
+    "kind (cache, state, index or unknown), no_ttl_reason and no_evict_reason.",
     "stale_checks": "Each [[stale_checks]] has a key template and a query, or else an app, as "
     "cachectl stale takes them. Optional are ignore_fields and settle.",
     "thresholds": "Each [thresholds.RULE] changes limits that are listed below.",
     "waivers": "Each [[waivers]] has a rule, optionally with a family or a url, or else a gate; "
     "a reason; and until, its last day.",
-    "attestations": "Each [[attestations]] has a gate, a reason and until. It stands in for "
-    "evidence, and never outweighs any.",
+    "attestations": "Each [[attestations]] has a gate, a reason and until, which is at most a "
+    "year ahead. It stands in for evidence, and never outweighs any.",
 }
 _CONFIG_EXAMPLE = """\
 [[families]]
