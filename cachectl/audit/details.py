@@ -74,7 +74,7 @@ def _kinds(families: Sequence[FamilySummary], everything: bool) -> Iterator[Bloc
         ]
     )
     if any(kind == "likely cache" for kind, _ in names):
-        note = 'No fix drops the keys of likely cache, until the config says kind = "cache".'
+        note = 'No fix evicts likely cache or gives it a TTL, until the config says kind = "cache".'
         yield Paragraph(note, "quiet")
 
 

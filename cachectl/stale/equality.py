@@ -31,7 +31,7 @@ _FARTHEST_EPOCH_S = 6 * 10**10  # about 1,900 years
 _JAVA_CLASS = re.compile(r"(?:[a-z]\w*\.){2,}[A-Z][\w$]*")
 # The field beside Valid in the nullable types of Go's database/sql, and of its usual libraries.
 _GO_NULLABLE = re.compile(r"String|(?:Int|Float)\d\d|Bool|Byte|Time|V|UUID|Decimal")
-_GO_ZERO_TIME = "0001-01-01T00:00:00Z"
+_GO_ZERO_TIMES = ("0001-01-01T00:00:00Z", datetime.datetime(1, 1, 1, tzinfo=_UTC))
 _JAVASCRIPT_DATE = re.compile(r"\w{3} (\w{3} \d\d \d{4} \d\d:\d\d:\d\d) GMT([-+]\d{4})")
 _MARKUP = re.compile(r"(?s)\s*<[?!\w].*>\s*")
 _ENCODED = re.compile(r"(?=.*[A-Z])(?=.*[a-z])(?:[\w+/-]{16,}|(?:[\w+/]{4})*[\w+/]{2}[\w+/=]=)=*")
@@ -117,7 +117,7 @@ def _is_null_as_text(cached: Any) -> bool:
 
 
 def _same_as_null(cached: Any) -> bool | None:
-    if cached is None or _is_null_as_text(cached) or cached == _GO_ZERO_TIME:
+    if cached is None or _is_null_as_text(cached) or cached in _GO_ZERO_TIMES:
         return True
     # A language whose types have no null writes an empty value, and so does one that means it.
     is_empty = not any(cached.values()) if isinstance(cached, dict) else cached in ("", [])

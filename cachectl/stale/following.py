@@ -8,7 +8,7 @@ import psycopg
 from cachectl.errors import CachectlError
 from cachectl.follow import state
 from cachectl.keynames import globs
-from cachectl.keynames.templates import split
+from cachectl.keynames.templates import layout_of
 from cachectl.servers.postgres import Connection
 
 _ONE_PART = rb"[^:]+"  # of a key
@@ -16,7 +16,7 @@ _ONE_ID = rb"[A-Za-z0-9\xff]+"  # of a family's shape, so that a/{id} is not tak
 
 
 def _literals(template: str) -> list[bytes]:
-    return [text.encode(errors="surrogateescape") for text in split(template)[0]]
+    return [text.encode(errors="surrogateescape") for text in layout_of(template).literals]
 
 
 def _fits(template: str, field: bytes, name: bytes) -> bool:

@@ -17,7 +17,7 @@ Row = Sequence[Any]
 MOST_ROWS = 200
 # What applications store to say that a row does not exist.
 _NOT_FOUND = re.compile(
-    r"(?i)[_<]*(?:|null|nil|none|N;|not.?(?:found|exists?)|missing|undefined|tombstone)[_>]*"
+    r"(?i)[_<]*+(?:|null|nil|none|N;|not.?(?:found|exists?)|missing|undefined|tombstone)[_>]*"
 )
 _ENVELOPES = ("data", "value", "attributes", "fields", "result", "payload", "item", "record", "row")
 _SAYS_NO_ROW = re.compile(r"(?i)found|exist|missing|error|absent|deleted")

@@ -24,6 +24,7 @@ _FIRST_TAGS = {
 _TAGS = {first + n: (kind, 1 << n) for first, kind in _FIRST_TAGS.items() for n in range(3)}
 _TAGS |= {tag: ("positive", size) for tag, size in ((0x06, 1), (0x08, 2), (0x0A, 4), (0x20, 8))}
 _TAGS |= {tag: ("negative", size) for tag, size in ((0x07, 1), (0x09, 2), (0x0B, 4), (0x21, 8))}
+_WITH_A_PLACE = ("reference", "array", "object", "object of an earlier class")
 
 
 def parse(raw: bytes) -> Any:
@@ -64,8 +65,10 @@ class _Parser:
             if tag == _DOUBLE:
                 return struct.unpack(">d", self._cursor.take(8))[0]
             if tag == _BY_REFERENCE:
+                # Only now does a scalar take a place. The others have one, or name one.
+                inner_kind, _ = _TAGS.get(self._cursor.peek(), ("scalar", 0))
                 value = self.value()
-                if not (isinstance(value, dict | Instance) or value is ENUM):  # those have a place
+                if inner_kind not in _WITH_A_PLACE:
                     self._shared.append(value)
                 return value
             return self._sized(*self._kind_and_number(tag))

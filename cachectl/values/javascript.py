@@ -12,6 +12,7 @@ _BUFFER = ":base64:"
 
 
 def json_or_keyv(raw: bytes) -> Layer:
+    Budget().spend(raw.count(b","))  # before the parser has made that many objects
     if (data := from_json(raw.decode("utf-8-sig"))) is UNREADABLE:
         raise ValueError("damaged")
     match data:

@@ -6,11 +6,13 @@ from typing import Any
 
 import msgspec
 
+from cachectl.units import format_size
 from cachectl.values import ruby
-from cachectl.values.parsing import DAMAGE, Budget, Layer, as_key, to_plain
+from cachectl.values.parsing import DAMAGE, Budget, Layer, OverLimit, as_key, to_plain
 from cachectl.values.plain import RELATED, Opaque, Record
 
 _NAME = "MessagePack"
+_MOST_BYTES = 2 << 20  # each can be an item, and the parser makes them all before they are counted
 RAILS_SIGNATURE = b"\xcc\x80"
 _EXTENSION = Opaque("an extension of MessagePack")
 _SYMBOL, _BIG_DECIMAL, _DATE, _TIME, _ZONED_TIME = 0, 2, 6, 7, 8
@@ -36,6 +38,8 @@ def of_rails(raw: bytes) -> Layer:
 
 
 def _decode(raw: bytes, extension: Callable[[int, memoryview], Any]) -> Any:
+    if len(raw) > _MOST_BYTES:
+        raise OverLimit(f"is over {format_size(_MOST_BYTES)}")
     try:
         return msgspec.msgpack.decode(raw, ext_hook=extension)
     except msgspec.DecodeError as error:

@@ -16,6 +16,7 @@ MOST_ITEMS = 250_000
 MOST_DEPTH = 100
 _BYTES_AN_ITEM = 64
 _LONGEST_KEY = 1000
+_MOST_BITS = 4096  # the time to write a number in digits grows with the square of this
 _MOST_CPU_S = 2  # many objects can share one large part, which each then looks through
 # What damaged input makes a parser raise. The text can quote the input, so it is never shown.
 DAMAGE = (ValueError, LookupError, TypeError, AttributeError, ArithmeticError, struct.error)
@@ -73,6 +74,9 @@ class Cursor:
         self._at += 1
         return self._raw[self._at - 1]
 
+    def peek(self) -> int:
+        return self._raw[self._at]
+
     def take(self, count: int) -> bytes:
         if not 0 <= count <= len(self._raw) - self._at:
             raise ValueError("cut short")
@@ -121,7 +125,8 @@ def to_plain(root: Any, meaning_of: Callable[[Any], Any]) -> Any:
     def walk(node: Any) -> Any:
         if not isinstance(node, Instance | dict | list | tuple):
             budget.spend(1 + _size(node) // _BYTES_AN_ITEM)
-            return node
+            is_huge = isinstance(node, int) and node.bit_length() > _MOST_BITS
+            return Opaque("a very long number") if is_huge else node
         if id(node) in path:
             return Opaque("a part that holds itself")
         path.add(id(node))
@@ -142,8 +147,6 @@ def to_plain(root: Any, meaning_of: Callable[[Any], Any]) -> Any:
 
 
 def _size(node: Any) -> int:
-    if isinstance(node, int):
-        return node.bit_length() // 8
     return len(node) if isinstance(node, str | bytes) else 0
 
 

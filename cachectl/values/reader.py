@@ -17,7 +17,7 @@ from cachectl.values.plain import Opaque, Text
 
 _MOST_LAYERS = 8
 _CONTROL = re.compile("[\0-\x08\x0e-\x1a\x1c-\x1f\x7f]")
-_BASE64 = re.compile(rb"[\w+/-]{8}[\w+/\r\n-]*={0,2}\s*")
+_BASE64 = re.compile(rb"[\w+/-]{8}[\w+/\r\n-]*+={0,2}\s*")
 _LEAST_UNSIGNED_BYTES = 4
 
 
@@ -180,7 +180,7 @@ def _by_trial(raw: bytes) -> Layer | None:
         if raw[0] >= 0x80:  # below that, it would be a number of one byte
             return message_pack.standard(raw)
     except OverLimit as limit:
-        return Layer("MessagePack", Opaque(f"it {limit}"))
+        return Layer("binary", Opaque(f"it may be MessagePack, and {limit}"))
     except (*DAMAGE, RecursionError):
         pass
     for method in compression.UNSIGNED:

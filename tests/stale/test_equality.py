@@ -62,6 +62,7 @@ ID = UUID("a0eebc99-9c0b-4ef8-bb6d-6bb9bd380a11")
         ({"Int64": 7, "Valid": True}, 8, False),
         ({"Time": "0001-01-01T00:00:00Z", "Valid": False}, NOON, False),
         ("0001-01-01T00:00:00Z", None, True),
+        (dt.datetime(1, 1, 1, tzinfo=dt.UTC), None, True),
         ({"present": False}, None, None),
         (Opaque("an object"), None, None),
         (Text(""), False, True),

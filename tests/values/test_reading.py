@@ -123,6 +123,7 @@ def wrapped(raw, times):
         (b"a:1:{i:0;" * 5000, "nested over 100"),
         (b"\0\0\0\x02" + b"\x14\x01\x06\0" * 5000, "nested over 100"),
         (b"\x04\x08[\x04\xff\xff\xff\x3f0", "starts like Marshal"),
+        (pickle.dumps(1 << 100_000), "a very long number"),
         (b"\x91" * 100_000, "binary"),
         (b"\xac\xed\0\x05sr\0\x04User", "Java serialization"),
         (base64.b64encode(b"\xac\xed\0\x05sr\0\x04User"), "Java serialization"),
@@ -159,6 +160,15 @@ def test_only_keyvs_own_envelope_is_taken_for_it():
     raw = b'{"value":{"a":"::-)","b":":base64:AP8=","c":1.10},"expires":1800000000500}'
     assert read(raw).data == {"a": ":-)", "b": b"\0\xff", "c": Decimal("1.10")}
     assert read(raw).expires_at_s == 1_800_000_000.5
+
+
+def test_phps_references_keep_their_places():
+    """PHP 8.2 wrote these for [&$a, &$a, &$b, &$b, $list, $list]."""
+    binary = bytes.fromhex(
+        "000000021406060025060106012501010602251101620603250102060414010600060206050103"
+    )
+    text = b'a:6:{i:0;i:1;i:1;R:2;i:2;s:1:"b";i:3;R:3;i:4;a:1:{i:0;i:2;}i:5;a:1:{i:0;i:2;}}'
+    assert read(binary).data == read(text).data == [1, 1, "b", "b", [2], [2]]
 
 
 def test_symfonys_wrapper_since_6_1():
