@@ -31,7 +31,8 @@ class ValueLook:
     def __init__(self, node: Node, throttle: Throttle) -> None:
         self._throttle = throttle
         self._link: Link = node.open_link()
-        self._link.attempt("CLIENT", "NO-TOUCH", "ON")
+        if not node.info.version or node.info.version >= (7, 2):  # or the ACL log would note it
+            self._link.attempt("CLIENT", "NO-TOUCH", "ON")
 
     def ask(self, commands: Sequence[tuple[Argument, ...]]) -> list[Any]:
         with self._throttle.turn():

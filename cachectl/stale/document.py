@@ -215,8 +215,8 @@ def _findings(outcome: Staleness, show_key: ShowKey) -> Iterator[Block]:
 
 def unseen(outcomes: Sequence[Staleness]) -> str | None:
     """Why finding nothing stale would be no all-clear."""
-    if not any(each.sampled for each in outcomes):
-        return f"no key fits {' or '.join(each.template for each in outcomes)}"
+    if unfit := [each.template for each in outcomes if each.left_out and not each.sampled]:
+        return f"keys start like {' and '.join(unfit)}, and none fits it"
     if unread := [each.template for each in outcomes if each.mostly_unknown]:
         return f"most entries of {' and '.join(unread)} could not be compared"
     return None

@@ -72,7 +72,11 @@ def test_a_few_entries_do_not_speak_for_many_that_were_not_read(shop, stale):
         None,
         True,
     )
-    assert stale("--key", "usr:{id}", "--query", QUERY).code == 3
+    shop.redis.set("cart:1:items", 1)
+    assert [stale("--key", key, "--query", QUERY).code for key in ("cart:{id}", "no:{id}")] == [
+        3,
+        0,
+    ]
 
 
 def test_no_ratio_is_exported_for_what_was_mostly_not_read():

@@ -18,7 +18,7 @@ _EXIT_STATUS = [
     ("0", "Done."),
     ("1", "A gate failed."),
     ("2", "Wrong usage or config, or consent is missing."),
-    ("3", "Could not finish."),
+    ("3", "Could not finish, or could not see most of what it was to check."),
     ("130", "Interrupted."),
     ("141", "The reader of its output left early."),
 ]
