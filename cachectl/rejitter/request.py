@@ -74,7 +74,7 @@ def decide(
         Outcome.NO_TTL: persistent | (old_ms >= _FARTHEST_MS),
         Outcome.HAS_TTL: np.full(len(names), request.missing_only),
         Outcome.EXPIRING: cramped | (ttl_ms < deadlines.LEAST_TTL_MS),
-        Outcome.ALREADY_SPREAD: new_ms == ends_ms,
+        Outcome.ALREADY_SPREAD: new_ms == old_ms,
     }
     outcomes = np.select(list(cases.values()), list(map(int, cases)), int(Outcome.CHANGED))
     return outcomes, np.where(outcomes == Outcome.CHANGED, new_ms, old_ms)

@@ -10,6 +10,7 @@ from cachectl.errors import CannotFinish
 from cachectl.protocol import entries
 from cachectl.protocol.entries import Entry
 from cachectl.protocol.faults import Refusal
+from cachectl.protocol.names import OWN_PREFIX
 from cachectl.servers.announcing import announce_eviction
 from cachectl.servers.link import Argument, Link
 from cachectl.servers.throttle import Throttle
@@ -61,7 +62,8 @@ class ValueReader:
 
     def _ask(self, node: Node, commands: Sequence[tuple[Argument, ...]]) -> list[Any]:
         with self._throttles[node].turn():
-            return self._links[node].pipeline(commands)
+            # By this, a running hitrate knows whose reads they are, on any version and by any name.
+            return self._links[node].pipeline([("PING", OWN_PREFIX), *commands])[1:]
 
     def _read_from(self, node: Node, keys: list[bytes]) -> Iterator[tuple[bytes, Stored]]:
         probes = [

@@ -25,6 +25,7 @@ class Effect(Enum):
     FLUSH = auto()
     SCRIPT = auto()
     CLIENT = auto()
+    PING = auto()
     ECHO = auto()
     OTHER = auto()
 
@@ -49,6 +50,7 @@ _MEANINGS = {
     Effect.FLUSH: "flushdb flushall swapdb",
     Effect.SCRIPT: "eval evalsha eval_ro evalsha_ro",
     Effect.CLIENT: "client",
+    Effect.PING: "ping",
     Effect.ECHO: "echo",
     Effect.OTHER: "fcall fcall_ro memory migrate",  # a function's own commands are shown too
 }

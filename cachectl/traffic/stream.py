@@ -43,6 +43,11 @@ def _unescaped(argument: bytes) -> bytes:
     return codecs.escape_decode(argument)[0] if 92 in argument else argument
 
 
+def _address(client: bytes) -> bytes:
+    """Of `[0 10.0.0.7:5000] `."""
+    return client.partition(b" ")[2][:-2]
+
+
 def _words(line: bytes) -> list[bytes]:
     return [_unescaped(word) for word in _ARGUMENT.findall(line)]
 
@@ -191,7 +196,9 @@ class Stream:
         if effect is Effect.ECHO and (action := self.markers.pop(key, None)):
             action()
         if effect is Effect.CLIENT and key.lower() == b"setname":
-            self.note_client(client.partition(b" ")[2][:-2], is_ours=parts[4] == _NAMED_AS_OURS)
+            self.note_client(_address(client), is_ours=parts[4] == _NAMED_AS_OURS)
+        elif effect is Effect.PING and key == OWN_PREFIX:
+            self.note_client(_address(client), is_ours=True)
         if not self.counting:
             return
         in_script = client.endswith(b" lua] ")

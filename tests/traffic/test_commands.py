@@ -7,6 +7,7 @@ import redis
 
 from cachectl.protocol.address import parse_url
 from cachectl.servers.topology import connect
+from cachectl.stale.stored import ValueReader
 from cachectl.traffic import key_specs
 from cachectl.traffic.commands import Commands, Effect
 from cachectl.traffic.document import traffic_blocks
@@ -32,7 +33,10 @@ ARGUMENTS = {
     "hgetex hgetdel": "KEY FIELDS 1 a",
     "getex getdel sort": "KEY",
 }
-PROBES = re.compile(r"type|object|memory|touch|h?p?(ttl|expiretime)|(eval|evalsha|fcall)_ro")
+# And what only looks like a read: a script, whose own commands count, and a cursor.
+PROBES = re.compile(
+    r"type|object|memory|touch|clusterscan|h?p?(ttl|expiretime)|(eval|evalsha|fcall)_ro"
+)
 
 
 def observe(url, action, method="exact"):
@@ -74,7 +78,8 @@ def test_every_read_command_of_the_server_is_counted(server, tmp_path, described
     traffic = observe(url, lambda: pipe.execute(raise_on_error=False))
     read = {key.decode() for each in traffic.families for key, _ in each.hottest if each.reads}
     assert len(calls) > 55
-    assert sum(each.reads for each in traffic.families) == sum(map(len, families.values())), read
+    assert read == {key for keys in families.values() for key in keys}
+    assert sum(each.reads for each in traffic.families) == len(read)
     assert traffic.gaps == ()
 
 
@@ -129,19 +134,20 @@ def test_reads_in_other_databases_lead_the_report(server):
     assert next(traffic_blocks(traffic)).text.startswith("Most reads were in other databases")
 
 
-@pytest.mark.parametrize("connects_first", [True, False])
-def test_cachectls_own_reads_are_left_out_and_its_evictions_are_not(server, connects_first):
-    client = server.client(db=2)
-    url = server.url.rpartition("/")[0] + "/2"
-    ours = [connect(parse_url(url))] if connects_first else []
+def test_cachectls_own_reads_are_left_out_and_its_evictions_are_not(server):
+    client, url = server.client(db=2), server.url.rpartition("/")[0] + "/2"
+    client.hset("hash:1", "a", 1)
+    client.set("text:1", 1)
 
     def work():
-        with ours[0] if ours else connect(parse_url(url)) as deployment:
-            commands = [(name, "user:1") for name in ("HGETALL", "GET", "EXISTS", "UNLINK")]
-            deployment.nodes[0].link.pipeline(commands)
+        commands = [(name, "user:1") for name in ("HGETALL", "GET", "EXISTS", "UNLINK")]
+        ours.nodes[0].link.pipeline(commands)
+        with connect(parse_url(url + "?client_name=mine")) as later:
+            assert len(ValueReader(later, 1).read([b"hash:1", b"text:1"])) == 2
         client.get("page:1")
 
-    traffic = observe(url, work)
+    with connect(parse_url(url)) as ours:
+        traffic = observe(url, work)
     found = {each.family.pattern: (each.reads, each.signs.deletes) for each in traffic.families}
     assert (found, traffic.check.unexplained) == ({"user:*": (0, 1), "page:*": (1, 0)}, 0)
 
