@@ -1,5 +1,6 @@
 """What the first release stored still opens. Reports and entries are tested beside their code."""
 
+import json
 import shutil
 
 from cachectl.client import BloomGuard, Cache
@@ -7,7 +8,7 @@ from cachectl.rejitter.journal import JournalServer
 from tests.bloom.support import KEY, STRANGER, Shop
 from tests.client.support import CALM
 from tests.follow.support import Stepped, cache, cached, install
-from tests.support import ROOT
+from tests.support import ROOT, by_pattern, fill, numbered
 
 SAMPLES = ROOT / "tests/samples"
 
@@ -30,6 +31,16 @@ def test_a_journal(server, cachectl, monkeypatch):
     assert undone.json["changed"] == 3
     lives = [client.pttl(f"page:{number}") for number in range(3)]
     assert max(lives) - min(lives) < 10_000
+
+
+def test_a_note_of_given_ttls(server, cachectl):
+    client, note = server.client(), json.loads((SAMPLES / "given-ttls.json").read_text())
+    fill(client, [*numbered("cart:%d", 50), *numbered("page:%d", 50)], ex=3000)
+    since_ms = client.time()[0] * 1000 - note["written_at_ms"]
+    client.zadd(note["key"], {name: ms + since_ms for name, ms in note["members"].items()})
+    report = cachectl("audit", "-u", server.url, "--format", "json").json
+    families = by_pattern(report["keyspace"]["families"])
+    assert (families["cart:*"]["kind"], families["page:*"]["kind"]) == ("unknown", "cache")
 
 
 def test_a_config(server, cachectl):
