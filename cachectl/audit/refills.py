@@ -30,11 +30,11 @@ def refilled_by(
                 continue
             names = [key.name for key in stats.examples[:_LOOKED_AT]]
             strings = (raw for _, look, own in looks.by_node(names) for raw in look.strings(own))
-            readings = [values.read(raw) for raw in strings if raw and isinstance(raw, bytes)]
-            if readings and all(each.version for each in readings):
+            envelopes = [values.envelope(raw) for raw in strings if raw and isinstance(raw, bytes)]
+            if envelopes and all(each and each.version for each in envelopes):
                 found[stats.pattern] = "version"
             elif (stats.inner_expiry and stats.inner_expiry.lags) or any(
-                "dogpile entry" in each.layers for each in readings
+                each and each.name == "dogpile entry" for each in envelopes
             ):
                 found[stats.pattern] = "time"
     return found

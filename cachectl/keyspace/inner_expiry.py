@@ -3,6 +3,8 @@
 Their readers miss at that time or at the key's deadline, whichever comes first.
 """
 
+import math
+import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -22,7 +24,9 @@ _ASSUMED_BYTES = _MOST_BYTES // 16  # where the server gives no sizes
 _NAMES_A_CALL = 500
 _FIRST_LOOK = 8
 _BYTES_OF_A_FAMILY = 8 << 20
-_MOST_READ = 3000  # beyond the first looks, unless a family's TTLs are seen to be too late
+_CPU_S_OF_A_FAMILY = 0.5  # some entries hold their expiry after their value, which must be parsed
+# Past either, a family gets only its first look, unless that shows TTLs that are too late.
+_MOST_READ, _MOST_CPU_S = 3000, 1
 
 
 class ValueLook:
@@ -55,13 +59,15 @@ class ValueLook:
             yield from self.ask(batch)
 
     def expiries_ms(self, names: Sequence[bytes]) -> list[int]:
-        found = (isinstance(raw, bytes) and values.read(raw) for raw in self.strings(names))
-        return [_in_ms(reading) if reading else NEVER_MS for reading in found]
+        found = (isinstance(raw, bytes) and values.envelope(raw) for raw in self.strings(names))
+        return [_in_ms(envelope) if envelope else NEVER_MS for envelope in found]
 
 
-def _in_ms(reading: values.Reading) -> int:
-    at_s = reading.expires_at_s
-    return NEVER_MS if at_s is None else round(min(max(at_s * 1000, 0), NEVER_MS))
+def _in_ms(envelope: values.Layer) -> int:
+    at_s = envelope.expires_at_s
+    if at_s is None or math.isnan(at_s):
+        return NEVER_MS
+    return round(min(max(at_s * 1000, 0), NEVER_MS))
 
 
 class ValueLooks:
@@ -83,35 +89,59 @@ class ValueLooks:
 
 class _Sampler:
     def __init__(self, looks: ValueLooks) -> None:
-        self._looks, self._left = looks, _MOST_READ
+        self._looks, self._left, self._cpu_s = looks, _MOST_READ, 0.0
+
+    def _envelopes(
+        self, look: ValueLook, names: Sequence[bytes], until_cpu_s: float
+    ) -> Iterator[tuple[bytes, values.Layer | str | None]]:
+        """Of each key that there is time for: its envelope, or why that could not be read."""
+        for name, raw in zip(names, look.strings(names), strict=True):
+            if isinstance(raw, Refusal):
+                yield name, raw.reason("GETRANGE")
+                continue
+            began_s = time.thread_time()
+            envelope = values.envelope(raw)
+            self._cpu_s += time.thread_time() - began_s
+            yield name, _problem(envelope, raw) or envelope
+            if self._cpu_s > until_cpu_s:
+                return
 
     def _sample(self, names: Sequence[bytes]) -> tuple[InnerExpiry | None, str | None]:
         """What they hold, and why they could not be read if none could."""
         formats, pairs, problems = list[str](), list[tuple[int, int]](), list[str]()
+        read, until_cpu_s = 0, self._cpu_s + _CPU_S_OF_A_FAMILY
         for node, look, share in self._looks.by_node(names):
             inner_ms = {}
-            for name, raw in zip(share, look.strings(share), strict=True):
-                if isinstance(raw, Refusal):
-                    problems.append(raw.reason("GETRANGE"))
-                elif (reading := values.read(raw)).expires_at_s is not None:
-                    inner_ms[name] = _in_ms(reading)
-                    formats.append(reading.format)
-                elif len(raw) > _MOST_BYTES:
-                    problems.append(f"they are over {format_size(_MOST_BYTES)}")
+            for name, found in self._envelopes(look, share, until_cpu_s):
+                read += 1
+                if isinstance(found, str):
+                    problems.append(found)
+                elif found and found.expires_at_s is not None:
+                    inner_ms[name] = _in_ms(found)
+                    formats.append(found.name)
             deadlines_ms = _deadlines_ms(node, look, list(inner_ms))
             pairs += zip(deadlines_ms, inner_ms.values(), strict=True)
         if pairs := [pair for pair in pairs if pair[0] >= 0]:
-            return InnerExpiry(formats[0], len(names), *zip(*pairs, strict=True)), None
-        return None, problems[0] if len(problems) == len(names) else None
+            return InnerExpiry(formats[0], read, *zip(*pairs, strict=True)), None
+        return None, problems[0] if len(problems) == read else None
 
     def looked_at(self, stats: FamilySummary) -> FamilySummary:
         each_bytes = (stats.bytes or 0) // stats.keys + 1
         names = stats.expiring_strings[: _BYTES_OF_A_FAMILY // each_bytes + 1]
         found, problem = self._sample(names[:_FIRST_LOOK])
-        if found and len(names) > _FIRST_LOOK and (self._left > 0 or found.lags):
+        has_room = self._left > 0 and self._cpu_s < _MOST_CPU_S
+        if found and len(names) > _FIRST_LOOK and (has_room or found.lags):
             self._left -= len(names)
             found = self._sample(names)[0] or found
         return replace(stats, inner_expiry=found, values_problem=problem)
+
+
+def _problem(envelope: values.Layer | None, raw: bytes) -> str | None:
+    if not envelope or envelope.expires_at_s or not isinstance(envelope.inside, values.Opaque):
+        return None
+    if len(raw) > _MOST_BYTES:
+        return f"they are over {format_size(_MOST_BYTES)}"
+    return envelope.inside.what
 
 
 def _deadlines_ms(node: Node, look: ValueLook, names: list[bytes]) -> list[int]:

@@ -19,7 +19,7 @@ from uuid import UUID
 import msgspec
 
 from cachectl.keynames.ids import spell
-from cachectl.values import UNREADABLE, Opaque, Text, from_json, read
+from cachectl.values import UNREADABLE, Members, Opaque, Text, from_json, read
 
 _TRUTHS = dict.fromkeys(("t", "true", "1"), True) | dict.fromkeys(("f", "false", "0"), False)
 _NULLS = ("", "null", "none", "nil")  # for a hash, which has no null
@@ -119,8 +119,8 @@ def _is_null_as_text(cached: Any) -> bool:
 def _same_as_null(cached: Any) -> bool | None:
     if cached is None or _is_null_as_text(cached) or cached in _GO_ZERO_TIMES:
         return True
-    # A language whose types have no null writes an empty value, and so does one that means it.
-    is_empty = not any(cached.values()) if isinstance(cached, dict) else cached in ("", [])
+    # A language whose types have no null writes an empty value or 0, and so does one that means it.
+    is_empty = not any(cached.values()) if isinstance(cached, dict) else cached in ("", [], 0)
     return None if is_empty else False
 
 
@@ -232,6 +232,8 @@ def _is_encoding(raw: bytes, stored: bytes) -> bool:
 def _same_structure(cached: Any, stored: Any) -> bool | None:
     if cached in ([], {}) and not stored:  # PHP has one empty array for both
         return True
+    if isinstance(cached, Members) and isinstance(stored, list):
+        return _same_members(cached, stored)
     if type(cached) is not type(stored):
         return None
     if isinstance(stored, list):
@@ -242,6 +244,13 @@ def _same_structure(cached: Any, stored: Any) -> bool | None:
     return all_of(
         same(cached.get(name), stored.get(name)) for name in cached.keys() | stored.keys()
     )
+
+
+def _same_members(cached: Members, stored: list[Any]) -> bool | None:
+    """By their text. Only whole numbers and strings have one spelling, and so can differ."""
+    if set(map(str, cached)) == set(map(str, stored)):
+        return True
+    return False if set(map(type, [*cached, *stored])) in ({int}, {str}) else None
 
 
 def _moments(cached: Any) -> list[datetime.datetime]:

@@ -38,6 +38,9 @@ class RowComparer:
         self._columns, self._ids, self._as_object = columns, set(map(folded, ids)), as_object
         self._ignored = set(map(folded, ignored))
         self._places = {folded(name): place for place, name in enumerate(columns)}
+        self._ignored_columns = {name for name in columns if folded(name) in self._ignored}
+        self._id_columns = {name for name in columns if folded(name) in self._ids}
+        self._has_more_than_ids = bool(set(columns) - self._id_columns - self._ignored_columns)
 
     def judge(self, stored: Stored, rows: Sequence[Row]) -> Judgement:
         if len(rows) > MOST_ROWS:
@@ -154,7 +157,7 @@ class RowComparer:
         answers = {
             name: same(value, stored[name])
             for name, value in cached.items()
-            if folded(name) not in self._ignored
+            if name not in self._ignored_columns
         }
         compared = [name for name, answer in answers.items() if answer is not None]
         left_out = [name for name, answer in answers.items() if answer is None]
@@ -162,8 +165,7 @@ class RowComparer:
             n: (cached[n], stored[n]) for n, answer in answers.items() if answer is False
         }:
             return Judgement("differs", None, compared, differing, left_out)
-        others = set(map(folded, stored)) - self._ids - self._ignored
-        if compared and not (others and set(map(folded, compared)) <= self._ids):
+        if compared and not (self._has_more_than_ids and self._id_columns.issuperset(compared)):
             return Judgement(compared=compared, left_out=left_out)
         if left_out:
             return Judgement(

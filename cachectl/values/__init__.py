@@ -1,9 +1,16 @@
-"""Reads what applications store: bytes in; the format, the plain data and any inner expiry out.
+from cachectl.values.parsing import Layer
+from cachectl.values.plain import UNREADABLE, Members, Opaque, Record, Text, from_json
+from cachectl.values.reader import Reading, envelope, read
 
-Nothing that a value names is imported or run, and size, depth and decompression are bounded.
-"""
-
-from cachectl.values.plain import UNREADABLE, Opaque, Record, Text, from_json
-from cachectl.values.reader import Reading, read
-
-__all__ = ["UNREADABLE", "Opaque", "Reading", "Record", "Text", "from_json", "read"]
+__all__ = [
+    "UNREADABLE",
+    "Layer",
+    "Members",
+    "Opaque",
+    "Reading",
+    "Record",
+    "Text",
+    "envelope",
+    "from_json",
+    "read",
+]

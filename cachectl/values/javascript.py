@@ -7,14 +7,17 @@ from typing import Any
 from cachectl.values.parsing import Budget, Layer
 from cachectl.values.plain import UNREADABLE, from_json
 
+KEYV_ENTRY = rb'\{\s*"(?:value|expires)"'  # how one starts
 _LIKELY_MS = 10**12, 10**14  # from 2001, so that another program's seconds are not taken for it
 _BUFFER = ":base64:"
 
 
 def json_or_keyv(raw: bytes) -> Layer:
     Budget().spend(raw.count(b","))  # before the parser has made that many objects
-    if (data := from_json(raw.decode("utf-8-sig"))) is UNREADABLE:
+    if (data := from_json(raw)) is UNREADABLE:
         raise ValueError("damaged")
+    if not (isinstance(data, dict) and "value" in data):
+        return Layer("JSON", data)
     match data:
         case {"value": value, "expires": int() | Decimal() as ms, **rest} if not rest:
             if _LIKELY_MS[0] < ms < _LIKELY_MS[1]:

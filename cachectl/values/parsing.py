@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from cachectl.values.plain import Opaque, Record
+from cachectl.values.plain import Members, Opaque, Record
 
 MOST_BYTES = 8 << 20  # of a value, and of what it decompresses to
 MOST_ITEMS = 250_000
@@ -31,7 +31,7 @@ class Layer:
     """One wrapping taken off a value. What is `inside` may have more."""
 
     name: str
-    inside: Any
+    inside: Any = field(repr=False)
     expires_at_s: float | None = None
     version: str | None = None
 
@@ -136,6 +136,8 @@ def to_plain(root: Any, meaning_of: Callable[[Any], Any]) -> Any:
                 budget.spend(sum(map(_size, found)) // _BYTES_AN_ITEM)
                 kind = Record if isinstance(found, Record) else dict
                 found = kind({str(key): walk(each) for key, each in found.items()})
+            elif isinstance(found, Members):
+                found = Members(map(walk, found))
             elif isinstance(found, list | tuple):
                 found = list(map(walk, found))
             else:

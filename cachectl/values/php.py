@@ -8,6 +8,9 @@ from cachectl.values import igbinary, php_serialize
 from cachectl.values.parsing import Instance, Layer, to_plain, zone
 from cachectl.values.plain import RELATED, Opaque, Record
 
+# How Symfony's items start: with tags; and without, by serialize() or by igbinary.
+TAGGED_ITEM = rb"\x9d.{4}\0.{3}\x5f"
+WRAPPED_ITEM = rb'a:1:\{s:10:"\x9d|O:1:"\xa9"|\0\0\0\x02(?:\x14\x01\x11\x0a\x9d|\x17\x01\xa9)'
 _ITEM = "Symfony item"
 # Symfony counts an expiry from one of these Unix times, to fit it in four bytes.
 _EPOCH_OF_ARRAYS_S, _EPOCH_OF_OBJECTS_S = 1_527_506_807, 1_648_206_727

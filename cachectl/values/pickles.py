@@ -4,7 +4,7 @@ import pickletools
 from typing import Any
 
 from cachectl.values.parsing import Budget, Instance, as_key
-from cachectl.values.plain import text_or_bytes
+from cachectl.values.plain import Members, text_or_bytes
 
 _CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False, "EMPTY_TUPLE": ()}
 _LITERALS = {
@@ -115,10 +115,14 @@ class _Machine:
                 return self._memo[argument]
             case "EMPTY_DICT":
                 return {}
-            case "EMPTY_LIST" | "EMPTY_SET":
+            case "EMPTY_LIST":
                 return []
-            case "LIST" | "FROZENSET":
+            case "EMPTY_SET":
+                return Members()
+            case "LIST":
                 return self._to_mark()
+            case "FROZENSET":
+                return Members(self._to_mark())
             case "TUPLE":
                 return tuple(self._to_mark())
             case "TUPLE1" | "TUPLE2" | "TUPLE3":

@@ -1,15 +1,17 @@
 """Plain data, which every format is read into.
 
 It is None, booleans, numbers, text, bytes, dates, times, durations and uuids, lists and dicts
-with text keys, and the three classes here.
+with text keys, and the four classes here.
 """
 
 import json
+from codecs import BOM_UTF8
 from dataclasses import dataclass
 from decimal import Decimal
 from typing import Any
 
 UNREADABLE: Any = object()
+_JSON = json.JSONDecoder(parse_float=Decimal, parse_constant=Decimal)
 
 
 class Text(str):
@@ -18,6 +20,10 @@ class Text(str):
 
 class Record(dict[str, Any]):
     """An object's fields. For a model of an ORM, those are its columns."""
+
+
+class Members(list[Any]):
+    """Of a set, so their order means nothing."""
 
 
 @dataclass(frozen=True)
@@ -33,7 +39,7 @@ RELATED = Opaque("related rows")
 def from_json(text: str | bytes) -> Any:
     """With exact numbers. `UNREADABLE` if it is not JSON."""
     try:
-        return json.loads(text, parse_float=Decimal, parse_constant=Decimal)
+        return _JSON.decode(text if isinstance(text, str) else text.removeprefix(BOM_UTF8).decode())
     except (ValueError, ArithmeticError, RecursionError):
         return UNREADABLE
 

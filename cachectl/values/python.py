@@ -9,7 +9,7 @@ from uuid import UUID
 from cachectl.values import pickles
 from cachectl.values.parsing import Layer, as_key, to_plain, zone
 from cachectl.values.pickles import Call
-from cachectl.values.plain import RELATED, Opaque, Record
+from cachectl.values.plain import RELATED, Members, Opaque, Record
 
 _OBJECT = Opaque("a Python object")
 _LONGEST_NUMBER = 1000
@@ -41,6 +41,10 @@ def _meaning(node: Any) -> Any:
             return text
         case "dogpile.cache.api.CachedValue", (value, _) | ((value, _),):
             return value
+        case "builtins.set" | "builtins.frozenset" | "__builtin__.set" | "__builtin__.frozenset", (
+            list(members),
+        ):
+            return Members(members)
         case "__builtin__.bytes", ():
             return b""
         case _, (_, {"_parent": Call(state={"_keys": names}), "_data": row}):  # SQLAlchemy's Row

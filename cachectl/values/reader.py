@@ -6,7 +6,7 @@ import math
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 from cachectl.protocol import entries
@@ -55,25 +55,30 @@ class _Format:
     signature: bytes
     unwrap: Callable[[bytes], Layer] | None = None  # None if it is only named
 
+    @cached_property
+    def _pattern(self) -> re.Pattern[bytes]:
+        return re.compile(self.signature, re.DOTALL)
+
     def fits(self, raw: bytes) -> bool:
-        return bool(re.match(self.signature, raw, re.DOTALL))
+        return bool(self._pattern.match(raw))
 
 
 _PICKLE = rb"\x80[\x02-\x05]"
 # Protocols 0 and 1 have no header. A sentence can parse as one, but not with a memo's number.
-_OLD_PICKLE = rb"(?=.*\.\Z)(?:[(cV].*?p\d+\n|[IFL][-\d.e+]+L?\n\.\Z|[}\]]q\0)"
+_OLD_PICKLE = rb"(?>[(cV].*?p\d+\n|[IFL][-\d.e+]+L?\n(?=\.\Z)|[}\]]q\0|[(cX].*?q\0).*+(?<=\.)"
+_DOGPILE_ENTRY = rb'\{"ct": [^|{]*\}\|'
 _FORMATS = (
     _Format("JSON", rb'(?:\xef\xbb\xbf)?\s*[{\["]', javascript.json_or_keyv),
     _Format("pickle", _PICKLE + b"|" + _OLD_PICKLE, python.pickled),
     _Format("cachelib entry", b"!" + _PICKLE, partial(_after, "cachelib entry", b"!")),
-    _Format("dogpile entry", rb'\{"ct": [^|{]*\}\|', partial(_after, "dogpile entry", b"|")),
+    _Format("dogpile entry", _DOGPILE_ENTRY, partial(_after, "dogpile entry", b"|")),
     _Format("Marshal", rb"\x04\x08", ruby.marshal),
-    _Format("Rails entry", rb"\0\x04\x08|\x01\x78", ruby.entry_7_0),
-    _Format("Rails entry", rb"\0\x11[\x01-\x04\x81-\x84]", ruby.entry_7_1),
+    _Format("Rails entry", ruby.ENTRY_7_0, ruby.entry_7_0),
+    _Format("Rails entry", ruby.ENTRY_7_1, ruby.entry_7_1),
     _Format("MessagePack", rb"\xcc\x80.", message_pack.of_rails),
     _Format("PHP serialize", rb'[aOCE]:\d+:|s:\d+:"|[idb]:[-+\w.]+;\Z|N;\Z', php.serialized),
     _Format("igbinary", rb"\0\0\0\x02", php.binary),
-    _Format("Symfony item", rb"\x9d.{4}\0.{3}\x5f", php.tagged_item),
+    _Format("Symfony item", php.TAGGED_ITEM, php.tagged_item),
     _Format("cachectl entry", entries.MAGIC, _library_entry),
     *(
         _Format(name, signature, partial(compression.decompress, name))
@@ -86,6 +91,32 @@ _FORMATS = (
     _Format("YAML", rb"---\s"),
 )
 _ANY_FORMAT = re.compile(b"|".join(each.signature for each in _FORMATS), re.DOTALL)
+# How those values start that a framework has wrapped with a time or a version.
+_ENVELOPE = re.compile(
+    b"|".join(
+        [_DOGPILE_ENTRY, javascript.KEYV_ENTRY, php.WRAPPED_ITEM, php.TAGGED_ITEM, *ruby.ENTRIES]
+    ),
+    re.DOTALL,
+)
+_COMPRESSED = re.compile(b"|".join(compression.SIGNATURES.values()))
+
+
+def envelope(raw: bytes) -> Layer | None:
+    """The framework's own wrapping, if it has one. Any other value is left unparsed.
+
+    It never raises. If the wrapping cannot be read, an `Opaque` is inside.
+    """
+    for _ in range(_MOST_LAYERS):
+        if _ENVELOPE.match(raw):
+            return _by_signature(raw)
+        if _ANY_FORMAT.match(raw):
+            layer = _by_signature(raw) if _COMPRESSED.match(raw) else None
+        else:
+            layer = _decompressed_by_trial(raw) if _as_text(raw) is None else _from_base64(raw)
+        if not (layer and isinstance(layer.inside, bytes)):
+            break
+        raw = layer.inside
+    return None
 
 
 def read(raw: bytes) -> Reading:
@@ -104,14 +135,14 @@ def read(raw: bytes) -> Reading:
             value = layer.inside
         else:
             break
-    expiries = (each.expires_at_s for each in layers if each.expires_at_s is not None)
-    return Reading(
-        tuple(each.name for each in layers),
-        value,
-        min(filter(math.isfinite, expiries), default=None),
-        next((each.version for each in layers if each.version), None),
-        tuple(sources),
-    )
+    expires_at_s, version = math.inf, None
+    for each in layers:
+        version = version or each.version
+        if each.expires_at_s is not None and math.isfinite(each.expires_at_s):
+            expires_at_s = min(expires_at_s, each.expires_at_s)
+    names = tuple([each.name for each in layers])
+    expiry = None if expires_at_s == math.inf else expires_at_s
+    return Reading(names, value, expiry, version, tuple(sources))
 
 
 def _inside_text(text: str) -> Layer | None:
@@ -183,6 +214,10 @@ def _by_trial(raw: bytes) -> Layer | None:
         return Layer("binary", Opaque(f"it may be MessagePack, and {limit}"))
     except (*DAMAGE, RecursionError):
         pass
+    return _decompressed_by_trial(raw)
+
+
+def _decompressed_by_trial(raw: bytes) -> Layer | None:
     for method in compression.UNSIGNED:
         with contextlib.suppress(ValueError, OverLimit):
             layer = compression.decompress(method, raw)

@@ -8,8 +8,11 @@ from typing import Any
 from cachectl.values import ruby_marshal
 from cachectl.values.compression import decompress
 from cachectl.values.parsing import Instance, Layer, to_plain
-from cachectl.values.plain import RELATED, Opaque, Record, text_or_bytes
+from cachectl.values.plain import RELATED, Members, Opaque, Record, text_or_bytes
 
+# How each version's entries start.
+ENTRY_7_0, ENTRY_7_1 = rb"\0\x04\x08|\x01\x78", rb"\0\x11[\x01-\x04\x81-\x84]"
+ENTRIES = (rb"\x04\x08o: ActiveSupport::Cache::Entry", ENTRY_7_0, ENTRY_7_1)
 _ENTRY = "Rails entry"
 _HEADER_7_1 = struct.Struct("<2xBdi")  # the payload's type, the expiry, the version's length
 _HOLDS_AN_OBJECT, _COMPRESSED = 0x01, 0x80
@@ -98,7 +101,7 @@ def _meaning(node: Any) -> Any:
         case "OpenStruct", dict(table):
             return Record(table)
         case "Set", None:
-            return list(fields["@hash"])
+            return Members(fields["@hash"])
         case _, [dict(columns), bool(), *associations]:  # a model, since Rails 7.1
             names = (name for loaded in associations for name, _ in loaded if type(name) is str)
             return Record(dict.fromkeys(names, RELATED) | columns)

@@ -11,6 +11,10 @@ from pathlib import Path
 
 import pytest
 
+from cachectl.keyspace import inner_expiry
+from cachectl.keyspace.survey import SurveyOptions, survey
+from cachectl.protocol.address import parse_url
+from cachectl.servers.topology import connect
 from tests.grants import limited_url
 from tests.rejitter.test_command import deadlines, peak
 from tests.support import cluster_client, fill, numbered
@@ -86,6 +90,28 @@ def test_values_that_cannot_be_looked_at_are_no_all_clear(server, cachectl):
     client.execute_command("ACL", "SETUSER", "few", "-getrange")
     unchecked = cachectl("audit", "-u", url, "--format", "json").json["unchecked"]
     assert any(e["rule"] == "expiry-cliff" and "GETRANGE" in e["reason"] for e in unchecked)
+
+
+def test_a_long_value_is_a_doubt_only_if_it_starts_like_an_envelope(server, cachectl):
+    text = "x" * (1 << 20)
+    fill(server.client(), numbered("page:%d", 20), f"<p>{text}", ex=900)
+
+    def doubts():
+        report = cachectl("audit", "-u", server.url, "--format", "json").json
+        return [each["reason"] for each in report["unchecked"] if each["rule"] == "expiry-cliff"]
+
+    assert doubts() == []
+    fill(server.client(), NAMES[:20], json.dumps({"value": text, "expires": in_an_hour()}), ex=900)
+    assert ["over 1" in reason for reason in doubts()] == [True]
+
+
+def test_values_that_are_slow_to_parse_make_the_sample_smaller(server, cachectl, monkeypatch):
+    at_ms = in_an_hour()
+    fill(server.client(), NAMES, keyv(at_ms), pxat=at_ms)
+    monkeypatch.setattr(inner_expiry, "_CPU_S_OF_A_FAMILY", -1)
+    with connect(parse_url(server.url)) as deployment:
+        (stats,) = survey(deployment, SurveyOptions(None, 1), lambda *_: None).families
+    assert (stats.inner_expiry.sampled, stats.inner_expiry.inner_ms) == (1, (at_ms,))
 
 
 @pytest.mark.system

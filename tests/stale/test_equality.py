@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from cachectl.stale.equality import Padded, Real, same
 from cachectl.stale.rows import RowComparer
 from cachectl.stale.stored import Stored
-from cachectl.values import Opaque, Text, from_json
+from cachectl.values import Members, Opaque, Text, from_json
 
 NOON = dt.datetime(2026, 3, 1, 12, 0, 0, 123456, dt.UTC)
 ID = UUID("a0eebc99-9c0b-4ef8-bb6d-6bb9bd380a11")
@@ -57,6 +57,11 @@ ID = UUID("a0eebc99-9c0b-4ef8-bb6d-6bb9bd380a11")
         (Text(""), None, True),
         ("", None, None),
         ("x", None, False),
+        (0, None, None),
+        (False, None, None),
+        (Members([2, 1]), [1, 2], True),
+        (Members(["a", "b"]), ["b", "c"], False),
+        (Members([1.0]), [1], None),
         ({"String": "", "Valid": False}, None, True),
         ({"String": "", "Valid": True}, "", True),
         ({"Int64": 7, "Valid": True}, 8, False),

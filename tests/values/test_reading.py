@@ -15,7 +15,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cachectl.values import Opaque, read
+from cachectl.values import Members, Opaque, envelope, pickles, read
 from tests.values.samples import STRINGS
 
 WITH_AN_EXPIRY = ("rails", "symfony", "keyv:", "keyv.", "keyv-twice", "keyv-brotli", "keyv-gzip")
@@ -30,6 +30,21 @@ def test_every_sample_is_read_and_the_right_ones_hold_an_expiry():
     assert readings["rails-model-compressed:2"].format == "Rails entry > zlib > Marshal"
     versioned = ("rails-model-versioned:1", "rails-7.1-model:1")
     assert {readings[key].version for key in versioned} == {"20260301120000123456"}
+
+
+def test_the_envelope_alone_has_the_same_expiry_and_version():
+    for key, raw in STRINGS.items():
+        whole = read(raw)
+        for each in (raw, gzip.compress(raw)):
+            outer = envelope(each)
+            found = (outer.expires_at_s, outer.version) if outer else (None, None)
+            assert found == (whole.expires_at_s, whole.version), key
+
+
+def test_a_value_that_can_hold_no_expiry_is_not_parsed_for_one(monkeypatch):
+    monkeypatch.delattr(pickles, "_Machine")
+    raw = pickle.dumps({"id": 1})
+    assert [envelope(raw), envelope(zlib.compress(raw)), envelope(b"")] == [None] * 3
 
 
 DATA = st.recursive(
@@ -82,6 +97,7 @@ def test_damage_to_a_sample_never_raises():
             at, damaged = rng.randrange(len(raw)), bytearray(raw)
             damaged[at : at + rng.choice([0, 1, 1, 4, 9999])] = rng.randbytes(rng.choice([0, 1, 1]))
             unread += bool(read(bytes(damaged)).problem)
+            envelope(bytes(damaged))
     assert unread > 1000
 
 
@@ -174,8 +190,9 @@ def test_phps_references_keep_their_places():
 def test_symfonys_wrapper_since_6_1():
     """By its source: a class with a name of one byte, and the expiry in its first key."""
     key = (1_800_000_000 - 1_648_206_727).to_bytes(4, "little") + b"\0\x1e"
-    reading = read(b'O:1:"\xa9":1:{s:6:"%b";i:7;}' % key)
-    assert (reading.data, reading.expires_at_s) == (7, 1_800_000_000)
+    binary = b"\0\0\0\x02\x17\x01\xa9\x14\x01\x11\x06%b\x06\x07"
+    for raw in (b'O:1:"\xa9":1:{s:6:"%b";i:7;}' % key, binary % key):
+        assert (read(raw).data, envelope(raw).expires_at_s) == (7, 1_800_000_000)
 
 
 def test_a_model_in_rails_messagepack():
@@ -188,3 +205,22 @@ def test_a_model_in_rails_messagepack():
         "at": dt.datetime(1970, 1, 2, 0, 0, 0, 5, dt.UTC),
         "range": Opaque("an extension of MessagePack"),
     }
+
+
+def test_a_set_is_known_for_one():
+    sets = [pickle.dumps(kind([2, 1]), n) for kind in (set, frozenset) for n in range(6)]
+    sets.append(b"\x04\x08o:\x08Set\x06:\x0a@hash}\x07i\x07Ti\x06TF")  # Ruby 3.1 wrote it
+    sets.append(b"\xcc\x80\xc7\x03\x0c\x92\x02\x01")  # Rails' MessagePack
+    for raw in sets:
+        assert (type(read(raw).data), sorted(read(raw).data)) == (Members, [1, 2]), raw
+
+
+@pytest.mark.parametrize(
+    "field",
+    [b"\xa2\xff\xfe", b"\xc7\x0c\xff\0\0\0\0\x7f" + b"\xff" * 7, b"\x81\x81\x01\x01\x01"],
+    ids=["bytes as text", "a time past the year 9999", "a map as a key"],
+)
+def test_an_odd_field_of_messagepack_leaves_out_only_itself(field):
+    row = b"\x82\xa2id\x01\xa3odd" + field
+    for found in (read(row).data, read(b"\x91" + row).data[0]):
+        assert (found["id"], type(found["odd"])) == (1, Opaque)
