@@ -70,6 +70,8 @@ def compare(old: SavedAudit, audit: Audit) -> Comparison:
     missable = [smallest_seen(weight) if weight > 1 else 0 for weight in weights]
     growth = []
     for pattern in {**present, **then}:
+        if (old.partial and pattern not in then) or (keyspace.gaps and pattern not in present):
+            continue  # it may be among the keys that were not seen
         first, last = (
             side.get(pattern, SavedFamily(pattern, 0, 0, unseen))
             for side, unseen in zip((then, present), missable, strict=True)

@@ -5,7 +5,6 @@ from collections.abc import Iterator, Sequence
 
 from cachectl.audit.details import keyspace_blocks, server_blocks
 from cachectl.audit.judge import Audit
-from cachectl.audit.rule import rules_for
 from cachectl.audit.snapshot import Snapshot
 from cachectl.findings.document import (
     finding_blocks,
@@ -49,7 +48,9 @@ def _headline(audit: Audit) -> Paragraph:
         lead = "The audit did not finish."
     elif elsewhere > keyspace.keys:
         lead = f"Most keys are in other databases than {snapshot.db}."
-    elif len({each.rule for each in audit.unchecked}) > len(rules_for(snapshot)) / 2:
+    elif audit.mostly_unchecked and snapshot.dump:
+        lead = "Most rules need the server, which a dump does not show."
+    elif audit.mostly_unchecked:
         lead = "Most rules could not be checked."
     else:
         return verdict

@@ -27,6 +27,20 @@ class Audit(Assessment):
         """The families whose kinds some fix waits for."""
         return list({s.pattern: s for finding in self.findings for s in finding.asks}.values())
 
+    @property
+    def mostly_unchecked(self) -> bool:
+        return len({each.rule for each in self.unchecked}) > len(rules_for(self.snapshot)) / 2
+
+    @property
+    def no_all_clear(self) -> str | None:
+        """Why finding nothing would prove nothing. Nobody expects a dump to show its server."""
+        snapshot = self.snapshot
+        if not snapshot.keyspace.keys and snapshot.other_databases():
+            return f"database {snapshot.db} is empty, and others hold keys (-n chooses one)"
+        if self.mostly_unchecked and not snapshot.dump:
+            return "most rules could not be checked"
+        return None
+
 
 def judge(snapshot: Snapshot, config: Config, today: datetime.date) -> Audit:
     nodes = (replace(node, declared_ram_bytes=config.machine_memory) for node in snapshot.nodes)

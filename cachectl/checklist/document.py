@@ -55,7 +55,7 @@ def checklist_data(checklist: Checklist) -> dict[str, object]:
     keyspace = checklist.evidence.snapshot.keyspace
     return {
         "command": "checklist",
-        "passed": checklist.passed,
+        "passed": checklist.passed and not keyspace.mostly_unseen,
         "strict": checklist.strict,
         "gates": [
             {

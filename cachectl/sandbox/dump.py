@@ -10,7 +10,7 @@ import re
 import socket
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import redis
@@ -28,7 +28,7 @@ _DATABASES = 256
 _AGE = re.compile(r"^\S+ (\d+ \w+ \d+ [\d:]+)\.\d+ \S RDB age (\d+) seconds", re.MULTILINE)
 _SAVED_SIZE = re.compile(r"RDB memory usage when created ([\d.]+) Mb")
 _FROM_AN_AOF = (
-    "Get a dump with redis-cli --rdb dump.rdb, or start a server on a copy of the file and SAVE."
+    "Get a dump with redis-cli --rdb dump.rdb, or start a server on a copy of it all and SAVE."
 )
 _MODULE_NOTES = re.compile(r"AUX module data I can't load: no matching module '([\w-]{9})'")
 _MODULE = re.compile(r"module data I can't load: no [\w ]*module[\w ]* '([\w-]{9})'")
@@ -83,11 +83,11 @@ def _is_valkeys(path: Path) -> bool:
 @contextlib.contextmanager
 def load_dump(path: Path, progress: Callable[[int, int], None]) -> Iterator[LoadedDump]:
     """The server listens only on a socket in a folder that no other user can enter."""
-    valkey, part = _is_valkeys(path), rdb.part_of_an_aof(path)
-    if part == "preamble":
+    valkey = _is_valkeys(path)
+    if rdb.starts_an_aof(path):
         raise UsageError(
-            f"--rdb: {path} is an append-only file: only its start is a dump, and the writes "
-            "after that would be left out",
+            f"--rdb: {path} is part of an append-only file: only its start is a dump, and the "
+            "writes after that would be left out",
             _FROM_AN_AOF,
         )
     with contextlib.ExitStack() as stack:
@@ -95,9 +95,6 @@ def load_dump(path: Path, progress: Callable[[int, int], None]) -> Iterator[Load
             dump = stack.enter_context(_served(path, valkey, progress, without_notes=False))
         except _HasModuleNotes:
             dump = stack.enter_context(_served(path, valkey, progress, without_notes=True))
-        if part == "base":
-            gap = "this is the base of an append-only file, without the writes in its .incr.aof"
-            dump = replace(dump, gaps=(*dump.gaps, gap))
         yield dump
 
 

@@ -4,27 +4,24 @@ import contextlib
 import mmap
 import re
 from pathlib import Path
-from typing import Literal
 
 _HEADER_BYTES, _END_BYTES = 9, 9  # the end is a marker and a checksum
 _FIELD, _NOTE, _END = 0xFA, 0xF7, 0xFF
 _NOTE_START = bytes([_NOTE, 0x81])  # then the module's id, in eight bytes
-_OF_AN_AOF = re.compile(rb"\xfa(?:\x0caof-(preamble)|\x08aof-(base))\xc0\x01")
+_OF_AN_AOF = re.compile(rb"\xfa[\x08\x0c]aof-(base|preamble)\xc0\x01")
 _MOST_TRIED, _CHUNK_BYTES = 10_000, 1 << 20
 # The kinds of item in a note.
 _LAST, _SIGNED, _UNSIGNED, _FLOAT, _DOUBLE, _STRING = range(6)
 
 
-def part_of_an_aof(path: Path) -> Literal["base", "preamble"] | None:
+def starts_an_aof(path: Path) -> bool:
     """A base has the later writes in other files, and a preamble has them after it."""
     with path.open("rb") as file:
         if not (found := _OF_AN_AOF.search(file.read(1000))):
-            return None
+            return False
         file.seek(-_END_BYTES, 2)
         end = file.read()
-    if found[2]:
-        return "base"
-    return None if end[0] == _END and not end.endswith(b"\r\n") else "preamble"
+    return found[1] == b"base" or end[0] != _END or end.endswith(b"\r\n")
 
 
 class _Cursor:

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import random
 import shutil
 import string
 import time
@@ -9,6 +10,7 @@ import time
 import pytest
 
 from cachectl.sandbox import dump as loading
+from cachectl.sandbox import rdb
 from cachectl.sandbox.binaries import REDIS_CHOICE
 from cachectl.sandbox.processes import wait_until
 from tests.support import by_pattern, fill, numbered
@@ -97,6 +99,26 @@ def test_a_modules_notes_beside_plain_keys_are_passed_over(saved, cachectl, plac
     assert (keyspace["keys"], keyspace["complete"]) == (2001, True)
 
 
+def test_damaged_notes_are_copied_or_refused(tmp_path):
+    rng, refused = random.Random(7), 0
+    notes = note(1, b"\x02\x40\xff", b"\x05\xc3\x02\x09ab", b"\x04" + bytes(8))
+    head, keys, end = b"REDIS0009\xfa\x01a\xc0\x01", b"\xfe\0\0\x01a\x01v", b"\xff" + bytes(8)
+    path, copy = tmp_path / "dump.rdb", tmp_path / "copy.rdb"
+    path.write_bytes(whole := head + notes + keys + notes + end)
+    rdb.copy_without_module_notes(path, copy)
+    assert copy.read_bytes() == head + keys + end
+    for _ in range(1000):
+        at, damaged = rng.randrange(9, len(whole)), bytearray(whole)
+        damaged[at : at + rng.choice([0, 1, 1, 999])] = rng.randbytes(rng.choice([0, 1, 1]))
+        path.write_bytes(damaged)
+        copy.unlink(missing_ok=True)
+        try:
+            rdb.copy_without_module_notes(path, copy)
+        except (ValueError, IndexError):
+            refused += 1
+    assert refused > 50
+
+
 def test_a_dump_with_no_date_is_audited_as_of_the_files(cachectl, tmp_path):
     at_s = int(time.time()) - 86_400
     key = b"\xfc%b\0\x06page:1\x01v" % ((at_s + 600) * 1000).to_bytes(8, "little")
@@ -118,11 +140,7 @@ def test_no_part_of_an_append_only_file_passes_for_the_whole(server, cachectl, t
     files = [path for path in server.folder.rglob("*appendonly*") if path.is_file()]
     for path in files:
         done = cachectl("audit", "--rdb", path)
-        if path.suffix == ".rdb":
-            assert "Partial report" in done.out
-            assert "without the writes in its .incr.aof" in done.words
-        else:
-            assert (done.code, "append-only file" in done.words) == (2, True), path
+        assert (done.code, "append-only file" in done.words) == (2, True), path
     # Redis 6.2 keeps both parts in one file.
     preamble = b"REDIS0009\xfa\x0caof-preamble\xc0\x01\xfe\0\0\x01a\x01v\xff" + bytes(8)
     (path := tmp_path / "appendonly.aof").write_bytes(
@@ -140,3 +158,8 @@ def test_one_too_large_and_other_mistakes(saved, cachectl, monkeypatch):
     assert "overwrite the dump" in cachectl("audit", "--rdb", saved, "-o", saved).err
     os.mkfifo("pipe")
     assert "not a file" in cachectl("audit", "--rdb", "pipe").err
+
+
+def test_a_dump_is_a_gate_for_its_keys_and_says_what_it_cannot_show(saved, cachectl):
+    done = cachectl("audit", "--rdb", saved, "--fail-on", "critical")
+    assert (done.code != 3, "Most rules need the server" in done.words) == (True, True)

@@ -40,7 +40,33 @@ def test_most_keys_denied_is_no_all_clear(server, cachectl):
     )
     gate = cachectl("checklist", "-u", url, "--gate", "ttl-jitter")
     assert (gate.code, "most keys were not examined" in gate.out) == (3, True)
-    assert cachectl("init", "-u", url).code == 3
+    gate = cachectl("checklist", "-u", url, "--gate", "ttl-jitter", "--format", "json")
+    assert (gate.json["passed"], cachectl("init", "-u", url).code) == (False, 3)
+    assert cachectl("rejitter", "*", "-u", url_for_all_commands(server), "-y").code == 3
+
+
+def url_for_all_commands(server):
+    server.client().execute_command("ACL", "SETUSER", "few", "on", ">pw", "~page:*", "+@all")
+    return server.url.replace("//", "//few:pw@")
+
+
+def test_a_family_that_was_denied_has_neither_gone_nor_come(server, cachectl):
+    fill(server.client(), [*numbered("page:%d", 90), *numbered("other:%d", 10)], ex=900)
+    urls = [server.url, url_for_all_commands(server)]
+    for then, now in (urls, urls[::-1]):
+        cachectl("audit", "-u", then, "--format", "json", "-o", "old.json")
+        report = cachectl("audit", "-u", now, "--format", "json", "--compare", "old.json").json
+        assert [each["pattern"] for each in report["comparison"]["families"]] == ["page:*"]
+
+
+def test_fail_on_does_not_pass_when_most_rules_were_not_checked(server, cachectl):
+    fill(server.client(), numbered("page:%d", 10), ex=900)
+    gate = ("audit", "-u", limited_url(server, "audit"), "--fail-on", "critical")
+    server.client().execute_command("ACL", "SETUSER", "few", "-config", "-client", "-slowlog")
+    assert cachectl(*gate).code == 0  # as on many managed services
+    server.client().execute_command("ACL", "SETUSER", "few", "-info")
+    done = cachectl(*gate)
+    assert (done.code, "Most rules could not be checked. In the rest" in done.words) == (3, True)
 
 
 def test_the_metrics_say_what_was_denied():
@@ -56,6 +82,7 @@ def test_the_metrics_say_what_was_denied():
 def test_an_empty_database_beside_a_full_one(server, cachectl):
     fill(server.client(db=3), numbered("page:%d", 10), ex=900)
     assert "Most keys are in other databases than 0." in cachectl("audit", "-u", server.url).words
+    assert cachectl("audit", "-u", server.url, "--fail-on", "critical").code == 3
 
 
 def test_cache_that_no_fix_may_drop_is_shown_apart(server, cachectl, tmp_path):

@@ -5,6 +5,7 @@ import re
 import pytest
 import redis
 
+from cachectl.client import Cache
 from cachectl.protocol.address import parse_url
 from cachectl.servers.topology import connect
 from cachectl.stale.stored import ValueReader
@@ -12,6 +13,7 @@ from cachectl.traffic import key_specs
 from cachectl.traffic.commands import Commands, Effect
 from cachectl.traffic.document import traffic_blocks
 from cachectl.traffic.measure import MeasureOptions, Session, measure
+from tests.client.support import CALM
 from tests.grants import limited_url
 from tests.support import version
 from tests.traffic.load import Load
@@ -159,3 +161,20 @@ def test_a_scanners_sizes_are_no_reads(server):
         scanner.type("a:1"), scanner.strlen("a:1"), application.llen("b:1")
 
     assert [each.family.pattern for each in observe(server.url, work).families] == ["b:*"]
+
+
+@pytest.mark.parametrize("policy", ["allkeys-lfu", "volatile-ttl"])
+def test_what_the_library_does_to_keep_its_locks_is_no_read_or_write(sandbox, policy):
+    url = sandbox.redis("maxmemory 64mb", f"maxmemory-policy {policy}").url
+
+    def work():
+        for _ in range(2):
+            cache.get_or_load("user:1", lambda: 1, ttl=600)
+            with cache.invalidating("user:1"):
+                pass
+
+    with Cache(url, **CALM) as cache:
+        cache.get_or_load("warm:1", lambda: 1, ttl=600)
+        traffic = observe(url, work)
+    found = [(each.reads, each.misses, each.writes) for each in traffic.families]
+    assert (found, traffic.check.unexplained) == ([(2, 2, 2)], 0)
