@@ -26,6 +26,11 @@ _EXAMPLE = Path(__file__).parent
 _APP = "cachectl.demo.shop"
 _QUERY = "SELECT id, name FROM users WHERE id = $1"
 _STALE = ("stale", "--key", "user:{id}", "--query", _QUERY, "--settle", "1s", "--yes")
+_NOT_FOLLOWED = {
+    "search:*": "Results may be an hour old",
+    "product:*": "The catalogue changes only with a release",
+    "page:*": "The sitemap is made once a day",
+}
 _TO_TRY = (
     "audit --all",
     "top",
@@ -80,11 +85,18 @@ class _Tour:
         command = [str(postgres_program("psql")), "-Xqc", statement, self.servers["DATABASE_URL"]]
         subprocess.run(command, env=self._env, check=True)
 
-    def declare_cache(self, pattern: str) -> None:
-        entry = ["[[families]]", f'pattern = "{pattern}"', 'kind = "cache"']
+    def declare_cache(self, reasons: dict[str, str]) -> None:
+        """By pattern, why no change of a row need evict its keys."""
+        lines = []
+        for pattern, reason in reasons.items():
+            lines += ["[[families]]", f'pattern = "{pattern}"', 'kind = "cache"']
+            lines.append(f'no_evict_reason = "{reason}"')
         with (self.redis.folder / "cachectl.toml").open("a") as config:
-            config.write("\n".join(["", *entry, ""]))
-        _say(Paragraph("The audit asked what a family is. In cachectl.toml:"), Code(entry))
+            config.write("\n".join(["", *lines, ""]))
+        said = (
+            "The audit asked what a family is, and only users will be followed. In cachectl.toml:"
+        )
+        _say(Paragraph(said), Code(lines))
 
     def start(self, module: str, *words: str) -> None:
         self._sandbox.spawn([sys.executable, "-m", module, *words], self._env)
@@ -120,7 +132,7 @@ def run_tour(*, keep: bool, pause: bool) -> None:
 
 def _fix(tour: _Tour) -> None:
     tour.show("rejitter", "product:*", "--window", "10m", "--yes")
-    tour.declare_cache("search:*")
+    tour.declare_cache(_NOT_FOLLOWED)
     tour.show("rejitter", "search:*", "--set-missing", "1h", "--yes", quiet=True)
     tour.show(
         "follow",
@@ -131,6 +143,10 @@ def _fix(tour: _Tour) -> None:
         "users",
         "--evict",
         "user:{id}",
+        "--evict",
+        "user:{id}:profile",
+        "--evict",
+        "user:{id}:prefs",
         "--yes",
         quiet=True,
     )

@@ -3,7 +3,7 @@
 import struct
 from typing import Any
 
-from cachectl.values.parsing import Budget, Cursor, Instance, as_key
+from cachectl.values.parsing import Instance, Parser, as_key
 from cachectl.values.php_serialize import ENUM
 from cachectl.values.plain import text_or_bytes
 
@@ -28,16 +28,14 @@ _WITH_A_PLACE = ("reference", "array", "object", "object of an earlier class")
 
 
 def parse(raw: bytes) -> Any:
-    cursor = Cursor(raw)
-    cursor.expect(SIGNATURE)
-    value = _Parser(cursor).value()
-    cursor.expect_end()
-    return value
+    return _Parser(raw).whole()
 
 
-class _Parser:
-    def __init__(self, cursor: Cursor) -> None:
-        self._cursor, self._budget = cursor, Budget()
+class _Parser(Parser):
+    signature = SIGNATURE
+
+    def __init__(self, raw: bytes) -> None:
+        super().__init__(raw)
         # Later parts refer to earlier ones by their places in these.
         self._strings: list[str | bytes] = []
         self._shared: list[Any] = []

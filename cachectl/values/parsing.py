@@ -5,6 +5,7 @@ import functools
 import struct
 import time
 import zoneinfo
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -97,6 +98,24 @@ class Cursor:
     def expect_end(self) -> None:
         if self._at != len(self._raw):
             raise ValueError("more follows")
+
+
+class Parser(ABC):
+    """Of a format whose values hold one another, after its `signature`."""
+
+    signature = b""
+
+    def __init__(self, raw: bytes) -> None:
+        self._cursor, self._budget = Cursor(raw), Budget()
+
+    @abstractmethod
+    def value(self) -> Any: ...
+
+    def whole(self) -> Any:
+        self._cursor.expect(self.signature)
+        value = self.value()
+        self._cursor.expect_end()
+        return value
 
 
 def as_key(key: Any) -> str | int:

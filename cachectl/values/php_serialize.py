@@ -5,22 +5,19 @@ The phpserialize package has had no release since 2012, and lacks references and
 
 from typing import Any
 
-from cachectl.values.parsing import Budget, Cursor, Instance, as_key
+from cachectl.values.parsing import Instance, Parser, as_key
 from cachectl.values.plain import Opaque, text_or_bytes
 
 ENUM = Opaque("a case of a PHP enum")
 
 
 def parse(raw: bytes) -> Any:
-    cursor = Cursor(raw)
-    value = _Parser(cursor).value()
-    cursor.expect_end()
-    return value
+    return _Parser(raw).whole()
 
 
-class _Parser:
-    def __init__(self, cursor: Cursor) -> None:
-        self._cursor, self._budget = cursor, Budget()
+class _Parser(Parser):
+    def __init__(self, raw: bytes) -> None:
+        super().__init__(raw)
         self._values: dict[int, Any] = {}  # by the numbers that references use, from 1
         self._numbering = True
 

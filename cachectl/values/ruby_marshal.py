@@ -5,7 +5,7 @@ The rubymarshal package cannot read a Rails model, which has hashes with default
 
 from typing import Any
 
-from cachectl.values.parsing import Budget, Cursor, Instance, as_key
+from cachectl.values.parsing import Instance, Parser, as_key
 from cachectl.values.plain import Opaque, text_or_bytes
 
 SIGNATURE = b"\x04\x08"
@@ -15,16 +15,14 @@ _CODECS = {"ISO-8859-1": "latin-1", "Windows-1252": "cp1252"}
 
 
 def parse(raw: bytes) -> Any:
-    cursor = Cursor(raw)
-    cursor.expect(SIGNATURE)
-    value = _Parser(cursor).value()
-    cursor.expect_end()
-    return value
+    return _Parser(raw).whole()
 
 
-class _Parser:
-    def __init__(self, cursor: Cursor) -> None:
-        self._cursor, self._budget = cursor, Budget()
+class _Parser(Parser):
+    signature = SIGNATURE
+
+    def __init__(self, raw: bytes) -> None:
+        super().__init__(raw)
         # Later parts refer to earlier ones by their places in these.
         self._symbols: list[str] = []
         self._objects: list[Any] = []

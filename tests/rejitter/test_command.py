@@ -71,9 +71,8 @@ def test_a_cliff_is_flattened_once_and_can_be_restored(server, rejitter):
     fill(client, numbered("product:9999%d", 10))
     client.config_resetstat()
     result = rejitter(server, "[pc]*", "--window", "10m")
-    assert not {"get", "getrange", "dump", "set", "keys"} & {
-        n[8:] for n in client.info("commandstats")
-    }
+    assert not {"get", "dump", "set", "keys"} & {n[8:] for n in client.info("commandstats")}
+    assert calls(client, "getrange") <= 8  # to see whether the values hold an expiry
     assert (result["matched"], result["changed"]) == (6022, pytest.approx(6000, abs=2))
     assert result["skipped"].items() >= {"state": 11, "no-ttl": 10, "cachectl": 1}.items()
     moved = deadlines(client, names)
