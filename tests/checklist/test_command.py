@@ -206,10 +206,10 @@ def test_the_outbox_fix_uses_the_real_key_and_a_wrong_template_is_noticed(
 def test_a_running_clients_own_errors_fail_a_gate(server, cachectl):
     command = ("checklist", "-u", server.url, "--gate", "graceful-failure")
     with Cache(server.url, publish_interval=0.05) as cache:
-        cache.get_or_load("a:1", lambda: 1, ttl=60)
+        cache.get_or_load("a:1", lambda: 1, ttl=60, family="a:*")
         wait_until(lambda: cachectl(*command, "--strict").code == 0, "a report")
         with pytest.raises(EncodeError):
-            cache.get_or_load("a:2", object, ttl=60)
+            cache.get_or_load("a:2", object, ttl=60, family="a:*")
         wait_until(lambda: cachectl(*command).code == 1, "the next report")
         assert "a:*: in running clients, 1 read raised EncodeError" in cachectl(*command).words
 

@@ -140,7 +140,7 @@ def test_the_library(server, hitrate, method):
 
         def step():
             cache.get_or_load(f"u:{next(turns) // 4}", lambda: 1, ttl=60)
-            cache.get_or_load("none:1", lambda: None, ttl=60)
+            cache.get_or_load("none:1", lambda: None, ttl=60, family="none:*")
 
         with Load(step):
             wait_until(lambda: server.client().exists("cachectl:clients"), "a report")
@@ -345,6 +345,6 @@ def test_audit_observe_adds_the_traffic_rules(server, cachectl, tmp_path):
 def test_audit_uses_published_counters(server, cachectl):
     with Cache(server.url, publish_interval=0.05) as cache:
         for number in range(200):
-            cache.get_or_load(f"u:{number}", lambda: 1, ttl=60)
+            cache.get_or_load(f"u:{number}", lambda: 1, ttl=60, family="u:*")
         wait_until(lambda: "u:*: only 0% of 200" in cachectl("audit", "-u", server.url).words, "it")
     assert calls(server.client(), "monitor") == 0
