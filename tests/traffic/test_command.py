@@ -139,7 +139,7 @@ def test_the_library(server, hitrate, method):
     with Cache(server.url, local_ttl=0, publish_interval=0.1) as cache:
 
         def step():
-            cache.get_or_load(f"u:{next(turns) // 4}", lambda: 1, ttl=60)
+            cache.get_or_load(f"u:{next(turns) // 4}", lambda: 1, ttl=60, family="u:*")
             cache.get_or_load("none:1", lambda: None, ttl=60, family="none:*")
 
         with Load(step):
