@@ -117,7 +117,13 @@ def command(
         return Exit.INTERRUPTED
     if snapshot.keyspace.failure:
         raise CannotFinish(f"the report is partial: {snapshot.keyspace.failure}")
-    return Exit.GATE_FAILED if fail_on and audit.reaches(fail_on) else Exit.DONE
+    if fail_on and audit.reaches(fail_on):
+        return Exit.GATE_FAILED
+    if unseen := snapshot.keyspace.mostly_unseen:
+        raise CannotFinish(unseen)
+    if fail_on and (why := audit.no_all_clear):
+        raise CannotFinish(f"this is no all-clear: {why}")
+    return Exit.DONE
 
 
 def _serve(
