@@ -1,5 +1,6 @@
 """A Redis fault never reaches a reader."""
 
+import signal
 import threading
 
 import pytest
@@ -51,6 +52,23 @@ def test_a_timed_out_reply_reaches_nobody_else(open_cache, proxy):
     assert cache.get_or_load("a", lambda: "loaded", 300) == "loaded"
     proxy.restore()
     caches_again(cache, "b")
+
+
+def test_a_job_queues_time_limit_is_not_taken_for_a_fault(open_sync, proxy):
+    class TimeIsUp(Exception): ...
+
+    def interrupt(*_):
+        raise TimeIsUp
+
+    cache, before = open_sync(proxy.url, local_ttl=0), signal.signal(signal.SIGUSR1, interrupt)
+    cache.get_or_load("k", Origin(), 300)
+    proxy.freeze()
+    threading.Timer(0.5, signal.pthread_kill, [threading.get_ident(), signal.SIGUSR1]).start()
+    with pytest.raises(TimeIsUp):
+        cache.get_or_load("k", never, 300)
+    signal.signal(signal.SIGUSR1, before)
+    proxy.restore()
+    assert (cache.get_or_load("k", never, 300), cache.stats().total.redis_errors) == ("old", 0)
 
 
 def test_an_outage_keeps_singleflight_and_the_cap_on_loads(open_cache, proxy):

@@ -48,12 +48,12 @@ def running(command, server):
         finally:
             os.killpg(os.getpgid(host.pid), 9)
             log = (folder / "log").read_text()
-            print(log[-5000:])
+            sys.stderr.write(log[-5000:])  # for the report of a failure
     assert "Traceback" not in log
 
 
 def visit_as_many_users(ask, users, visits):
-    """Each checks every answer, and sees its own last write. Returns the processes that answered."""
+    """Each checks every answer, and sees its own last write. Returns who answered."""
 
     def visit(id):
         rng, version, pids = random.Random(id), 0, set()

@@ -2,9 +2,10 @@
 
 import asyncio
 import re
+import sys
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeGuard
 
 import hiredis
 from redis import exceptions
@@ -58,6 +59,15 @@ def _pack(commands: Sequence[Any]) -> list[bytes]:
     if len(packed) <= _PIECE_BYTES:
         return [packed]
     return [packed[at : at + _PIECE_BYTES] for at in range(0, len(packed), _PIECE_BYTES)]
+
+
+def is_fault(error: BaseException) -> TypeGuard[Exception]:
+    """False for what interrupts a call from outside, such as a job queue's time limit."""
+    package = type(error).__module__.partition(".")[0]
+    is_ours = package in sys.stdlib_module_names or package in ("cachectl", "hiredis")
+    return isinstance(error, exceptions.RedisError | OSError) or (
+        is_ours and isinstance(error, Exception)
+    )
 
 
 def refusal(error: Exception) -> Refusal:

@@ -13,6 +13,7 @@ from cachectl.client.transport.connections import (
     AsyncConnection,
     BlockingConnection,
     RedisConnection,
+    is_fault,
     refusal,
 )
 from cachectl.errors import UsageError
@@ -70,7 +71,7 @@ class Dialer:
                     await connection.exchange([(b"PING",)])
             except BaseException as error:
                 await connection.close()
-                if not isinstance(error, Exception):
+                if not is_fault(error):
                     raise
                 fault = self.explain(error, endpoint, timeout_s, answered=False)
                 address = None if self.copied else connecting.after_refusal(address, str(error))

@@ -12,7 +12,7 @@ import redis
 
 from cachectl.client.runtime import STATE_LOCK, Runtime, Slots
 from cachectl.client.telemetry import Telemetry
-from cachectl.client.transport.connections import Command, RedisConnection
+from cachectl.client.transport.connections import Command, RedisConnection, is_fault
 from cachectl.client.transport.dialer import Dialer
 from cachectl.protocol.address import Endpoint
 from cachectl.protocol.faults import ConnectionFault, Refusal, SetupFault
@@ -73,7 +73,7 @@ class Pool:
             (info,) = await connection.exchange([(b"INFO", b"replication")]) if asks else [None]
         except BaseException as error:
             await connection.close()
-            if not isinstance(error, Exception):
+            if not is_fault(error):
                 raise
             raise self.explain(error, answered=False) from None
         # It changes with a restart or a promotion, either of which may have undone writes.
@@ -170,7 +170,7 @@ class Pool:
         except BaseException as error:
             # Unread replies must never reach the next caller.
             await connection.close()
-            if not isinstance(error, Exception):
+            if not is_fault(error):
                 raise
             self._lost = True
             await self._drop_idle()
