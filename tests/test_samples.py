@@ -1,12 +1,17 @@
-"""What the first release stored still opens. Reports and entries are tested beside their code."""
+"""What earlier releases stored still opens. Reports and entries are tested beside their code."""
 
+import json
 import shutil
+
+import pytest
+from psycopg.types.json import Jsonb
 
 from cachectl.client import BloomGuard, Cache
 from cachectl.rejitter.journal import JournalServer
+from cachectl.sandbox.processes import wait_until
 from tests.bloom.support import KEY, STRANGER, Shop
 from tests.client.support import CALM
-from tests.follow.support import Stepped, cache, cached, install
+from tests.follow.support import PATIENT, Stepped, cache, cached
 from tests.support import ROOT
 
 SAMPLES = ROOT / "tests/samples"
@@ -18,6 +23,15 @@ def test_a_filter(server):
     with Cache(server.url, **CALM) as opened:
         found = opened.get_or_load_many(keys, lambda k: dict.fromkeys(k, 1), 9, guard=users.id)
     assert [key for key in keys if not found[key]] == [str(STRANGER)]
+
+
+def test_a_counting_filter(server, cachectl):
+    """Row 100 was deleted from it, and row 500 added."""
+    server.client().set(KEY, (SAMPLES / "counting-filter.bin").read_bytes())
+    ids = [*range(1, 101), 500]
+    checked = cachectl("bloom", "check", "users", *ids, "-u", server.url, "--format", "json")
+    answers = [each["answer"] for each in checked.json["results"]]
+    assert answers == ["maybe"] * 99 + ["absent", "maybe"]
 
 
 def test_a_journal(server, cachectl, monkeypatch):
@@ -36,22 +50,66 @@ def test_a_config(server, cachectl):
     assert cachectl("audit", "-u", server.url, "--config", SAMPLES / "config.toml").code == 0
 
 
-def test_an_outbox_with_rows_in_it(postgres, server, cachectl):
+def test_the_first_schema_is_migrated_with_the_rows_in_its_outbox(postgres, server, cachectl):
     with Shop(postgres, server, cachectl) as shop:
         shop.sql((SAMPLES / "follow-install.sql").read_text())
+        cache(shop, "user:1", "user:2")
+        shop.sql("UPDATE users SET plan = 'pro' WHERE id = 1")
+        for command, code in (("run", 3), ("status", 1)):
+            refused = shop.run("follow", command)
+            assert (refused.code, "run follow install" in refused.words) == (code, True)
+        shop.json("follow", "install", "--table", "users", *PATIENT)
+        Stepped(shop).settle()
+        assert (cached(shop), shop.sql("SELECT version FROM cachectl.state")) == ({"user:2"}, [2])
+        assert shop.json("follow", "status")["tables"][0]["evict"] == ["user:{id}"]
+
+
+def _as_of_this_database(shop, seen):
+    """Oids and transaction ids differ each time that a script is run."""
+    (oid,) = shop.sql("SELECT 'users'::regclass::oid")
+    versions = {
+        "outbox": "SELECT oid || '/' || xmin FROM pg_trigger ORDER BY tgname",
+        "wal": "SELECT p.oid || '/' || p.xmin || ' ' || r.oid FROM pg_publication p, "
+        "pg_publication_rel r",
+    }
+    (column,) = shop.sql("SELECT xmin FROM pg_attribute WHERE attrelid = %s AND attnum = 1", oid)
+    (outbox,) = shop.sql("SELECT pg_relation_filenode('cachectl.outbox')")
+    return seen | {
+        "files": {oid: oid},
+        "columns": dict.fromkeys(seen["columns"], column),
+        "triggers": {oid: " ".join(shop.sql(versions[seen["source"]]))},
+        "outbox_file": seen["outbox_file"] and outbox,
+    }
+
+
+@pytest.mark.parametrize("source", ["outbox", "wal"])
+@pytest.mark.parametrize(
+    ("meanwhile", "left"), [("", {"user:2"}), ("ALTER TABLE users ALTER plan TYPE char(4)", set())]
+)
+def test_the_second_schema_is_followed_as_it_is(
+    postgres, server, cachectl, monkeypatch, source, meanwhile, left
+):
+    monkeypatch.setattr("cachectl.follow.wal.source.PATIENCE_S", 60)
+    with Shop(postgres, server, cachectl) as shop:
+        shop.sql((SAMPLES / f"follow-install-2-{source}.sql").read_text())
         follower = Stepped(shop)
-        for step in (lambda: None, lambda: install(shop, "--ignore-column", "email")):
-            cache(shop, "user:1", "user:2")
-            shop.sql("UPDATE users SET plan = plan || '!' WHERE id = 1")
-            step()
-            follower.settle()
-            assert cached(shop) == {"user:2"}
-        assert shop.sql("SELECT version FROM cachectl.state") == [2]
+        wait_until(follower.check, "the follower")
+        follower.settle()
+        seen = json.loads((SAMPLES / f"follow-seen-2-{source}.json").read_text())
+        shop.sql("UPDATE cachectl.followed SET seen = %s", Jsonb(_as_of_this_database(shop, seen)))
+        cache(shop, "user:1", "user:2")
+        shop.sql(f"UPDATE users SET plan = 'pro' WHERE id = 1; {meanwhile}")
+        follower.reconnect()
+        assert (bool(follower.settle()), cached(shop)) == (bool(meanwhile), left)
         assert shop.json("follow", "status")["healthy"]
+        shop.json("follow", "install", "--table", "users", *PATIENT)
+        cache(shop, "user:2")
+        assert (follower.settle(), cached(shop)) == ([], {"user:2"})
 
 
-def test_the_first_schema_can_be_uninstalled(postgres, server, cachectl):
+@pytest.mark.parametrize("script", ["follow-install.sql", "follow-install-2-wal.sql"])
+def test_an_earlier_schema_can_be_uninstalled(postgres, server, cachectl, script):
     with Shop(postgres, server, cachectl) as shop:
-        shop.sql((SAMPLES / "follow-install.sql").read_text())
+        shop.sql((SAMPLES / script).read_text())
         assert shop.json("follow", "uninstall", "--table", "users", "-y")["removed"]
         assert shop.sql("SELECT to_regnamespace('cachectl')") == [None]

@@ -39,12 +39,7 @@ class FilterStore:
         link.send(pack("EVALSHA", _SHA, *call))
         return self._outcome(link, call)
 
-    def _steps(
-        self,
-        name: str,
-        each_arguments: Iterable[Sequence[Argument]],
-        meanwhile: Callable[[], object] = lambda: None,
-    ) -> bool:
+    def _steps(self, name: str, each_arguments: Iterable[Sequence[Argument]]) -> bool:
         """Whether all succeeded. The first teaches the server the script; the rest do not wait."""
         link, calls = self.node.link, iter(each_arguments)
         if (first := next(calls, None)) is not None and not self.step(name, *first):
@@ -56,7 +51,6 @@ class FilterStore:
                 unread, succeeded = 0, self._all_succeeded(link.read(unread))
             if not succeeded:
                 return False
-        meanwhile()
         return self._all_succeeded(link.read(unread))
 
     def _all_succeeded(self, replies: Sequence[Any]) -> bool:
@@ -122,12 +116,8 @@ class FilterStore:
         self,
         spell_for: Callable[[Filter], Sequence[bytes]],
         offsets_of: Offsets = commands.offsets_of,
-        meanwhile: Callable[[], object] = lambda: None,
     ) -> Generations:
-        """Add to the filter and to any draft, as each spells the values. Creates no key.
-
-        It may call `meanwhile`, while the server works.
-        """
+        """Add to the filter and to any draft, as each spells the values. Creates no key."""
         seen = self._seen or self.read()
         for _ in range(_ATTEMPTS):
             spelled = [(each, spell_for(each)) for each in seen.usable]
@@ -137,9 +127,7 @@ class FilterStore:
                 {each.generation: offsets_of(each.shape, values[share]) for each, values in spelled}
                 for share in commands.chunks(most, seen.usable)
             )
-            if self._steps(
-                "add", (commands.add_arguments(seen, share) for share in shares), meanwhile
-            ):
+            if self._steps("add", (commands.add_arguments(seen, share) for share in shares)):
                 return seen
             seen = self.read()
         raise CannotFinish(f"the filter '{self.keys.name}' keeps being replaced")

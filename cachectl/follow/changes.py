@@ -1,9 +1,10 @@
 """The seam between where row changes come from and what is done with them."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from cachectl.follow.fingerprint import Fingerprint
 from cachectl.follow.keys import Row
 from cachectl.follow.state import Installation, SourceName
 from cachectl.servers.postgres_catalog import Relation, TableName
@@ -25,6 +26,16 @@ class TableChanges:
 
 
 @dataclass(frozen=True)
+class Note:
+    """The event trigger's record of one command: the facts of a fingerprint that it changed."""
+
+    table_id: str
+    before: Fingerprint
+    after: Fingerprint
+    brought_rows: bool  # in a partition that it attached
+
+
+@dataclass(frozen=True)
 class Batch:
     source: SourceName
     by_table: dict[str, TableChanges] = field(default_factory=dict)  # by the followed table's id
@@ -32,6 +43,12 @@ class Batch:
     caught_up: bool = True  # nothing is left that was committed before this poll began
     more: bool = False  # another can be taken at once
     repeats: bool = False  # what came since the last batch that caught up may come again
+    notes: Sequence[Note] = ()
+    strangers: Sequence[frozenset[str]] = ()  # the columns of changed tables that nobody follows
+
+    @property
+    def tells_of_ddl(self) -> bool:
+        return bool(self.notes or self.strangers)
 
 
 class ChangeSource(Protocol):

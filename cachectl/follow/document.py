@@ -3,12 +3,15 @@
 from collections.abc import Sequence
 from dataclasses import asdict
 
+from psycopg import sql
+
 from cachectl.bloom.document import Data, Paste, health_data
 from cachectl.follow import keys
 from cachectl.follow.install import InstallPlan
 from cachectl.follow.state import Followed
 from cachectl.follow.status import MOST_COUNTED, SlotStatus, Status
 from cachectl.report.model import Block, Code, Document, Facts, Heading, Paragraph
+from cachectl.servers.postgres_catalog import Relation
 from cachectl.units import format_duration, format_percent, format_size, plural
 
 _SOURCES = {"outbox": "triggers and an outbox", "wal": "the WAL"}
@@ -17,6 +20,17 @@ _COSTS = {
     "while no follower runs.",
     "wal": "A replication slot will keep the WAL on disk until a follower has read it. The table "
     "must keep its replica identity, or Postgres refuses its UPDATE and DELETE.",
+}
+_MENDING = "The follower will put its triggers or its publication back after a migration."
+_WATCHING = " If this role may make one, an event trigger will watch the database's ALTER commands."
+_UNWATCHED = (
+    "There is no event trigger, which only a superuser can make. So a change that comes and goes "
+    "between two of the follower's looks can leave keys stale"
+)
+_UNWATCHED_ENDS = {
+    "outbox": ".",
+    "wal": ", and updates fail for a moment if the table loses its primary key, unless it has "
+    "REPLICA IDENTITY FULL.",
 }
 
 
@@ -70,22 +84,68 @@ def install_plan(
         Facts(facts),
         Paragraph(f"{_COSTS[plan.after.source]} {held}"),
     ]
+    blocks.append(Paragraph(_MENDING + (_WATCHING if plan.event_trigger else "")))
     if plan.sweep:
-        text = "Its present source may have missed changes, so all of its keys will be evicted."
+        why = "Its present source may have missed changes, so all" if plan.in_doubt else "All"
+        text = f"{why} of its keys will be evicted by the follower, at its --sweep-rate."
         blocks.append(Paragraph(text, "warning"))
+    elif plan.older:
+        blocks.append(Paragraph(f"{_older(plan)} --sweep would evict them.", "warning"))
     if any(keys.parse(template).glob for template in plan.after.evict):
         text = "Keys under a * are found by a walk of the whole keyspace, so they go later."
         blocks.append(Paragraph(text, "warning"))
     return Document(f"Plan to follow {plan.after.label}", [*blocks, *_warnings(warnings)])
 
 
-def installed(followed: Followed, running: bool, paste: Paste) -> Document:
+def _older(plan: InstallPlan) -> str:
+    plain, tags = keys.by_kind(plan.older)
+    named = ", ".join([*plain, *(f"the tag {tag}" for tag in tags)])
+    return f"Keys that were cached before now ({named}) may be stale already."
+
+
+def _ways_to_evict_older(plan: InstallPlan, paste: Paste) -> tuple[list[str], str]:
+    """The commands for only the stale ones, and the command for all."""
+    exact = [paste(*words) for text in plan.older if (words := _stale_words(text, plan.table))]
+    kept = () if plan.event_trigger else ("--no-event-trigger",)
+    return exact, paste("follow", "install", "--table", plan.after.label, "--sweep", *kept)
+
+
+def older_keys_data(plan: InstallPlan, paste: Paste) -> Data:
+    exact, whole = _ways_to_evict_older(plan, paste)
+    older = {"templates": plan.older, "evict_stale": exact, "evict_all": whole}
+    return {"sweep": plan.sweep, "older_keys": older if plan.older else None}
+
+
+def _stale_words(text: str, table: Relation) -> list[str] | None:
+    """The `stale` command for a template, if its keys stand for the rows that it names."""
+    template = keys.parse(text)
+    if template.is_tag or not template.columns:
+        return None
+    tests = (
+        f"{sql.Identifier(name).as_string()} = ${place}"
+        for place, name in enumerate(dict.fromkeys(template.columns), 1)
+    )
+    query = f"SELECT * FROM {table.label} WHERE {' AND '.join(tests)}"
+    return ["stale", "--key", text, "--query", query, "--full", "--evict"]
+
+
+def installed(plan: InstallPlan, running: bool, event_trigger: bool, paste: Paste) -> Document:
+    followed = plan.after
     blocks: list[Block] = [Paragraph(f"{followed.label} is followed.", "good")]
     if running:
         blocks.append(Paragraph("The follower that is running takes it from here."))
     else:
         builds = ", which also builds the filter" if followed.filters else ""
         blocks += [Paragraph(f"Now start the follower{builds}:"), Code([paste("follow", "run")])]
+    if not event_trigger:
+        blocks.append(Paragraph(_UNWATCHED + _UNWATCHED_ENDS[followed.source], "quiet"))
+    if plan.older:
+        exact, whole = _ways_to_evict_older(plan, paste)
+        blocks.append(Paragraph(_older(plan), "warning"))
+        if exact:
+            text = "To evict those that differ from their rows (fit the query to your values):"
+            blocks += [Paragraph(text), Code(exact)]
+        blocks += [Paragraph("To evict them all, at a steady pace:"), Code([whole])]
     return Document("", blocks)
 
 
@@ -124,6 +184,7 @@ def status_data(status: Status) -> Data:
             "triggers_healthy": each.followed and not each.source_problems,
             **_evictions_data(each.evict),
             "warnings": each.warnings,
+            "unswept_since": each.unswept_since,
             "filters": [health_data(health) for health in each.filters],
         }
         for each in status.tables
@@ -137,6 +198,7 @@ def status_data(status: Status) -> Data:
         "lag_s": status.lag_s,
         "sweeps": status.sweeps,
         "slot": status.slot and asdict(status.slot),
+        "event_trigger": status.event_trigger,
         "tables": tables,
     }
 
@@ -157,6 +219,7 @@ def status_document(status: Status) -> Document:
         ("Lag", format_duration(round(status.lag_s, 3))),
         *([("Sweeps", f"{status.sweeps:,} waiting")] if status.sweeps else []),
         *([("Slot", describe_slot(status.slot))] if status.slot else []),
+        ("DDL", "noted by an event trigger" if status.event_trigger else "found in the catalog"),
     ]
     blocks: list[Block] = []
     for each in status.tables:
@@ -171,6 +234,12 @@ def status_document(status: Status) -> Document:
             fill = f", {format_percent(health.fill)} full" if health.filter else ""
             rows.append(("Filter", f"{health.name}: {health.state}, {lease}{fill}"))
         blocks += [Heading(each.table), Facts(rows), *_warnings(each.warnings)]
+        if each.unswept_since:
+            text = (
+                f"Any keys that were cached before {each.unswept_since} may be stale. "
+                "stale --evict removes those that are, and follow install --sweep all of them."
+            )
+            blocks.append(Paragraph(text, "quiet"))
     verdicts = [Paragraph(f"Unhealthy: {problem}.", "critical") for problem in status.problems]
     summary = [Facts(facts)] if blocks else []
     return Document("", [*summary, *blocks, *(verdicts or [Paragraph("Healthy.", "good")])])

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Collection
 from functools import cached_property
 from itertools import compress, count
-from typing import AnyStr
+from typing import AnyStr, Literal
 
 from cachectl.follow.state import Installation
 from cachectl.protocol.faults import Refusal
@@ -21,7 +21,8 @@ _KEYS_PER_CALL = 500
 class Evictor:
     def __init__(self, deployment: Deployment, installation: str) -> None:
         self._deployment = deployment
-        self._prefix = f"{OWN}follow:{installation}:".encode()
+        self._installation = installation
+        self._marks: dict[Node, bytes] = {}
         self.batches = 0
         self._warned = False
 
@@ -77,36 +78,38 @@ class Evictor:
     def count_batch(self) -> int:
         """Mark the evictions so far on each server. A full one may refuse, which costs a sweep."""
         self.batches += 1
-        for node, key in self._marks.items():
+        for node, key in self._marks_by_node().items():
             node.link.attempt("SET", key, self.batches)
         return self.batches
 
-    def has_forgotten(self, found: Installation) -> bool:
-        """Whether a server lacks evictions that it confirmed. Counts on from the highest mark."""
+    def who_went_back(self, found: Installation) -> Literal["Redis", "Postgres"] | None:
+        """Which of them lacks batches that the other knows of. Counts on from the highest mark."""
+        if found.installation != self._installation:
+            self._installation, self._marks = found.installation, {}
         forgot, self.batches = False, found.batches
-        for node, key in self._marks.items():
+        for node, key in self._marks_by_node().items():
             stored = node.link.call("GET", key) or b""
             mark = int(stored) if stored.isdigit() else 0
             # In the same process, a mark can only have been evicted.
             same = bool(node.info.text("run_id")) and _identity(node) in found.servers
             forgot |= mark < found.batches and not same
             self.batches = max(self.batches, mark)
-        return forgot
+        if forgot:
+            return "Redis"
+        # One batch may have been under way when its follower died.
+        return "Postgres" if self.batches > found.batches + 1 else None
 
     def remove_marks(self) -> None:
-        for node, key in self._marks.items():
+        for node, key in self._marks_by_node().items():
             node.link.call("UNLINK", key)
 
-    @cached_property
-    def _marks(self) -> dict[Node, bytes]:
+    def _marks_by_node(self) -> dict[Node, bytes]:
         """A key on each shard."""
-        marks: dict[Node, bytes] = {}
-        for number in count():
-            key = b"%b{%d}" % (self._prefix, number)
-            marks.setdefault(self._deployment.node_for(key), key)
-            if len(marks) == len(self._deployment.nodes):
-                break
-        return marks
+        numbers = count()
+        while len(self._marks) < len(self._deployment.nodes):
+            key = f"{OWN}follow:{self._installation}:{{{next(numbers)}}}".encode()
+            self._marks.setdefault(self._deployment.node_for(key), key)
+        return self._marks
 
 
 def _identity(node: Node) -> str:

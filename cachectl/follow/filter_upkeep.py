@@ -1,7 +1,7 @@
 """The follower's dealings with one filter: adds, the lease, and when to rebuild it."""
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from cachectl.bloom.bitmap import many_offsets
@@ -61,7 +61,6 @@ def apply(
     ids: Sequence[Id],
     capture: bytes | None,
     lease_until_ms: int,
-    meanwhile: Callable[[], object] = lambda: None,
 ) -> KeptFilter:
     """Add the keys. With a fresh `capture`, also spoil what does not match, or lease it."""
     owner = bytes.fromhex(kept.owner)
@@ -69,11 +68,7 @@ def apply(
         capture, lease_until_ms = owner.ljust(len(NO_CAPTURE), b"\0"), 0
     try:
         if ids:
-            store.add(
-                lambda each: spelled(each, ids) if each.owner == owner else [],
-                many_offsets,
-                meanwhile,
-            )
+            store.add(lambda each: spelled(each, ids) if each.owner == owner else [], many_offsets)
         counts = int(bool(ids))
         batches = store.step("advance", capture or owner, kept.batches, counts, lease_until_ms)
     except OutOfMemory:

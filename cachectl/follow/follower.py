@@ -12,13 +12,15 @@ from collections.abc import Sequence
 import psycopg
 
 from cachectl.errors import CannotFinish
-from cachectl.follow import state
-from cachectl.follow.applier import Applier, Upkeep
+from cachectl.follow import state, table_health
+from cachectl.follow.applier import Applier
 from cachectl.follow.changes import ChangeSource
+from cachectl.follow.filter_keeper import Upkeep
+from cachectl.follow.lookout import Look, Lookout
+from cachectl.follow.mending import Mender, let_go_of_unwritable_tables
 from cachectl.follow.metrics import FollowerMetrics
 from cachectl.follow.state import SQL, Installation
 from cachectl.servers.postgres import Connection, scalar, transaction
-from cachectl.servers.postgres_catalog import describe
 
 log = logging.getLogger("cachectl.follow")
 
@@ -49,6 +51,8 @@ class Follower:
     ) -> None:
         self._name, self._db, self._sources, self._applier = name, db, sources, applier
         self._lease_s, self._metrics = lease_s, metrics
+        self._lookout, self._mender = Lookout(db), Mender(db)
+        self._new_look: Look | None = None  # that the last turn took
         self._leading: bool | None = None
         self._check_at = 0.0
         self._caught_up = False
@@ -56,19 +60,34 @@ class Follower:
         self._problems: set[str] = set()
 
     def poll(self, *, exact: bool = False) -> bool:
-        """Apply a batch, if there is one. Whether more is waiting."""
+        """Apply a batch, if there is one. Whether more is waiting.
+
+        If it is `exact` and catches up, every commit from before it is applied, DDL included.
+        """
         checking = time.monotonic() >= self._check_at
         if not checking:
             looks = [each.has_changes(exact=exact) for each in self._sources if self._leading]
             if not any(looks):
                 self._caught_up = bool(looks) and None not in looks
-                return self._applier.lower_counters()
+                checking = exact and self._caught_up and self._lookout.has_moved()
+                if not checking:
+                    return self._applier.filters.lower_counters()
+        self._caught_up = False
         try:
             more = self._take_a_turn(checking)
+            if self._mend():
+                # At once, so that one walk serves the sweeps for the break and for its end.
+                more = self._take_a_turn(checking=True)
         except BaseException:
             self._let_go()
             raise
-        return self._applier.lower_counters() or more
+        return self._applier.filters.lower_counters() or more
+
+    def _mend(self) -> bool:
+        look, self._new_look = self._new_look, None
+        if look and look.found.publication_oid:
+            let_go_of_unwritable_tables(self._db)
+        return bool(look and self._mender.mend(look.to_mend))
 
     def _take_a_turn(self, checking: bool) -> bool:
         db = self._db
@@ -76,9 +95,9 @@ class Follower:
             if not scalar(db, "SELECT pg_try_advisory_xact_lock(%s)", state.LOCK):
                 return False
             found = state.read(db)
-            if found.version not in state.READABLE:
-                raise CannotFinish("the schema cachectl is now of another version")
-            checking |= not self._applier.knows(found)
+            if found.version_problem:
+                raise CannotFinish(found.version_problem)
+            checking |= bool(self._leading) and not self._lookout.knows(found)
             if checking:
                 self._check_at = time.monotonic() + min(_CHECK_EVERY_S, self._lease_s / 4)
             if self._leading and found.leader == self._name:
@@ -95,10 +114,10 @@ class Follower:
 
     def poll_and_confirm(self) -> bool:
         """`poll`, and if that leaves nothing, tell the guards that wait."""
-        moments_ms, self._caught_up = self._applier.moments(), False
+        moments_ms, self._caught_up = self._applier.filters.moments(), False
         more = self.poll(exact=True)
         if self._caught_up:
-            self._applier.confirm(moments_ms)
+            self._applier.filters.confirm(moments_ms)
         return more
 
     def resign(self) -> None:
@@ -117,27 +136,36 @@ class Follower:
 
     def _let_go(self) -> None:
         self._applier.stop()
+        self._lookout.forget()
+        self._new_look = None
         for source in self._sources:
             source.release()
 
     def _pass_on(self, found: Installation, checking: bool) -> bool:
-        filters = self._applier.read_filters(found) if checking else {}
+        filters = {}
+        if checking:
+            self._applier.evictor.ping()
+            filters = self._applier.filters.read(found)
         batches = [source.take(found, checking=checking) for source in self._sources]
         caught_up = all(batch.caught_up for batch in batches)
         self._metrics.changes.inc(sum(batch.rows for batch in batches))
-        if checking:
-            # After the batches, so that no change to a table or a source can slip in between.
-            found = state.read(self._db)
-            tables = describe(self._db, [followed.key for followed in found.tables])
-            problems = self._applier.apply(found, batches, Upkeep(filters, tables, caught_up))
-            self._report(found, problems.union(*(s.review(found, tables) for s in self._sources)))
+        # Before any eviction, so that no key is filled again from a table that was never seen.
+        if checking or any(batch.tells_of_ddl for batch in batches) or self._lookout.has_moved():
+            self._new_look = look = self._lookout.look(batches)
+            upkeep = Upkeep(filters, look.tables, caught_up)
+            self._report(look, self._applier.apply(look.found, batches, upkeep))
         else:
             self._applier.apply(found, batches, None)
         self._heartbeat(caught_up)
         self._caught_up = caught_up
         return any(batch.more for batch in batches)
 
-    def _report(self, found: Installation, problems: set[str]) -> None:
+    def _report(self, look: Look, of_filters: set[str]) -> None:
+        found, tables = look.found, look.tables
+        problems = of_filters.union(*(source.review(found, tables) for source in self._sources))
+        for followed in found.tables:
+            broken = table_health.problems(followed, tables.get(followed.key), found)
+            problems.update(f"{followed.label}: {problem}" for problem in broken)
         if (labels := [followed.label for followed in found.tables]) != self._announced:
             log.info("Following %s", ", ".join(labels))
             self._announced = labels

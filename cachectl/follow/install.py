@@ -1,6 +1,6 @@
 """Plans what is to be followed of a table, and lets go of what no longer is."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from psycopg import sql
@@ -8,8 +8,9 @@ from psycopg import sql
 from cachectl.bloom import source
 from cachectl.bloom.store import FilterStore
 from cachectl.errors import UsageError, did_you_mean
-from cachectl.follow import keys, state, table_health
+from cachectl.follow import catalog, fingerprint, keys, seen, state, table_health
 from cachectl.follow.evictor import Evictor
+from cachectl.follow.live_keys import LiveKeys
 from cachectl.follow.state import Followed, Installation, KeptFilter, SourceName
 from cachectl.protocol.filters.layout import Filter, FilterKeys, Origin
 from cachectl.protocol.names import TAG_PREFIX
@@ -29,6 +30,8 @@ class InstallRequest:
     tags: Sequence[str] = ()
     ignored: Sequence[str] = ()
     source: SourceName | None = None  # None for the one that it has
+    event_trigger: bool = True
+    sweep: bool = False
 
 
 @dataclass(frozen=True)
@@ -37,7 +40,15 @@ class InstallPlan:
     before: Followed | None
     after: Followed
     found: Installation | None
-    sweep: bool  # it leaves a source that may have missed changes
+    event_trigger: bool
+    sweep: bool
+    in_doubt: bool  # it leaves a source that may have missed changes, which calls for a sweep
+    older: tuple[str, ...]  # the templates whose keys may have gone stale before they were followed
+
+    def knowing(self, live: Mapping[str, LiveKeys]) -> "InstallPlan":
+        """A template with no key has no stale one."""
+        empty = {text for text, found in live.items() if found.exist is False}
+        return replace(self, older=tuple(text for text in self.older if text not in empty))
 
 
 def make_plan(
@@ -103,14 +114,29 @@ def make_plan(
     moves = (
         found and before and before.source != after.source and _in_doubt(db, before, table, found)
     )
-    return InstallPlan(table, before, after, found, bool(moves))
+    if request.sweep and not after.evict:
+        raise UsageError("--sweep needs keys to evict", "Give --evict 'user:{id}' or --evict-tag.")
+    sweep = request.sweep or bool(moves)
+    followed_before = before.evict if before else ()
+    older = () if sweep else tuple(text for text in after.evict if text not in followed_before)
+    return InstallPlan(
+        table, before, after, found, request.event_trigger, sweep, bool(moves), older
+    )
 
 
 def _in_doubt(db: Connection, followed: Followed, table: Relation, found: Installation) -> bool:
-    now = table_health.storage(followed, table, found)
-    change = table_health.change(table_health.last_seen(db).get(followed.id, now), now)
-    broken = table_health.source_problem(followed, table, found)
-    return bool(broken or (change and change.keys_may_be_stale))
+    """Whether its source has missed changes, which no follower could tell after the move."""
+    if table_health.source_problem(followed, table, found):
+        return True
+    if found.version_problem:  # what has no fingerprint yet cannot be vouched for
+        return True
+    taken = catalog.fingerprints(db)
+    was = seen.read(db, taken).get(followed.id)
+    if was is None or was.source != followed.source:
+        return False
+    present = taken[followed.id]
+    source = fingerprint.of_its_source(was.fingerprint)
+    return not was.whole or any(present.get(key) != fact for key, fact in source.items())
 
 
 def _filter(

@@ -7,6 +7,7 @@ DECLARE
   colon_digests bytea[];
 BEGIN
   SET LOCAL lock_timeout = '15s';
+  SET LOCAL jit = off;
 {find_colons}  -- Waits for the follower's batch, and for any other install.
   PERFORM pg_advisory_xact_lock({lock});
   -- The table's writers queue behind this, so the wait is short.
@@ -147,6 +148,18 @@ CREATE OR REPLACE FUNCTION {function}() RETURNS trigger
     SELECT relowner::regrole FROM pg_class
     WHERE oid = {label}::regclass));
 
+  {attach_triggers}
+  -- What is already in the WAL still comes from there.
+  UPDATE cachectl.followed SET leaving_wal = true WHERE id = {id} AND source = 'wal';
+
+-- name: attach_triggers
+-- A table that had the name before would go on reporting its rows as this one's.
+  FOR lagging IN SELECT tgrelid::regclass, tgname FROM pg_trigger
+    WHERE tgfoid = to_regproc('{function}') AND tgparentid = 0
+      AND tgrelid <> to_regclass({label})
+  LOOP
+    EXECUTE format('DROP TRIGGER %I ON %s', lagging.tgname, lagging.tgrelid);
+  END LOOP;
   BEGIN
     CREATE TRIGGER {row_trigger}
     AFTER INSERT OR UPDATE OR DELETE ON {table}
@@ -162,19 +175,151 @@ CREATE OR REPLACE FUNCTION {function}() RETURNS trigger
   -- ALWAYS also covers logical replication and session_replication_role.
   LOOP
     SELECT tgrelid::regclass, tgname INTO lagging FROM pg_trigger
-    WHERE tgfoid = '{function}'::regproc
-      AND tgenabled <> 'A'
+    WHERE tgfoid = to_regproc('{function}') AND tgenabled {lagging}
     ORDER BY tgparentid LIMIT 1;  -- a parent passes it on to its partitions
     EXIT WHEN NOT FOUND;
     EXECUTE format('ALTER TABLE %s ENABLE ALWAYS TRIGGER %I',
       lagging.tgrelid, lagging.tgname);
   END LOOP;
-  -- What is already in the WAL still comes from there.
-  UPDATE cachectl.followed SET leaving_wal = true WHERE id = {id} AND source = 'wal';
+
+-- name: add_to_publication
+IF NOT {is_published} THEN
+    ALTER PUBLICATION cachectl ADD TABLE ONLY {table};
+  END IF;
+  -- If Postgres would now refuse the application's writes, this undoes it all.
+  FOR part IN SELECT relid FROM pg_partition_tree(to_regclass({label})) WHERE isleaf
+    UNION SELECT oid FROM pg_class WHERE oid = to_regclass({label}) AND relkind = 'r'
+  LOOP
+    EXECUTE format('EXPLAIN DELETE FROM ONLY %s', part);
+    EXECUTE format('EXPLAIN UPDATE ONLY %s SET %I = DEFAULT', part, (
+      SELECT min(attname) FROM pg_attribute
+      WHERE attrelid = part AND attnum > 0 AND NOT attisdropped));
+  END LOOP;
+
+-- name: mend
+-- The follower calls this after a migration has swapped the table, or its primary key.
+  CREATE OR REPLACE FUNCTION {mend}() RETURNS void
+  LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS {inner_quote}
+  DECLARE
+    lagging record; part regclass;
+  BEGIN
+  IF NOT has_table_privilege(coalesce(nullif(current_setting('role'), 'none'), session_user),
+    'cachectl.state', 'UPDATE')
+  THEN
+    RAISE insufficient_privilege USING MESSAGE = 'only a follower may mend';
+  END IF;
+  {steps}
+  END {inner_quote};
+  GRANT EXECUTE ON FUNCTION {mend}() TO PUBLIC;
+
+-- name: mend_publication
+IF {is_published} THEN
+    {let_go}
+    RETURN;
+  END IF;
+  {unpublish_others}
+  {add_to_publication}
+
+-- name: unwritable
+SELECT nspname, relname FROM pg_publication p
+      JOIN pg_publication_rel r ON r.prpubid = p.oid JOIN pg_class c ON c.oid = prrelid
+      JOIN pg_namespace n ON n.oid = relnamespace
+      WHERE pubname = 'cachectl' AND pg_has_role(pubowner, 'USAGE') AND EXISTS (
+        WITH RECURSIVE tree (oid) AS (
+          SELECT c.oid UNION ALL SELECT inhrelid FROM tree, pg_inherits WHERE inhparent = tree.oid)
+        SELECT FROM tree JOIN pg_class m USING (oid)
+        WHERE m.relkind = 'r' AND (m.oid = c.oid OR m.relispartition) AND CASE m.relreplident
+          WHEN 'f' THEN EXISTS (
+            SELECT FROM pg_attribute WHERE attrelid = m.oid AND attgenerated = 'v')
+          ELSE NOT EXISTS (
+            SELECT FROM pg_index WHERE indrelid = m.oid AND indisvalid AND indimmediate
+              AND CASE m.relreplident WHEN 'd' THEN indisprimary WHEN 'i' THEN indisreplident END)
+          END)
+
+-- name: let_go
+-- Postgres refuses to update a published table that has no replica identity.
+    FOR lagging IN {unwritable}
+    LOOP
+      EXECUTE format('ALTER PUBLICATION cachectl DROP TABLE ONLY %I.%I',
+        lagging.nspname, lagging.relname);
+    END LOOP;
+
+-- name: event_trigger
+-- It notes what each command does to a followed table, since a later one can hide that.
+  BEGIN
+    CREATE OR REPLACE FUNCTION cachectl.note_ddl() RETURNS event_trigger
+    LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp
+    SET lock_timeout = '750ms' SET jit = off AS {inner_quote}
+    DECLARE
+      lagging record; earlier jsonb; present jsonb; went jsonb; came jsonb; noted text;
+    BEGIN
+      IF TG_EVENT = 'ddl_command_end' THEN
+        {let_go}
+      END IF;
+      -- A subscriber that is sent the outbox must leave its ids to the publisher.
+      IF to_regclass('cachectl.followed') IS NULL OR to_regclass('cachectl.outbox') IS NULL
+        OR EXISTS (SELECT FROM pg_subscription_rel WHERE srrelid = to_regclass('cachectl.outbox'))
+      THEN
+        RETURN;
+      END IF;
+      earlier := nullif(current_setting('cachectl.fingerprints', true), '');
+      SELECT jsonb_object_agg(id, fingerprint) INTO present FROM (
+        {fingerprints}) AS taken;
+      PERFORM set_config('cachectl.fingerprints', concat(present), true);
+      FOR noted IN SELECT key FROM jsonb_each(present)
+        WHERE TG_EVENT = 'ddl_command_end' AND value <> earlier -> key
+      LOOP
+        SELECT jsonb_object_agg(key, old_fact.value) FILTER (WHERE old_fact.value IS NOT NULL),
+          jsonb_object_agg(key, new_fact.value) FILTER (WHERE new_fact.value IS NOT NULL)
+        INTO went, came
+        FROM jsonb_each(earlier -> noted) AS old_fact
+          FULL JOIN jsonb_each(present -> noted) AS new_fact USING (key)
+        WHERE old_fact.value IS DISTINCT FROM new_fact.value;
+        LOOP
+          INSERT INTO cachectl.outbox (table_id, before, after)
+          SELECT '', jsonb_build_object('format', '1', 'table', noted, 'facts', went::text),
+            jsonb_build_object('facts', came::text, 'brought_rows',
+              bool_or(pg_relation_size((value ->> 1)::oid) > 0)::text)
+          FROM jsonb_each(came) WHERE value ->> 0 = 'partition'
+          ON CONFLICT DO NOTHING;
+          EXIT WHEN FOUND;
+        END LOOP;
+      END LOOP;
+    EXCEPTION WHEN OTHERS THEN  -- the migration goes on
+      RAISE WARNING 'cachectl could not note this command: %', SQLERRM;
+    END {inner_quote};
+    IF NOT EXISTS (SELECT FROM pg_event_trigger WHERE evtname = 'cachectl_before_ddl') THEN
+      CREATE EVENT TRIGGER cachectl_before_ddl ON ddl_command_start
+      WHEN TAG IN ({tags})
+      EXECUTE FUNCTION cachectl.note_ddl();
+    END IF;
+    IF NOT EXISTS (SELECT FROM pg_event_trigger WHERE evtname = 'cachectl_after_ddl') THEN
+      CREATE EVENT TRIGGER cachectl_after_ddl ON ddl_command_end
+      WHEN TAG IN ({tags})
+      EXECUTE FUNCTION cachectl.note_ddl();
+    END IF;
+    FOR lagging IN SELECT evtname FROM pg_event_trigger
+      WHERE evtfoid = to_regproc('cachectl.note_ddl') AND evtenabled <> 'A'
+    LOOP
+      EXECUTE format('ALTER EVENT TRIGGER %I ENABLE ALWAYS', lagging.evtname);
+    END LOOP;
+  EXCEPTION WHEN insufficient_privilege OR feature_not_supported THEN NULL;
+  END;
+
+-- name: no_event_trigger
+DROP FUNCTION IF EXISTS cachectl.note_ddl() CASCADE;
+
+-- name: first_look
+-- So that a migration before the follower's first start is noticed too.
+  UPDATE cachectl.followed SET seen = {seen}::jsonb || jsonb_build_object('history',
+    {history},
+    'fingerprint', (SELECT fingerprint FROM (
+      {fingerprints}) AS taken WHERE id = {id}))
+  WHERE id = {id} AND seen IS NULL;
 
 -- name: is_published
 EXISTS (SELECT FROM pg_publication p JOIN pg_publication_rel r ON r.prpubid = p.oid
-      WHERE pubname = 'cachectl' AND prrelid = {label}::regclass)
+      WHERE pubname = 'cachectl' AND prrelid = to_regclass({label}))
 
 -- name: publish
 IF NOT EXISTS (SELECT FROM pg_publication WHERE pubname = 'cachectl') THEN
@@ -198,16 +343,7 @@ IF NOT EXISTS (SELECT FROM pg_publication WHERE pubname = 'cachectl') THEN
   THEN
     ALTER PUBLICATION cachectl DROP TABLE ONLY {table};
   END IF;
-  IF NOT {is_published} THEN
-    ALTER PUBLICATION cachectl ADD TABLE ONLY {table};
-  END IF;
-  -- If Postgres would now refuse the application's writes, this undoes it all.
-  FOR part IN SELECT relid FROM pg_partition_tree({label}) WHERE isleaf
-    UNION SELECT oid FROM pg_class WHERE oid = {label}::regclass AND relkind = 'r'
-  LOOP
-    EXECUTE format('EXPLAIN DELETE FROM ONLY %s', part);
-    EXECUTE format('EXPLAIN UPDATE ONLY %s SET %I = DEFAULT', part, {any_column});
-  END LOOP;
+  {add_to_publication}
   -- Triggers stay until a slot keeps the WAL.
   IF to_regproc('{function}') IS NOT NULL AND EXISTS (
     SELECT FROM cachectl.state, pg_replication_slots
@@ -230,6 +366,10 @@ IF NOT EXISTS (SELECT FROM pg_publication WHERE pubname = 'cachectl') THEN
 
 -- name: sweep
 INSERT INTO cachectl.sweeps (table_id, template) SELECT {id}, unnest({evict});
+
+-- name: unswept
+UPDATE cachectl.followed SET seen = seen || jsonb_build_object('unswept_since',
+    to_char(now() AT TIME ZONE 'UTC', 'YYYY-MM-DD"T"HH24:MI:SS"Z"')) WHERE id = {id};
 
 -- name: filter
 INSERT INTO cachectl.filters
@@ -287,7 +427,7 @@ BEGIN
   -- The table's readers and writers queue behind this, so the wait is short.
   SET LOCAL lock_timeout = {lock_timeout};
   -- This takes the triggers with it.
-  DROP FUNCTION IF EXISTS {function}() CASCADE;
+  DROP FUNCTION IF EXISTS {function}(), {mend}() CASCADE;
   DELETE FROM cachectl.followed WHERE id = {id};
   {unpublish_others}
   IF NOT EXISTS (SELECT FROM cachectl.followed t WHERE {uses_wal}) THEN
@@ -307,6 +447,7 @@ BEGIN
     END LOOP;
   END IF;
   IF NOT EXISTS (SELECT FROM cachectl.followed) THEN
+    {no_event_trigger}
     DROP TABLE IF EXISTS cachectl.outbox, cachectl.sweeps, cachectl.filters,
       cachectl.followed, cachectl.state;
     BEGIN

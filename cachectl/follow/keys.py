@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from cachectl.errors import UsageError
+from cachectl.follow.state import Followed
 from cachectl.keynames import globs
 from cachectl.keynames.ids import KIND_OF_TYPE
 from cachectl.keynames.templates import key_part, separator_after, split
@@ -31,6 +32,14 @@ _ANY_VALUE = {
 
 def kinds_of(table: Relation) -> dict[str, str]:
     return {column.name: _KIND_OF_TYPE.get(column.type, "t") for column in table.columns}
+
+
+def followed_kinds(followed: Followed, table: Relation) -> dict[str, str]:
+    return {name: kind for name, kind in kinds_of(table).items() if name in followed.columns}
+
+
+def can_spell(column: Column) -> bool:
+    return column.type in _KIND_OF_TYPE and column.deterministic
 
 
 def _spellings(text: str | None, kind: str, separator: str) -> tuple[str, ...]:
@@ -106,6 +115,11 @@ class Template:
     def start(self) -> str:
         """What all its keys start with."""
         return TAG_PREFIX if self.is_tag else self.literals[0]
+
+    @property
+    def match(self) -> bytes:
+        """For SCAN: every one of its keys fits it, and others may."""
+        return b"*".join(globs.quote(literal.encode()) for literal in self.literals) + b"*"
 
     def rest_matcher(self) -> Callable[[bytes, int], object]:
         """Whether a key, from the given place on, fits the glob."""
@@ -200,7 +214,7 @@ def checked(typed: str, table: Relation) -> Template:
 
 
 def _evictable(column: Column) -> Column:
-    if column.type not in _KIND_OF_TYPE or not column.deterministic:
+    if not can_spell(column):
         what = f"of type {column.type}" if column.deterministic else "blind to case or accents"
         raise UsageError(
             f"the column '{column.name}' is {what}, so its spelling in a key cannot be known",

@@ -2,14 +2,22 @@
 
 import msgspec
 
-from cachectl.follow.changes import Batch, TableChanges, Tables
+from cachectl.follow import catalog
+from cachectl.follow.changes import Batch, Note, TableChanges, Tables
+from cachectl.follow.keys import Row
 from cachectl.follow.metrics import FollowerMetrics
 from cachectl.follow.state import SQL, Installation
 from cachectl.servers.postgres import Connection, scalar
 
 BATCH = 5000
+_NO_TABLE = ""  # the id of a row that is no change to a row, such as a note
 _Row = dict[str, str | None] | None
 _decode = msgspec.json.Decoder(list[tuple[str, _Row, _Row]]).decode
+
+
+def _note(before: Row, after: Row) -> Note:
+    was, now = (catalog.decode(row["facts"] or "{}") for row in (before, after))
+    return Note(before["table"] or "", was, now, after["brought_rows"] == "true")
 
 
 class Outbox:
@@ -39,9 +47,10 @@ class Outbox:
                 share.deleted.append(old)
             elif old is not None and new is not None:
                 share.updated.append((old, new))
+        notes = [_note(*pair) for pair in by_table.pop(_NO_TABLE, TableChanges()).updated]
         self._resume_after = last if len(rows) >= BATCH else 0
         more = bool(after or self._resume_after)
-        return Batch("outbox", by_table, len(rows), caught_up=not more, more=more)
+        return Batch("outbox", by_table, len(rows), not more, more, notes=notes)
 
     def review(self, installation: Installation, tables: Tables) -> set[str]:
         self._metrics.backlog.set(scalar(self._db, SQL["span"]) if self._resume_after else 0)

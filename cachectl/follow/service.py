@@ -15,10 +15,10 @@ from cachectl.follow import state
 from cachectl.follow.applier import Applier, FollowOptions
 from cachectl.follow.confirmations import Questions
 from cachectl.follow.follower import Follower
+from cachectl.follow.mending import let_go_of_unwritable_tables
 from cachectl.follow.metrics import FollowerMetrics
 from cachectl.follow.outbox import Outbox
 from cachectl.follow.rebuilds import Rebuilder
-from cachectl.follow.wal.rescue import let_go_of_broken_tables
 from cachectl.follow.wal.source import Wal
 from cachectl.servers import postgres
 from cachectl.servers.topology import Deployment
@@ -75,7 +75,7 @@ class Service:
                     f"no table is followed in the database {db.info.dbname}",
                     "Run 'cachectl follow install' first.",
                 )
-            let_go_of_broken_tables(db)
+            let_go_of_unwritable_tables(db)
             with self._connect() as deployment:
                 deployment.require_writable()
                 options, metrics = self._options, self.metrics
@@ -97,7 +97,7 @@ class Service:
         next_at = time.monotonic() + self._options.poll_s
         more = follower.poll_and_confirm() if asked else follower.poll()
         self._polls += 1
-        while applier.sweep() and time.monotonic() < next_at:
+        while applier.sweeper.step() and time.monotonic() < next_at:
             if questions.wait(0):
                 return True
             if more := more or bool(wal.has_changes(exact=False)):

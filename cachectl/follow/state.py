@@ -11,8 +11,7 @@ from cachectl.servers.postgres import Connection, require_primary, scalar, state
 from cachectl.servers.postgres_catalog import TableName
 
 SQL = statements("cachectl.follow", "state.sql")
-VERSION = 2  # `install` raises the schema to it; until then the earlier one is used as it is
-READABLE = (1, VERSION)
+VERSION = 2  # `install` migrates an earlier schema to it
 PUBLICATION = "cachectl"
 # The advisory lock of every batch, install and hand-over.
 LOCK = int.from_bytes(b"cachectl")
@@ -105,6 +104,14 @@ class Installation:
         return any(table.source == "wal" or table.leaving_wal for table in self.tables)
 
     @property
+    def version_problem(self) -> str | None:
+        """Why no follower can run on it."""
+        if self.version == VERSION:
+            return None
+        remedy = "run follow install for a table" if self.version < VERSION else "upgrade cachectl"
+        return f"the schema cachectl is at version {self.version}, not {VERSION}; {remedy}"
+
+    @property
     def led(self) -> bool:
         return self.leader is not None and (self.silent_s or 0) < TAKEOVER_S
 
@@ -122,6 +129,10 @@ def is_readable(db: Connection) -> bool | None:
     return readable
 
 
+def has_event_trigger(db: Connection) -> bool:
+    return bool(scalar(db, SQL["has_event_trigger"]))
+
+
 def read(db: Connection) -> Installation:
     return msgspec.json.decode(scalar(db, SQL["setup"]), type=Installation)
 
@@ -131,7 +142,7 @@ def find(db: Connection) -> Installation | None:
     require_primary(db, "which runs no triggers and takes no writes")
     if is_readable(db) is None:
         return None
-    if (version := scalar(db, SQL["version"])) not in READABLE:
+    if (version := scalar(db, SQL["version"])) not in range(1, VERSION + 1):
         raise CannotFinish(
             f"the schema cachectl is at version {version}, and this cachectl knows {VERSION}",
             "Use the version of cachectl that installed it.",

@@ -36,6 +36,10 @@ SELECT (to_jsonb(s) || jsonb_build_object(
 ))::text
 FROM cachectl.state s
 
+-- name: has_event_trigger
+SELECT count(*) = 2 FROM pg_event_trigger
+WHERE evtname IN ('cachectl_before_ddl', 'cachectl_after_ddl') AND evtenabled = 'A'
+
 -- name: oldest
 SELECT min(id) FROM cachectl.outbox
 
@@ -65,11 +69,12 @@ UPDATE cachectl.state SET leader = NULL WHERE leader = %s
 
 -- name: save_filter
 UPDATE cachectl.filters
-SET epoch = %(epoch)s, batches = %(batches)s, error_rate = %(error_rate)s, capacity = %(capacity)s
+SET epoch = %(epoch)s, batches = %(batches)s, error_rate = %(error_rate)s, capacity = %(capacity)s,
+  counting = %(counting)s, lowering = %(lowering)s
 WHERE name = %(name)s
 
--- name: save_counting
-UPDATE cachectl.filters SET counting = %(counting)s, lowering = %(lowering)s WHERE name = %(name)s
+-- name: new_epoch
+UPDATE cachectl.filters SET epoch = epoch + 1 WHERE table_id = %s
 
 -- name: colon_values
 SELECT decode(substr(to_jsonb(t) ->> 'colon_values', 3), 'hex') FROM cachectl.followed t WHERE id = %s
@@ -78,20 +83,29 @@ SELECT decode(substr(to_jsonb(t) ->> 'colon_values', 3), 'hex') FROM cachectl.fo
 UPDATE cachectl.followed SET colon_values = colon_values || %s WHERE id = %s
 
 -- name: seen
-SELECT id, seen::text FROM cachectl.followed WHERE seen IS NOT NULL
-
--- name: any_rows
-SELECT bool_or(pg_relation_size(oid) > 0) FROM unnest(%s::oid[]) AS oid
+SELECT id, coalesce((seen ->> 'format')::int, 1), seen::text FROM cachectl.followed
+WHERE seen IS NOT NULL
 
 -- name: save_seen
 UPDATE cachectl.followed SET seen = %s::jsonb WHERE id = %s
+
+-- name: let_go
+SET LOCAL lock_timeout = 100;
+ALTER PUBLICATION cachectl DROP TABLE ONLY {table};
+UPDATE cachectl.followed SET seen = seen || jsonb_build_object('mendable', true)
+WHERE schema = {schema} AND name = {name}
+
+-- name: mend
+-- Under deadlock_timeout in all, so that a deadlock's victim is never the application.
+SET LOCAL lock_timeout = 100; SET LOCAL statement_timeout = 750; SELECT {function}()
 
 -- name: add_sweeps
 INSERT INTO cachectl.sweeps (table_id, template, prefix)
 SELECT * FROM unnest(%s::text[], %s::text[], %s::text[])
 
 -- name: sweeps
-SELECT id, table_id, template, prefix FROM cachectl.sweeps ORDER BY id LIMIT %s
+SELECT id, table_id, template, prefix FROM cachectl.sweeps
+WHERE (prefix IS NULL) = %s ORDER BY id LIMIT %s
 
 -- name: count_sweeps
 SELECT count(*) FROM cachectl.sweeps
@@ -99,6 +113,11 @@ SELECT count(*) FROM cachectl.sweeps
 -- name: end_sweeps
 WITH ended AS (DELETE FROM cachectl.sweeps WHERE id = ANY (%s::bigint[]))
 UPDATE cachectl.state SET batches = greatest(batches, %s)
+
+-- name: forget_swept
+UPDATE cachectl.followed t SET seen = seen - 'former_kinds' - 'unswept_since'
+WHERE id = ANY (%s::text[])
+  AND NOT EXISTS (SELECT FROM cachectl.sweeps WHERE table_id = t.id AND prefix IS NULL)
 
 -- name: find_colon_values
 SELECT substr(sha256(convert_to(value, 'UTF8')), 1, 8) FROM (

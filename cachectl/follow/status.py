@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 from cachectl.bloom.health import FilterHealth, health_of
 from cachectl.bloom.store import FilterStore
-from cachectl.follow import filter_upkeep, state, table_health
+from cachectl.follow import filter_upkeep, live_keys, seen, state, table_health
 from cachectl.follow.colon_values import ColonValues
 from cachectl.follow.evictor import Evictor
 from cachectl.follow.install import find_followed
-from cachectl.follow.live_keys import template_warnings
+from cachectl.follow.seen import Seen
 from cachectl.follow.state import SQL, Followed, Installation, KeptFilter, SourceName
 from cachectl.follow.wal import slot
 from cachectl.follow.wal.slot import Slot
@@ -33,6 +33,7 @@ class TableStatus:
     filter_problems: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
     source: SourceName = "outbox"
+    unswept_since: str | None = None  # when it was installed on keys that were cached already
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,7 @@ class Status:
     follower_problems: tuple[str, ...] = ()
     slot: SlotStatus | None = None
     abandoned_slots: tuple[SlotStatus, ...] = ()  # of a schema that was dropped by hand
+    event_trigger: bool = False
 
     @property
     def problems(self) -> list[str]:
@@ -89,8 +91,9 @@ def read_status(db: Connection, deployment: Deployment, names: Sequence[str] = (
     asked = {name: find_followed(db, found, name) for name in names}
     chosen = asked or {followed.label: followed for followed in found.tables}
     catalog = describe(db, [followed.key for followed in chosen.values() if followed])
+    last_seen = seen.read(db)
     tables = tuple(
-        _table_status(db, deployment, found, followed, catalog.get(followed.key))
+        _table_status(db, deployment, found, followed, catalog.get(followed.key), last_seen)
         if followed
         else TableStatus(name, followed=False)
         for name, followed in chosen.items()
@@ -105,18 +108,21 @@ def read_status(db: Connection, deployment: Deployment, names: Sequence[str] = (
     promised_s = found.lease_s or state.DEFAULT_LEASE_S
     running = found.leader is not None and (found.silent_s or 0) < max(promised_s, state.TAKEOVER_S)
     problems = []
+    if found.version_problem:
+        problems.append(found.version_problem)
     if not running:
         problems.append("no follower is running")
     elif lag_s > promised_s:
         problems.append(f"the follower is {format_duration(lag_s)} behind")
-    if running and Evictor(deployment, found.installation).has_forgotten(found):
+    if running and Evictor(deployment, found.installation).who_went_back(found) == "Redis":
         problems.append(f"the follower's evictions have not reached {deployment.address}")
     if found.uses_wal:
         problems += _wal_problems(db, own, found, running)
     sweeps = scalar(db, SQL["count_sweeps"])
     counts = found.silent_s, backlog, lag_s, sweeps
+    slot_statuses = _slot_status(own) if own else None, abandoned
     return Status(
-        tables, running, *counts, tuple(problems), _slot_status(own) if own else None, abandoned
+        tables, running, *counts, tuple(problems), *slot_statuses, state.has_event_trigger(db)
     )
 
 
@@ -146,6 +152,7 @@ def _table_status(
     found: Installation,
     followed: Followed,
     table: Relation | None,
+    last_seen: dict[str, Seen],
 ) -> TableStatus:
     filters, problems = [], []
     for kept in followed.filters:
@@ -155,7 +162,8 @@ def _table_status(
         if problem := problem or _lease_problem(health, followed, kept, table, found):
             problems.append(f"the filter '{kept.name}' is not trusted: {problem}")
     broken = tuple(table_health.problems(followed, table, found))
-    warnings = template_warnings(deployment, followed.evict, table) if table else []
+    surveyed = live_keys.survey(deployment, followed.evict, table) if table else {}
+    warnings = [each.warning for each in surveyed.values() if each.warning]
     if followed.source == "wal" and followed.has_triggers:
         warnings.append(
             "its triggers are still on; once there is a slot, follow install drops them"
@@ -167,7 +175,13 @@ def _table_status(
         )
     found_problems = broken, tuple(problems), tuple(warnings)
     return TableStatus(
-        followed.label, True, followed.evict, tuple(filters), *found_problems, followed.source
+        followed.label,
+        True,
+        followed.evict,
+        tuple(filters),
+        *found_problems,
+        followed.source,
+        last_seen.get(followed.id, Seen()).unswept_since,
     )
 
 

@@ -1,42 +1,18 @@
-"""Judges from the catalog whether every change to a table is recorded.
-
-ATTACH PARTITION, a rewrite and a disabled trigger all change rows without a row event.
-"""
+"""Judges from the catalog whether every change to a table is recorded. It does no I/O."""
 
 import hashlib
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
 
 import msgspec
 
-from cachectl.follow.state import PUBLICATION, SQL, Followed, Installation, KeptFilter, SourceName
+from cachectl.follow import keys
+from cachectl.follow.state import PUBLICATION, Followed, Installation, KeptFilter
 from cachectl.follow.wal import health as wal_health
 from cachectl.protocol.filters.layout import NO_CAPTURE, OWNER_BYTES
-from cachectl.servers.postgres import Connection
-from cachectl.servers.postgres_catalog import Relation
+from cachectl.servers.postgres_catalog import Member, Relation
 
 _KINDS = {"v": "a view", "m": "a materialized view", "f": "a foreign table"}
 _REINSTALL = "run follow install again"
-
-
-@dataclass(frozen=True)
-class Storage:
-    """Where a table's rows and its changes lie."""
-
-    outbox_file: int | None
-    files: dict[int, int]  # by the oid of each member
-    triggers: dict[int, str]  # their versions, or that of the publication
-    columns: dict[int, str]
-    numbers: dict[str, int]  # of the followed columns
-    whole: bool  # whether every followed column is being recorded
-    source: SourceName = "outbox"
-
-
-@dataclass(frozen=True)
-class Change:
-    what: str
-    keys_may_be_stale: bool
-    gained: frozenset[int] = frozenset()  # partitions, whose keys are stale if they came with rows
 
 
 def unfollowable(table: Relation) -> str | None:
@@ -60,7 +36,7 @@ def virtual_column(names: Sequence[str], table: Relation) -> str | None:
 
 def source_problem(followed: Followed, table: Relation | None, setup: Installation) -> str | None:
     if table is None:
-        return "the table was dropped or renamed; run follow uninstall, and install anew"
+        return "the table was dropped or renamed; unless it comes back, run follow uninstall"
     if followed.source == "wal":
         return unfollowable(table) or wal_health.problem(followed, table, setup)
     if setup.outbox_file is None:
@@ -71,13 +47,18 @@ def source_problem(followed: Followed, table: Relation | None, setup: Installati
         return why
     if why := virtual_column(followed.columns, table):
         return why
-    needed = [(table.members[0], followed.truncate_trigger)]
-    for member, name in needed + [(member, followed.row_trigger) for member in table.members]:
-        enabled = next((each.enabled for each in member.triggers if each.name == name), None)
+    for member, enabled in _trigger_states(followed, table):
         if enabled != "A":
             state = {None: "missing", "O": "no longer enabled ALWAYS"}.get(enabled, "disabled")
             return f"a trigger on {member.name} is {state}; {_REINSTALL}"
     return None
+
+
+def _trigger_states(followed: Followed, table: Relation) -> Iterator[tuple[Member, str | None]]:
+    """Of each trigger that it needs. None for one that is missing."""
+    needed = [(table.members[0], followed.truncate_trigger)]
+    for member, name in needed + [(member, followed.row_trigger) for member in table.members]:
+        yield member, next((each.enabled for each in member.triggers if each.name == name), None)
 
 
 def missing_columns(names: tuple[str, ...], table: Relation) -> list[str]:
@@ -89,6 +70,12 @@ def problems(followed: Followed, table: Relation | None, setup: Installation) ->
     found = [problem] if (problem := source_problem(followed, table, setup)) else []
     for name in missing_columns(followed.columns, table) if table else ():
         found.append(f"the column '{name}' was renamed or dropped; {_REINSTALL}, with --replace")
+    for column in table.columns if table else ():
+        if column.name in followed.columns and not keys.can_spell(column):
+            found.append(
+                f"the column '{column.name}' is now of a type or a collation whose spelling in a "
+                f"key is not known; {_REINSTALL}, with --replace"
+            )
     return found
 
 
@@ -99,77 +86,48 @@ def recorded_columns(followed: Followed, table: Relation) -> set[str]:
     return {column.name for column in table.columns}
 
 
-def storage(followed: Followed, table: Relation, setup: Installation) -> Storage:
-    ours = (followed.row_trigger, followed.truncate_trigger)
+def can_be_mended(followed: Followed, table: Relation, setup: Installation, mendable: bool) -> bool:
+    """Only if it is `mendable` is what someone removed put back. A disabled trigger stays so."""
+    if unfollowable(table):
+        return False
     if followed.source == "wal":
-        versions = {
-            table.members[0].oid: f"{setup.publication} {table.publications.get(PUBLICATION)}"
-        }
-        recording = not source_problem(followed, table, setup)
-    else:
-        versions = {
-            member.oid: " ".join(each.version for each in member.triggers if each.name in ours)
-            for member in table.members
-        }
-        recording = followed.recording
-    return Storage(
-        setup.outbox_file if followed.source == "outbox" else None,
-        {member.oid: member.file for member in table.members},
-        versions,
-        {column.number: column.version for column in table.columns},
-        {column.name: column.number for column in table.columns if column.name in followed.columns},
-        recording and not missing_columns(followed.columns, table),
-        followed.source,
-    )
+        if PUBLICATION in table.publications:
+            return bool(wal_health.breaks_writes(table))
+        return mendable and bool(setup.publication) and wal_health.is_fit(followed, table)
+    states = {state for _, state in _trigger_states(followed, table)}
+    return followed.has_triggers and ("O" in states or (mendable and None in states))
 
 
 def capture(
     followed: Followed, kept: KeptFilter, table: Relation | None, setup: Installation
 ) -> bytes:
-    """Stays the same for as long as every new key has gone through the source to the filter."""
+    """Stays the same for as long as every new key has gone through the source to the filter.
+
+    A builder works it out from the catalog as it is. What only a comparison of fingerprints shows
+    comes in by the filter's epoch.
+    """
     if not table or source_problem(followed, table, setup) or missing_columns(kept.columns, table):
         return NO_CAPTURE
     if followed.source == "wal" and setup.wal_position is None:
         return NO_CAPTURE
-    now = storage(followed, table, setup)
-    columns = [table.column(name) for name in kept.columns]
     facts = (
         kept.epoch,
         setup.started,
         setup.wal_epoch if followed.source == "wal" else setup.grants,
-        now.outbox_file,
-        now.files,
-        now.triggers,
-        columns,
+        None if followed.source == "wal" else setup.outbox_file,
+        {member.oid: member.file for member in table.members},
+        _source_versions(followed, table, setup),
+        [table.column(name) for name in kept.columns],
     )
     digest = hashlib.sha256(msgspec.json.encode(facts)).digest()
     return bytes.fromhex(kept.owner) + digest[: len(NO_CAPTURE) - OWNER_BYTES]
 
 
-def last_seen(db: Connection) -> dict[str, Storage]:
-    """By the followed table's id: as a follower last found it."""
-    rows = db.execute(SQL["seen"])
-    return {table_id: msgspec.json.decode(text, type=Storage) for table_id, text in rows}
-
-
-def change(old: Storage, new: Storage) -> Change | None:
-    """Only what can have changed or removed a row calls for evictions: VACUUM FULL does not."""
-    stayed = old.source == new.source  # otherwise `install` has judged the source that it left
-    if stayed and old.outbox_file != new.outbox_file:
-        return Change("the outbox was emptied or replaced", True)
-    if old.files.keys() - new.files.keys():
-        return Change("the table was replaced, or lost a partition", True)
-    if stayed and any(new.triggers.get(oid) != was for oid, was in old.triggers.items()):
-        what = "its publication was" if new.source == "wal" else "its triggers were"
-        return Change(f"{what} changed", True)
-    if new.whole and not old.whole:
-        return Change("every followed column is recorded again", True)
-    if any(new.numbers.get(name, number) != number for name, number in old.numbers.items()):
-        return Change("a followed column was replaced", True)
-    if any(new.files[oid] != file for oid, file in old.files.items()):
-        altered = any(new.columns.get(number, text) != text for number, text in old.columns.items())
-        # A partition has no TRUNCATE trigger of its own.
-        return Change("the table was rewritten or truncated", altered or len(new.files) > 1)
-    if gained := new.files.keys() - old.files.keys():
-        return Change("it gained a partition", False, frozenset(gained))
-    return None
+def _source_versions(followed: Followed, table: Relation, setup: Installation) -> dict[int, str]:
+    if followed.source == "wal":
+        return {table.members[0].oid: f"{setup.publication} {table.publications.get(PUBLICATION)}"}
+    ours = (followed.row_trigger, followed.truncate_trigger)
+    return {
+        member.oid: " ".join(each.version for each in member.triggers if each.name in ours)
+        for member in table.members
+    }

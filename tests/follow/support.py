@@ -74,7 +74,7 @@ class Stepped:
         self.inner._check_at = 0
         while self.inner.poll():
             self.inner._check_at = 0  # a batch that is not a check does not wait for the WAL
-        while self.applier.sweep():
+        while self.applier.sweeper.step():
             pass
         return [because for _, _, because in self.requests]
 

@@ -16,12 +16,14 @@ INSTALL = ("follow", "install", "--table", "users")
 def traces(shop):
     return shop.sql(
         "SELECT nspname FROM pg_namespace WHERE nspname = 'cachectl' "
-        "UNION ALL SELECT tgname FROM pg_trigger WHERE NOT tgisinternal"
+        "UNION ALL SELECT tgname FROM pg_trigger WHERE NOT tgisinternal "
+        "UNION ALL SELECT evtname FROM pg_event_trigger"
     )
 
 
 def outbox(shop):
-    return shop.db.execute("SELECT before, after FROM cachectl.outbox ORDER BY id").fetchall()
+    changes = "SELECT before, after FROM cachectl.outbox WHERE table_id <> '' ORDER BY id"
+    return shop.db.execute(changes).fetchall()
 
 
 def test_it_shows_its_sql_and_asks(shop):

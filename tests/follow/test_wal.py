@@ -170,18 +170,25 @@ def test_after_a_migration_the_follower_makes_the_slot_and_sweeps(shop, follower
     assert (cached(shop), shop.answers(500, STRANGER)) == ({"order:7"}, ["maybe", "absent"])
 
 
-def test_a_table_that_loses_its_key_is_let_go(shop, follower):
-    follow(shop)
+@pytest.mark.parametrize("event_trigger", [True, False])
+@pytest.mark.parametrize("role", ["the owner", "follow run"])
+def test_a_primary_key_is_swapped_in_two_statements(shop, follower, event_trigger, role):
+    follow(shop, *BY_ID, *([] if event_trigger else ["--no-event-trigger"]))
+    if role == "follow run":
+        shop.dsn = limited_dsn(shop, "follow run", "follow with --source wal")
     follower.settle()
     shop.sql("ALTER TABLE users DROP CONSTRAINT users_pkey")
-    assert "Postgres refuses its UPDATE" in shop.run("follow", "status").words
+    if not event_trigger:
+        assert "Postgres refuses its UPDATE" in shop.run("follow", "status").words
+        follower.check()
+    shop.sql(WRITES.format("users"))
     follower.check()
     cache(shop, "user:1")
-    shop.sql(WRITES.format("users"))
     assert shop.answers(STRANGER) == ["maybe"]
+    assert "has no replica identity" in shop.run("follow", "status").words
     shop.sql("ALTER TABLE users ADD PRIMARY KEY (id)")
-    follow(shop)
     assert (follower.settle() != [], cached(shop)) == (True, set())
+    assert shop.json("follow", "status")["healthy"]
 
 
 @pytest.mark.parametrize(
@@ -238,7 +245,7 @@ def test_a_table_that_was_swapped_out_is_unpublished(shop):
 
 def test_writes_are_rescued_while_redis_is_down(shop, server):
     shop.use(server)
-    follow(shop)
+    follow(shop, *BY_ID, "--no-event-trigger")
     launch(shop, stderr=subprocess.DEVNULL)
     await_health(shop)
     server.kill()

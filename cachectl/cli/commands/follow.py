@@ -12,6 +12,7 @@ from cachectl.errors import CachectlError, Exit, UsageError
 if TYPE_CHECKING:
     from cachectl.cli.invocation import Invocation
     from cachectl.follow.install import InstallPlan
+    from cachectl.follow.live_keys import LiveKeys
     from cachectl.follow.state import Installation, KeptFilter, SourceName
     from cachectl.protocol.filters.layout import Filter
 
@@ -61,6 +62,7 @@ def command() -> None:
             "With no triggers",
             "cachectl follow install --table users --evict 'user:{id}' --source wal",
         ),
+        ("Evict what was cached before", "cachectl follow install --table users --sweep"),
         ("Write a migration", "cachectl follow install --table users --evict 'user:{id}' --sql"),
     ],
 )
@@ -102,6 +104,14 @@ def command() -> None:
     is_flag=True,
     help="Make a slot although max_slot_wal_keep_size does not limit it.",
 )
+@click.option(
+    "--sweep", is_flag=True, help="Also evict all of the table's keys that are cached now."
+)
+@click.option(
+    "--no-event-trigger",
+    is_flag=True,
+    help="Do without the event trigger that notes each DDL command, and drop it if it is there.",
+)
 @click.option("--replace", is_flag=True, help="Forget what was asked for this table before.")
 @_script_options
 @both_servers
@@ -113,6 +123,8 @@ def install(
     ignored: tuple[str, ...],
     source: "SourceName | None",
     allow_unlimited_wal: bool,
+    sweep: bool,
+    no_event_trigger: bool,
     replace: bool,
     only_sql: bool,
     lock_timeout: float,
@@ -131,31 +143,32 @@ def install(
 
     run = Invocation()
     dsn = dsn_of(run)
+    request = InstallRequest(
+        table, blooms, evict, replace, tags, ignored, source, not no_event_trigger, sweep
+    )
     with postgres.connect(dsn) as db:
-        plan = make_plan(
-            db,
-            InstallRequest(table, blooms, evict, replace, tags, ignored, source),
-            lambda name: _built(run, name),
-        )
+        plan = make_plan(db, request, lambda name: _built(run, name))
         if from_wal := plan.after.source == "wal":
             setup.require_ready(db, None if only_sql else dsn, plan, allow_unlimited_wal)
+        live, warnings = ({}, []) if only_sql else _live_keys(run, plan)
+        plan, paste = plan.knowing(live), run.pasteable.cachectl
         script = install_script(plan, lock_timeout)
-        warnings = [] if only_sql else _template_warnings(run, plan)
-        data = document.followed_data(plan.after) | {"sql": script, "warnings": warnings}
+        data = document.followed_data(plan.after) | document.older_keys_data(plan, paste)
+        data |= {"sql": script, "warnings": warnings}
         shown = document.install_plan(plan, _to_review(run, script), lock_timeout, warnings)
         if only_sql:
             run.emit(data, lambda: shown, text=lambda: script + "\n")
         elif run.consent("Run this SQL?", data, shown):
             if from_wal:
-                setup.install(db, dsn, script)
+                setup.install(db, dsn, plan, script)
             else:
                 db.execute(script)
             found, names = state.read(db), {each.name for each in plan.after.filters}
             ended = [f for f in plan.before.filters if f.name not in names] if plan.before else []
             if ended and (why := _release(run, found, ended, last=False)):
                 click.echo(f"A lease was left to end by itself: {why}", err=True)
-            paste = run.pasteable.cachectl
-            run.emit(data, lambda: document.installed(plan.after, found.led, paste))
+            data["event_trigger"] = watched = state.has_event_trigger(db)
+            run.emit(data, lambda: document.installed(plan, found.led, watched, paste))
     return Exit.DONE
 
 
@@ -163,16 +176,18 @@ def _to_review(run: "Invocation", script: str) -> str | None:
     return None if run.options.yes and not run.options.dry_run else script
 
 
-def _template_warnings(run: "Invocation", plan: "InstallPlan") -> list[str]:
-    from cachectl.follow.live_keys import template_warnings
+def _live_keys(run: "Invocation", plan: "InstallPlan") -> tuple[dict[str, "LiveKeys"], list[str]]:
+    """And the warnings."""
+    from cachectl.follow.live_keys import survey
 
     if not plan.after.evict:
-        return []
+        return {}, []
     try:
         with run.connect() as deployment:
-            return template_warnings(deployment, plan.after.evict, plan.table)
+            live = survey(deployment, plan.after.evict, plan.table)
     except CachectlError as error:
-        return [f"the templates were not checked against live keys: {error}"]
+        return {}, [f"the templates were not checked against live keys: {error}"]
+    return live, [each.warning for each in live.values() if each.warning]
 
 
 def _built(run: "Invocation", name: str) -> "Filter | None":
@@ -227,13 +242,24 @@ def _release(
     show_default=True,
     help="The promised lag: how long filters are trusted after the follower had caught up.",
 )
+@click.option(
+    "--sweep-rate",
+    type=options.COUNT,
+    default="2000",
+    show_default=True,
+    help="Most keys a second that the sweep of a whole table evicts.",
+)
 @click.option("--metrics", type=options.LISTEN, help="Serve metrics here; the host is 127.0.0.1.")
 @click.option("--allow-eviction", is_flag=True, help="Build filters even if Redis must evict keys.")
 @options.max_load_option
 @options.shared("-y", "--yes", is_flag=True, hidden=True)
 @both_servers
 def run_service(
-    poll: float, lease: float, metrics: tuple[str, int] | None, allow_eviction: bool
+    poll: float,
+    lease: float,
+    sweep_rate: int,
+    metrics: tuple[str, int] | None,
+    allow_eviction: bool,
 ) -> Exit:
     """Apply changes to Redis until SIGTERM, reconnecting to either server as needed.
 
@@ -249,7 +275,7 @@ def run_service(
     run = Invocation()
     if lease < 2 * poll:
         raise UsageError("--lease must be at least twice --poll")
-    chosen = FollowOptions(poll, lease, run.options.max_load, allow_eviction)
+    chosen = FollowOptions(poll, lease, run.options.max_load, allow_eviction, sweep_rate)
     service = Service(dsn_of(run), run.connect, chosen)
     if metrics:
         serve_metrics(service.metrics.registry, *metrics)

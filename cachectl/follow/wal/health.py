@@ -46,10 +46,16 @@ def unpublishable(followed: Followed, table: Relation) -> str | None:
     return None
 
 
+def is_fit(followed: Followed, table: Relation) -> bool:
+    """To be published, with no write failing now or in a new partition."""
+    keyed = table.kind != "p" or table.members[0].primary_key_is_usable
+    return keyed and not breaks_writes(table) and not unpublishable(followed, table)
+
+
 def problem(followed: Followed, table: Relation, setup: Installation) -> str | None:
     if why := breaks_writes(table):
         if PUBLICATION not in table.publications:
-            return f"{why}; mend that, and run follow install again"
+            return f"{why}, and is not followed until you mend that"
         return f"{why}, so Postgres refuses its UPDATE and DELETE; mend that, or follow uninstall"
     if not (setup.publication and table.publications.get(PUBLICATION)):
         return "it is no longer published in full; run follow install again"

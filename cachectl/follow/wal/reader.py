@@ -50,6 +50,8 @@ class WalReader:
         self._layouts: dict[int, Layout] = {}
         self._tables: dict[str, tuple[tuple[str, ...], tuple[str, ...]]] = {}
         self._decoders: dict[int, list[tuple[str, RowDecoder]]] = {}
+        self._met: set[int] = set()
+        self.strangers: list[frozenset[str]] = []  # of the last `take`, as `Batch` has them
 
     def has_change(self, horizon: int | None = None, patience_s: float = 0) -> bool:
         """With a `horizon` it waits to get there, and then says no."""
@@ -73,6 +75,9 @@ class WalReader:
         """By table, and how many. A large transaction is cut into several batches."""
         if (wanted := {t.id: (t.columns, t.ignored) for t in tables}) != self._tables:
             self._tables, self._decoders = wanted, {}
+        # A table that nobody follows may get its name back.
+        self._decoders = {oid: each for oid, each in self._decoders.items() if each}
+        self.strangers = []
         by_table = {table_id: TableChanges() for table_id in wanted}
         count, deadline, read = 0, time.monotonic() + patience_s, self._stream.read
         while count < most and self.has_change(horizon, deadline - time.monotonic()):
@@ -114,6 +119,9 @@ class WalReader:
                 for table_id in self._followers_of(oid)
                 if table_id in self._tables
             ]
+            if not self._decoders[oid] and oid not in self._met:
+                self.strangers.append(frozenset(self._layouts[oid].names))
+            self._met.add(oid)
         return self._decoders[oid]
 
     def _skip_to_a_change(self, horizon: int | None) -> bool:

@@ -119,7 +119,7 @@ def _table_steps(
         yield f"Postgres would refuse its UPDATE and DELETE: {why}. {_OUTBOX}"
 
 
-def install(db: Connection, dsn: str, script: str) -> None:
+def install(db: Connection, dsn: str, plan: InstallPlan, script: str) -> None:
     """Run the script, and see to it that there is a slot.
 
     A slot is made only once the schema records it. If this is cut short, a follower makes it.
@@ -127,6 +127,11 @@ def install(db: Connection, dsn: str, script: str) -> None:
     with contextlib.closing(open_replication(dsn)) as maker:
         maker.execute(f"SET lock_timeout = '1min'; SELECT pg_advisory_lock({slot.LOCK})")
         before = state.find(db)
+        # A sweep from before the slot would leave the keys of what changed in between.
+        missed = [
+            *(slot.with_a_gap(before) if before else []),
+            *([plan.after] if plan.sweep else []),
+        ]
         db.execute(script)
         found = state.read(db)
         now = slot.find(db, found)
@@ -138,6 +143,6 @@ def install(db: Connection, dsn: str, script: str) -> None:
         with transaction(db, lock_timeout="30s"):
             scalar(db, "SELECT pg_advisory_xact_lock(%s)", state.LOCK)
             if made := slot.find(db, found):
-                slot.start_over(db, made, slot.with_a_gap(before) if before else [])
+                slot.start_over(db, made, missed)
         if any(table.has_triggers and table.source == "wal" for table in found.tables):
             db.execute(script)  # now that the WAL is kept, the triggers can go

@@ -50,8 +50,7 @@ def why_unusable(slot: Slot | None, found: Installation) -> str | None:
 def start_over(db: Connection, slot: Slot, missed: Iterable[Followed]) -> None:
     """Go on from where the slot is. Filters are rebuilt, and the keys of `missed` swept."""
     db.execute(SQL["start"], [slot.confirmed, scalar(db, SQL["timeline"])])
-    if due := {sweep for table in missed for sweep in sweeps.of_every_row(table)}:
-        sweeps.enqueue(db, due)
+    sweeps.enqueue(db, sweeps.of_every_row(*missed))
 
 
 def with_a_gap(found: Installation) -> list[Followed]:

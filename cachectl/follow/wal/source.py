@@ -18,7 +18,6 @@ from cachectl.follow.metrics import FollowerMetrics
 from cachectl.follow.state import Installation
 from cachectl.follow.wal import slot
 from cachectl.follow.wal.reader import WalReader
-from cachectl.follow.wal.rescue import let_go_of_broken_tables
 from cachectl.follow.wal.slot import SQL
 from cachectl.follow.wal.stream import WalStream
 from cachectl.servers.postgres import Connection, explained, open_connection, scalar
@@ -88,15 +87,13 @@ class Wal:
                     self._save(reader)
                 if checking and caught_up and any(t.leaving_wal for t in found.tables):
                     self._db.execute(SQL["drained"])
-                return Batch("wal", by_table, rows, caught_up, more, repeats)
+                return Batch("wal", by_table, rows, caught_up, more, repeats, (), reader.strangers)
         return Batch("wal", caught_up=not self._wanted, repeats=True)
 
     def review(self, installation: Installation, tables: Tables) -> set[str]:
         now = slot.find(self._db, installation) if installation.uses_wal else None
         self._metrics.retained.set(now.retained_bytes if now else 0)
         self._metrics.retention_limit.set((now and now.limit_bytes) or float("inf"))
-        if installation.publication_oid:
-            let_go_of_broken_tables(self._db)
         return {f"the WAL is not read: {self._problem}"} if self._problem else set()
 
     def release(self) -> None:

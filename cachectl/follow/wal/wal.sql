@@ -37,17 +37,10 @@ SELECT (CASE WHEN pg_current_wal_flush_lsn() >= written THEN written
 FROM pg_current_wal_insert_lsn() AS written
 
 -- name: followers
--- A table that was renamed or detached since is found by what was last seen of it.
 SELECT t.id FROM cachectl.followed t
-WHERE t.seen -> 'files' ? %(oid)s::text OR EXISTS (
-  SELECT FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
-  WHERE (n.nspname, c.relname) = (t.schema, t.name) AND (
-    c.oid = %(oid)s::oid OR c.oid IN (SELECT pg_partition_ancestors(%(oid)s::oid))))
-
--- name: published_by_us
-SELECT nspname, relname FROM pg_publication p JOIN pg_publication_rel r ON r.prpubid = p.oid
-JOIN pg_class c ON c.oid = prrelid JOIN pg_namespace n ON n.oid = relnamespace
-WHERE pubname = %s AND pg_has_role(pubowner, 'USAGE')
+JOIN pg_namespace n ON n.nspname = t.schema
+JOIN pg_class c ON (c.relnamespace, c.relname) = (n.oid, t.name)
+WHERE c.oid = %(oid)s::oid OR c.oid IN (SELECT pg_partition_ancestors(%(oid)s::oid))
 
 -- name: server
 SELECT json_build_object(

@@ -1,0 +1,151 @@
+"""Keeps all the followed filters: adds their new ids, and vouches for those that lack none."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
+
+from cachectl.bloom.draft import is_vacant
+from cachectl.bloom.store import FilterStore
+from cachectl.follow import filter_upkeep, table_health
+from cachectl.follow.changes import Batch, TableChanges, Tables
+from cachectl.follow.filter_upkeep import Id
+from cachectl.follow.metrics import FollowerMetrics
+from cachectl.follow.rebuilds import Rebuilder
+from cachectl.follow.removals import Removals
+from cachectl.follow.state import SQL, Followed, Installation, KeptFilter
+from cachectl.protocol.filters.commands import Generations
+from cachectl.protocol.filters.layout import Filter, FilterKeys
+from cachectl.servers.postgres import Connection
+from cachectl.servers.topology import Deployment
+
+
+@dataclass(frozen=True)
+class Upkeep:
+    """What a check has read. There is one twice a second, and one after any DDL."""
+
+    filters: dict[str, Generations]  # from before the batches: a lease vouches for that moment
+    tables: Tables  # from after them
+    caught_up: bool
+
+
+class FilterKeeper:
+    def __init__(
+        self,
+        db: Connection,
+        deployment: Deployment,
+        lease_s: float,
+        rebuilder: Rebuilder,
+        metrics: FollowerMetrics,
+    ) -> None:
+        self._db, self._deployment = db, deployment
+        self._lease_s, self._rebuilder, self._metrics = lease_s, rebuilder, metrics
+        self._stores: dict[str, FilterStore] = {}
+        self._removals: dict[str, Removals] = {}
+        self._whole: set[str] = set()  # the filters that have had every add since their last check
+
+    def stop(self) -> None:
+        self._whole.clear()
+        self._removals.clear()
+
+    def moments(self) -> dict[str, int]:
+        """By filter, for `confirm`. Read them before looking for changes."""
+        return {name: self._redis_time_ms(name) for name in self._whole}
+
+    def confirm(self, moments_ms: dict[str, int]) -> None:
+        """A full server may refuse, and guards then let requests through."""
+        for name in moments_ms.keys() & self._whole:
+            store = self._store(name)
+            store.node.link.attempt("SET", store.keys.confirmed, moments_ms[name], "PX", 1000)
+
+    def read(self, found: Installation) -> dict[str, Generations]:
+        names = [kept.name for followed in found.tables for kept in followed.filters]
+        return {name: self._store(name).read() for name in names}
+
+    def update(
+        self, found: Installation, batches: Sequence[Batch], check: Upkeep | None
+    ) -> set[str]:
+        """Returns the problems that a `check` finds."""
+        if check:
+            self._whole.clear()
+        problems = set()
+        for followed in found.tables:
+            for kept in followed.filters:
+                ids, after, problem = self._new_ids(followed, kept, batches), kept, None
+                if check:
+                    after, problem = self._check(found, followed, kept, ids, check)
+                elif ids:
+                    after = filter_upkeep.apply(self._store(kept.name), kept, ids, None, 0)
+                self._save(kept, after)
+                if problem:
+                    problems.add(f"the filter '{kept.name}' of {followed.label}: {problem}")
+        return problems
+
+    def lower_counters(self) -> bool:
+        """Only between transactions. Whether there are more."""
+        return sum(each.lower(self._store(name)) for name, each in self._removals.items()) > 0
+
+    def _save(self, kept: KeptFilter, after: KeptFilter) -> None:
+        if after.epoch != kept.epoch:
+            self._whole.discard(kept.name)
+            self._removals.pop(kept.name, None)
+        if after != kept:
+            self._db.execute(SQL["save_filter"], asdict(after))
+
+    def _new_ids(self, followed: Followed, kept: KeptFilter, batches: Sequence[Batch]) -> list[Id]:
+        """Also notes the ids that went."""
+        removals = self._removals.pop(kept.name, None)
+        if kept.lowering:
+            if not removals or removals.generation != kept.lowering:
+                removals = Removals(kept.lowering)
+            self._removals[kept.name] = removals
+        ids: list[Id] = []
+        for batch in batches:
+            came, went = filter_upkeep.key_changes(
+                kept, batch.by_table.get(followed.id) or TableChanges()
+            )
+            ids += came
+            # While a table moves, both sources report its deletes.
+            if removals and batch.source == followed.source:
+                if batch.repeats:
+                    removals.forget_waiting()
+                removals.note(went)
+        return ids
+
+    def _check(
+        self,
+        found: Installation,
+        followed: Followed,
+        kept: KeptFilter,
+        ids: Sequence[Id],
+        check: Upkeep,
+    ) -> tuple[KeptFilter, str | None]:
+        store, table = self._store(kept.name), check.tables.get(followed.key)
+        before, removals = check.filters.get(kept.name), self._removals.get(kept.name)
+        capture = table_health.capture(followed, kept, table, found)
+        lease_ms = round(self._lease_s * 1000)
+        until_ms = before.now_ms + lease_ms if before and check.caught_up else 0
+        review = filter_upkeep.review(
+            store, filter_upkeep.apply(store, kept, ids, capture, until_ms), table, capture
+        )
+        after, live = review.kept, before.live if before else None
+        self._metrics.lease(kept.name, review.lease_left_s)
+        because = review.rebuild_because
+        if review.lease_left_s and not review.problem:
+            self._whole.add(kept.name)
+            if check.caught_up and isinstance(live, Filter) and live.capture == capture:
+                after = replace(after, lowering=live.generation if live.shape.counting else None)
+                if removals and removals.generation == live.generation:
+                    removals.clear_to_lower(live)
+                    if removals.overflowed and not because and is_vacant(store):
+                        because = "many of its rows were deleted at once"
+        if table and because:
+            self._rebuilder.request(table, after, because)
+        return after, review.problem
+
+    def _store(self, name: str) -> FilterStore:
+        if name not in self._stores:
+            self._stores[name] = FilterStore(self._deployment, FilterKeys(name))
+        return self._stores[name]
+
+    def _redis_time_ms(self, filter_name: str) -> int:
+        seconds, microseconds = self._store(filter_name).node.link.call("TIME")
+        return int(seconds) * 1000 + int(microseconds) // 1000
