@@ -71,6 +71,7 @@ class Deadlines:
         self.node = node
         self.throttle = Throttle(max_load, node.round_trips_s[0])
         self._link = link = node.open_link()
+        link.redirects = None  # its script is on this node alone, and it tells of keys that moved
         self._reading_link = node.open_link()  # so that another thread can read ahead
         self._clustered = clustered
         self.keeps_usage = not isinstance(link.attempt("CLIENT", "NO-TOUCH", "ON"), Refusal)
