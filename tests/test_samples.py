@@ -6,9 +6,14 @@ import shutil
 import pytest
 from psycopg.types.json import Jsonb
 
+from cachectl.bloom.store import FilterStore
 from cachectl.client import BloomGuard, Cache
+from cachectl.protocol.address import parse_url
+from cachectl.protocol.filters.commands import offsets_of
+from cachectl.protocol.filters.layout import FilterKeys
 from cachectl.rejitter.journal import JournalServer
 from cachectl.sandbox.processes import wait_until
+from cachectl.servers.topology import connect
 from tests.bloom.support import KEY, STRANGER, Shop
 from tests.client.support import CALM
 from tests.follow.support import PATIENT, Stepped, cache, cached
@@ -25,13 +30,15 @@ def test_a_filter(server):
     assert [key for key in keys if not found[key]] == [str(STRANGER)]
 
 
-def test_a_counting_filter(server, cachectl):
-    """Row 100 was deleted from it, and row 500 added."""
+def test_a_counting_filter(server):
+    """Of rows 1 to 100. Its follower then deleted row 100, and added row 500."""
     server.client().set(KEY, (SAMPLES / "counting-filter.bin").read_bytes())
-    ids = [*range(1, 101), 500]
-    checked = cachectl("bloom", "check", "users", *ids, "-u", server.url, "--format", "json")
-    answers = [each["answer"] for each in checked.json["results"]]
-    assert answers == ["maybe"] * 99 + ["absent", "maybe"]
+    with connect(parse_url(server.url)) as deployment:
+        store = FilterStore(deployment, FilterKeys("users"))
+        live, ids = store.require(), [b"%d" % id for id in (*range(1, 101), 500)]
+        assert store.look_up(live, ids) == [True] * 99 + [False, True]
+        store.remove(live, [b"7"], offsets_of)
+        assert store.look_up(live, [b"7", b"8"]) == [False, True]
 
 
 def test_a_journal(server, cachectl, monkeypatch):

@@ -3,7 +3,7 @@
 import binascii
 import itertools
 from collections.abc import Callable, Generator, Iterator
-from contextlib import closing
+from contextlib import AbstractContextManager, closing
 from functools import partial
 from typing import Any
 
@@ -11,6 +11,7 @@ import numpy as np
 from psycopg import sql
 
 from cachectl.bloom.bitmap import Batch
+from cachectl.bloom.giving_way import giving_way
 from cachectl.bloom.source import SQL, Source, kinds_of, reading
 from cachectl.errors import CannotFinish
 from cachectl.servers.postgres import Connection
@@ -23,8 +24,16 @@ _SAMPLED_PAGES, _LEAST_SAMPLED_ROWS = 2000, 20_000
 _TEXT = {"b": "encode({}, 'hex')"}  # a cast spells the other kinds, and strips char's padding
 
 
+def _scanning(
+    db: Connection, source: Source, isolation: str = "READ COMMITTED"
+) -> AbstractContextManager[None]:
+    """`verify` asks Redis between two batches, which can take long."""
+    patience = {} if source.unattended else {"idle_in_transaction_session_timeout": "5min"}
+    return reading(db, isolation, **patience)
+
+
 def count(db: Connection, source: Source) -> int:
-    with reading(db):
+    with _scanning(db, source), giving_way(db, unattended=source.unattended):
         query = sql.SQL("SELECT count(*) FROM {}").format(source.rows)
         return int(db.execute(query, binary=True).fetchall()[0][0])
 
@@ -49,13 +58,14 @@ def batches(db: Connection, source: Source) -> Generator[Batch, None, None]:
     """Rows with a NULL in the key are left out: no lookup can match them."""
     if (table := source.table) and _has_readable_pages(table):
         # One snapshot for all ranges, or an updated row could move to a page already read.
-        with reading(db, "REPEATABLE READ"):
+        with _scanning(db, source, "REPEATABLE READ"):
             # Before the snapshot, to which a table that was rewritten since would look empty.
             db.execute(sql.SQL("LOCK {} IN ACCESS SHARE MODE").format(table.identifier))
             if (pages := _pages(db, source, _unchanged(db, source, table))) is not None:
-                yield from _by_pages(db, source, table, pages)
+                with giving_way(db, unattended=source.unattended):
+                    yield from _by_pages(db, source, table, pages)
                 return
-    with reading(db):
+    with _scanning(db, source), giving_way(db, unattended=source.unattended):
         yield from _by_cursor(db, source)
 
 

@@ -34,6 +34,7 @@ class Source:
     origin: Origin
     kinds: str
     table: Relation | None
+    unattended: bool = False  # a follower reads it, and nobody would see that freeze
 
     @property
     def rows(self) -> sql.Composable:
@@ -52,7 +53,9 @@ def _subquery(query: str) -> sql.Composable:
     return sql.SQL("({}\n) AS query").format(sql.SQL(query))
 
 
-def reading(db: Connection, isolation: str = "READ COMMITTED") -> AbstractContextManager[None]:
+def reading(
+    db: Connection, isolation: str = "READ COMMITTED", **settings: str
+) -> AbstractContextManager[None]:
     """A transaction that changes nothing, and fails rather than leave rows out."""
     return postgres.transaction(
         db,
@@ -60,9 +63,9 @@ def reading(db: Connection, isolation: str = "READ COMMITTED") -> AbstractContex
         row_security="off",
         statement_timeout=0,
         lock_timeout="30s",
-        idle_in_transaction_session_timeout="5min",
         cursor_tuple_fraction=1,
         jit="off",
+        **settings,
     )
 
 

@@ -1,6 +1,7 @@
 """One named filter on a deployment: read it, look values up, add to it, drop it."""
 
 import hashlib
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -11,14 +12,15 @@ from cachectl.protocol.filters.commands import Argument, Generations
 from cachectl.protocol.filters.hashing import Shape
 from cachectl.protocol.filters.layout import HEADER_BYTES, PREFIX, Filter, FilterKeys
 from cachectl.protocol.names import FILTERS_KEY, step
-from cachectl.servers.link import Link, pack
+from cachectl.servers.link import Command, Link, pack
 from cachectl.servers.throttle import Throttle
-from cachectl.servers.topology import Deployment
+from cachectl.servers.topology import Deployment, Node
 
 PIECE_BYTES = 256 * 1024
 _SHA = hashlib.sha1(commands.SCRIPT, usedforsecurity=False).hexdigest()
 _ATTEMPTS = 10
 _MOST_UNREAD = 64
+_TRY_AGAIN_S = 0.02
 Offsets = Callable[[Shape, Sequence[bytes]], list[int]]
 
 
@@ -26,52 +28,68 @@ class OutOfMemory(CannotFinish):
     """Redis is at its limit and refuses writes."""
 
 
+class Moving(CannotFinish):
+    """A cluster runs no script on several keys of a slot that is on its way to another node."""
+
+
 class FilterStore:
-    def __init__(self, deployment: Deployment, keys: FilterKeys) -> None:
+    """It waits up to `patience_s` for its slot to finish moving."""
+
+    def __init__(self, deployment: Deployment, keys: FilterKeys, patience_s: float = 3) -> None:
         self.deployment = deployment
         self.keys = keys
-        self.node = deployment.node_for(keys.live)
+        self._patience_s = patience_s
         self._seen: Generations | None = None
+
+    @property
+    def node(self) -> Node:
+        return self.deployment.node_for(self.keys.live)
 
     def step(self, name: str, *arguments: Argument, link: Link | None = None) -> Any:
         """Run a step of filter.lua."""
         link, call = link or self.node.link, self._call(name, arguments)
-        link.send(pack("EVALSHA", _SHA, *call))
-        return self._outcome(link, call)
+        deadline = time.monotonic() + self._patience_s
+        while True:
+            command, reply = "EVALSHA", link.attempt("EVALSHA", _SHA, *call)
+            if _code(reply) == "NOSCRIPT":
+                command, reply = "EVAL", link.attempt("EVAL", commands.SCRIPT, *call)
+            if _code(reply) != "TRYAGAIN" or time.monotonic() >= deadline:
+                return self._expected(command, reply)
+            time.sleep(_TRY_AGAIN_S)
 
     def _steps(self, name: str, each_arguments: Iterable[Sequence[Argument]]) -> bool:
         """Whether all succeeded. The first teaches the server the script; the rest do not wait."""
         link, calls = self.node.link, iter(each_arguments)
         if (first := next(calls, None)) is not None and not self.step(name, *first):
             return False
-        unread, succeeded = 0, True
+        unread: list[Command] = []
         for arguments in calls:
-            link.send(pack("EVALSHA", _SHA, *self._call(name, arguments)))
-            if (unread := unread + 1) == _MOST_UNREAD:
-                unread, succeeded = 0, self._all_succeeded(link.read(unread))
-            if not succeeded:
-                return False
-        return self._all_succeeded(link.read(unread))
+            unread.append(("EVALSHA", _SHA, *self._call(name, arguments)))
+            link.send(pack(*unread[-1]))
+            if len(unread) == _MOST_UNREAD:
+                if not self._all_succeeded(link.replies_to(unread)):
+                    return False
+                unread = []
+        return self._all_succeeded(link.replies_to(unread))
 
     def _all_succeeded(self, replies: Sequence[Any]) -> bool:
-        forgot = any(isinstance(reply, Refusal) and reply.code == "NOSCRIPT" for reply in replies)
-        return not forgot and all(self._expected("EVALSHA", reply) for reply in replies)
+        passing = any(_code(reply) in ("NOSCRIPT", "TRYAGAIN") for reply in replies)
+        return not passing and all(self._expected("EVALSHA", reply) for reply in replies)
 
     def _call(self, name: str, arguments: Sequence[Argument]) -> tuple[Argument, ...]:
         live = self.keys.live
         keys = [*self.keys.for_script, *([live + b":a", live + b":b"] if name == "upload" else [])]
         return (len(keys), *keys, step(name), *arguments)
 
-    def _outcome(self, link: Link, call: tuple[Argument, ...]) -> Any:
-        command, (reply,) = "EVALSHA", link.read(1)
-        if isinstance(reply, Refusal) and reply.code == "NOSCRIPT":
-            command, reply = "EVAL", link.attempt("EVAL", commands.SCRIPT, *call)
-        return self._expected(command, reply)
-
     def _expected(self, command: str, reply: Any) -> Any:
         link = self.node.link
         if isinstance(reply, Refusal) and "OOM " in str(reply):
             raise OutOfMemory(f"{link.endpoint} is out of memory", "Raise its maxmemory.")
+        if _code(reply) == "TRYAGAIN":
+            raise Moving(
+                f"the slot of the filter '{self.keys.name}' is moving to another node",
+                "Try again when it has arrived.",
+            )
         return link.expect(command, reply)
 
     def reconnect(self) -> None:
@@ -170,6 +188,10 @@ class FilterStore:
             index = self.deployment.node_for(FILTERS_KEY).link
             deleted += index.call("SREM", FILTERS_KEY, self.keys.name)
         return bool(deleted)
+
+
+def _code(reply: Any) -> str | None:
+    return reply.code if isinstance(reply, Refusal) else None
 
 
 def indexed_names(deployment: Deployment) -> list[str]:

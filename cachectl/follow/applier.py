@@ -110,7 +110,7 @@ class Applier:
                 due.add(Sweep(followed.id, template.text, None))
             if template.is_tag:
                 stale.update(map(tag_key, heads))
-            elif template.glob:
-                due.update(Sweep(followed.id, template.text, head) for head in heads)
+            elif template.needs_a_walk:
+                due.update(Sweep(followed.id, template.text, template.stored(h)) for h in heads)
             else:
                 stale.update(heads)

@@ -91,8 +91,11 @@ def install_plan(
         blocks.append(Paragraph(text, "warning"))
     elif plan.older:
         blocks.append(Paragraph(f"{_older(plan)} --sweep would evict them.", "warning"))
-    if any(keys.parse(template).glob for template in plan.after.evict):
-        text = "Keys under a * are found by a walk of the whole keyspace, so they go later."
+    if any(keys.parse(template).needs_a_walk for template in plan.after.evict):
+        text = (
+            "Keys with a * are found by a walk of the whole keyspace. They go later, and while "
+            "rows keep changing the walks take up to --max-load of Redis's time."
+        )
         blocks.append(Paragraph(text, "warning"))
     return Document(f"Plan to follow {plan.after.label}", [*blocks, *_warnings(warnings)])
 
@@ -119,7 +122,7 @@ def older_keys_data(plan: InstallPlan, paste: Paste) -> Data:
 def _stale_words(text: str, table: Relation) -> list[str] | None:
     """The `stale` command for a template, if its keys stand for the rows that it names."""
     template = keys.parse(text)
-    if template.is_tag or not template.columns:
+    if template.is_tag or template.needs_a_walk or not template.columns:
         return None
     tests = (
         f"{sql.Identifier(name).as_string()} = ${place}"

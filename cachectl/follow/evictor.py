@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Collection
-from functools import cached_property
 from itertools import compress, count
 from typing import AnyStr, Literal
 
@@ -22,7 +21,7 @@ class Evictor:
     def __init__(self, deployment: Deployment, installation: str) -> None:
         self._deployment = deployment
         self._installation = installation
-        self._marks: dict[Node, bytes] = {}
+        self._marks = self._mark_keys()
         self.batches = 0
         self._warned = False
 
@@ -65,12 +64,18 @@ class Evictor:
             self._warned = True
             log.warning("Evictions are not announced: %s", BUS_GRANT)
 
-    def ping(self) -> None:
-        """A restart must be noticed even while no row changes."""
+    def look_at_servers(self) -> None:
+        """A restart or a reshard must be noticed even while no row changes."""
+        self._deployment.refresh()
         for node in self._deployment.nodes:
             node.link.call("PING")
+        if (marks := self._mark_keys()) != self._marks:  # after a reshard
+            for key in set(self._marks.values()) - set(marks.values()):
+                self._deployment.node_for(key).link.attempt("UNLINK", key)
+            self._marks = marks
+            self._mark()
 
-    @cached_property
+    @property
     def servers(self) -> list[str]:
         """These differ after a restart or a failover."""
         return [_identity(node) for node in self._deployment.nodes]
@@ -78,16 +83,19 @@ class Evictor:
     def count_batch(self) -> int:
         """Mark the evictions so far on each server. A full one may refuse, which costs a sweep."""
         self.batches += 1
-        for node, key in self._marks_by_node().items():
-            node.link.attempt("SET", key, self.batches)
+        self._mark()
         return self.batches
+
+    def _mark(self) -> None:
+        for node, key in self._marks.items():
+            node.link.attempt("SET", key, self.batches)
 
     def who_went_back(self, found: Installation) -> Literal["Redis", "Postgres"] | None:
         """Which of them lacks batches that the other knows of. Counts on from the highest mark."""
-        if found.installation != self._installation:
-            self._installation, self._marks = found.installation, {}
+        self._installation = found.installation
+        self._marks = self._mark_keys()
         forgot, self.batches = False, found.batches
-        for node, key in self._marks_by_node().items():
+        for node, key in self._marks.items():
             stored = node.link.call("GET", key) or b""
             mark = int(stored) if stored.isdigit() else 0
             # In the same process, a mark can only have been evicted.
@@ -100,16 +108,17 @@ class Evictor:
         return "Postgres" if self.batches > found.batches + 1 else None
 
     def remove_marks(self) -> None:
-        for node, key in self._marks_by_node().items():
+        for node, key in self._marks.items():
             node.link.call("UNLINK", key)
 
-    def _marks_by_node(self) -> dict[Node, bytes]:
+    def _mark_keys(self) -> dict[Node, bytes]:
         """A key on each shard."""
+        marks: dict[Node, bytes] = {}
         numbers = count()
-        while len(self._marks) < len(self._deployment.nodes):
+        while len(marks) < len(self._deployment.nodes):
             key = f"{OWN}follow:{self._installation}:{{{next(numbers)}}}".encode()
-            self._marks.setdefault(self._deployment.node_for(key), key)
-        return self._marks
+            marks.setdefault(self._deployment.node_for(key), key)
+        return marks
 
 
 def _identity(node: Node) -> str:

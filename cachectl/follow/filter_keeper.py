@@ -1,10 +1,10 @@
 """Keeps all the followed filters: adds their new ids, and vouches for those that lack none."""
 
+import contextlib
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 
-from cachectl.bloom.draft import is_vacant
-from cachectl.bloom.store import FilterStore
+from cachectl.bloom.store import FilterStore, Moving
 from cachectl.follow import filter_upkeep, table_health
 from cachectl.follow.changes import Batch, TableChanges, Tables
 from cachectl.follow.filter_upkeep import Id
@@ -14,8 +14,11 @@ from cachectl.follow.removals import Removals
 from cachectl.follow.state import SQL, Followed, Installation, KeptFilter
 from cachectl.protocol.filters.commands import Generations
 from cachectl.protocol.filters.layout import Filter, FilterKeys
+from cachectl.servers.link import pack
 from cachectl.servers.postgres import Connection
 from cachectl.servers.topology import Deployment
+
+_REST_NOTE_MS = 2000
 
 
 @dataclass(frozen=True)
@@ -54,11 +57,16 @@ class FilterKeeper:
         """A full server may refuse, and guards then let requests through."""
         for name in moments_ms.keys() & self._whole:
             store = self._store(name)
-            store.node.link.attempt("SET", store.keys.confirmed, moments_ms[name], "PX", 1000)
+            # Past any redirect, since the moment is by this node's clock.
+            store.node.link.send(pack("SET", store.keys.confirmed, moments_ms[name], "PX", 1000))
+            store.node.link.read(1)
 
     def read(self, found: Installation) -> dict[str, Generations]:
-        names = [kept.name for followed in found.tables for kept in followed.filters]
-        return {name: self._store(name).read() for name in names}
+        filters = {}
+        for name in (kept.name for followed in found.tables for kept in followed.filters):
+            with contextlib.suppress(Moving):
+                filters[name] = self._store(name).read()
+        return filters
 
     def update(
         self, found: Installation, batches: Sequence[Batch], check: Upkeep | None
@@ -123,27 +131,32 @@ class FilterKeeper:
         capture = table_health.capture(followed, kept, table, found)
         lease_ms = round(self._lease_s * 1000)
         until_ms = before.now_ms + lease_ms if before and check.caught_up else 0
-        review = filter_upkeep.review(
-            store, filter_upkeep.apply(store, kept, ids, capture, until_ms), table, capture
-        )
+        applied = filter_upkeep.apply(store, kept, ids, capture, until_ms)
+        try:
+            review = filter_upkeep.review(store, applied, table, capture)
+        except Moving:
+            return applied, "its slot is moving to another node, and it has no lease meanwhile"
         after, live = review.kept, before.live if before else None
         self._metrics.lease(kept.name, review.lease_left_s)
         because = review.rebuild_because
-        if review.lease_left_s and not review.problem:
+        # A full server cannot be told that the filter is spoiled, and keeps the old lease.
+        if review.lease_left_s and review.is_current and not review.problem:
             self._whole.add(kept.name)
             if check.caught_up and isinstance(live, Filter) and live.capture == capture:
                 after = replace(after, lowering=live.generation if live.shape.counting else None)
                 if removals and removals.generation == live.generation:
                     removals.clear_to_lower(live)
-                    if removals.overflowed and not because and is_vacant(store):
+                    if removals.overflowed and not because and review.is_vacant:
                         because = "many of its rows were deleted at once"
-        if table and because:
-            self._rebuilder.request(table, after, because)
+        if table and because and (rest_s := self._rebuilder.request(table, after, because)):
+            # For `status`. Each check writes it again, so it goes soon after this follower does.
+            until_ms = self._redis_time_ms(kept.name) + round(rest_s * 1000)
+            store.node.link.attempt("SET", store.keys.resting, until_ms, "PX", _REST_NOTE_MS)
         return after, review.problem
 
     def _store(self, name: str) -> FilterStore:
         if name not in self._stores:
-            self._stores[name] = FilterStore(self._deployment, FilterKeys(name))
+            self._stores[name] = FilterStore(self._deployment, FilterKeys(name), patience_s=0)
         return self._stores[name]
 
     def _redis_time_ms(self, filter_name: str) -> int:

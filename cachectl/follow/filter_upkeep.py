@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from cachectl.bloom.bitmap import many_offsets
 from cachectl.bloom.draft import is_vacant
-from cachectl.bloom.store import FilterStore, OutOfMemory
+from cachectl.bloom.store import FilterStore, Moving, OutOfMemory
 from cachectl.follow.changes import TableChanges
 from cachectl.follow.keys import Row
 from cachectl.follow.state import KeptFilter
@@ -24,6 +24,8 @@ class Review:
     lease_left_s: float = 0
     rebuild_because: str | None = None
     problem: str | None = None  # that no rebuild would solve
+    is_current: bool = False  # it was built from the table as that is now
+    is_vacant: bool = False  # no build is under way
 
 
 def key_changes(kept: KeptFilter, changes: TableChanges) -> tuple[list[Id], list[Id]]:
@@ -71,8 +73,8 @@ def apply(
             store.add(lambda each: spelled(each, ids) if each.owner == owner else [], many_offsets)
         counts = int(bool(ids))
         batches = store.step("advance", capture or owner, kept.batches, counts, lease_until_ms)
-    except OutOfMemory:
-        # Evictions must go on, and they free memory. The filter gets no lease again.
+    except (OutOfMemory, Moving):
+        # Evictions must go on, and they free memory. A filter that lacks an id gets no lease again.
         return replace(kept, epoch=kept.epoch + bool(ids))
     return replace(kept, batches=batches)
 
@@ -112,4 +114,6 @@ def review(store: FilterStore, kept: KeptFilter, table: Relation | None, capture
             because = "it was built before its table was followed"
         elif live.entries > live.capacity:
             because = "it is over its capacity"
-    return Review(kept, lease_left_s, because if because and is_vacant(store) else None)
+    is_current = isinstance(live, Filter) and not live.spoiled and live.capture == capture
+    vacant = is_vacant(store) if because else not isinstance(seen.draft, Filter)
+    return Review(kept, lease_left_s, because if vacant else None, None, is_current, vacant)

@@ -20,7 +20,7 @@ from cachectl.follow.lookout import Look, Lookout
 from cachectl.follow.mending import Mender, let_go_of_unwritable_tables
 from cachectl.follow.metrics import FollowerMetrics
 from cachectl.follow.state import SQL, Installation
-from cachectl.servers.postgres import Connection, scalar, transaction
+from cachectl.servers.postgres import FROZEN_AFTER_S, Connection, scalar, transaction
 
 log = logging.getLogger("cachectl.follow")
 
@@ -33,7 +33,7 @@ _BATCH_SETTINGS: dict[str, str | int] = {
     "synchronous_commit": "off",  # a commit that is lost only repeats its batch
     "lock_timeout": "5s",
     "statement_timeout": "30s",
-    "idle_in_transaction_session_timeout": "10s",  # frees the lock of a follower that froze
+    "tcp_user_timeout": f"{FROZEN_AFTER_S}s",  # if we freeze while a batch is being sent
 }
 
 
@@ -144,7 +144,7 @@ class Follower:
     def _pass_on(self, found: Installation, checking: bool) -> bool:
         filters = {}
         if checking:
-            self._applier.evictor.ping()
+            self._applier.evictor.look_at_servers()
             filters = self._applier.filters.read(found)
         batches = [source.take(found, checking=checking) for source in self._sources]
         caught_up = all(batch.caught_up for batch in batches)

@@ -51,7 +51,7 @@ def handover(db: Connection, name: str, source: Source) -> Iterator[Capture]:
     if not keeper_of(visible_setup(db), name, source):
         yield Capture()
         return
-    with transaction(db, lock_timeout="30s", idle_in_transaction_session_timeout="10s"):
+    with transaction(db, lock_timeout="30s"):
         db.execute("SELECT pg_advisory_xact_lock(%s)", [state.LOCK])
         found = visible_setup(db)
         if found and (keeper := keeper_of(found, name, source)):

@@ -1,9 +1,10 @@
 """Turns an --evict template and a row into the keys that may hold that row."""
 
+import json
 import re
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from functools import lru_cache
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property, lru_cache
 
 from cachectl.errors import UsageError
 from cachectl.follow.state import Followed
@@ -25,6 +26,8 @@ Kinds = Mapping[str, str]  # by column name
 
 _KIND_OF_TYPE = KIND_OF_TYPE | {"boolean": "?", "date": "t", "enum": "t"}
 _NULL = key_part(None)
+_SEGMENT = "\0"  # stands for a * before the last column. No template or value can hold it
+_LOOSE_STAR = re.compile(r"\*(?![!-)+-/:-@\[-`{-~])")  # with no separator after it
 
 
 def kinds_of(table: Relation) -> dict[str, str]:
@@ -64,7 +67,10 @@ def _spellings(text: str | None, kind: str, separator: str) -> tuple[str, ...]:
 
 @dataclass(frozen=True)
 class Template:
-    """`user:{id}:*` is the head `user:{id}:`, whose values stay text, and the glob `*`."""
+    """`user:{id}:*` is the head `user:{id}:`, whose values stay text, and the glob `*`.
+
+    A `*` inside the head is one segment: any text up to the separator that follows it.
+    """
 
     text: str
     literals: tuple[str, ...]  # around the columns of the head
@@ -108,19 +114,59 @@ class Template:
         pieces = (globs.to_text(globs.quote(piece.encode())) for piece in self.glob.split("*"))
         return globs.to_regex("*".join(pieces))
 
+    @cached_property
+    def _has_segments(self) -> bool:
+        return any(_SEGMENT in literal for literal in self.literals)
+
     @property
-    def start(self) -> str:
-        """What all its keys start with."""
-        return TAG_PREFIX if self.is_tag else self.literals[0]
+    def needs_a_walk(self) -> bool:
+        """Whether a row's keys can only be found by a sweep."""
+        return bool(self.glob) or self._has_segments
+
+    def stored(self, head: str) -> str:
+        """As a sweep keeps it in Postgres."""
+        return json.dumps(head.split(_SEGMENT)) if self._has_segments else head
+
+    def pieces(self, stored: str) -> list[bytes]:
+        """Of a stored head: the texts around its segments."""
+        return [
+            piece.encode() for piece in (json.loads(stored) if self._has_segments else [stored])
+        ]
+
+    def start(self, stored: str | None) -> bytes:
+        """What the keys of that head start with, or with None all its keys."""
+        if stored is not None:
+            return self.pieces(stored)[0]
+        return (TAG_PREFIX if self.is_tag else self.literals[0].partition(_SEGMENT)[0]).encode()
 
     @property
     def match(self) -> bytes:
         """For SCAN: every one of its keys fits it, and others may."""
-        return b"*".join(globs.quote(literal.encode()) for literal in self.literals) + b"*"
+        texts = _SEGMENT.join(self.literals).split(_SEGMENT)
+        return b"*".join(globs.quote(text.encode()) for text in texts) + b"*"
 
-    def rest_matcher(self) -> Callable[[bytes, int], object]:
-        """Whether a key, from the given place on, fits the glob."""
-        return re.compile(self._glob_regex()).fullmatch
+    def rows_matcher(self, stored_heads: Iterable[str]) -> Callable[[bytes], bool]:
+        """Its time depends on how many lengths the heads have, and not on how many there are."""
+        first = _Pieces()
+        for stored in stored_heads:
+            first.add(self.pieces(stored))
+        rest = re.compile(self._glob_regex()).fullmatch
+        ends = [found.encode() for found in re.findall(f"{_SEGMENT}(.)", "".join(self.literals))]
+
+        def fits(key: bytes, at: int, pieces: _Pieces, place: int) -> bool:
+            for size in pieces.sizes:
+                if (later := pieces.later.get(key[at : at + size])) is None:
+                    continue
+                if place == len(ends):
+                    found = bool(rest(key, at + size))
+                else:
+                    end = key.find(ends[place], at + size)
+                    found = end >= 0 and fits(key, end, later, place + 1)
+                if found:
+                    return True
+            return False
+
+        return lambda key: fits(key, 0, first, 0)
 
     def any_row_matcher(
         self, kinds: Kinds, is_a_value: Callable[[bytes], bool] | None = None
@@ -129,18 +175,19 @@ class Template:
         if self.is_tag:  # a record's key is a digest, so with a column any tag may be meant
             key = TAG_PREFIX if self.columns else tag_key(self.literals[0])
             return re.compile(re.escape(key.encode())).match
-        start, *afters = (literal.encode() for literal in self.literals)
+        start, *afters = (re.compile(_literal_regex(literal)) for literal in self.literals)
         # Text stops at a colon, unless the table is known to hold that value, or the sweep of
         # `user:{name}` would take `user:7:cart` too.
         values = [SPELLINGS_OF_KIND.get(kinds.get(column, "t")) for column in self.columns]
 
         def whole(text: bytes) -> Callable[[bytes], object]:
-            pattern = re.escape(start)
+            pattern = start.pattern
             for value, after in zip(values, afters, strict=True):
-                pattern += b"(?:%b|%b)%b" % (value or text, _NULL.encode(), re.escape(after))
+                pattern += b"(?:%b|%b)%b" % (value or text, _NULL.encode(), after.pattern)
             return re.compile(pattern + self._glob_regex(), re.DOTALL).fullmatch
 
-        plain, loose, rest = whole(rb"[^:]*"), whole(rb".*"), self.rest_matcher()
+        plain, loose = whole(rb"[^:]*"), whole(rb".*")
+        rest = re.compile(self._glob_regex()).fullmatch
         if is_a_value is None or all(values):
             return plain
 
@@ -149,17 +196,42 @@ class Template:
                 return bool(rest(key, at))
             value, after = values[index], afters[index]
             return any(
-                fits(key, end + len(after), index + 1)
+                fits(key, following.end(), index + 1)
                 and (
                     re.fullmatch(b"%b|%b" % (value, _NULL.encode()), key[at:end])
                     if value
                     else b":" not in key[at:end] or is_a_value(key[at:end])
                 )
                 for end in range(at, len(key) + 1)
-                if key.startswith(after, end)
+                if (following := after.match(key, end))
             )
 
-        return lambda key: plain(key) or (loose(key) and fits(key, len(start), 0))
+        def fits_with_colons(key: bytes) -> bool:
+            return bool(loose(key) and (begun := start.match(key)) and fits(key, begun.end(), 0))
+
+        return lambda key: plain(key) or fits_with_colons(key)
+
+
+@dataclass
+class _Pieces:
+    """Heads, as a tree of their pieces."""
+
+    sizes: set[int] = field(default_factory=set)
+    later: dict[bytes, "_Pieces"] = field(default_factory=dict)
+
+    def add(self, pieces: Sequence[bytes]) -> None:
+        first, *others = pieces
+        self.sizes.add(len(first))
+        if others:
+            self.later.setdefault(first, _Pieces()).add(others)
+        else:
+            self.later[first] = self  # nothing follows, so any will do
+
+
+def _literal_regex(literal: str) -> bytes:
+    first, *others = (piece.encode() for piece in literal.split(_SEGMENT))
+    segments = (b"[^%b]*%b" % (re.escape(piece[:1]), re.escape(piece)) for piece in others)
+    return re.escape(first) + b"".join(segments)
 
 
 def is_tag(text: str) -> bool:
@@ -185,8 +257,11 @@ def parse(text: str) -> Template:
     layout = layout_of(text)
     literals, columns = layout.literals, layout.fields
     separators = tuple(separator or ":" for separator in layout.separators)
-    if any("*" in literal for literal in literals[:-1]):
-        raise UsageError(f"in '{text}', * must come after the last column, as in 'user:{{id}}:*'")
+    if any(map(_LOOSE_STAR.search, literals[:-1])):
+        raise UsageError(
+            f"in '{text}', a * before a column needs a separator after it, where it ends",
+            "As in 'views/card:*/products/{id}'.",
+        )
     if not any(character.isalnum() for character in "".join(literals)):
         raise UsageError(
             f"the template '{text}' has no word of its own, so it could name any key",
@@ -195,12 +270,13 @@ def parse(text: str) -> Template:
     if text.encode().startswith(OWN_PREFIX):
         raise UsageError("keys that start with cachectl: are cachectl's own")
     last, star, rest = literals[-1].partition("*")
-    if star and columns and not last:
+    if any(literal.startswith("*") for literal in literals[1:]):
         raise UsageError(
             f"'{text}' would also evict the keys of rows whose value starts alike",
             "Put a separator before the *, as in 'user:{id}:*'.",
         )
-    return Template(text, (*literals[:-1], last), columns, separators, star + rest)
+    head = (*(literal.replace("*", _SEGMENT) for literal in literals[:-1]), last)
+    return Template(text, head, columns, separators, star + rest)
 
 
 def checked(typed: str, table: Relation) -> Template:

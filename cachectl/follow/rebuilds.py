@@ -1,10 +1,12 @@
 """Rebuilds filters in a thread, one at a time, while the follower goes on."""
 
 import logging
+import math
 import threading
 import time
 from collections.abc import Callable
 from dataclasses import replace
+from datetime import UTC, datetime, timedelta
 from functools import partial
 
 from cachectl.bloom import build, source
@@ -19,13 +21,22 @@ from cachectl.protocol.filters.layout import FilterKeys
 from cachectl.servers import postgres
 from cachectl.servers.postgres_catalog import Relation
 from cachectl.servers.topology import Deployment
-from cachectl.units import plural
+from cachectl.units import format_duration, plural
 
 log = logging.getLogger("cachectl.follow")
 
 # Each rebuild reads a whole table, so one that soon follows another waits longer and longer.
 _FIRST_REST_S, _LONGEST_REST_S, _FORGIVEN_AFTER_S = 0.25, 300, 600
 _REST_PER_SECOND_OF_WORK = 3
+_REST_WORTH_A_WORD_S = 1
+
+
+def describe_rest(left_s: float) -> str:
+    until = datetime.now(UTC) + timedelta(seconds=left_s)
+    return (
+        f"after its last build, the next waits {format_duration(math.ceil(left_s))}, until "
+        f"{until:%H:%M:%S} UTC; bloom build does not wait"
+    )
 
 
 class _Stopped(Exception):
@@ -39,16 +50,26 @@ class Rebuilder:
         self._dsn, self._connect, self._how, self._metrics = dsn, connect, how, metrics
         self._thread: threading.Thread | None = None
         self._rests: dict[str, tuple[float, float]] = {}  # by filter: how long, and until when
+        self._told: dict[str, float] = {}  # by filter: the end of the rest that was logged
         self._stopping = False
 
-    def request(self, table: Relation, kept: KeptFilter, because: str) -> None:
-        """Does nothing while busy or resting: the follower asks again at its next check."""
+    def request(self, table: Relation, kept: KeptFilter, because: str) -> float | None:
+        """Does nothing while busy or resting: the follower asks again at its next check.
+
+        Returns the seconds that are left of a rest, if it is long enough to tell of.
+        """
         _, until = self._rests.get(kept.name, (0, 0))
-        if time.monotonic() < until or (self._thread and self._thread.is_alive()):
-            return
-        log.info("Building the filter '%s': %s", kept.name, because)
-        self._thread = threading.Thread(target=self._run, args=(table, kept), daemon=True)
-        self._thread.start()
+        left_s = until - time.monotonic()
+        if left_s > _REST_WORTH_A_WORD_S:
+            if self._told.get(kept.name) != until:
+                self._told[kept.name] = until
+                log.warning("The filter '%s': %s; %s", kept.name, because, describe_rest(left_s))
+            return left_s
+        if left_s <= 0 and not (self._thread and self._thread.is_alive()):
+            log.info("Building the filter '%s': %s", kept.name, because)
+            self._thread = threading.Thread(target=self._run, args=(table, kept), daemon=True)
+            self._thread.start()
+        return None
 
     def stop(self, patience_s: float) -> None:
         self._stopping = True
@@ -77,7 +98,7 @@ class Rebuilder:
 
     def _build(self, table: Relation, kept: KeptFilter) -> int:
         with postgres.connect(self._dsn) as db, self._connect() as deployment:
-            rows = source.from_table(db, table.label, kept.columns)
+            rows = replace(source.from_table(db, table.label, kept.columns), unattended=True)
             shape_of = partial(shape_for, counting=kept.counting)
             planned = build.plan(db, rows, kept.error_rate or DEFAULT_ERROR_RATE, None, shape_of)
             if kept.capacity and kept.capacity > planned.capacity:

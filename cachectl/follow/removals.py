@@ -14,7 +14,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from cachectl.bloom.bitmap import many_offsets
-from cachectl.bloom.store import FilterStore, OutOfMemory
+from cachectl.bloom.store import FilterStore, Moving, OutOfMemory
 from cachectl.follow.filter_upkeep import Id, spelled
 from cachectl.protocol.filters.layout import Filter
 
@@ -49,6 +49,6 @@ class Removals:
         if self._live and ids:
             try:
                 store.remove(self._live, spelled(self._live, ids), many_offsets)
-            except OutOfMemory:
+            except (OutOfMemory, Moving):
                 self._due = []
         return bool(self._due)

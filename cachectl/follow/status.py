@@ -4,11 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from cachectl.bloom.health import FilterHealth, health_of
-from cachectl.bloom.store import FilterStore
+from cachectl.bloom.store import FilterStore, Moving
 from cachectl.follow import filter_upkeep, live_keys, seen, state, table_health
 from cachectl.follow.colon_values import ColonValues
 from cachectl.follow.evictor import Evictor
 from cachectl.follow.install import find_followed
+from cachectl.follow.rebuilds import describe_rest
 from cachectl.follow.seen import Seen
 from cachectl.follow.state import SQL, Followed, Installation, KeptFilter, SourceName
 from cachectl.follow.wal import slot
@@ -156,11 +157,17 @@ def _table_status(
 ) -> TableStatus:
     filters, problems = [], []
     for kept in followed.filters:
-        store = FilterStore(deployment, FilterKeys(kept.name))
-        filters.append(health := health_of(store))
-        problem = table and filter_upkeep.conflict(store.read(), kept, table)
+        store = FilterStore(deployment, FilterKeys(kept.name), patience_s=1)
+        try:
+            filters.append(health := health_of(store))
+            problem = table and filter_upkeep.conflict(store.read(), kept, table)
+        except Moving as error:
+            problems.append(f"{error}, and is not trusted meanwhile")
+            continue
         if problem := problem or _lease_problem(health, followed, kept, table, found):
-            problems.append(f"the filter '{kept.name}' is not trusted: {problem}")
+            problems.append(
+                f"the filter '{kept.name}' is not trusted: {problem}{_rest(store, health)}"
+            )
     broken = tuple(table_health.problems(followed, table, found))
     surveyed = live_keys.survey(deployment, followed.evict, table) if table else {}
     warnings = [each.warning for each in surveyed.values() if each.warning]
@@ -183,6 +190,13 @@ def _table_status(
         followed.source,
         last_seen.get(followed.id, Seen()).unswept_since,
     )
+
+
+def _rest(store: FilterStore, health: FilterHealth) -> str:
+    until_ms = store.node.link.attempt("GET", store.keys.resting)
+    if not (isinstance(until_ms, bytes) and until_ms.isdigit() and int(until_ms) > health.now_ms):
+        return ""
+    return f"; {describe_rest((int(until_ms) - health.now_ms) / 1000)}"
 
 
 def _lease_problem(

@@ -20,9 +20,10 @@ from cachectl.follow.sweeps import Sweep
 from cachectl.keynames import globs
 from cachectl.servers.link import Link
 from cachectl.servers.postgres import Connection
+from cachectl.servers.resharding import nodes_to_walk
 from cachectl.servers.scan import scan
 from cachectl.servers.throttle import Throttle
-from cachectl.servers.topology import Deployment, Node
+from cachectl.servers.topology import Deployment
 from cachectl.units import plural
 
 log = logging.getLogger("cachectl.follow")
@@ -118,17 +119,14 @@ class Sweeper:
         return [row[0] for row in rows], {Sweep(*row[1:]) for row in rows}
 
     def _stale_names(self, due: set[Sweep], is_stale: Matcher) -> Iterator[list[bytes]]:
-        starts = [(sweep.head or keys.parse(sweep.template).start).encode() for sweep in due]
+        starts = [keys.parse(sweep.template).start(sweep.head) for sweep in due]
         pairs = zip(min(starts), max(starts), strict=False)
         common = bytes(byte for byte, _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
-        for node in self._nodes():
+        for node in nodes_to_walk(self._deployment):
             with closing(Link(node.endpoint, node.address, node.timeout_s)) as link:
                 throttle = Throttle(self._max_load, node.round_trips_s[0])
                 for names in scan(link, throttle, globs.quote(common) + b"*"):
                     yield [name for name in names if is_stale(name)]
-
-    def _nodes(self) -> Iterator[Node]:
-        yield from self._deployment.nodes
 
 
 def _table_matcher(db: Connection, due: set[Sweep]) -> Matcher:
@@ -148,13 +146,8 @@ def _table_matcher(db: Connection, due: set[Sweep]) -> Matcher:
 
 
 def _row_matcher(due: set[Sweep]) -> Matcher:
-    heads: dict[tuple[str, int], set[bytes]] = {}  # by template and length, for one probe each
+    heads: dict[str, list[str]] = {}
     for _, template, head in due:
-        start = (head or "").encode()
-        heads.setdefault((template, len(start)), set()).add(start)
-    probes = [
-        (size, known, keys.parse(text).rest_matcher()) for (text, size), known in heads.items()
-    ]
-    return lambda name: any(
-        name[:size] in known and fits(name, size) for size, known, fits in probes
-    )
+        heads.setdefault(template, []).append(head or "")
+    matchers = [keys.parse(template).rows_matcher(each) for template, each in heads.items()]
+    return lambda name: any(fits(name) for fits in matchers)

@@ -6,8 +6,8 @@ a pipeline as one array is several times faster.
 
 import socket
 import ssl
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import Any, Protocol
 
 import hiredis
 
@@ -18,7 +18,14 @@ from cachectl.protocol.faults import ConnectionFault, Refusal
 
 CLIENT_NAME = "cachectl"
 Argument = str | bytes | int | float
+Command = tuple[Argument, ...]
 _PENDING = object()
+
+
+class Redirector(Protocol):
+    def follow(self, commands: Sequence[Command], replies: list[Any]) -> list[Any]: ...
+
+    def close(self) -> None: ...
 
 
 def pack(*command: Argument) -> bytes:
@@ -40,6 +47,7 @@ class Link:
         self._timeout_s = timeout_s
         self._reader = hiredis.Reader(replyError=Refusal, notEnoughData=_PENDING)
         self._answered = False
+        self.redirects: Redirector | None = None  # on a cluster. `send` and `read` bypass it
         self.socket = self._connect()
         try:
             self._log_in(address)
@@ -49,6 +57,8 @@ class Link:
 
     def close(self) -> None:
         self.socket.close()
+        if self.redirects:
+            self.redirects.close()
 
     def call(self, *command: Argument) -> Any:
         two_words = command[0] in ("ACL", "CLIENT", "CLUSTER", "CONFIG", "SCRIPT")
@@ -64,10 +74,15 @@ class Link:
         """The reply, which is a `Refusal` if the server answered with an error."""
         return self.pipeline([command])[0]
 
-    def pipeline(self, commands: Iterable[tuple[Argument, ...]]) -> list[Any]:
-        packed = [pack(*command) for command in commands]
-        self.send(b"".join(packed))
-        return self.read(len(packed))
+    def pipeline(self, commands: Iterable[Command]) -> list[Any]:
+        sent = list(commands)
+        self.send(b"".join([pack(*command) for command in sent]))
+        return self.replies_to(sent)
+
+    def replies_to(self, sent: Sequence[Command]) -> list[Any]:
+        """From whichever node a cluster sends each command on to."""
+        replies = self.read(len(sent))
+        return self.redirects.follow(sent, replies) if self.redirects else replies
 
     def send(self, payload: bytes) -> None:
         try:

@@ -23,6 +23,8 @@ logging.getLogger("psycopg").addHandler(logging.NullHandler())
 _DRIVER = re.compile(r"^(postgres(?:ql)?)\+\w+(?=://)")  # as SQLAlchemy's URLs have
 # Without these, a server that vanishes is waited for over many minutes.
 _DEFAULTS = {"keepalives_idle": 10, "keepalives_interval": 5, "keepalives_count": 3}
+# After this long without a word from us, Postgres ends a session that holds up others.
+FROZEN_AFTER_S = 8
 _USERS_MISTAKES = ("42", "22", "25006", "0A", "3F")
 
 
@@ -104,7 +106,8 @@ def transaction(
 ) -> Iterator[None]:
     """`settings` end with it, or a pooler would hand them to another client. Takes no snapshot."""
     statements = [sql.SQL("SET TRANSACTION ISOLATION LEVEL {}").format(sql.SQL(mode))]
-    for name, value in settings.items():
+    limits: dict[str, str | int] = {"idle_in_transaction_session_timeout": f"{FROZEN_AFTER_S}s"}
+    for name, value in (limits | settings).items():
         statements.append(sql.SQL("SET LOCAL {} = {}").format(sql.Identifier(name), value))
     with db.transaction():
         db.execute(sql.SQL("; ").join(statements))

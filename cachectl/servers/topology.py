@@ -1,7 +1,7 @@
 """Finds the servers behind an address: one node, Sentinel's primary, or a whole cluster."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any, Literal, Self
@@ -13,6 +13,7 @@ from cachectl.protocol.connecting import of_member, of_sentinel, primary_query
 from cachectl.protocol.faults import ConnectionFault, Refusal
 from cachectl.servers.info import Info
 from cachectl.servers.link import Link
+from cachectl.servers.redirects import Redirects
 
 DEFAULT_TIMEOUT_S = 5.0
 
@@ -36,6 +37,7 @@ class Node:
         self.slots: list[range] = []
         self.replica_endpoints: list[Endpoint] = []
         self._links: list[Link] = []
+        self._open_elsewhere: Callable[[Endpoint], Link] | None = None
         self.link = self.open_link()
         asked_at = time.monotonic()
         reply = self.link.attempt("INFO", "all")
@@ -71,7 +73,13 @@ class Node:
         self._links.append(Link(self.endpoint, self.address, self.timeout_s))
         for command in self._greeting:
             self._links[-1].call(*command)
+        if self._open_elsewhere:
+            self._links[-1].redirects = Redirects(self.endpoint, self._open_elsewhere)
         return self._links[-1]
+
+    def follow_redirects(self, open_elsewhere: Callable[[Endpoint], Link]) -> None:
+        self._open_elsewhere = open_elsewhere
+        self.link.redirects = Redirects(self.endpoint, open_elsewhere)
 
     def close_link(self, link: Link) -> None:
         link.close()
@@ -109,6 +117,25 @@ class Deployment:
             if any(slot in owned for owned in node.slots):
                 return node
         raise ConnectionFault(f"no shard that can be reached serves slot {slot}")
+
+    def refresh(self) -> None:
+        """Catches up with a reshard. Raises if a primary has left, as it does in a failover."""
+        if self.mode != "cluster":
+            return
+        slots = self.nodes[0].link.call("CLUSTER", "SLOTS")
+        ranges, _ = _ranges_and_replicas(slots, self.address.endpoints[0])
+        known = {node.endpoint: node for node in self.nodes}
+        if left := known.keys() - ranges.keys():
+            raise ConnectionFault(f"{left.pop()} no longer serves any slot of the cluster")
+        for endpoint, owned in ranges.items():
+            if endpoint not in known:
+                known[endpoint] = self.member(endpoint)
+                self.nodes.append(known[endpoint])
+            known[endpoint].slots = owned
+
+    def member(self, endpoint: Endpoint) -> Node:
+        """A new connection to a node of the cluster."""
+        return _member(self.address, endpoint, self.nodes[0].timeout_s)
 
     def may_hold(self, key: bytes) -> bool:
         """A check that the server counts as neither a hit nor a miss, where it allows that."""
@@ -148,20 +175,36 @@ def connect(address: RedisAddress, timeout_s: float | None = None) -> Deployment
     return _join_cluster(address, slots, timeout_s)
 
 
-def _join_cluster(address: RedisAddress, slots: list[Any], timeout_s: float) -> Deployment:
-    entry = address.endpoints[0]
+def _member(address: RedisAddress, endpoint: Endpoint, timeout_s: float) -> Node:
+    def login(to: Endpoint) -> RedisAddress:
+        return of_member(address, to, address.endpoints[0])
+
+    node = Node(endpoint, login(endpoint), timeout_s)
+    node.follow_redirects(lambda other: Link(other, login(other), timeout_s))
+    return node
+
+
+def _ranges_and_replicas(
+    slots: list[Any], entry: Endpoint
+) -> tuple[dict[Endpoint, list[range]], dict[Endpoint, list[Endpoint]]]:
+    """By primary."""
     ranges: dict[Endpoint, list[range]] = {}
     replicas: dict[Endpoint, list[Endpoint]] = {}
     for owned, (primary, *others) in shards(slots, entry):
         ranges.setdefault(primary, []).append(owned)
         replicas[primary] = others
+    return ranges, replicas
+
+
+def _join_cluster(address: RedisAddress, slots: list[Any], timeout_s: float) -> Deployment:
+    ranges, replicas = _ranges_and_replicas(slots, address.endpoints[0])
     if not ranges:
         raise CannotFinish(f"the cluster at {address.endpoints[0]} has no slots assigned")
     deployment = Deployment(address, "cluster", [])
     deployment.unassigned_slots = SLOTS - sum(len(r) for owned in ranges.values() for r in owned)
     # Together, so that several dead shards cost one timeout.
     with ThreadPoolExecutor(16) as pool:
-        joining = {e: pool.submit(Node, e, of_member(address, e, entry), timeout_s) for e in ranges}
+        joining = {e: pool.submit(_member, address, e, timeout_s) for e in ranges}
     for endpoint, future in joining.items():
         try:
             node = future.result()

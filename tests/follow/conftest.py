@@ -1,6 +1,6 @@
 import pytest
 
-from cachectl.follow.wal import source
+from cachectl.follow.wal import source, stream
 from tests.bloom.conftest import filter_server, shop
 from tests.follow.support import Stepped
 
@@ -10,6 +10,8 @@ __all__ = ["filter_server", "shop"]
 @pytest.fixture
 def follower(shop, monkeypatch):
     monkeypatch.setattr(source, "PATIENCE_S", 60)
+    # It stands still between its steps, which Postgres must not take for a freeze.
+    monkeypatch.setattr(stream, "FROZEN_AFTER_S", 600)
     return Stepped(shop)
 
 

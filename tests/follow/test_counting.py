@@ -139,7 +139,7 @@ def test_no_fault_makes_a_live_row_absent(shop, follower, monkeypatch, seed):
 
     def redeliver():
         step()
-        fail(*rng.choice([(Evictor, "ping"), (Follower, "_heartbeat")]))
+        fail(*rng.choice([(Evictor, "look_at_servers"), (Follower, "_heartbeat")]))
 
     def kill():
         for _ in range(rng.randint(1, 6)):

@@ -460,3 +460,18 @@ def test_status(shop, follower):
     with shop.connect() as deployment:
         named = read_status(shop.db, deployment, ["USERS", "orders"])
     assert [each.followed for each in named.tables] == [True, False]
+
+
+@both_sources
+def test_a_star_for_a_segment_that_is_no_column(shop, follower):
+    install(shop, "--evict", "views/users/_card:*/users/{id}", "--evict", "users/{id}-*")
+    card = "views/users/_card:{}/users/{}".format
+    spared = {card("0a1b", "7/cart"), card("0a/1b", 7), "users/7", "users/new-1"}
+    later = {card("0a1b", 70), "users/70-20260101"}
+    cache(shop, *spared, *later, card("0a1b", 7), card("ff", 7), "users/7-20260101")
+    shop.sql("UPDATE users SET plan = 'pro' WHERE id = 7")
+    follower.check()
+    assert cached(shop) == spared | later
+    shop.sql("TRUNCATE users")
+    follower.check()
+    assert cached(shop) == spared

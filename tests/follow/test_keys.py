@@ -1,4 +1,5 @@
 import datetime
+import re
 import uuid
 
 from hypothesis import given
@@ -38,3 +39,17 @@ def test_every_key_that_the_library_makes_is_evicted(a, b, text):
         key = KeyTemplate(text, function, ()).key((a[0], b[0]), {})
         assert key in template.heads({"a": a[1], "b": b[1]}, kinds)
         assert template.any_row_matcher(kinds)(key.encode())
+
+
+TEXTS = st.text("a:/*", max_size=3)
+
+
+@given(st.lists(st.tuples(TEXTS, TEXTS), max_size=4), TEXTS, TEXTS, TEXTS, TEXTS)
+def test_a_star_is_one_segment_and_a_value_is_never_one(rows, a, b, first, second):
+    template = keys.parse("*/k:{a}/*:{b}")
+    heads, _ = template.heads_of([{"a": a, "b": b} for a, b in rows], {})
+    key = f"{first}/k:{a}/{second}:{b}"
+    exact = [f"[^/]*/k:{re.escape(a)}/[^:]*:{re.escape(b)}" for a, b in rows]
+    expected = any(re.fullmatch(pattern, key) for pattern in exact)
+    assert template.rows_matcher(map(template.stored, heads))(key.encode()) == expected
+    assert not expected or template.any_row_matcher({}, lambda _: True)(key.encode())

@@ -78,7 +78,7 @@ def command() -> None:
     "--evict",
     metavar="TEMPLATE",
     multiple=True,
-    help="Evict this key, such as 'user:{id}', for a row's old and new values. It may end in *.",
+    help="Evict this key, such as 'user:{id}', for a row's old and new values. It may hold a *.",
 )
 @click.option(
     "--evict-tag",

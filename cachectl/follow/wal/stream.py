@@ -8,7 +8,7 @@ import psycopg
 from psycopg.pq import ExecStatus
 
 from cachectl.follow.state import PUBLICATION
-from cachectl.servers.postgres import Connection, open_connection
+from cachectl.servers.postgres import FROZEN_AFTER_S, Connection, open_connection
 
 APPLICATION_NAME = "cachectl_follow"
 _STATUS = struct.Struct(">cQQQq?")
@@ -32,6 +32,8 @@ class WalStream:
 
     def __init__(self, dsn: str) -> None:
         self._db = open_replication(dsn)
+        # Postgres does not stop before it has heard from us, or has given us up.
+        self._db.execute(f"SET wal_sender_timeout = '{FROZEN_AFTER_S}s'")
         self._libpq = self._db.pgconn
 
     def close(self) -> None:

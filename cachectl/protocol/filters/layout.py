@@ -90,6 +90,11 @@ class FilterKeys:
         """A moment: the follower has added every row that was committed before it."""
         return self.live + b":confirmed"
 
+    @property
+    def resting(self) -> bytes:
+        """A moment: the follower will not build it again before then."""
+        return self.live + b":resting"
+
 
 @dataclass(frozen=True)
 class Origin:
