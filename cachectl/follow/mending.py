@@ -43,10 +43,14 @@ class Mender:
         mended = False
         for table in tables:
             rest_s, until = self._rests.get(table.id, (0, 0))
-            if time.monotonic() >= until:
+            if time.monotonic() < until:
+                continue
+            if self._attempt(table, says_why=not until):
+                self._rests.pop(table.id, None)
+                mended = True
+            else:
                 rest_s = min(max(2 * rest_s, _FIRST_REST_S), _LONGEST_REST_S)
                 self._rests[table.id] = rest_s, time.monotonic() + rest_s
-                mended |= self._attempt(table, says_why=not until)
         return mended
 
     def _attempt(self, table: Followed, says_why: bool) -> bool:
