@@ -21,6 +21,7 @@ _SHA = hashlib.sha1(commands.SCRIPT, usedforsecurity=False).hexdigest()
 _ATTEMPTS = 10
 _MOST_UNREAD = 64
 _TRY_AGAIN_S = 0.02
+Speller = Callable[[Filter], Sequence[bytes]]
 Offsets = Callable[[Shape, Sequence[bytes]], list[int]]
 
 
@@ -57,20 +58,25 @@ class FilterStore:
                 return self._expected(command, reply)
             time.sleep(_TRY_AGAIN_S)
 
-    def _steps(self, name: str, each_arguments: Iterable[Sequence[Argument]]) -> bool:
-        """Whether all succeeded. The first teaches the server the script; the rest do not wait."""
+    def _start_steps(
+        self, name: str, each_arguments: Iterable[Sequence[Argument]]
+    ) -> Callable[[], bool]:
+        """Returns what waits for the last of them, and says whether all succeeded.
+
+        The first teaches the server the script; the rest do not wait.
+        """
         link, calls = self.node.link, iter(each_arguments)
         if (first := next(calls, None)) is not None and not self.step(name, *first):
-            return False
+            return lambda: False
         unread: list[Command] = []
         for arguments in calls:
             unread.append(("EVALSHA", _SHA, *self._call(name, arguments)))
             link.send(pack(*unread[-1]))
             if len(unread) == _MOST_UNREAD:
                 if not self._all_succeeded(link.replies_to(unread)):
-                    return False
+                    return lambda: False
                 unread = []
-        return self._all_succeeded(link.replies_to(unread))
+        return lambda: self._all_succeeded(link.replies_to(unread))
 
     def _all_succeeded(self, replies: Sequence[Any]) -> bool:
         passing = any(_code(reply) in ("NOSCRIPT", "TRYAGAIN") for reply in replies)
@@ -130,14 +136,14 @@ class FilterStore:
             found += lookup.found
         return found
 
-    def add(
-        self,
-        spell_for: Callable[[Filter], Sequence[bytes]],
-        offsets_of: Offsets = commands.offsets_of,
-    ) -> Generations:
+    def add(self, spell_for: Speller, offsets_of: Offsets = commands.offsets_of) -> Generations:
         """Add to the filter and to any draft, as each spells the values. Creates no key."""
-        seen = self._seen or self.read()
-        for _ in range(_ATTEMPTS):
+        return self.start_adding(spell_for, offsets_of)()
+
+    def start_adding(self, spell_for: Speller, offsets_of: Offsets) -> Callable[[], Generations]:
+        """`add`, short of the wait for the server. Finish it before any other use of the node."""
+
+        def send(seen: Generations) -> Callable[[], bool]:
             spelled = [(each, spell_for(each)) for each in seen.usable]
             # Even with nothing to add: what was last seen may be out of date.
             most = max([1, *(len(values) for _, values in spelled)])
@@ -145,16 +151,26 @@ class FilterStore:
                 {each.generation: offsets_of(each.shape, values[share]) for each, values in spelled}
                 for share in commands.chunks(most, seen.usable)
             )
-            if self._steps("add", (commands.add_arguments(seen, share) for share in shares)):
-                return seen
-            seen = self.read()
-        raise CannotFinish(f"the filter '{self.keys.name}' keeps being replaced")
+            return self._start_steps("add", (commands.add_arguments(seen, s) for s in shares))
+
+        first_seen = self._seen or self.read()
+        succeeded = send(first_seen)
+
+        def finish() -> Generations:
+            if succeeded():
+                return first_seen
+            for _ in range(_ATTEMPTS):
+                if send(seen := self.read())():
+                    return seen
+            raise CannotFinish(f"the filter '{self.keys.name}' keeps being replaced")
+
+        return finish
 
     def remove(self, live: Filter, spelled: Sequence[bytes], offsets_of: Offsets) -> None:
         """Lower the counters of values that this generation has counted. Never call it twice."""
         shares = (spelled[share] for share in commands.chunks(len(spelled), [live]))
         token = commands.token(live)
-        self._steps("remove", ([token, *offsets_of(live.shape, share)] for share in shares))
+        self._start_steps("remove", ([token, *offsets_of(live.shape, s)] for s in shares))()
 
     def count_set(self, live: Filter, throttle: Throttle) -> int:
         """How many of its bits are set, or of its counters are above zero."""

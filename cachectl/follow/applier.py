@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from cachectl.follow import keys, state, sweeps, table_health
 from cachectl.follow.changes import Batch, Tables
@@ -30,8 +30,14 @@ class FollowOptions:
     sweep_keys_per_s: int = 2000
 
 
+@dataclass
+class _Stale:
+    keys: set[str] = field(default_factory=set)
+    sweeps: set[Sweep] = field(default_factory=set)
+
+
 class Applier:
-    """Everything that `apply` does is safe to repeat."""
+    """Everything that it does with a batch is safe to repeat."""
 
     def __init__(
         self,
@@ -63,16 +69,21 @@ class Applier:
         self.sweeper.stop()
         self.filters.stop()
 
-    def apply(
-        self, found: Installation, batches: Sequence[Batch], check: Upkeep | None
+    def apply(self, found: Installation, batches: Sequence[Batch]) -> None:
+        """Filters come before evictions, or a reader that misses a key would be turned away."""
+        self.filters.start_adding(found, batches)
+        stale = self._find_stale(found, batches)  # while Redis is at work
+        self.filters.finish_adding()
+        self._evict(stale)
+
+    def apply_and_check(
+        self, found: Installation, batches: Sequence[Batch], check: Upkeep
     ) -> set[str]:
-        """With a `check` it also renews leases, and returns the filters' problems."""
-        if check:
-            self._learn_columns(found, check.tables)
-            self.sweeper.wake()
-        # In this order, or a reader that misses an evicted key would be turned away.
-        problems = self.filters.update(found, batches, check)
-        self._evict(found, batches)
+        """In the same order. It also renews leases, and returns the filters' problems."""
+        self._learn_columns(found, check.tables)
+        problems = self.filters.add_and_check(found, batches, check)
+        self._evict(self._find_stale(found, batches))
+        self.sweeper.wake()
         return problems
 
     def _learn_columns(self, found: Installation, tables: Tables) -> None:
@@ -81,25 +92,25 @@ class Applier:
                 recorded = table_health.recorded_columns(followed, table)
                 self._columns[followed.id] = keys.kinds_of(table), recorded
 
-    def _evict(self, found: Installation, batches: Sequence[Batch]) -> None:
-        stale: set[str] = set()
-        due: set[Sweep] = set()
-        for followed in found.tables:
-            self._collect(followed, batches, stale, due)
-        if stale or due:
-            self._metrics.evicted.inc(self.evictor.evict(stale))
+    def _evict(self, stale: _Stale) -> None:
+        if stale.keys or stale.sweeps:
+            self._metrics.evicted.inc(self.evictor.evict(stale.keys))
             self.evictor.count_batch()
-        if due:
-            sweeps.enqueue(self._db, due)
+        if stale.sweeps:
+            sweeps.enqueue(self._db, stale.sweeps)
             self.sweeper.wake()
 
-    def _collect(
-        self, followed: Followed, batches: Sequence[Batch], stale: set[str], due: set[Sweep]
-    ) -> None:
+    def _find_stale(self, found: Installation, batches: Sequence[Batch]) -> _Stale:
+        stale = _Stale()
+        for followed in found.tables:
+            self._collect(followed, batches, stale)
+        return stale
+
+    def _collect(self, followed: Followed, batches: Sequence[Batch], stale: _Stale) -> None:
         shares = [batch.by_table[followed.id] for batch in batches if followed.id in batch.by_table]
         if any(changes.truncated for changes in shares):
             log.warning("%s was truncated, so all of its keys are evicted", followed.label)
-            due |= sweeps.of_every_row(followed)
+            stale.sweeps |= sweeps.of_every_row(followed)
         rows = [row for changes in shares for row in changes.rows()]
         kinds, recorded = self._columns.get(followed.id, ({}, set()))
         self._colons.note(followed, kinds, rows)
@@ -107,10 +118,12 @@ class Applier:
             heads, complete = template.heads_of(rows, kinds)
             # Written while a column was away. One that is still away is swept for when it is back.
             if not complete and recorded.issuperset(template.columns):
-                due.add(Sweep(followed.id, template.text, None))
+                stale.sweeps.add(Sweep(followed.id, template.text, None))
             if template.is_tag:
-                stale.update(map(tag_key, heads))
+                stale.keys.update(map(tag_key, heads))
             elif template.needs_a_walk:
-                due.update(Sweep(followed.id, template.text, template.stored(h)) for h in heads)
+                stale.sweeps.update(
+                    Sweep(followed.id, template.text, template.stored(h)) for h in heads
+                )
             else:
-                stale.update(heads)
+                stale.keys.update(heads)

@@ -1,5 +1,6 @@
 """Takes the followed tables' fingerprints, and tells cheaply whether any can have changed."""
 
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
@@ -18,6 +19,7 @@ FINGERPRINTS_IN_A_TRANSACTION = sql.SQL(SQL["fingerprints"]).format(
 )
 HISTORY = sql.SQL(SQL["history"])
 
+Versions = list[str]
 decode = msgspec.json.Decoder(dict[str, Fact]).decode
 
 
@@ -72,5 +74,6 @@ class Probe:
         listed = sql.SQL(", ").join([*others, sql.NULL])
         return cls(sql.SQL(SQL["versions"]).format(**objects, others=listed).as_string())
 
-    def versions(self, db: Connection) -> str:
-        return str(scalar(db, self.query))
+    def versions(self, db: Connection) -> Versions:
+        """Sorted, since the order of rows depends on the plan."""
+        return sorted(re.split("[{,}]", scalar(db, self.query)))

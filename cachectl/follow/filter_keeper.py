@@ -1,7 +1,7 @@
 """Keeps all the followed filters: adds their new ids, and vouches for those that lack none."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, replace
 
 from cachectl.bloom.store import FilterStore, Moving
@@ -44,10 +44,12 @@ class FilterKeeper:
         self._stores: dict[str, FilterStore] = {}
         self._removals: dict[str, Removals] = {}
         self._whole: set[str] = set()  # the filters that have had every add since their last check
+        self._unfinished: tuple[KeptFilter, Callable[[], KeptFilter]] | None = None
 
     def stop(self) -> None:
         self._whole.clear()
         self._removals.clear()
+        self._unfinished = None
 
     def moments(self) -> dict[str, int]:
         """By filter, for `confirm`. Read them before looking for changes."""
@@ -68,20 +70,30 @@ class FilterKeeper:
                 filters[name] = self._store(name).read()
         return filters
 
-    def update(
-        self, found: Installation, batches: Sequence[Batch], check: Upkeep | None
+    def start_adding(self, found: Installation, batches: Sequence[Batch]) -> None:
+        """Redis may still be at work on the last filter. Call `finish_adding` before using it."""
+        for followed in found.tables:
+            for kept in followed.filters:
+                if ids := self._new_ids(followed, kept, batches):
+                    self.finish_adding()
+                    finish = filter_upkeep.start_applying(self._store(kept.name), kept, ids)
+                    self._unfinished = kept, finish
+
+    def finish_adding(self) -> None:
+        if self._unfinished:
+            (kept, finish), self._unfinished = self._unfinished, None
+            self._save(kept, finish())
+
+    def add_and_check(
+        self, found: Installation, batches: Sequence[Batch], check: Upkeep
     ) -> set[str]:
-        """Returns the problems that a `check` finds."""
-        if check:
-            self._whole.clear()
+        """Also renews leases and asks for rebuilds. Returns the problems."""
+        self._whole.clear()
         problems = set()
         for followed in found.tables:
             for kept in followed.filters:
-                ids, after, problem = self._new_ids(followed, kept, batches), kept, None
-                if check:
-                    after, problem = self._check(found, followed, kept, ids, check)
-                elif ids:
-                    after = filter_upkeep.apply(self._store(kept.name), kept, ids, None, 0)
+                ids = self._new_ids(followed, kept, batches)
+                after, problem = self._check(found, followed, kept, ids, check)
                 self._save(kept, after)
                 if problem:
                     problems.add(f"the filter '{kept.name}' of {followed.label}: {problem}")
@@ -131,7 +143,7 @@ class FilterKeeper:
         capture = table_health.capture(followed, kept, table, found)
         lease_ms = round(self._lease_s * 1000)
         until_ms = before.now_ms + lease_ms if before and check.caught_up else 0
-        applied = filter_upkeep.apply(store, kept, ids, capture, until_ms)
+        applied = filter_upkeep.start_applying(store, kept, ids, capture, until_ms)()
         try:
             review = filter_upkeep.review(store, applied, table, capture)
         except Moving:

@@ -1,7 +1,7 @@
 """The follower's dealings with one filter: adds, the lease, and when to rebuild it."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from cachectl.bloom.bitmap import many_offsets
@@ -57,26 +57,42 @@ def spelled(generation: Filter, ids: Sequence[Id]) -> list[bytes]:
     return [text for parts in ids if (text := spell(generation.kinds, parts)) is not None]
 
 
-def apply(
+def start_applying(
     store: FilterStore,
     kept: KeptFilter,
     ids: Sequence[Id],
-    capture: bytes | None,
-    lease_until_ms: int,
-) -> KeptFilter:
-    """Add the keys. With a fresh `capture`, also spoil what does not match, or lease it."""
+    capture: bytes | None = None,
+    lease_until_ms: int = 0,
+) -> Callable[[], KeptFilter]:
+    """Add the keys. With a fresh `capture`, also spoil what does not match, or lease it.
+
+    Returns what finishes that.
+    """
     owner = bytes.fromhex(kept.owner)
     if capture == NO_CAPTURE:
         capture, lease_until_ms = owner.ljust(len(NO_CAPTURE), b"\0"), 0
+    # Evictions go on whatever becomes of the filter. If it lacks an id, it gets no lease again.
+    skipped = replace(kept, epoch=kept.epoch + bool(ids))
+
+    def spell_for(generation: Filter) -> list[bytes]:
+        return spelled(generation, ids) if generation.owner == owner else []
+
     try:
-        if ids:
-            store.add(lambda each: spelled(each, ids) if each.owner == owner else [], many_offsets)
-        counts = int(bool(ids))
-        batches = store.step("advance", capture or owner, kept.batches, counts, lease_until_ms)
+        finish_adding = store.start_adding(spell_for, many_offsets) if ids else None
     except (OutOfMemory, Moving):
-        # Evictions must go on, and they free memory. A filter that lacks an id gets no lease again.
-        return replace(kept, epoch=kept.epoch + bool(ids))
-    return replace(kept, batches=batches)
+        return lambda: skipped
+
+    def finish() -> KeptFilter:
+        try:
+            if finish_adding:
+                finish_adding()
+            counts = int(bool(ids))
+            batches = store.step("advance", capture or owner, kept.batches, counts, lease_until_ms)
+        except (OutOfMemory, Moving):
+            return skipped
+        return replace(kept, batches=batches)
+
+    return finish
 
 
 def conflict(seen: Generations, kept: KeptFilter, table: Relation) -> str | None:

@@ -78,12 +78,12 @@ SELECT t.id, (
 -- name: versions
 -- Far cheaper than a fingerprint, and moves whenever one does. Any DDL writes a new version of
 -- some row of the catalog, even DDL that undoes other DDL.
-SELECT md5(concat(pg_postmaster_start_time(),
+SELECT concat(pg_postmaster_start_time(),
   ARRAY(SELECT xmin FROM pg_class WHERE oid = ANY ({tables})),
   ARRAY(SELECT xmin FROM pg_namespace WHERE nspname = ANY ({schemas})),
   ARRAY(SELECT xmin FROM pg_inherits WHERE inhparent = ANY ({parents})),
   ARRAY(SELECT xmin FROM pg_attribute WHERE attrelid = ANY ({with_columns}) AND attnum > 0),
-  {others}))
+  {others})
 
 -- name: trigger_versions
 ARRAY(SELECT xmin FROM pg_trigger WHERE tgrelid = ANY ({tables})),

@@ -153,9 +153,9 @@ class Follower:
         if checking or any(batch.tells_of_ddl for batch in batches) or self._lookout.has_moved():
             self._new_look = look = self._lookout.look(batches)
             upkeep = Upkeep(filters, look.tables, caught_up)
-            self._report(look, self._applier.apply(look.found, batches, upkeep))
+            self._report(look, self._applier.apply_and_check(look.found, batches, upkeep))
         else:
-            self._applier.apply(found, batches, None)
+            self._applier.apply(found, batches)
         self._heartbeat(caught_up)
         self._caught_up = caught_up
         return any(batch.more for batch in batches)

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from cachectl.follow import catalog, fingerprint, keys, seen, state, sweeps, table_health
-from cachectl.follow.catalog import Probe
+from cachectl.follow.catalog import Probe, Versions
 from cachectl.follow.changes import Batch, Note, Tables
 from cachectl.follow.fingerprint import Fingerprint, Gap, Reason
 from cachectl.follow.seen import Seen
@@ -42,7 +42,7 @@ class Lookout:
         self.forget()
 
     def forget(self) -> None:
-        self._versions: str | None = None
+        self._versions: Versions | None = None
         self._last: Look | None = None
         self._looked_at = -float("inf")
 

@@ -186,3 +186,15 @@ def test_install_says_whether_it_made_the_event_trigger(shop):
     assert shop.json(*words, dsn=owner)["event_trigger"]
     assert not shop.json(*words, "--no-event-trigger")["event_trigger"]
     assert shop.json("follow", "status", code=1)["event_trigger"] is False
+
+
+@both_sources
+def test_a_confirmation_takes_no_fingerprint_while_the_catalog_stands_still(
+    shop, follower, monkeypatch
+):
+    install(shop, *BY_ID)
+    follower.settle()
+    follower.check()
+    shop.sql("INSERT INTO users VALUES (500); CREATE TABLE other (id int)")
+    monkeypatch.setattr("cachectl.follow.lookout.Lookout.look", None)
+    assert [confirms(shop, follower), confirms(shop, follower)] == [True, True]
