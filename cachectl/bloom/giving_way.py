@@ -44,7 +44,7 @@ def giving_way(db: Connection, *, unattended: bool) -> Iterator[None]:
         try:
             yield
         except psycopg.OperationalError as error:
-            if db.broken and (why := _why_it_ended(watcher)):
+            if why := _why_it_ended(watcher):
                 raise CannotFinish(why, "It has changed nothing, and can be run again.") from error
             raise
 

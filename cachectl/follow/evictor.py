@@ -115,7 +115,8 @@ class Evictor:
         """A key on each shard."""
         marks: dict[Node, bytes] = {}
         numbers = count()
-        while len(marks) < len(self._deployment.nodes):
+        shards = sum(1 for node in self._deployment.nodes if node.slots) or 1
+        while len(marks) < shards:
             key = f"{OWN}follow:{self._installation}:{{{next(numbers)}}}".encode()
             marks.setdefault(self._deployment.node_for(key), key)
         return marks

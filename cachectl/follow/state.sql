@@ -77,7 +77,7 @@ WHERE name = %(name)s
 UPDATE cachectl.filters SET epoch = epoch + 1 WHERE table_id = %s
 
 -- name: colon_values
-SELECT decode(substr(to_jsonb(t) ->> 'colon_values', 3), 'hex') FROM cachectl.followed t WHERE id = %s
+SELECT colon_values FROM cachectl.followed WHERE id = %s
 
 -- name: add_colon_values
 UPDATE cachectl.followed SET colon_values = colon_values || %s WHERE id = %s

@@ -175,7 +175,7 @@ def _table_status(
         warnings.append(
             "its triggers are still on; once there is a slot, follow install drops them"
         )
-    if ColonValues.read(db, followed.id).are_usual:
+    if not found.version_problem and ColonValues.read(db, followed.id).are_usual:
         warnings.append(
             "many of its values hold a colon, so a sweep of the table takes any key that fits a "
             "template, however many colons it has"

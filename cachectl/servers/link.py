@@ -84,6 +84,15 @@ class Link:
         replies = self.read(len(sent))
         return self.redirects.follow(sent, replies) if self.redirects else replies
 
+    def replies_to_packed(self, payload: bytes, count: int) -> list[Any]:
+        """The same for commands that were sent as bytes, which only a refusal unpacks."""
+        replies = self.read(count)
+        if self.redirects and Refusal in map(type, replies):
+            reader = hiredis.Reader()
+            reader.feed(b"*%d\r\n%b" % (count, payload))
+            return self.redirects.follow(list(map(tuple, reader.gets())), replies)
+        return replies
+
     def send(self, payload: bytes) -> None:
         try:
             self.socket.sendall(payload)

@@ -140,22 +140,23 @@ def exchange(
     Each has a connection of its own, since a reader that starts empty is much faster.
     """
     links = [node.open_link() for _ in range(1 + throttle.unlimited)]
-    waiting: deque[tuple[Link, list[bytes], int]] = deque()
+    waiting: deque[tuple[Link, list[bytes], tuple[bytes, int]]] = deque()
     for link, names in zip(itertools.cycle(links), batches):
         payload, count = request(names) if names else (b"", 0)
         if throttle.unlimited:
-            _, asked, replies = waiting.popleft() if len(waiting) == len(links) else (link, [], 0)
-            answered = asked, link.read(replies)
+            is_busy = len(waiting) == len(links)
+            _, asked, sent = waiting.popleft() if is_busy else (link, [], (b"", 0))
+            answered = asked, link.replies_to_packed(*sent)
             link.send(payload)
-            waiting.append((link, names, count))
+            waiting.append((link, names, (payload, count)))
             yield answered
         elif count:
             with throttle.turn():
                 link.send(payload)
-                answered = names, link.read(count)
+                answered = names, link.replies_to_packed(payload, count)
             yield answered
         else:
             yield names, []
-    yield from ((names, link.read(count)) for link, names, count in waiting)
+    yield from ((names, link.replies_to_packed(*sent)) for link, names, sent in waiting)
     for link in links:
         node.close_link(link)

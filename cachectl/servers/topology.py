@@ -1,5 +1,7 @@
 """Finds the servers behind an address: one node, Sentinel's primary, or a whole cluster."""
 
+import contextlib
+import re
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -8,7 +10,7 @@ from typing import Any, Literal, Self
 
 from cachectl.errors import CannotFinish, UsageError, did_you_mean
 from cachectl.protocol.address import Endpoint, RedisAddress
-from cachectl.protocol.cluster import SLOTS, shards, slot_of
+from cachectl.protocol.cluster import SLOTS, announced, shards, slot_of
 from cachectl.protocol.connecting import of_member, of_sentinel, primary_query
 from cachectl.protocol.faults import ConnectionFault, Refusal
 from cachectl.servers.info import Info
@@ -16,6 +18,8 @@ from cachectl.servers.link import Link
 from cachectl.servers.redirects import Redirects
 
 DEFAULT_TIMEOUT_S = 5.0
+_MEMBER = re.compile(r"^(\w+) (\S*):(\d+)@", re.MULTILINE)
+_MIGRATING_TO = re.compile(r"\[\d+->-(\w+)\]")
 
 
 class Node:
@@ -81,6 +85,15 @@ class Node:
         self._open_elsewhere = open_elsewhere
         self.link.redirects = Redirects(self.endpoint, open_elsewhere)
 
+    def receivers(self) -> set[Endpoint]:
+        """Of the slots that it is handing over. Only it knows, and a managed one may not say."""
+        reply = self.link.attempt("CLUSTER", "NODES")
+        text = "" if isinstance(reply, Refusal) else reply.decode()
+        members = {
+            id: announced(host, port, self.endpoint) for id, host, port in _MEMBER.findall(text)
+        }
+        return {members[id] for id in _MIGRATING_TO.findall(text) if id in members}
+
     def close_link(self, link: Link) -> None:
         link.close()
         self._links = [each for each in self._links if each is not link]
@@ -125,16 +138,23 @@ class Deployment:
         slots = self.nodes[0].link.call("CLUSTER", "SLOTS")
         ranges, _ = _ranges_and_replicas(slots, self.address.endpoints[0])
         known = {node.endpoint: node for node in self.nodes}
-        if left := known.keys() - ranges.keys():
+        if left := {node.endpoint for node in self.nodes if node.slots} - ranges.keys():
             raise ConnectionFault(f"{left.pop()} no longer serves any slot of the cluster")
         for endpoint, owned in ranges.items():
             if endpoint not in known:
-                known[endpoint] = self.member(endpoint)
+                known[endpoint] = self._member(endpoint)
                 self.nodes.append(known[endpoint])
             known[endpoint].slots = owned
 
-    def member(self, endpoint: Endpoint) -> Node:
-        """A new connection to a node of the cluster."""
+    def join_receivers(self) -> set[Endpoint]:
+        """The nodes that slots are moving to. A new one holds keys before it has a slot."""
+        receivers = {endpoint for node in self.nodes for endpoint in node.receivers()}
+        for endpoint in receivers.difference(self.unreachable, (n.endpoint for n in self.nodes)):
+            with contextlib.suppress(ConnectionFault):  # then nobody can read its keys either
+                self.nodes.append(self._member(endpoint))
+        return receivers
+
+    def _member(self, endpoint: Endpoint) -> Node:
         return _member(self.address, endpoint, self.nodes[0].timeout_s)
 
     def may_hold(self, key: bytes) -> bool:
@@ -218,6 +238,7 @@ def _join_cluster(address: RedisAddress, slots: list[Any], timeout_s: float) -> 
             f"no primary of the cluster answers: {next(iter(deployment.unreachable.values()))}",
             "The addresses that the cluster announces must be reachable from here.",
         )
+    deployment.join_receivers()
     return deployment
 
 

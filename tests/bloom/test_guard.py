@@ -1,5 +1,6 @@
 import asyncio
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 
 import fakeredis
 import pytest
@@ -14,6 +15,11 @@ from tests.grants import limited_url
 from tests.support import calls
 
 DECLARED = BloomGuard("users", adds_every_id=True)
+
+
+@dataclass
+class User:
+    id: int
 
 
 @pytest.fixture(params=[Cache, OnALoop], ids=["threads", "asyncio"])
@@ -174,15 +180,16 @@ def test_the_decorator(shop):
 
     async def main():
         async with AsyncCache(shop.url, **CALM) as cache:
-            by_id = BloomGuard("users", by="user.real", adds_every_id=True)
+            by_id = BloomGuard("users", by="user.id", adds_every_id=True)
 
-            @cache.cached("page:{page}:{user.real}", ttl=300, guard=by_id)
-            async def get_page(page: int, user: int) -> str | None:
+            @cache.cached("page:{page}:{user.id}", ttl=300, guard=by_id)
+            async def get_page(page: int, user: User) -> str | None:
                 return "row"
 
-            assert await asyncio.gather(get_page(1, 600), get_page(600, 1)) == [None, "row"]
-            await get_page.invalidate(1, 600)
-            assert await get_page(2, 600) == "row"
+            pages = get_page(1, User(600)), get_page(600, User(1))
+            assert await asyncio.gather(*pages) == [None, "row"]
+            await get_page.invalidate(1, User(600))
+            assert await get_page(2, User(600)) == "row"
 
     asyncio.run(main())
 

@@ -134,3 +134,22 @@ def test_any_connection_follows_a_key_and_keeps_a_watch(shop, shards):
         assert remove(b"b", lambda: shards.clients[2].set("b", "cached")) is None
         assert [remove(key) for key in (b"a", b"b", b"c")] == [[1]] * 3
     assert shards.held() == set()
+
+
+def test_other_commands_see_the_keys_of_moving_slots(shop, shards, cachectl):
+    for id in range(1, 21):
+        shop.redis.set(f"user:{id}", '{"plan": "old"}', ex=3600)
+    shards.begin("user:1", to=2)
+    shards.begin("user:2", to=int(slot_of(b"user:2") < 8192))
+
+    def report(*words):
+        return cachectl(*words, "-u", shop.url, "--format", "json").json
+
+    for load in (25, 100):
+        seen = report("audit", "--full", "--max-load", load)["keyspace"]
+        assert (seen["examined"], seen["complete"]) == (20, True)
+    jittered = report("rejitter", "user:*", "--window", "10m", "--yes")
+    assert jittered["skipped"]["moved"] == 2
+    check = ("--key", "user:{id}", "--query", "SELECT plan FROM users WHERE id = $1")
+    report("stale", *check, "--dsn", shop.dsn, "--full", "--evict", "--yes", "--settle", "10ms")
+    assert shards.held() == set()
