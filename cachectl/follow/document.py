@@ -24,8 +24,8 @@ _COSTS = {
 _MENDING = "The follower will put its triggers or its publication back after a migration."
 _WATCHING = " If this role may make one, an event trigger will watch the database's ALTER commands."
 _UNWATCHED = (
-    "There is no event trigger, which only a superuser can make. So a change that comes and goes "
-    "between two of the follower's looks can leave keys stale"
+    "There is no event trigger, which takes a superuser who owns the schema cachectl. So a change "
+    "that comes and goes between two of the follower's looks can leave keys stale"
 )
 _UNWATCHED_ENDS = {
     "outbox": ".",

@@ -85,8 +85,8 @@ class Follower:
 
     def _mend(self) -> bool:
         look, self._new_look = self._new_look, None
-        if look and look.found.publication_oid:
-            let_go_of_unwritable_tables(self._db)
+        if look and look.found.publication_oid and let_go_of_unwritable_tables(self._db):
+            return True  # that has outdated the look
         return bool(look and self._mender.mend(look.to_mend))
 
     def _take_a_turn(self, checking: bool) -> bool:
@@ -163,7 +163,10 @@ class Follower:
     def _report(self, look: Look, of_filters: set[str]) -> None:
         found, tables = look.found, look.tables
         problems = of_filters.union(*(source.review(found, tables) for source in self._sources))
+        about_to_be_mended = {t.id for t in look.to_mend if not self._mender.has_failed(t)}
         for followed in found.tables:
+            if followed.id in about_to_be_mended:
+                continue
             broken = table_health.problems(followed, tables.get(followed.key), found)
             problems.update(f"{followed.label}: {problem}" for problem in broken)
         if (labels := [followed.label for followed in found.tables]) != self._announced:

@@ -182,20 +182,6 @@ CREATE OR REPLACE FUNCTION {function}() RETURNS trigger
       lagging.tgrelid, lagging.tgname);
   END LOOP;
 
--- name: add_to_publication
-IF NOT {is_published} THEN
-    ALTER PUBLICATION cachectl ADD TABLE ONLY {table};
-  END IF;
-  -- If Postgres would now refuse the application's writes, this undoes it all.
-  FOR part IN SELECT relid FROM pg_partition_tree(to_regclass({label})) WHERE isleaf
-    UNION SELECT oid FROM pg_class WHERE oid = to_regclass({label}) AND relkind = 'r'
-  LOOP
-    EXECUTE format('EXPLAIN DELETE FROM ONLY %s', part);
-    EXECUTE format('EXPLAIN UPDATE ONLY %s SET %I = DEFAULT', part, (
-      SELECT min(attname) FROM pg_attribute
-      WHERE attrelid = part AND attnum > 0 AND NOT attisdropped));
-  END LOOP;
-
 -- name: mend
 -- The follower calls this after a migration has swapped the table, or its primary key.
   CREATE OR REPLACE FUNCTION {mend}() RETURNS void
@@ -218,7 +204,11 @@ IF {is_published} THEN
     RETURN;
   END IF;
   {unpublish_others}
-  {add_to_publication}
+  ALTER PUBLICATION cachectl ADD TABLE ONLY {table};
+  -- By the catalog alone: planning a write would run the table owner's code as this role.
+  IF EXISTS ({unwritable}) THEN
+    RAISE 'Postgres would refuse updates, for lack of a replica identity';
+  END IF;
 
 -- name: unwritable
 SELECT nspname, relname FROM pg_publication p
@@ -247,6 +237,13 @@ SELECT nspname, relname FROM pg_publication p
 -- name: event_trigger
 -- It notes what each command does to a followed table, since a later one can hide that.
   BEGIN
+    -- It writes to the outbox as this role, so a lesser one must not be able to alter that.
+    IF EXISTS (SELECT FROM pg_roles WHERE NOT rolsuper AND rolname <> current_user AND oid IN (
+      SELECT nspowner FROM pg_namespace WHERE nspname = 'cachectl'
+      UNION SELECT relowner FROM pg_class WHERE relnamespace = 'cachectl'::regnamespace))
+    THEN
+      RAISE insufficient_privilege;
+    END IF;
     CREATE OR REPLACE FUNCTION cachectl.note_ddl() RETURNS event_trigger
     LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp
     SET lock_timeout = '750ms' SET jit = off AS {inner_quote}
@@ -343,7 +340,18 @@ IF NOT EXISTS (SELECT FROM pg_publication WHERE pubname = 'cachectl') THEN
   THEN
     ALTER PUBLICATION cachectl DROP TABLE ONLY {table};
   END IF;
-  {add_to_publication}
+  IF NOT {is_published} THEN
+    ALTER PUBLICATION cachectl ADD TABLE ONLY {table};
+  END IF;
+  -- If Postgres would now refuse the application's writes, this undoes it all.
+  FOR part IN SELECT relid FROM pg_partition_tree({label}) WHERE isleaf
+    UNION SELECT oid FROM pg_class WHERE oid = {label}::regclass AND relkind = 'r'
+  LOOP
+    EXECUTE format('EXPLAIN DELETE FROM ONLY %s', part);
+    EXECUTE format('EXPLAIN UPDATE ONLY %s SET %I = DEFAULT', part, (
+      SELECT min(attname) FROM pg_attribute
+      WHERE attrelid = part AND attnum > 0 AND NOT attisdropped));
+  END LOOP;
   -- Triggers stay until a slot keeps the WAL.
   IF to_regproc('{function}') IS NOT NULL AND EXISTS (
     SELECT FROM cachectl.state, pg_replication_slots

@@ -21,13 +21,19 @@ log = logging.getLogger("cachectl.follow")
 _FIRST_REST_S, _LONGEST_REST_S = 1, 30  # writers queue behind each attempt
 
 
-def let_go_of_unwritable_tables(db: Connection) -> None:
-    """If this role owns the publication. It needs no Redis, and covers renamed tables too."""
+def let_go_of_unwritable_tables(db: Connection) -> bool:
+    """If this role owns the publication. It needs no Redis, and covers renamed tables too.
+
+    Whether it let any go.
+    """
+    let_go = False
     for schema, name in db.execute(unwritable_query()).fetchall():
         table = sql.Identifier(schema, name)
         with contextlib.suppress(psycopg.errors.LockNotAvailable):
             db.execute(sql.SQL(SQL["let_go"]).format(table=table, schema=schema, name=name))
             log.error("%s.%s is no longer published, so that its writes work", schema, name)
+            let_go = True
+    return let_go
 
 
 class Mender:
@@ -36,6 +42,9 @@ class Mender:
     def __init__(self, db: Connection) -> None:
         self._db = db
         self._rests: dict[str, tuple[float, float]] = {}  # by table: how long, and until when
+
+    def has_failed(self, table: Followed) -> bool:
+        return table.id in self._rests
 
     def mend(self, tables: Collection[Followed]) -> bool:
         """Whether any was mended."""

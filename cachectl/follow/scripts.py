@@ -63,9 +63,8 @@ def install_script(plan: InstallPlan, lock_timeout_s: float) -> str:
         "let_go": _SQL["let_go"].format(unwritable=_SQL["unwritable"]),
     }
     if followed.source == "wal":
-        names["add_to_publication"] = _SQL["add_to_publication"].format(**names)
         source_steps = _SQL["publish"].format(**names)
-        mending = _SQL["mend_publication"].format(**names)
+        mending = _SQL["mend_publication"].format(**names, unwritable=_SQL["unwritable"])
     else:
         source_steps = _triggers(followed, names)
         mending = _SQL["attach_triggers"].format(**names, lagging=sql.SQL("= 'O'"))

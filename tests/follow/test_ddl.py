@@ -51,7 +51,7 @@ def test_rows_that_come_with_no_insert_are_never_confirmed_absent(shop, follower
 
 
 @both_sources
-def test_a_copy_that_is_swapped_in_is_followed_on_and_the_old_table_is_not(shop, follower):
+def test_a_copy_that_is_swapped_in_is_followed_on_and_the_old_table_is_not(shop, follower, caplog):
     install(shop, *BY_ID)
     shop.build("--counting")
     follower.settle()
@@ -65,6 +65,7 @@ def test_a_copy_that_is_swapped_in_is_followed_on_and_the_old_table_is_not(shop,
     follower.settle()
     assert (cached(shop), shop.answers(7, 500, 8)) == ({"user:7"}, ["maybe", "maybe", "absent"])
     assert shop.json("follow", "status")["healthy"]
+    assert "install again" not in caplog.text
 
 
 @both_sources
@@ -91,7 +92,8 @@ def test_a_table_that_cannot_be_mended_is_loudly_not_followed(shop, follower, ca
     shop.session(autocommit=False).execute("DELETE FROM users WHERE id = 7")
     follower.settle()
     assert "cannot be mended yet: gave up waiting for a lock" in caplog.text
-    assert "a trigger on users is missing" in shop.run("follow", "status").words
+    for told in (caplog.text, shop.run("follow", "status").words):
+        assert "a trigger on users is missing" in told
     assert shop.answers(STRANGER) == ["maybe"]
 
 
@@ -176,14 +178,33 @@ def test_the_event_trigger_fails_no_migration_and_is_not_needed(shop):
     assert len(warnings) == 1
 
 
+@both_sources
+def test_the_event_trigger_lets_concurrent_commands_be(shop, follower):
+    shop.sql(PARTED)
+    install(shop, *BY_ID)
+    follower.settle()
+    app, warnings = shop.session(shop.role("GRANT CREATE ON SCHEMA public TO {}")), []
+    app.add_notice_handler(warnings.append)
+    cache(shop, "user:7")
+    app.execute("CREATE TABLE own (a int)")
+    app.execute("CREATE INDEX CONCURRENTLY by_a ON own (a)")
+    app.execute("DROP INDEX CONCURRENTLY by_a")
+    follower.settle()
+    assert (warnings, cached(shop)) == ([], {"user:7"})
+    shop.sql("ALTER TABLE users DETACH PARTITION low CONCURRENTLY")
+    follower.settle()
+    assert cached(shop) == set()
+
+
 def test_install_says_whether_it_made_the_event_trigger(shop):
     owner = shop.role(
         "ALTER TABLE users OWNER TO {}", f"GRANT CREATE ON DATABASE {shop.name} TO {{}}"
     )
     words = ("follow", "install", "--table", "users", *BY_ID, *PATIENT)
     assert "no event trigger" in shop.run(*words, dsn=owner).words
+    assert not shop.json(*words)["event_trigger"]  # it would write to a lesser role's table
+    shop.json("follow", "uninstall", "--table", "users", "--yes")
     assert shop.json(*words)["event_trigger"]
-    assert shop.json(*words, dsn=owner)["event_trigger"]
     assert not shop.json(*words, "--no-event-trigger")["event_trigger"]
     assert shop.json("follow", "status", code=1)["event_trigger"] is False
 
