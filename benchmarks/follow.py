@@ -207,6 +207,47 @@ def local_copy(bench: Bench, rows: int = 1_000_000, count: int = 200_000) -> Non
         print(f"an absent id, by a copy in the process: {took_us:.2f} µs")
 
 
+def star(bench: Bench, others: int = 1_000_000) -> None:
+    """From a commit until a key that only a walk can find is gone."""
+    bench.follow_users(10_000)
+    bench.cachectl("follow", "install", "--table", "users", "--evict", "card:*:users:{id}")
+    client, times = bench.redis.client(), []
+    for start in range(0, others, 10_000):
+        client.mset({f"other:{number}": 1 for number in range(start, start + 10_000)})
+    with bench.follower():
+        for id in range(9):
+            client.set(key := f"card:9f2c:users:{id}", 1)
+            began = time.perf_counter()
+            bench.db.execute(_INSERT % (id, id))
+            wait_until(lambda key=key: not client.exists(key), "the walk", 120)
+            times.append(time.perf_counter() - began)
+    print(f"a * among {others:,} keys: p50 {statistics.median(times):.1f} s, {max(times):.1f} s")
+
+
+def ddl(bench: Bench, partitions: int = 200) -> None:
+    """What the event trigger adds to an ALTER TABLE of a table that is not followed."""
+
+    def altering_ms() -> float:
+        began = time.perf_counter()
+        for _ in range(50):
+            bench.db.execute("ALTER TABLE other SET (fillfactor = 90)")
+        return (time.perf_counter() - began) / 50 * 1000
+
+    bench.db.execute("CREATE TABLE other (); SET synchronous_commit = off")
+    bench.db.execute("CREATE TABLE logs (id int PRIMARY KEY) PARTITION BY LIST (id)")
+    for id in range(partitions):
+        bench.db.execute(f"CREATE TABLE logs_{id} PARTITION OF logs FOR VALUES IN ({id})")
+    bare = altering_ms()
+    bench.follow_users(10_000)
+    plain = altering_ms()
+    duties = ("--evict", "log:{id}", "--source", bench.source)
+    bench.cachectl("follow", "install", "--table", "logs", *duties)
+    print(
+        f"ALTER TABLE: {bare:.1f} ms bare, {plain:.1f} ms with one table followed, "
+        f"{altering_ms():.1f} ms with one of {partitions} partitions too"
+    )
+
+
 def drains(bench: Bench) -> None:
     for rows in (200_000, 2_000_000):
         drain(bench, rows)
@@ -214,7 +255,7 @@ def drains(bench: Bench) -> None:
 
 def main() -> None:
     """Arguments can name the sources and the parts to run."""
-    parts = [absences, local_copy, latency, drains, overhead]
+    parts = [absences, local_copy, latency, drains, overhead, star, ddl]
     parts = [part for part in parts if part.__name__ in sys.argv] or parts
     for source in [name for name in _SOURCES if name in sys.argv] or _SOURCES:
         print(f"-- {source}")

@@ -23,14 +23,17 @@ def _note(before: Row, after: Row) -> Note:
 class Outbox:
     def __init__(self, db: Connection, metrics: FollowerMetrics) -> None:
         self._db, self._metrics = db, metrics
-        self._exists = False
+        self._exists = self._gets_rows = False
         self._resume_after = 0  # spares a long drain the dead index entries behind it
 
     def has_changes(self, *, exact: bool) -> bool:
+        if exact and not self._gets_rows:  # spares a flood a query; notes wait for the next check
+            return False
         return self._exists and bool(self._resume_after or scalar(self._db, SQL["oldest"]))
 
     def take(self, installation: Installation, *, checking: bool) -> Batch:
         self._exists = installation.outbox_file is not None
+        self._gets_rows = any(table.has_triggers for table in installation.tables)
         after, self._resume_after = 0 if checking else self._resume_after, 0
         if not self._exists:
             return Batch("outbox")

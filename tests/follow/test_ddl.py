@@ -50,6 +50,17 @@ def test_rows_that_come_with_no_insert_are_never_confirmed_absent(shop, follower
     assert shop.answers(8, 500, STRANGER) == ["maybe", "maybe", "absent"]
 
 
+def test_nor_is_a_row_that_comes_just_after_a_move_to_the_outbox(shop, follower):
+    shop.source = "wal"
+    install(shop, *BY_ID)
+    follower.settle()
+    follower.check()
+    shop.source = "outbox"
+    install(shop, *BY_ID)
+    shop.sql("INSERT INTO users VALUES (500)")
+    assert not confirms(shop, follower)
+
+
 @both_sources
 def test_a_copy_that_is_swapped_in_is_followed_on_and_the_old_table_is_not(shop, follower, caplog):
     install(shop, *BY_ID)
