@@ -2,9 +2,8 @@
 
 import logging
 from collections.abc import Collection
-from functools import cached_property
 from itertools import compress, count
-from typing import AnyStr
+from typing import AnyStr, Literal
 
 from cachectl.follow.state import Installation
 from cachectl.protocol.faults import Refusal
@@ -21,7 +20,8 @@ _KEYS_PER_CALL = 500
 class Evictor:
     def __init__(self, deployment: Deployment, installation: str) -> None:
         self._deployment = deployment
-        self._prefix = f"{OWN}follow:{installation}:".encode()
+        self._installation = installation
+        self._marks = self._mark_keys()
         self.batches = 0
         self._warned = False
 
@@ -64,12 +64,18 @@ class Evictor:
             self._warned = True
             log.warning("Evictions are not announced: %s", BUS_GRANT)
 
-    def ping(self) -> None:
-        """A restart must be noticed even while no row changes."""
+    def look_at_servers(self) -> None:
+        """A restart or a reshard must be noticed even while no row changes."""
+        self._deployment.refresh()
         for node in self._deployment.nodes:
             node.link.call("PING")
+        if (marks := self._mark_keys()) != self._marks:  # after a reshard
+            for key in set(self._marks.values()) - set(marks.values()):
+                self._deployment.node_for(key).link.attempt("UNLINK", key)
+            self._marks = marks
+            self._mark()
 
-    @cached_property
+    @property
     def servers(self) -> list[str]:
         """These differ after a restart or a failover."""
         return [_identity(node) for node in self._deployment.nodes]
@@ -77,12 +83,17 @@ class Evictor:
     def count_batch(self) -> int:
         """Mark the evictions so far on each server. A full one may refuse, which costs a sweep."""
         self.batches += 1
-        for node, key in self._marks.items():
-            node.link.attempt("SET", key, self.batches)
+        self._mark()
         return self.batches
 
-    def has_forgotten(self, found: Installation) -> bool:
-        """Whether a server lacks evictions that it confirmed. Counts on from the highest mark."""
+    def _mark(self) -> None:
+        for node, key in self._marks.items():
+            node.link.attempt("SET", key, self.batches)
+
+    def who_went_back(self, found: Installation) -> Literal["Redis", "Postgres"] | None:
+        """Which of them lacks batches that the other knows of. Counts on from the highest mark."""
+        self._installation = found.installation
+        self._marks = self._mark_keys()
         forgot, self.batches = False, found.batches
         for node, key in self._marks.items():
             stored = node.link.call("GET", key) or b""
@@ -91,21 +102,23 @@ class Evictor:
             same = bool(node.info.text("run_id")) and _identity(node) in found.servers
             forgot |= mark < found.batches and not same
             self.batches = max(self.batches, mark)
-        return forgot
+        if forgot:
+            return "Redis"
+        # One batch may have been under way when its follower died.
+        return "Postgres" if self.batches > found.batches + 1 else None
 
     def remove_marks(self) -> None:
         for node, key in self._marks.items():
             node.link.call("UNLINK", key)
 
-    @cached_property
-    def _marks(self) -> dict[Node, bytes]:
+    def _mark_keys(self) -> dict[Node, bytes]:
         """A key on each shard."""
         marks: dict[Node, bytes] = {}
-        for number in count():
-            key = b"%b{%d}" % (self._prefix, number)
+        numbers = count()
+        shards = sum(1 for node in self._deployment.nodes if node.slots) or 1
+        while len(marks) < shards:
+            key = f"{OWN}follow:{self._installation}:{{{next(numbers)}}}".encode()
             marks.setdefault(self._deployment.node_for(key), key)
-            if len(marks) == len(self._deployment.nodes):
-                break
         return marks
 
 
