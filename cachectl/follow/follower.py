@@ -148,17 +148,20 @@ class Follower:
             filters = self._applier.filters.read(found)
         batches = [source.take(found, checking=checking) for source in self._sources]
         caught_up = all(batch.caught_up for batch in batches)
+        more = any(batch.more for batch in batches)
         self._metrics.changes.inc(sum(batch.rows for batch in batches))
         # Before any eviction, so that no key is filled again from a table that was never seen.
         if checking or any(batch.tells_of_ddl for batch in batches) or self._lookout.has_moved():
             self._new_look = look = self._lookout.look(batches)
             upkeep = Upkeep(filters, look.tables, caught_up)
             self._report(look, self._applier.apply_and_check(look.found, batches, upkeep))
+            if found.wal_position and not look.found.wal_position:  # a check makes the new slot
+                self._check_at, more = 0, True
         else:
             self._applier.apply(found, batches)
         self._heartbeat(caught_up)
         self._caught_up = caught_up
-        return any(batch.more for batch in batches)
+        return more
 
     def _report(self, look: Look, of_filters: set[str]) -> None:
         found, tables = look.found, look.tables

@@ -204,6 +204,8 @@ IF {is_published} THEN
     RETURN;
   END IF;
   {unpublish_others}
+  -- An open transaction's earlier writes would not be sent, and it could commit after the sweep.
+  LOCK {table} IN SHARE ROW EXCLUSIVE MODE;
   ALTER PUBLICATION cachectl ADD TABLE ONLY {table};
   -- By the catalog alone: planning a write would run the table owner's code as this role.
   IF EXISTS ({unwritable}) THEN

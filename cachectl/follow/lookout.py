@@ -16,6 +16,7 @@ from cachectl.follow.fingerprint import Fingerprint, Gap, Reason
 from cachectl.follow.seen import Seen
 from cachectl.follow.state import SQL, Followed, Installation
 from cachectl.follow.wal import health as wal_health
+from cachectl.follow.wal import slot
 from cachectl.servers.postgres import Connection
 from cachectl.servers.postgres_catalog import Relation, describe
 
@@ -106,6 +107,9 @@ class Lookout:
             if reasons:
                 self._start_over(followed, reasons)
                 now = replace(now, dropped_columns={})
+            if followed.source == "wal" and self._may_stream_too_little(was, now, notes):
+                log.warning("%s gained a partition, which Postgres 14 may not send", followed.label)
+                slot.give_up(self._db)
             if now != last_seen.get(followed.id):
                 seen.save(self._db, followed.id, now)
             if table and table_health.can_be_mended(followed, table, found, now.mendable):
@@ -135,6 +139,21 @@ class Lookout:
                     yield Reason(text, rows_came_or_went=False)
         if now.whole and not was.whole:
             yield Reason("its changes were not all recorded until now")
+
+    def _may_stream_too_little(self, was: Seen, now: Seen, notes: Sequence[Note]) -> bool:
+        """Once Postgres 14 has decoded a change of a table that was no partition, it leaves out
+        that table's later changes too. So the WAL from before an ATTACH must not be read again.
+        """
+        if self._db.info.server_version >= 150_000:
+            return False
+        steps = [(note.before, note.after) for note in notes]
+        if self._gap(was.fingerprint, now.fingerprint) is not Gap.NOTED:
+            steps.append((was.fingerprint, now.fingerprint))
+        return any(
+            fact.kind == "partition" and fact != before.get(key)
+            for before, after in steps
+            for key, fact in after.items()
+        )
 
     def _gap(self, old: Fingerprint, new: Fingerprint) -> Gap:
         if fingerprint.watcher(old) and fingerprint.watcher(old) == fingerprint.watcher(new):

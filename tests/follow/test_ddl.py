@@ -50,6 +50,21 @@ def test_rows_that_come_with_no_insert_are_never_confirmed_absent(shop, follower
     assert shop.answers(8, 500, STRANGER) == ["maybe", "maybe", "absent"]
 
 
+@both_sources
+def test_a_partition_that_was_written_before_it_was_attached_is_followed(shop, follower, duties):
+    """Postgres 14 goes on leaving it out of the WAL's stream."""
+    shop.sql(PARTED)
+    install(shop, *duties)
+    follower.settle()
+    shop.sql("CREATE TABLE late (LIKE users); INSERT INTO late VALUES (500)")
+    shop.sql("ALTER TABLE users ATTACH PARTITION late DEFAULT")
+    follower.settle()
+    cache(shop, "user:500", "user:501")
+    shop.sql("INSERT INTO users VALUES (501)")
+    follower.check()
+    assert (cached(shop), shop.answers(501, STRANGER)) == ({"user:500"}, ["maybe", "absent"])
+
+
 def test_nor_is_a_row_that_comes_just_after_a_move_to_the_outbox(shop, follower):
     shop.source = "wal"
     install(shop, *BY_ID)
@@ -94,6 +109,21 @@ def test_what_someone_removed_is_not_put_back(shop, follower):
     reader = shop.session(shop.role("GRANT USAGE ON SCHEMA cachectl TO {}"))
     with pytest.raises(Exception, match="only a follower may mend"):
         reader.execute(f"SELECT cachectl.mend_{id}()")
+
+
+@both_sources
+def test_a_write_that_is_open_while_a_table_is_mended_is_not_missed(shop, follower, monkeypatch):
+    monkeypatch.setattr("cachectl.follow.mending._FIRST_REST_S", 0)
+    install(shop, "--evict", "user:{id}")
+    follower.settle()
+    shop.sql(SWAP)
+    writer = shop.session(autocommit=False)
+    writer.execute("UPDATE users SET plan = 'pro' WHERE id = 7")
+    follower.check()
+    cache(shop, "user:7")
+    writer.commit()
+    follower.check()
+    assert cached(shop) == set()
 
 
 def test_a_table_that_cannot_be_mended_is_loudly_not_followed(shop, follower, caplog):

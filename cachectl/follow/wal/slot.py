@@ -53,6 +53,11 @@ def start_over(db: Connection, slot: Slot, missed: Iterable[Followed]) -> None:
     sweeps.enqueue(db, sweeps.of_every_row(*missed))
 
 
+def give_up(db: Connection) -> None:
+    """The follower then makes a new one, as after any gap."""
+    db.execute(SQL["advance"], [None])
+
+
 def with_a_gap(found: Installation) -> list[Followed]:
     """The tables whose changes are missed where the WAL is not read."""
     return [t for t in found.tables if t.leaving_wal or (t.source == "wal" and not t.has_triggers)]
