@@ -27,6 +27,20 @@ class Audit(Assessment):
         """The families whose kinds some fix waits for."""
         return list({s.pattern: s for finding in self.findings for s in finding.asks}.values())
 
+    @property
+    def mostly_unchecked(self) -> bool:
+        return len({each.rule for each in self.unchecked}) > len(rules_for(self.snapshot)) / 2
+
+    @property
+    def no_all_clear(self) -> str | None:
+        """Why finding nothing would prove nothing. Nobody expects a dump to show its server."""
+        snapshot = self.snapshot
+        if not snapshot.keyspace.keys and snapshot.other_databases():
+            return f"database {snapshot.db} is empty, and others hold keys (-n chooses one)"
+        if self.mostly_unchecked and not snapshot.dump:
+            return "most rules could not be checked"
+        return None
+
 
 def judge(snapshot: Snapshot, config: Config, today: datetime.date) -> Audit:
     nodes = (replace(node, declared_ram_bytes=config.machine_memory) for node in snapshot.nodes)
@@ -94,6 +108,8 @@ def _lack(rule: Rule, node: NodeSnapshot, snapshot: Snapshot) -> str | None:
         missing["keys"] = f"no key could be examined: {keyspace.gaps[0]}"
     if snapshot.observed and snapshot.observed.method not in ("exact", "estimated"):
         missing["signs"] = " ".join(snapshot.observed.notes[:1])
+    elif snapshot.observed and snapshot.observed.mostly_unseen:
+        missing["signs"] = snapshot.observed.mostly_unseen
     elif snapshot.observed and not any(snapshot.signs()):
         missing["signs"] = "no cache key was used while traffic was observed"
     if snapshot.filters_problem:

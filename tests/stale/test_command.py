@@ -134,7 +134,7 @@ def test_json_columns_joins_and_names_like_state(shop, stale):
     joined = check("SELECT roles FROM posts p JOIN users u ON u.id = author WHERE slug = $1").json
     assert (done.json["fix"][0], joined["fix"][0]) == ("c", "#")
     failing = check("SELECT f($1)")
-    assert (failing.code, failing.json["unknown"], "recap" in failing.words) == (0, 1, False)
+    assert (failing.code, failing.json["unknown"], "recap" in failing.words) == (3, 1, False)
     assert [check("SELECT f($1)", "--strict", key=k).code for k in ("post:{a}", "no:{a}")] == [1, 1]
 
 
@@ -281,6 +281,8 @@ def test_the_configs_checks_are_served_and_are_evidence(shop, cachectl, tmp_path
     assert gates("-y") == ["unknown"] * 2
     cache_users(shop)
     assert (gates(), gates("-y")) == (["unknown"] * 2, ["pass"] * 2)
+    shop.redis.set("profile:1", "{}", ex=900)
+    assert gates("-y") == ["unknown"] * 2
     process = spawn("stale", *servers, "--serve", 0, "--every", 0.1, "-y")
     scrape, ratio = scraper(process), ("cachectl_stale_ratio", "user:{id}")
     wait_until(lambda: samples(scrape()).get(ratio) == 0, "a check")
