@@ -1,12 +1,13 @@
 """A commented config file, written from what a server holds and the user's answers."""
 
 import datetime
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 from cachectl import units
 from cachectl.audit import fixes
 from cachectl.audit.questions import entries, narrowest_first, quoted
 from cachectl.audit.snapshot import Snapshot
+from cachectl.config import StaleCheck
 from cachectl.keynames.kinds import Kind
 from cachectl.keyspace.summary import FamilySummary
 
@@ -17,6 +18,16 @@ def answer_lines(answers: Mapping[str, Kind], snapshot: Snapshot, table: str = "
     return "".join("\n".join(["", *entry, ""]) for entry in entries(answers, snapshot, table))
 
 
+def check_lines(checks: Iterable[StaleCheck], table: str = "stale_checks") -> str:
+    pairs = ((quoted(each.key or ""), _quoted_query(each.query or "")) for each in checks)
+    return "".join(f"\n[[{table}]]\nkey = {key}\nquery = {query}\n" for key, query in pairs)
+
+
+def _quoted_query(query: str) -> str:
+    """A literal string where TOML allows one, so that $1 reads as it is."""
+    return f"'{query}'" if query.isprintable() and "'" not in query else quoted(query)
+
+
 def summary(stats: FamilySummary) -> str:
     facts = [units.plural(stats.keys, "key"), "/".join(stats.types)]
     facts += [units.format_size(stats.bytes)] if stats.bytes else []
@@ -25,7 +36,11 @@ def summary(stats: FamilySummary) -> str:
 
 
 def starter_config(
-    snapshot: Snapshot, answers: Mapping[str, Kind], url: str, today: datetime.date
+    snapshot: Snapshot,
+    answers: Mapping[str, Kind],
+    checks: Sequence[StaleCheck],
+    url: str,
+    today: datetime.date,
 ) -> str:
     keyspace, answered = snapshot.keyspace, answer_lines(answers, snapshot)
     rest = {
@@ -35,6 +50,9 @@ def starter_config(
         if f"pattern = {quoted(glob)}\n" not in answered
     }
     seen = "all its keys" if keyspace.complete else f"a sample of {keyspace.examined:,} keys"
+    found = f"\n# Found by 'cachectl discover'. 'cachectl stale' runs them.{check_lines(checks)}"
+    if not checks:
+        found = ""
     until = today + datetime.timedelta(90)
     return f"""\
 # cachectl's settings. 'cachectl man config' describes them.
@@ -49,7 +67,7 @@ version = 1
 # The families found in {seen}. Uncomment one to settle its kind: "cache" can be
 # loaded again, so fixes may drop it; "state" must be kept; "index" tells what to invalidate.
 # The first match wins, so a narrower pattern must stand above a wider one.
-{answered}{"".join(_commented(glob, rest[glob]) for glob in narrowest_first(rest))}
+{answered}{"".join(_commented(glob, rest[glob]) for glob in narrowest_first(rest))}{found}
 # [thresholds.big-key]
 # bytes = "5mb"
 

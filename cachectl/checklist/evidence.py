@@ -15,6 +15,7 @@ from cachectl.traffic.result import LEAST_OBSERVED_S, Signs
 from cachectl.units import plural
 
 if TYPE_CHECKING:
+    from cachectl.discover.result import Mapped
     from cachectl.follow.status import Status as FollowerStatus
     from cachectl.stale.inspection import Staleness
     from cachectl.stampede.result import Run
@@ -30,6 +31,7 @@ Source = Literal[
     "exporter",
     "config",
     "stale",
+    "discover",
     "edge",
 ]
 
@@ -58,6 +60,8 @@ class Evidence:
     follower: "FollowerStatus | None" = None
     # By table: a template, and whether it names keys that are known to be cache.
     suggested_templates: Mapping[str, tuple[str, bool]] = field(default_factory=dict)
+    # The families that a discovery mapped to each critical table. None if it was not run.
+    caching: Mapping[str, Sequence["Mapped"]] | None = None
     exporter_problem: str | None = None  # with the config's metrics_url
     exported_setup_fault: bool = False
     app_setup_fault: str | None = None

@@ -7,6 +7,7 @@ import urllib.request
 from collections.abc import Sequence
 from dataclasses import replace
 from http.client import HTTPException
+from typing import TYPE_CHECKING
 
 from cachectl.checklist.evidence import Evidence
 from cachectl.checklist.gate import Gate
@@ -14,6 +15,9 @@ from cachectl.errors import UsageError
 from cachectl.keynames.kinds import Family, Role
 from cachectl.keyspace.survey import Progress
 from cachectl.servers.topology import Deployment
+
+if TYPE_CHECKING:
+    from cachectl.discover.search import DiscoveryOptions
 
 PROBE_PROCESSES, PROBE_CALLERS = 2, 25
 _BY_FAMILY = re.compile(rb"^\w*hits\w*\{[^\n]*\b(?:family|prefix)=", re.MULTILINE)
@@ -59,6 +63,29 @@ def with_follower(evidence: Evidence, deployment: Deployment, dsn: str) -> Evide
                 if table and table.primary_key:
                     templates[each.table] = _template(table.name, table.primary_key, families)
     return replace(evidence, follower=status, suggested_templates=templates)
+
+
+def with_discovery(
+    evidence: Evidence,
+    deployment: Deployment,
+    dsn: str,
+    options: "DiscoveryOptions",
+    progress: Progress,
+) -> Evidence:
+    """For the tables whose follower was looked at."""
+    from cachectl.discover.search import discover
+    from cachectl.servers.postgres import connect
+    from cachectl.servers.postgres_catalog import resolve
+
+    tables = evidence.follower.tables if evidence.follower else ()
+    with connect(dsn) as db:
+        found = discover(deployment, db, options, progress)
+        keys = {each.table: resolve(db, each.table) for each in tables}
+    caching = {
+        table: [each for each in found.families if each.table_key == key]
+        for table, key in keys.items()
+    }
+    return replace(evidence, caching=caching)
 
 
 def with_stale_checks(

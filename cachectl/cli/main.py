@@ -14,7 +14,7 @@ from cachectl.errors import CachectlError, Exit, NotReady, UsageError
 from cachectl.text import printable
 
 _SECTIONS = {
-    "Find what hurts": ("audit", "explain", "hitrate", "top", "size", "stale", "edge"),
+    "Find what hurts": ("audit", "explain", "hitrate", "top", "size", "discover", "stale", "edge"),
     "Fix it": ("rejitter", "bloom", "follow"),
     "Prove it, and keep it fixed": ("stampede-test", "checklist"),
     "Get started": ("demo", "init", "completion", "man"),

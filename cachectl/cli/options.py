@@ -155,6 +155,13 @@ def header_option(purpose: str) -> Callable[[F], F]:
     )
 
 
+def yes_option(function: F) -> F:
+    decorate: Callable[[F], F] = shared(
+        "-y", "--yes", is_flag=True, help="Go ahead without asking."
+    )
+    return decorate(function)
+
+
 def observe_options(
     purpose: str = "Also watch real traffic for this long, as hitrate does.",
 ) -> Callable[[F], F]:
@@ -164,7 +171,7 @@ def observe_options(
             type=DURATION.at_most("1d"),
             help=purpose,
         ),
-        shared("-y", "--yes", is_flag=True, help="Go ahead without asking."),
+        yes_option,
     )
 
 
@@ -185,7 +192,7 @@ def serve_options(port: str, every: str) -> Callable[[F], F]:
 
 def consent_options(function: F) -> F:
     return combined(
-        shared("-y", "--yes", is_flag=True, help="Go ahead without asking."),
+        yes_option,
         shared("--dry-run", is_flag=True, help="Print the plan, and change nothing."),
     )(function)
 

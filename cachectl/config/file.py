@@ -51,18 +51,21 @@ def find_config() -> Path | None:
     return None
 
 
-def add_families(path: Path, lines_for: Callable[[str], str]) -> None:
-    """Appends what `lines_for` gives for the name that the list of families has in this file."""
+def add_entries(path: Path, **lines_for: Callable[[str], str]) -> None:
+    """For each list of the config, appends the lines for the name that it has in this file."""
     text = path.read_bytes().decode("utf-8-sig")
     nested = "tool" in tomllib.loads(text)
-    spelled = re.search(r"(?im)^\s*\[\[\s*((?:tool\.cachectl\.)?families)\s*\]\]", text)
-    lines = lines_for(spelled[1] if spelled else "tool.cachectl." * nested + "families")
+    lines = ""
+    for name, lines_of in lines_for.items():
+        spelled = re.search(rf"(?im)^\s*\[\[\s*((?:tool\.cachectl\.)?{name})\s*\]\]", text)
+        usual = f"tool.cachectl.{name}" if nested else name
+        lines += lines_of(spelled[1] if spelled else usual)
     addition = ("\n" * (not text.endswith("\n")) + lines) if lines else ""
     try:
         tomllib.loads(text + addition)
     except tomllib.TOMLDecodeError as error:
         raise UsageError(
-            f"{path} lists its families in a form that cannot be added to",
+            f"{path} lists its families or checks in a form that cannot be added to",
             "Add these by hand: " + " ".join(lines.split()),
         ) from error
     with path.open("a", encoding="utf-8", newline="\r\n" if "\r\n" in text else "\n") as file:

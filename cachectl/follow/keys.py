@@ -30,8 +30,12 @@ _SEGMENT = "\0"  # stands for a * before the last column. No template or value c
 _LOOSE_STAR = re.compile(r"\*(?![!-)+-/:-@\[-`{-~])")  # with no separator after it
 
 
+def kind_of(column: Column) -> str:
+    return _KIND_OF_TYPE.get(column.type, "t")
+
+
 def kinds_of(table: Relation) -> dict[str, str]:
-    return {column.name: _KIND_OF_TYPE.get(column.type, "t") for column in table.columns}
+    return {column.name: kind_of(column) for column in table.columns}
 
 
 def followed_kinds(followed: Followed, table: Relation) -> dict[str, str]:

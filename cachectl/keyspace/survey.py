@@ -65,22 +65,46 @@ class _Walk:
             yield True
 
     def _names(self, throttle: Throttle, clustered: bool) -> Iterable[list[bytes]]:
-        link = self.node.open_link()
         # Older servers look each key up to filter by type, and count that as a hit.
         strings = self.prober.note_strings if self.node.info.version >= (8,) else None
-        if self.quota >= self.keys:
-            return scan.scan(link, throttle, strings=strings)
-        if not clustered:  # SCAN follows the hash table, whose order is random
-            return _first(scan.scan(link, throttle, strings=strings), self.quota)
-        # In a cluster it goes slot by slot. RANDOMKEY is fair, but repeats itself on a large
-        # share, and stalls the server while most keys are expired.
-        if (
-            self.quota * 3 < self.keys
-            and self.node.info.number("expired_stale_perc") < 25
-            and not isinstance(link.attempt("RANDOMKEY"), Refusal)
-        ):
-            return scan.random_names(link, throttle, self.quota)
-        return scan.thinned(scan.scan(link, throttle), self.quota / self.keys)
+        return _fair_names(self.node, throttle, self.quota, self.keys, clustered, strings)
+
+
+def _fair_names(
+    node: Node,
+    throttle: Throttle,
+    quota: int,
+    keys: int,
+    clustered: bool,
+    strings: Callable[[list[bytes]], None] | None = None,
+) -> Iterable[list[bytes]]:
+    """About `quota` of the node's `keys`."""
+    link = node.open_link()
+    if quota >= keys:
+        return scan.scan(link, throttle, strings=strings)
+    if not clustered:  # SCAN follows the hash table, whose order is random
+        return _first(scan.scan(link, throttle, strings=strings), quota)
+    # In a cluster it goes slot by slot. RANDOMKEY is fair, but repeats itself on a large
+    # share, and stalls the server while most keys are expired.
+    if (
+        quota * 3 < keys
+        and node.info.number("expired_stale_perc") < 25
+        and not isinstance(link.attempt("RANDOMKEY"), Refusal)
+    ):
+        return scan.random_names(link, throttle, quota)
+    return scan.thinned(scan.scan(link, throttle), quota / keys)
+
+
+def sample_names(deployment: Deployment, most: int, max_load: float) -> tuple[list[bytes], float]:
+    """A fair sample of the names alone, and how many keys each stands for."""
+    sizes = {node: count_keys(node) for node in deployment.nodes}
+    total, names = sum(sizes.values()), set[bytes]()
+    share, clustered = min(most / max(total, 1), 1.0), deployment.mode == "cluster"
+    for node, keys in sizes.items():
+        throttle = Throttle(max_load, node.round_trips_s[0])
+        for batch in _fair_names(node, throttle, math.ceil(keys * share), keys, clustered):
+            names.update(batch)
+    return list(names), max(total / len(names), 1.0) if names and share < 1 else 1.0
 
 
 def _first(batches: Iterable[list[bytes]], count: int) -> Iterator[list[bytes]]:

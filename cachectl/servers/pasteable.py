@@ -20,7 +20,9 @@ class Pasteable:
         """`operand` is a pattern, which goes after `--` if it could be taken for an option."""
         options = ["-u", self._url(), *self._tls()] if self.typed else []
         options += ["--config", self.config_path] if self.config_path else []
-        if self.dsn and (words[0] in ("follow", "stale") or words[:2] in _BLOOM_ON_POSTGRES):
+        if self.dsn and (
+            words[0] in ("follow", "stale", "discover") or words[:2] in _BLOOM_ON_POSTGRES
+        ):
             options += ["--dsn", self.dsn]
         if operand is not None and operand.startswith("-"):
             return shell("cachectl", *words, *options, "--", operand)

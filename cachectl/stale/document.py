@@ -18,15 +18,19 @@ _ENOUGH_TO_DOUBT = 20
 _WHY = {"row-gone": "its row is gone", "row-exists": "it says not found, and the row exists"}
 
 
+def limits_of(options: CheckOptions, timeout_s: float) -> str:
+    keys = "every key" if options.sample is None else f"up to {plural(options.sample, 'key')}"
+    return (
+        f"For {keys} of each check, at most {options.max_rate:,.0f} a second and "
+        f"{format_percent(options.max_load)} of the time, "
+        f"each for {format_duration(timeout_s)} at most"
+    )
+
+
 def plan_document(
     checks: Sequence[StaleCheck], options: CheckOptions, timeout_s: float
 ) -> Document:
-    keys = "every key" if options.sample is None else f"up to {plural(options.sample, 'key')}"
-    limits = (
-        f"For {keys} of each check, at most {options.max_rate:,.0f} a second and "
-        f"{format_percent(options.max_load)} of the time, "
-        f"each for {format_duration(timeout_s)} at most:"
-    )
+    limits = f"{limits_of(options, timeout_s)}:"
     rows = [
         (each.app, "Call this function. It is your own code, so it must only read.")
         if each.app
@@ -45,6 +49,8 @@ def eviction_plan(outcomes: Sequence[Staleness], show_key: ShowKey) -> Document:
 
 
 def advice_for(outcome: Staleness) -> str:
+    if outcome.question:
+        return outcome.question.reason
     if outcome.followed:
         remove = "" if outcome.evicted else " 'cachectl stale --evict' removes them."
         return (
@@ -61,6 +67,8 @@ def advice_for(outcome: Staleness) -> str:
 def fix_for(outcome: Staleness, paste: Pasteable) -> list[str]:
     if not outcome.stale:
         return []
+    if outcome.question:
+        return list(outcome.question.fix)
     if outcome.followed:
         return [paste.cachectl("follow", "status")]
     table, template = outcome.following or ("TABLE", outcome.template)
@@ -234,7 +242,11 @@ def _overall(outcomes: Sequence[Staleness]) -> Iterator[Paragraph]:
 
 
 def stale_document(outcomes: Sequence[Staleness], show_key: ShowKey, paste: Pasteable) -> Document:
-    blocks: list[Block] = list(_overall(outcomes))
+    return Document("", [*_overall(outcomes), *sections(outcomes, show_key, paste)])
+
+
+def sections(outcomes: Sequence[Staleness], show_key: ShowKey, paste: Pasteable) -> list[Block]:
+    blocks: list[Block] = []
     for each in outcomes:
         blocks += [Heading(each.template), *_findings(each, show_key)]
         facts = [("Compared", ", ".join(list(each.compared)[:40]))] if each.compared else []
@@ -253,4 +265,4 @@ def stale_document(outcomes: Sequence[Staleness], show_key: ShowKey, paste: Past
         blocks += (Paragraph(note, "quiet") for note in _notes(each))
         if fix := fix_for(each, paste):
             blocks += [Paragraph(advice_for(each)), Code(fix)]
-    return Document("", blocks)
+    return blocks

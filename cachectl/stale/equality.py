@@ -94,6 +94,22 @@ def same(cached: Any, stored: Any) -> bool | None:
     return answer if is_text or isinstance(stored, bytes) else None
 
 
+def is_later(cached: Any, stored: Any) -> bool | None:
+    """For a time or a whole number that differs. None for anything else."""
+    with contextlib.suppress(ValueError, TypeError, ArithmeticError):
+        if type(stored) is int:
+            return Decimal(cached) > stored
+        if isinstance(stored, datetime.datetime):
+            column = _in_some_zone(stored)
+            moments = map(_in_some_zone, _moments(_spelled(unwrapped(cached), stored)))
+            return min(moments, key=lambda each: abs(each - column)) > column
+    return None
+
+
+def _in_some_zone(moment: datetime.datetime) -> datetime.datetime:
+    return moment if moment.tzinfo else moment.replace(tzinfo=_UTC)
+
+
 def _same_as_it_is(cached: Any, stored: Any) -> bool | None:
     if type(cached) is type(stored) and cached == stored:
         return True
@@ -294,10 +310,7 @@ def _same_instant(
     """To the cache's precision. Where one side has no zone, a zone's offset is a doubt."""
     if cached.microsecond:
         step_s = 2e-6 if cached.microsecond % 1000 else 0.001
-    first, second = (
-        each if each.tzinfo else each.replace(tzinfo=_UTC) for each in (cached, stored)
-    )
-    apart_s = abs((first - second).total_seconds())
+    apart_s = abs((_in_some_zone(cached) - _in_some_zone(stored)).total_seconds())
     if apart_s < step_s:
         return True
     off_s = abs(apart_s - round(apart_s / _ZONE_STEP_S) * _ZONE_STEP_S)

@@ -10,6 +10,7 @@ from cachectl.follow import state
 from cachectl.keynames import globs
 from cachectl.keynames.templates import layout_of
 from cachectl.servers.postgres import Connection
+from cachectl.servers.postgres_catalog import TableName
 
 _ONE_PART = rb"[^:]+"  # of a key
 _ONE_ID = rb"[A-Za-z0-9\xff]+"  # of a family's shape, so that a/{id} is not taken for a/*/card
@@ -39,10 +40,16 @@ def names_all(templates: Iterable[str], family: str, examples: Sequence[bytes] =
     )
 
 
-def is_followed(db: Connection, family: str) -> bool | None:
+def followed_templates(db: Connection) -> dict[TableName, Sequence[str]] | None:
     """None if Postgres will not say."""
     try:
         found = state.find(db) if state.is_readable(db) is not None else None
     except (CachectlError, psycopg.Error):
         return None
-    return any(names_all(table.evict, family) for table in found.tables) if found else False
+    return {table.key: table.evict for table in found.tables} if found else {}
+
+
+def is_followed(db: Connection, family: str) -> bool | None:
+    """None if Postgres will not say."""
+    followed = followed_templates(db)
+    return None if followed is None else any(names_all(each, family) for each in followed.values())

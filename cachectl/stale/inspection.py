@@ -16,7 +16,7 @@ from cachectl.servers.throttle import Throttle
 from cachectl.servers.topology import Deployment
 from cachectl.stale.judgement import Judgement, Truth, Why
 from cachectl.stale.keys import KeyPattern
-from cachectl.stale.stored import Stored, ValueReader
+from cachectl.stale.stored import TOUCHES, Stored, ValueReader
 
 MOST_LISTED = 100_000
 _MOST_AT_ONCE, _FIRST_BATCH = 200, 2
@@ -45,6 +45,12 @@ class StaleEntry:
     values: Mapping[str, tuple[Any, Any]] = field(repr=False)
 
 
+@dataclass(frozen=True)
+class Question:
+    reason: str
+    fix: Sequence[str]
+
+
 @dataclass
 class Staleness:
     template: str
@@ -66,6 +72,7 @@ class Staleness:
     following: tuple[str, str] | None = None  # a table, and its template
     followed: bool | None = False  # whether its keys already are; None if Postgres will not say
     evicted: int | None = None
+    question: Question | None = None  # to answer before its keys are evicted or followed
 
     @property
     def judged(self) -> int:
@@ -104,44 +111,83 @@ class _Suspect:
     steady: bool = False  # some field has had one right value for as long as it took to settle
 
 
+class Access:
+    """The reader and the rests, which checks that run together share."""
+
+    def __init__(self, deployment: Deployment, max_load: float) -> None:
+        self.deployment, self.reader = deployment, ValueReader(deployment, max_load)
+        self.throttle, self.ready_at_s = Throttle(max_load), 0.0
+
+
+@dataclass(frozen=True)
+class KnownKeys:
+    """In random order. With them a check needs no scan of its own."""
+
+    names: Sequence[bytes] = field(repr=False)
+    are_all: bool
+
+
+def run_together(checks: Sequence["Inspection"], progress: Callable[[int, int], None]) -> None:
+    """They wait only once for differences to settle.
+
+    Ctrl-C or a lost server ends them early, with what they have.
+    """
+    failure = None
+
+    def look_again() -> bool:
+        return any(check.look_again() for check in checks)
+
+    with deferred_interrupt() as interrupt:
+        try:
+            for check, keys in ((each, keys) for each in checks for keys in each.batches()):
+                if interrupt.is_set():
+                    break
+                check.look(keys)
+                while look_again():
+                    pass
+                progress(sum(c.outcome.sampled for c in checks), sum(c.expected for c in checks))
+            while any(check.waiting for check in checks) and not interrupt.is_set():
+                if not look_again():
+                    time.sleep(0.01)
+        except CannotFinish as error:
+            if not any(check.outcome.sampled for check in checks):
+                raise
+            failure = str(error)
+    for check in checks:
+        check.conclude(failure, interrupted=interrupt.is_set())
+
+
 class Inspection:
-    def __init__(self, deployment: Deployment, truth: Truth, options: CheckOptions) -> None:
-        self._deployment, self._truth, self._options = deployment, truth, options
-        self._pattern = KeyPattern(truth.template)
-        self._reader = ValueReader(deployment, options.max_load)
-        self._throttle, self._ready_at, self._size = Throttle(options.max_load), 0.0, _FIRST_BATCH
+    def __init__(
+        self, access: Access, truth: Truth, options: CheckOptions, known: KnownKeys | None = None
+    ) -> None:
+        self._access, self._truth, self._options, self._known = access, truth, options, known
+        self._deployment, self._reader = access.deployment, access.reader
+        self._pattern, self._size = KeyPattern(truth.template), _FIRST_BATCH
         self._queues: list[deque[_Suspect]] = [deque() for _ in range(_LOOKS)]
         self.outcome = Staleness(truth.template, self._pattern.family)
 
-    def run(self, progress: Callable[[int, int], None] = lambda *_: None) -> Staleness:
-        """Ctrl-C or a lost server ends it early, with what it has."""
+    @property
+    def expected(self) -> int:
+        """How many keys it will look at; 0 if that is not known."""
+        if self._known:
+            return min(len(self._known.names), self._options.sample or len(self._known.names))
+        return self._options.sample or 0
+
+    @property
+    def waiting(self) -> int:
+        return sum(map(len, self._queues))
+
+    def conclude(self, failure: str | None, *, interrupted: bool) -> None:
         outcome = self.outcome
-        with deferred_interrupt() as interrupt:
-            try:
-                for keys in self._batches():
-                    if interrupt.is_set():
-                        break
-                    self._look(keys)
-                    while self._look_again():
-                        pass
-                    progress(outcome.sampled, self._options.sample or 0)
-                while any(self._queues) and not interrupt.is_set():
-                    if not self._look_again():
-                        time.sleep(0.01)
-            except CannotFinish as error:
-                if not outcome.sampled:
-                    raise
-                outcome.failure = str(error)
-        if waiting := sum(map(len, self._queues)):
-            outcome.unknown["it differed, and the check ended before a second look"] += waiting
-        outcome.interrupted = interrupt.is_set()
-        outcome.failure = outcome.failure or next(iter(self._deployment.unreachable.values()), None)
+        if self.waiting:
+            why = "it differed, and the check ended before a second look"
+            outcome.unknown[why] += self.waiting
+        outcome.interrupted = interrupted
+        outcome.failure = failure or next(iter(self._deployment.unreachable.values()), None)
         outcome.complete &= not (outcome.interrupted or outcome.failure)
         if self._reader.touches and outcome.sampled:
-            outcome.notes.append(
-                "Without CLIENT NO-TOUCH (Redis 7.2), reading a key counts as a use of it."
-            )
-        return outcome
+            outcome.notes.append(TOUCHES)
 
     def evict(self) -> None:
         entries = self.outcome.entries
@@ -149,7 +195,18 @@ class Inspection:
             self._reader.evict_if_unchanged(e.key, e.digest) for e in entries
         )
 
-    def _batches(self) -> Iterator[list[bytes]]:
+    def batches(self) -> Iterator[Sequence[bytes]]:
+        return self._known_batches(self._known) if self._known else self._scanned_batches()
+
+    def _known_batches(self, known: KnownKeys) -> Iterator[Sequence[bytes]]:
+        start = 0
+        while start < self.expected:
+            batch = known.names[start : min(start + self._size, self.expected)]
+            start += len(batch)
+            yield batch
+        self.outcome.complete = known.are_all and start == len(known.names)
+
+    def _scanned_batches(self) -> Iterator[list[bytes]]:
         """SCAN's order has nothing to do with age or use, so its start is a fair sample."""
         sample, nodes, cut = self._options.sample or math.inf, self._deployment.nodes, False
         for place, node in enumerate(nodes):
@@ -179,23 +236,24 @@ class Inspection:
         }
         if readable:
             began = time.monotonic()
-            self._ready_at = began + len(readable) / self._options.max_rate
-            with self._throttle.turn():
+            self._access.ready_at_s = began + len(readable) / self._options.max_rate
+            with self._access.throttle.turn():
                 verdicts |= self._truth.judge(readable)
             for key in readable:
                 if verdicts[key].stale == "row-gone" and self._pattern.may_be_state(key):
                     verdicts[key] = Judgement(unknown="it has no row, and is named like state")
-            each_s = max(self._throttle.last_busy_s / len(readable), 1 / self._options.max_rate)
+            busy_s = self._access.throttle.last_busy_s
+            each_s = max(busy_s / len(readable), 1 / self._options.max_rate)
             self._size = max(min(2 * self._size, _MOST_AT_ONCE, int(_BATCH_S / each_s)), 1)
         return verdicts
 
     def _read(self, keys: Sequence[bytes]) -> dict[bytes, Stored]:
         """It rests first, so that the source is asked right after."""
-        time.sleep(max(self._ready_at - time.monotonic(), 0))
-        self._throttle.rest()
+        time.sleep(max(self._access.ready_at_s - time.monotonic(), 0))
+        self._access.throttle.rest()
         return self._reader.read(keys)
 
-    def _look(self, keys: Sequence[bytes]) -> None:
+    def look(self, keys: Sequence[bytes]) -> None:
         stored, outcome = self._read(keys) if keys else {}, self.outcome
         verdicts = self._judge(stored)
         due_s = time.monotonic() + self._options.settle_s
@@ -212,7 +270,7 @@ class Inspection:
             elif verdict.stale:
                 self._queues[0].append(_Suspect(key, stored[key].digest, due_s, verdict))
 
-    def _look_again(self) -> bool:
+    def look_again(self) -> bool:
         """At a batch of those that are due. Whether there were any."""
         now_s = time.monotonic()
         queue = next(

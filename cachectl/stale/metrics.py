@@ -20,6 +20,7 @@ _FIGURES: dict[str, tuple[str, Callable[[Staleness], float | None]]] = {
 class StaleMetrics(Collector):
     def __init__(self, names: Sequence[str]) -> None:
         self.latest: dict[str, Staleness | None] = dict.fromkeys(names)  # None if it failed
+        self.checked_share: float | None = None  # of all keys, where the checks were discovered
 
     def collect(self) -> Iterator[Metric]:
         latest = dict(self.latest)
@@ -29,6 +30,12 @@ class StaleMetrics(Collector):
         for name, outcome in latest.items():
             up.add_metric([name], bool(outcome and not outcome.failure))
         yield up
+        checked = GaugeMetricFamily(
+            "cachectl_stale_checked_ratio", "The share of all keys that discovered checks cover"
+        )
+        if self.checked_share is not None:
+            checked.add_metric([], self.checked_share)
+        yield checked
         for figure, (meaning, value_of) in _FIGURES.items():
             gauge = GaugeMetricFamily(f"cachectl_stale_{figure}", meaning, labels=["check"])
             for name, outcome in latest.items():

@@ -19,7 +19,7 @@ from cachectl.stale.stored import Stored
 from cachectl.units import plural
 from cachectl.values import from_json
 
-_MARKS = {psycopg.postgres.types["bpchar"].oid: Padded, psycopg.postgres.types["float4"].oid: Real}
+MARKS = {psycopg.postgres.types["bpchar"].oid: Padded, psycopg.postgres.types["float4"].oid: Real}
 _KINDS = {psycopg.postgres.types[name].oid: "i" for name in ("int2", "int4", "int8")}
 _KINDS[psycopg.postgres.types["uuid"].oid] = "u"
 _ROW_AS_JSON = re.compile(r"(?i)\b(?:to_jsonb?|row_to_json|jsonb?_build_object)\s*\(")
@@ -47,15 +47,11 @@ class QueryTruth:
         self._query, self._timeout_ms = query, max(round(timeout_s * 1000), 1)
         self._text = f"SELECT * FROM ({query.text}\n) AS query LIMIT {MOST_ROWS + 1}"
         self._kinds = [_KINDS.get(oid, "t") for oid in query.parameter_types]
-        self._marks = [_MARKS.get(column.type_oid) for column in query.columns]
+        self._marks = [MARKS.get(column.type_oid) for column in query.columns]
         ids = [*fields, *filter(None, self._id_columns())]
         as_object = len(names) == 1 and bool(_ROW_AS_JSON.search(query.text))
-        self._comparer = RowComparer(names, ids, ignored, as_object=as_object)
+        self.comparer = RowComparer(names, ids, ignored, as_object=as_object)
         set_json_loads(from_json, db)
-
-    @property
-    def is_on_a_standby(self) -> bool:
-        return bool(scalar(self._db, "SELECT pg_is_in_recovery()"))
 
     def _id_columns(self) -> list[str | None]:
         """What each parameter is compared with, where the query is that plain."""
@@ -95,7 +91,7 @@ class QueryTruth:
             else:
                 asked[key] = ids
         for key, rows in zip(asked, self._rows(list(asked.values())), strict=True):
-            judged = None if isinstance(rows, str) else self._comparer.judge(stored[key], rows)
+            judged = None if isinstance(rows, str) else self.comparer.judge(stored[key], rows)
             verdicts[key] = judged or Judgement(unknown=str(rows))
         return verdicts
 

@@ -24,6 +24,32 @@ _SAYS_NO_ROW = re.compile(r"(?i)found|exist|missing|error|absent|deleted")
 _SUPERSEDED = "its version is older than the row, so Rails serves it only to a read that names none"
 
 
+def _read(stored: Stored) -> Reading:
+    if isinstance(stored.value, dict):
+        return Reading(("hash",), {_text(name): _text(each) for name, each in stored.value.items()})
+    return read(stored.entry.payload if stored.entry else stored.value or b"")
+
+
+def content_of(stored: Stored) -> tuple[Reading, Any]:
+    """And what it holds if it is of one row: a record or a value, or None if there is no row."""
+    reading = _read(stored)
+    if stored.entry and stored.entry.kind == NOT_FOUND:
+        return reading, None
+    value = unwrapped(reading.data)
+    if isinstance(value, dict) and list(value) == ["value"]:  # Keyv's envelope
+        value = value["value"]
+    if isinstance(value, list) and len(value) == 1 and isinstance(value[0], dict):
+        value = value[0]
+    says_no_row = value in ({}, []) or (isinstance(value, str) and _NOT_FOUND.fullmatch(value))
+    return reading, None if says_no_row else value
+
+
+def is_in_column(reading: Reading, stored: Any) -> bool:
+    """A column may hold any layer of a value, as it is."""
+    layers = (_text(each) if isinstance(each, bytes) else each for each in reading.sources)
+    return bool(same(reading.data, stored)) or any(same(each, stored) for each in layers)
+
+
 class RowComparer:
     """With `as_object`, the query's one column is a whole row, as `to_jsonb(users)` is."""
 
@@ -45,12 +71,11 @@ class RowComparer:
     def judge(self, stored: Stored, rows: Sequence[Row]) -> Judgement:
         if len(rows) > MOST_ROWS:
             return Judgement(unknown=f"its query returns over {MOST_ROWS} rows")
-        if isinstance(stored.value, dict):
-            fields = {_text(name): _text(value) for name, value in stored.value.items()}
-            return replace(self._value(fields, rows), format="hash")
         if stored.entry and stored.entry.kind == NOT_FOUND:
             return self._value(None, rows)
-        reading = read(stored.entry.payload if stored.entry else stored.value or b"")
+        reading = _read(stored)
+        if isinstance(stored.value, dict):
+            return replace(self._value(reading.data, rows), format=reading.format)
         verdict = self._reading(reading, rows)
         if verdict.stale == "differs" and self._is_superseded(reading.version, rows):
             verdict = Judgement(unknown=_SUPERSEDED)
@@ -58,11 +83,9 @@ class RowComparer:
 
     def _reading(self, reading: Reading, rows: Sequence[Row]) -> Judgement:
         value = reading.data
-        if len(rows) == 1 == len(self._columns) and not self._as_object:
-            # The column may hold any layer of it, as it is.
-            layers = (_text(each) if isinstance(each, bytes) else each for each in reading.sources)
-            if same(value, rows[0][0]) or any(same(each, rows[0][0]) for each in layers):
-                return Judgement(compared=self._columns)
+        is_one_value = len(rows) == 1 == len(self._columns) and not self._as_object
+        if is_one_value and is_in_column(reading, rows[0][0]):
+            return Judgement(compared=self._columns)
         if self._is_in_keyvs_envelope(value, rows):
             value = value["value"]
         if isinstance(value, str) and _NOT_FOUND.fullmatch(value):
@@ -124,11 +147,24 @@ class RowComparer:
         return {self._columns[place]: each for place, each in places if place is not None}
 
     def _fields_of(self, value: Mapping[str, Any], stored: Mapping[str, Any]) -> dict[str, Any]:
-        """By column. An envelope such as {"data": {...}} is looked into; a related row is not."""
+        return self._by_column(self.opened(value, stored)[0])
+
+    def other_fields(self, value: Mapping[str, Any]) -> list[str]:
+        """Those that the query has no column for."""
+        fields, around = self.opened(value, {})
+        return [*around, *(name for name in fields if folded(name) not in self._places)]
+
+    def opened(
+        self, value: Mapping[str, Any], stored: Mapping[str, Any]
+    ) -> tuple[Mapping[str, Any], list[str]]:
+        """The row's fields, and the names of those around them.
+
+        An envelope such as {"data": {...}} is looked into; a related row is not.
+        """
         own = self._by_column(value)
         if isinstance(value, Record) and any(folded(column) in self._ids for column in own):
-            return own
-        candidates = [own]
+            return value, []
+        candidates: list[tuple[int, str | None]] = [(len(own), None)]
         for name, each in value.items():
             if isinstance(each, dict) and folded(name) not in self._places:
                 inner = self._by_column(each)
@@ -138,8 +174,11 @@ class RowComparer:
                 has_id = any(folded(column) in self._ids for column in own)
                 is_the_row = all(ids) and not has_id if ids else not own
                 if is_the_row or name.lower() in _ENVELOPES:
-                    candidates.insert(0, inner)
-        return max(candidates, key=len)
+                    candidates.insert(0, (len(inner), name))
+        _, envelope = max(candidates, key=lambda each: each[0])
+        if envelope is None:
+            return value, []
+        return value[envelope], [name for name in value if name != envelope]
 
     def _row(self, value: Any, row: Row) -> Judgement:
         if self._as_object and isinstance(value, dict) and isinstance(row[0], dict):

@@ -11,12 +11,16 @@ from cachectl.servers import postgres
 from cachectl.servers.topology import Deployment
 from cachectl.stale.following import is_followed
 from cachectl.stale.function import FunctionTruth
-from cachectl.stale.inspection import CheckOptions, Inspection
+from cachectl.stale.inspection import Access, CheckOptions, Inspection, run_together
 from cachectl.stale.query import QueryTruth
 
 DEFAULT_OPTIONS = CheckOptions(sample=10_000, settle_s=2, max_rate=10_000, max_load=0.25)
 DEFAULT_TIMEOUT_S = 2.0
 _STANDBY = "Postgres is a standby. If it lags by more than --settle, fresh entries look stale."
+
+
+def standby_notes(db: postgres.Connection) -> list[str]:
+    return [_STANDBY] if postgres.scalar(db, "SELECT pg_is_in_recovery()") else []
 
 
 @dataclass
@@ -46,7 +50,9 @@ class Runner:
     ) -> Inspection:
         options = replace(self.options, settle_s=wanted.settle or self.options.settle_s)
         if wanted.app:
-            (check := Inspection(deployment, self.function(wanted), options)).run(progress)
+            function = self.function(wanted)
+            check = Inspection(Access(deployment, options.max_load), function, options)
+            run_together([check], progress)
             if self.dsn and check.outcome.stale:
                 with contextlib.suppress(CachectlError), postgres.connect(self.dsn) as db:
                     check.outcome.followed = is_followed(db, check.outcome.family)
@@ -55,10 +61,10 @@ class Runner:
             truth = QueryTruth(
                 db, wanted.key or "", wanted.query or "", wanted.ignore_fields, self.timeout_s
             )
-            notes, following = [_STANDBY] * truth.is_on_a_standby, truth.following()
-            check = Inspection(deployment, truth, options)
+            notes, following = standby_notes(db), truth.following()
+            check = Inspection(Access(deployment, options.max_load), truth, options)
             check.outcome.followed = is_followed(db, check.outcome.family)
-            check.run(progress)
+            run_together([check], progress)
         check.outcome.notes += notes
         check.outcome.following = following
         return check

@@ -19,6 +19,8 @@ from cachectl.units import format_size
 
 MOST_BYTES = 1 << 20  # of one value, and of one call's replies
 _BYTES_OF_A_FIELD = 1000  # assumed, where the server gives no sizes
+DENIED = "the ACL denies it"
+TOUCHES = "Without CLIENT NO-TOUCH (Redis 7.2), reading a key counts as a use of it."
 _READS = {b"string": ("GETRANGE", 0, MOST_BYTES), b"hash": ("HGETALL",)}
 
 
@@ -144,7 +146,7 @@ def _life_s(pttl_ms: int) -> float:
 def _refused(refusal: Refusal, command: str) -> str:
     """A refusal of the command itself would meet every key."""
     if refusal.denies_key:
-        return "the ACL denies it"
+        return DENIED
     if refusal.code == "NOPERM":
         raise CannotFinish(refusal.reason(command))
     return f"Redis answered {refusal.code}"

@@ -1,6 +1,6 @@
 from collections.abc import Iterator
 
-from cachectl.checklist.coverage import uncovered
+from cachectl.checklist.coverage import uncovered, unevicted
 from cachectl.checklist.evidence import Evidence, Verdict
 from cachectl.checklist.gate import Gate
 from cachectl.checklist.ways import LIST_CRITICAL_TABLES, LIST_STALE_CHECKS, Way
@@ -19,7 +19,9 @@ def judge(evidence: Evidence) -> Iterator[Verdict]:
     from cachectl.follow.document import describe_slot  # it brings psycopg
 
     for table in status.tables:
-        if not table.evict:
+        found = list(unevicted(evidence, table))
+        yield from found
+        if not table.evict and not any(each.status == "fail" for each in found):
             what = "evicts no key" if table.followed else "is not followed"
             template, sure = evidence.suggested_templates.get(table.table, ("KEY:{COLUMN}", False))
             fix = [paste.cachectl("follow", "install", "--table", table.table, "--evict", template)]

@@ -47,8 +47,9 @@ def command(
     """Check each gate of the production checklist against evidence, and exit 1 if one fails.
 
     The evidence is an audit of the server, the settings that cachectl.client processes publish,
-    probes of --app, traffic with --observe, the follower in Postgres, and the config file's
-    stale_checks, edge_urls and attestations. A gate with no evidence is unknown, never passed.
+    probes of --app, traffic with --observe, the follower in Postgres, the families that cache its
+    tables, and the config file's stale_checks, edge_urls and attestations. A gate with no evidence
+    is unknown, never passed.
     """
     import datetime
 
@@ -73,6 +74,8 @@ def command(
         checks_stale = config.stale_checks and gates & {"evict-on-write", "outbox-invalidation"}
         if wants_postgres and (checks_stale or "outbox-invalidation" in gates):
             evidence = gather.with_follower(evidence, deployment, dsn)
+        if evidence.follower and evidence.follower.tables and "outbox-invalidation" in gates:
+            evidence = _with_discovery(run, evidence, deployment)
         if checks_stale:
             evidence = _with_stale_checks(run, evidence, deployment)
         if config.edge_urls and "tier-coherence" in gates:
@@ -96,6 +99,21 @@ def command(
     if unseen := snapshot.keyspace.mostly_unseen:
         raise CannotFinish(unseen)
     return Exit.DONE
+
+
+def _with_discovery(
+    run: "Invocation", evidence: "Evidence", deployment: "Deployment"
+) -> "Evidence":
+    from cachectl.checklist import gather
+    from cachectl.cli.discovering import options_of
+    from cachectl.discover.document import plan_document
+    from cachectl.report.progress import ProgressLine
+
+    chosen = options_of(run)
+    if not (run.options.yes or run.offer("Go ahead?", plan_document(chosen))):
+        return evidence
+    with ProgressLine("Discovering", "families") as progress:
+        return gather.with_discovery(evidence, deployment, dsn_of(run), chosen, progress)
 
 
 def _with_stale_checks(

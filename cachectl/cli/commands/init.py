@@ -1,4 +1,5 @@
 import sys
+from collections.abc import Collection
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -6,11 +7,15 @@ import click
 
 from cachectl.cli import options
 from cachectl.cli.command import Command
+from cachectl.cli.postgres_options import dsn_of, postgres_options
 from cachectl.errors import CannotFinish, UsageError
 
 if TYPE_CHECKING:
     from cachectl.audit.judge import Audit
+    from cachectl.cli.invocation import Invocation
+    from cachectl.discover.result import Discovery
     from cachectl.keynames.kinds import Kind
+    from cachectl.keyspace.summary import FamilySummary
 
 _ANSWERS: dict[str, "Kind"] = {"c": "cache", "s": "state", "i": "index"}
 
@@ -19,7 +24,10 @@ _ANSWERS: dict[str, "Kind"] = {"c": "cache", "s": "state", "i": "index"}
     "init",
     cls=Command,
     short_help="Ask what the unknown keys are, and write cachectl.toml.",
-    examples=[("Start a config file here", "cachectl init -u redis://cache:6379/0")],
+    examples=[
+        ("Start a config file here", "cachectl init -u redis://cache:6379/0"),
+        ("Also find the families that cache rows", "cachectl init --dsn postgresql://app@db/shop"),
+    ],
 )
 @click.option(
     "-o",
@@ -31,61 +39,122 @@ _ANSWERS: dict[str, "Kind"] = {"c": "cache", "s": "state", "i": "index"}
     help="The file to create.",
 )
 @options.max_load_option
+@options.yes_option
 @options.format_option()
+@postgres_options
 @options.redis_options
 def command(name: str) -> None:
     """Write a commented config file that lists the server's key families.
 
     On a terminal it asks about each family whose kind is in doubt, and writes the answers. If
     there is a config already it only adds answers to it, and never overwrites or hides it.
+
+    With a Postgres address it first does what cachectl discover does. A family that holds nothing
+    but its rows is written as cache, with a check for cachectl stale, and is not asked about.
     """
     import datetime
+    from functools import partial
 
     from cachectl.audit.judge import judge
-    from cachectl.audit.starter import answer_lines, starter_config
+    from cachectl.audit.starter import answer_lines, check_lines, starter_config
     from cachectl.cli.collect import take_whole_snapshot
     from cachectl.cli.invocation import Invocation, require_writable
-    from cachectl.config.file import FILE_NAME, add_families, find_config
+    from cachectl.config.file import FILE_NAME, add_entries, find_config
+    from cachectl.discover.proposals import new_checks
     from cachectl.report.model import Document, Paragraph
     from cachectl.units import plural
 
     path, today, asking = Path(name), datetime.date.today(), sys.stdin.isatty()
     existing = find_config() if name == FILE_NAME else None
-    require_writable("--output", existing if existing and asking else path)
-    if (existing and not asking) or (path.exists() and not existing):
+    run = Invocation()
+    adds = asking or bool(run.options.yes and dsn_of(run))
+    require_writable("--output", existing if existing and adds else path)
+    if (existing and not adds) or (path.exists() and not existing):
         raise UsageError(
             f"there is a config already, in {existing or path}", "-o writes a new one beside it."
         )
-    run = Invocation()
+    found = _discovery(run)
     with run.connect() as deployment:
         snapshot = take_whole_snapshot(run, deployment)
-    if unseen := snapshot.keyspace.mostly_unseen:
+    if unseen := snapshot.keyspace.mostly_unseen or (found and found.unseen):
         raise CannotFinish(unseen, "Nothing was written.")
-    answers = _ask(judge(snapshot, run.config, today)) if asking else {}
-    families = len(snapshot.keyspace.families)
+    audit = judge(snapshot, run.config, today)
+    proposed = _proposed(audit, found) if found else {}
+    answers = _ask(audit, proposed, found) if asking else {}
+    checks = new_checks(found, run.config.stale_checks if existing else ()) if found else []
+    families, kinds = len(snapshot.keyspace.families), proposed | answers
     try:
         if existing:
-            add_families(existing, lambda table: answer_lines(answers, snapshot, table))
+            kind_lines = partial(answer_lines, kinds, snapshot)
+            add_entries(existing, families=kind_lines, stale_checks=partial(check_lines, checks))
             done = f"Added {plural(len(answers), 'answer')} to {existing}."
         else:
             with path.open("x", encoding="utf-8") as file:
-                file.write(starter_config(snapshot, answers, str(run.address), today))
-            answered = f" and {plural(len(answers), 'answer')}" * bool(answers)
+                file.write(starter_config(snapshot, kinds, checks, str(run.address), today))
+            answered = f" and {plural(len(answers), 'answer')}" if answers else ""
             done = f"Wrote {path}, with {plural(families, 'family', 'families')}{answered}."
     except OSError as error:
         raise CannotFinish(f"cannot write {existing or path}: {error.strerror}") from error
-    data = {"command": "init", "path": existing or name, "families": families, "answers": answers}
+    if found:
+        cache, new = plural(len(proposed), "family", "families"), plural(len(checks), "check")
+        done += f" From the rows in Postgres, it gained {cache} as cache, and {new} for stale."
+    elif dsn_of(run):
+        done += " Postgres was not searched: that needs your consent (--yes)."
+    data = {
+        "command": "init",
+        "path": existing or name,
+        "families": families,
+        "answers": answers,
+        "proposed": proposed,
+        "stale_checks": [each.key for each in checks],
+    }
     run.emit(data, lambda: Document("", [Paragraph(done)]))
 
 
-def _ask(audit: "Audit") -> dict[str, "Kind"]:
+def _discovery(run: "Invocation") -> "Discovery | None":
+    """An address that only the environment gives is an offer, and --dsn is a request."""
+    if not (dsn := dsn_of(run)):
+        return None
+    from cachectl.cli.discovering import discover_with, options_of
+    from cachectl.discover.document import plan_document
+    from cachectl.servers import postgres
+
+    chosen = options_of(run)
+    if run.options.dsn:
+        run.consent("Go ahead?", {"command": "init"}, plan_document(chosen))
+    elif not (run.options.yes or run.offer("Go ahead?", plan_document(chosen))):
+        return None
+    with run.connect() as deployment, postgres.connect(dsn) as db:
+        return discover_with(deployment, db, chosen)
+
+
+def _proposed(audit: "Audit", found: "Discovery") -> dict[str, "Kind"]:
+    from cachectl.audit import fixes
+    from cachectl.discover.proposals import is_cache
+
+    copies = (s for s in audit.snapshot.families() if not s.family.declared and is_cache(found, s))
+    return {glob: "cache" for stats in copies for glob in fixes.selectors(stats)}
+
+
+def _what_was_found(stats: "FamilySummary", found: "Discovery") -> str:
+    from cachectl.discover.proposals import families_in
+    from cachectl.text import printable
+
+    return "".join(
+        "\n  " + printable(f"It is like rows of {each.table}. {doubt.reason}")
+        for each in families_in(found, stats)
+        for doubt in each.doubts[:1]
+    )
+
+
+def _ask(audit: "Audit", proposed: Collection[str], found: "Discovery | None") -> dict[str, "Kind"]:
     from cachectl.audit import fixes
     from cachectl.audit.starter import summary
     from cachectl.keynames.masking import mask
 
     unknown = [each.stats for each in audit.snapshot.residents() if each.family.kind == "unknown"]
     doubtful = {s.pattern: s for s in (*unknown, *audit.asked) if not s.family.declared}
-    asked = [stats for stats in doubtful.values() if fixes.selectors(stats)]
+    asked = [s for s in doubtful.values() if set(fixes.selectors(s)).difference(proposed)]
     if asked:
         click.echo(
             "Nothing shows what these families are. For each, answer:\n"
@@ -99,7 +168,8 @@ def _ask(audit: "Audit") -> dict[str, "Kind"]:
     choices = options.choice(*_ANSWERS, *_ANSWERS.values(), "")
     for number, stats in enumerate(asked, 1):
         example = mask(stats.examples[0].name, stats.pattern)
-        click.echo(f"\n{stats.pattern}\n  {summary(stats)}; such as {example}", err=True)
+        rows = _what_was_found(stats, found) if found else ""
+        click.echo(f"\n{stats.pattern}\n  {summary(stats)}; such as {example}{rows}", err=True)
         question = f"  {number} of {len(asked)} [c/s/i]"
         answer = click.prompt(
             question, "", type=choices, show_choices=False, show_default=False, err=True

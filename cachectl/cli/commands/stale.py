@@ -1,4 +1,4 @@
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 import click
@@ -11,6 +11,8 @@ from cachectl.errors import CannotFinish, Exit, UsageError
 if TYPE_CHECKING:
     from cachectl.cli.invocation import Invocation
     from cachectl.config import StaleCheck
+    from cachectl.discover.whole_cache import WholeCache
+    from cachectl.stale.inspection import Inspection, Staleness
     from cachectl.stale.runner import Runner
 
 _EVERY_S = 300
@@ -21,6 +23,7 @@ _EVERY_S = 300
     cls=Command,
     short_help="Measure how much of the cache is wrong.",
     examples=[
+        ("The whole cache, as far as it can be mapped", "cachectl stale"),
         (
             "Against the rows",
             "cachectl stale --key 'user:{id}' --query 'SELECT * FROM users WHERE id = $1'",
@@ -80,7 +83,8 @@ def command(
 
     A difference counts only if the same wrong value is still there a moment later. What cannot be
     decoded is unknown, never fresh, and if that is most entries it exits 3. With neither --key nor
-    --app it runs the config's stale_checks.
+    --app it runs the config's stale_checks, and without those it checks every family that
+    cachectl discover maps.
     """
     from dataclasses import asdict, replace
 
@@ -98,9 +102,9 @@ def command(
     checks = run.config.stale_checks
     if (template, query, app) != (None, None, None):
         checks = (StaleCheck(template, query, app),)
-    if not checks or not all(each.is_whole for each in checks):
+    if not all(each.is_whole for each in checks):
         raise UsageError(
-            "give --key and --query, or --app", "Or list [[stale_checks]] in the config."
+            "give --key and --query, or --app", "With none of them, it finds the checks itself."
         )
     checks = tuple(
         replace(each, ignore_fields=(*each.ignore_fields, *ignored), settle=settle or each.settle)
@@ -114,6 +118,9 @@ def command(
         show_values,
     )
     with Runner(dsn_of(run), chosen, query_timeout or DEFAULT_TIMEOUT_S) as runner:
+        if not checks:
+            runner.options = replace(chosen, settle_s=settle or chosen.settle_s)
+            return _whole_cache(run, runner, ignored, evict, strict, serve, every or _EVERY_S)
         data = {"command": "stale", "checks": list(map(asdict, checks))}
         if not run.consent("Go ahead?", data, plan_document(checks, chosen, runner.timeout_s)):
             return Exit.DONE
@@ -128,7 +135,7 @@ def _report(
     run: "Invocation", runner: "Runner", wanted: Sequence["StaleCheck"], evict: bool, strict: bool
 ) -> Exit:
     from cachectl.report.progress import ProgressLine
-    from cachectl.stale.document import eviction_plan, stale_data, stale_document, unseen
+    from cachectl.stale.document import stale_data, stale_document, unseen
 
     with run.connect() as deployment:
         if evict:
@@ -137,28 +144,106 @@ def _report(
         for each in wanted:
             with ProgressLine("Comparing") as progress:
                 checks.append(runner.run(deployment, each, progress))
-            if interrupted := checks[-1].outcome.interrupted:
+            if checks[-1].outcome.interrupted:
                 break
-        outcomes = [check.outcome for check in checks]
-        stale = any(each.stale for each in outcomes)
-        if evict and stale and not interrupted:
-            agreed = run.options.yes or run.offer(
-                "Evict them?", eviction_plan(outcomes, run.show_key)
-            )
-            for check in checks if agreed else ():
-                check.evict()
+        if evict:
+            _evict(run, checks)
+    outcomes = [check.outcome for check in checks]
     shown = outcomes, run.show_key, run.pasteable
     run.emit(stale_data(*shown), lambda: stale_document(*shown))
-    if interrupted:
+    return _exit(outcomes, unseen(outcomes), strict)
+
+
+def _whole_cache(
+    run: "Invocation",
+    runner: "Runner",
+    ignored: Sequence[str],
+    evict: bool,
+    strict: bool,
+    serve: tuple[str, int] | None,
+    every_s: float,
+) -> Exit:
+    from cachectl.cli.discovering import discover_with, options_of
+    from cachectl.discover.document import plan_document
+    from cachectl.discover.whole_cache import WholeCache, check_all, whole_data, whole_document
+    from cachectl.report.progress import ProgressLine
+    from cachectl.servers import postgres
+    from cachectl.stale.document import limits_of
+
+    chosen = options_of(run, timeout_s=runner.timeout_s, ignored=ignored)
+    then = f"Compare each family that it maps. {limits_of(runner.options, runner.timeout_s)}."
+    data = {"command": "stale", "checks": [], "discover": True}
+    if not run.consent("Go ahead?", data, plan_document(chosen, ("Then", then))):
+        return Exit.DONE
+
+    def look() -> WholeCache:
+        with run.connect() as deployment, postgres.connect(runner.dsn) as db:
+            if evict:
+                deployment.require_writable()
+            found = discover_with(deployment, db, chosen)
+            with ProgressLine("Comparing") as progress:
+                whole = check_all(runner, deployment, db, found, run.pasteable, ignored, progress)
+            if evict:
+                _evict(run, whole.evictable)
+        return whole
+
+    if serve:
+        _serve_whole_cache(look, serve, every_s)
+    whole = look()
+    shown = whole, run.show_key, run.pasteable
+    run.emit(whole_data(*shown), lambda: whole_document(*shown, everything=run.writes_a_file))
+    return _exit(whole.outcomes, whole.unseen, strict, has_gaps=whole.unchecked_keys > 0)
+
+
+def _evict(run: "Invocation", checks: Sequence["Inspection"]) -> None:
+    from cachectl.stale.document import eviction_plan
+
+    outcomes = [check.outcome for check in checks]
+    if any(each.interrupted for each in outcomes) or not any(each.stale for each in outcomes):
+        return
+    if run.options.yes or run.offer("Evict them?", eviction_plan(outcomes, run.show_key)):
+        for check in checks:
+            check.evict()
+
+
+def _exit(
+    outcomes: Sequence["Staleness"], unseen: str | None, strict: bool, *, has_gaps: bool = False
+) -> Exit:
+    if any(each.interrupted for each in outcomes):
         return Exit.INTERRUPTED
+    stale = any(each.stale for each in outcomes)
     if not stale and (failure := next(filter(None, (each.failure for each in outcomes)), None)):
         raise CannotFinish(f"the report is partial: {failure}")
     doubtful = any(each.unknown or each.uncompared or not each.sampled for each in outcomes)
-    if stale or (strict and doubtful):
+    if stale or (strict and (doubtful or has_gaps)):
         return Exit.GATE_FAILED
-    if why := unseen(outcomes):
-        raise CannotFinish(f"this is no all-clear: {why}")
+    if unseen:
+        raise CannotFinish(f"this is no all-clear: {unseen}")
     return Exit.DONE
+
+
+def _serve_whole_cache(
+    check: Callable[[], "WholeCache"], where: tuple[str, int], every_s: float
+) -> None:
+    from cachectl.cli.serving import serve_forever
+    from cachectl.errors import CachectlError
+    from cachectl.stale.metrics import StaleMetrics
+
+    def look() -> None:
+        """It discovers anew each time, since families come and go."""
+        try:
+            whole = check()
+        except CachectlError:
+            metrics.latest = dict.fromkeys(metrics.latest or ["discover"])
+            metrics.checked_share = None
+            raise
+        if any(each.interrupted for each in whole.outcomes):
+            raise KeyboardInterrupt
+        metrics.latest = {each.template: each for each in whole.outcomes}
+        metrics.checked_share = whole.checked_share
+
+    metrics = StaleMetrics([])
+    serve_forever(where, [metrics], every_s, look, lambda: None)
 
 
 def _serve(

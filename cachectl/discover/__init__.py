@@ -1,0 +1,1 @@
+"""Finds which keys cache which rows, by comparing a few values with the rows of their ids."""

@@ -1,0 +1,212 @@
+"""One attempt to map each of some groups: read, screen, compare, and conclude."""
+
+import re
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import replace
+
+from cachectl.discover import doubts
+from cachectl.discover.candidates import Candidate, candidates_for
+from cachectl.discover.catalog import TEXT_TYPES, Catalog
+from cachectl.discover.lookups import Lookup, Rows, bounded
+from cachectl.discover.matching import ENOUGH_BITS, Found, Match, match
+from cachectl.discover.names import Group
+from cachectl.discover.result import Mapped, Unmapped
+from cachectl.discover.samples import Sampled, read_samples
+from cachectl.discover.screening import Screened, screen
+from cachectl.discover.template import check_of, follow_problem, template_of
+from cachectl.stale.equality import folded
+from cachectl.stale.stored import DENIED, ValueReader
+from cachectl.units import plural
+
+_MOST_BYTES_HELD = 16 << 20
+_DIGEST = re.compile(r"(?:%h)?[0-9a-f]{16,}|(?=.*[A-Z])(?=.*[a-z])[\w+/=-]{20,}")
+Outcome = Mapped | Unmapped
+
+
+class Attempts:
+    def __init__(
+        self, reader: ValueReader, rows: Rows, catalog: Catalog, ignored: Collection[str]
+    ) -> None:
+        self._reader, self._rows, self._catalog, self._ignored = reader, rows, catalog, ignored
+
+    def outcomes(self, groups: Sequence[Group], step: Callable[[], None]) -> dict[Group, Outcome]:
+        """`step` is called as each group's values are read."""
+        outcomes: dict[Group, Outcome] = {}
+        held: list[Sampled] = []
+        for group in groups:
+            step()
+            if unmapped := _by_names_alone(group):
+                outcomes[group] = unmapped
+            elif not (sampled := read_samples(self._reader, group)).with_content:
+                unmapped = _unmapped(group, _why_no_content(sampled))
+                outcomes[group] = replace(unmapped, is_unread=DENIED in sampled.problems)
+            else:
+                held.append(sampled)
+            if sum(each.size_bytes for each in held) > _MOST_BYTES_HELD:
+                outcomes |= self._looked_up(held)
+                held = []
+        return outcomes | dict(self._looked_up(held))
+
+    def _looked_up(self, held: Sequence[Sampled]) -> Iterator[tuple[Group, Outcome]]:
+        candidates = {each: candidates_for(each, self._catalog.indexes) for each in held}
+        screened = screen(self._rows, candidates)
+        lookups = {
+            _lookup(sampled, candidate): (sampled, candidate)
+            for sampled in held
+            for candidate in screened[sampled].finalists
+        }
+        matches: dict[Sampled, list[Match]] = {each: [] for each in held}
+        for lookup, rows in self._rows.fetch(list(lookups)):
+            sampled, candidate = lookups[lookup]
+            found = {
+                sample: _found(candidate, rows[ids])
+                for sample in sampled.samples
+                if (ids := candidate.ids(sample)) and ids in rows
+            }
+            matches[sampled].append(match(sampled, candidate, found, self._ignored))
+        for sampled in held:
+            if strong := [each for each in matches[sampled] if each.bits >= ENOUGH_BITS]:
+                yield sampled.group, _chosen(strong)
+            else:
+                why = self._why_not(
+                    sampled, candidates[sampled], screened[sampled], matches[sampled]
+                )
+                yield sampled.group, _unmapped(sampled.group, why)
+
+    def _why_not(
+        self,
+        sampled: Sampled,
+        candidates: Sequence[Candidate],
+        screened: Screened,
+        matches: Sequence[Match],
+    ) -> str:
+        group, contents = sampled.group, [each.content for each in sampled.with_content]
+        if any(each.fields and len(each.agreeing) > len(contents) / 2 for each in matches):
+            why = "its values are too few or too alike to tell a match from chance"
+        elif not screened.has_rows and _has_digest(group):
+            why = "its names hold a hash or a token, which no unique index has"
+        elif all(isinstance(each, list) for each in contents):
+            why = "its values are lists, and no one row holds them"
+        elif not candidates:
+            why = "no unique index could hold the ids in its names"
+        elif not screened.has_rows:
+            why = "no table has a row for its ids"
+        else:
+            why = "no row with its ids holds its values"
+        if screened.untried:
+            why += f"; the least likely {screened.untried:,} ways to look them up were not tried"
+        failed = {c.index.table.label for c in candidates if c.index in self._rows.failures}
+        if unseen := len(failed | set(self._catalog.left_out)):
+            why += f"; {plural(unseen, 'table')} could not be searched"
+        return why
+
+
+def _unmapped(group: Group, reason: str) -> Unmapped:
+    family = group.family
+    if family.role.marked:
+        reason = f"it may be state, since {family.evidence}; and {reason}"
+    return Unmapped(family.pattern, reason, group.names, family.role.marked)
+
+
+def _by_names_alone(group: Group) -> Unmapped | None:
+    family = group.family
+    if not family.may_be_cache:
+        reason = f"it is {family.kind}, so its values were not read: {family.evidence}"
+        return Unmapped(family.pattern, reason, group.names, is_state=True)
+    if not group.cut_names:
+        return _unmapped(group, "its names are not text")
+    if not group.open_places:
+        return _unmapped(group, "its name holds no id")
+    return None
+
+
+def _has_digest(group: Group) -> bool:
+    return any(all(map(_DIGEST.fullmatch, span.texts)) for span in group.spans)
+
+
+def _why_no_content(sampled: Sampled) -> str:
+    if sampled.problems:
+        return f"its values cannot be compared with a row: {sampled.problems.most_common(1)[0][0]}"
+    return "its values are all empty or null" if sampled.samples else "its keys have gone"
+
+
+def _lookup(sampled: Sampled, candidate: Candidate) -> Lookup:
+    index, table = candidate.index, candidate.index.table
+    fields = {
+        folded(name) for s in sampled.samples if isinstance(s.content, dict) for name in s.content
+    }
+    named = {table.by_field[name].name for name in fields.intersection(table.by_field)}
+    selected = [bounded(column, named) for column in table.columns]
+    selected += [f"{column.quoted}::text" for column in index.columns]
+    selected.append("age(xmin)" if table.readable else "NULL")  # a grant on columns leaves it out
+    ids = dict.fromkeys(filter(None, map(candidate.ids, sampled.samples)))
+    return Lookup(index, selected, list(ids))
+
+
+def _found(candidate: Candidate, values: Sequence[object]) -> Found:
+    columns, keys = candidate.index.table.columns, candidate.index.columns
+    *values, age = values
+    row = {column.name: value for column, value in zip(columns, values, strict=False)}
+    texts = {key.name: str(text) for key, text in zip(keys, values[len(columns) :], strict=True)}
+    return Found(row, texts, age if isinstance(age, int) else None)
+
+
+def _chosen(matches: Sequence[Match]) -> Outcome:
+    """Content decides. Names only break a tie, and a question goes with that."""
+
+    def rank(each: Match) -> tuple[float, ...]:
+        candidate = each.candidate
+        closeness = -candidate.unexplained, candidate.index.primary, -len(candidate.spans)
+        return (
+            -len(each.other_fields),
+            len(each.agreeing),
+            round(each.bits),
+            candidate.likeness,
+            *closeness,
+        )
+
+    most_bits = max(each.bits for each in matches)
+    best = max((each for each in matches if each.bits >= most_bits / 2), key=rank)
+    table, twins = best.candidate.index.table, []
+    for other in matches:
+        is_near = len(other.agreeing) >= len(best.agreeing) / 2 and other.bits >= best.bits / 2
+        explains_as_much = len(other.other_fields) <= len(best.other_fields)
+        if other.candidate.index.table is table or not (is_near and explains_as_much):
+            continue
+        label, lead = (
+            other.candidate.index.table.label,
+            best.candidate.likeness - other.candidate.likeness,
+        )
+        is_tie = len(other.agreeing) >= len(best.agreeing) and other.bits >= 0.9 * best.bits
+        # A backup from the time of caching matches better than the table that has moved on.
+        if lead < 0 or (is_tie and lead == 0):
+            both = " and ".join(sorted([table.label, label]))
+            return _unmapped(best.sampled.group, f"{both} both hold its values")
+        if is_tie:
+            twins.append(label)
+    return _mapped(best, twins)
+
+
+def _mapped(best: Match, twins: list[str]) -> Mapped:
+    sampled, table, template = best.sampled, best.candidate.index.table, template_of(best)
+    formats = Counter(each.reading.format for each in sampled.with_content)
+    return Mapped(
+        pattern=sampled.group.family.pattern,
+        template=template.text,
+        table=table.label,
+        table_key=table.key,
+        columns=[each.name for each in table.columns if each.name in best.fields.values()],
+        fields=list(best.fields),
+        other_fields=doubts.other_fields(best),
+        format=formats.most_common(1)[0][0],
+        sampled=len(sampled.samples) + sampled.problems.total(),
+        matched=len(best.agreeing),
+        names=sampled.group.names,
+        check=check_of(best, template),
+        doubts=[*doubts.doubts_of_state(best, template), *doubts.doubts_of_source(best, twins)],
+        follow_problem=follow_problem(best, template),
+        known_cache=doubts.is_known_cache(best),
+        has_text_id=any(column.type in TEXT_TYPES for _, column in template.fields),
+        tagged=any(each.stored.entry and each.stored.entry.tags for each in sampled.samples),
+    )

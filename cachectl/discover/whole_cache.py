@@ -1,0 +1,215 @@
+"""`stale` on every family that a discovery mapped, and what that says of the whole cache."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+
+from cachectl.discover import document
+from cachectl.discover.doubts import is_newer
+from cachectl.discover.matching import WHOLE
+from cachectl.discover.result import Discovery, Mapped
+from cachectl.keynames.masking import ShowKey
+from cachectl.keyspace.survey import Progress
+from cachectl.report.model import Block, Document, Heading, Paragraph, Table, Tone
+from cachectl.servers.pasteable import Pasteable
+from cachectl.servers.postgres import Connection
+from cachectl.servers.topology import Deployment
+from cachectl.stale.document import sections, stale_data
+from cachectl.stale.inspection import (
+    Access,
+    Inspection,
+    KnownKeys,
+    Question,
+    Staleness,
+    run_together,
+)
+from cachectl.stale.judgement import Judgement
+from cachectl.stale.query import QueryTruth
+from cachectl.stale.rows import content_of
+from cachectl.stale.runner import Runner, standby_notes
+from cachectl.stale.stored import Stored
+from cachectl.units import format_percent, plural
+
+
+class _WaryTruth(QueryTruth):
+    """A discovery saw only a few keys of the family. Another may be state, so it is not stale."""
+
+    def __init__(self, db: Connection, family: Mapped, ignored: Collection[str], timeout_s: float):
+        assert family.check
+        super().__init__(db, family.template, family.check.query or "", ignored, timeout_s)
+        self._family = family
+
+    def judge(self, stored: Mapping[bytes, Stored]) -> dict[bytes, Judgement]:
+        verdicts = super().judge(stored)
+        for key, verdict in verdicts.items():
+            if verdict.stale and (why := self._why_it_may_be_state(stored[key], verdict)):
+                verdicts[key] = Judgement(unknown=why)
+        return verdicts
+
+    def _why_it_may_be_state(self, stored: Stored, verdict: Judgement) -> str | None:
+        family = self._family
+        if family.known_cache or stored.entry:
+            return None
+        if is_newer(verdict.differences):
+            return "it is newer than its row, so it may be a write that is not saved yet"
+        _, content = content_of(stored)
+        is_record = isinstance(content, dict) and WHOLE not in family.fields
+        if family.is_copy and is_record and self.comparer.other_fields(content):
+            return "it has fields that the rest of its family lacks, so it may be state"
+        return None
+
+
+@dataclass(frozen=True)
+class WholeCache:
+    found: Discovery
+    checks: Sequence[tuple[Mapped, Inspection]]
+
+    @property
+    def outcomes(self) -> list[Staleness]:
+        return [check.outcome for _, check in self.checks]
+
+    @property
+    def evictable(self) -> list[Inspection]:
+        return [check for family, check in self.checks if family.is_copy]
+
+    @property
+    def keys(self) -> int:
+        return self.found.keys(*self.found.families, *self.found.unmapped)
+
+    @property
+    def state_keys(self) -> int:
+        return self.found.keys(*(each for each in self.found.unmapped if each.is_state))
+
+    def _scaled(self, count_of: str) -> float:
+        """Each family's sample stands for all its keys."""
+        return sum(
+            self.found.keys(family) * getattr(check.outcome, count_of) / check.outcome.sampled
+            for family, check in self.checks
+            if check.outcome.sampled
+        )
+
+    @property
+    def checked_keys(self) -> float:
+        return self._scaled("judged")
+
+    @property
+    def checked_share(self) -> float | None:
+        return self.checked_keys / self.keys if self.keys else None
+
+    @property
+    def stale_share(self) -> float | None:
+        """Of the keys that could be checked."""
+        return self._scaled("stale") / self.checked_keys if self.checked_keys else None
+
+    @property
+    def unchecked(self) -> list[tuple[str, str, int]]:
+        """Each family's pattern, the reason, and its keys."""
+        found = self.found
+        rows = [(each.pattern, each.reason, found.keys(each)) for each in found.unmapped]
+        rows += [
+            (each.pattern, f"It is like rows of {each.table}. {why}", found.keys(each))
+            for each in found.families
+            if (why := each.why_unchecked)
+        ]
+        return sorted(rows, key=lambda row: -row[2])
+
+    @property
+    def unchecked_keys(self) -> int:
+        """Of those that may be cache."""
+        return round(self.keys - self.state_keys - self.checked_keys)
+
+    @property
+    def unseen(self) -> str | None:
+        """Why finding nothing stale would be no all-clear."""
+        if self.unchecked_keys > self.checked_keys:
+            return "most keys that may be cache could not be checked"
+        return None
+
+
+def check_all(
+    runner: Runner,
+    deployment: Deployment,
+    db: Connection,
+    found: Discovery,
+    paste: Pasteable,
+    ignored: Collection[str],
+    progress: Progress,
+) -> WholeCache:
+    options, checks = runner.options, []
+    access, are_all = Access(deployment, options.max_load), found.weight == 1
+    for family in found.families:
+        if family.why_unchecked:
+            continue
+        # Only its own scan finds every key of a server that was sampled.
+        known = KnownKeys(family.names, are_all) if are_all or options.sample else None
+        check = Inspection(
+            access, _WaryTruth(db, family, ignored, runner.timeout_s), options, known
+        )
+        outcome = check.outcome
+        outcome.following, outcome.followed = (family.table, family.template), family.followed
+        if (reasons := document.reasons_of(family)) and not family.followed:
+            spared = [] if family.is_copy else ["So --evict leaves it alone."]
+            outcome.question = Question(" ".join(reasons + spared), document.fix_for(family, paste))
+        checks.append((family, check))
+    notes = standby_notes(db)
+    run_together([check for _, check in checks], progress)
+    for _, check in checks:
+        check.outcome.notes = [n for n in (*check.outcome.notes, *notes) if n not in found.notes]
+    return WholeCache(found, checks)
+
+
+def whole_data(whole: WholeCache, show_key: ShowKey, paste: Pasteable) -> dict[str, object]:
+    return stale_data(whole.outcomes, show_key, paste) | {
+        "keys": whole.keys,
+        "checked_share": whole.checked_share,
+        "stale_share": whole.stale_share,
+        "unchecked": [
+            {"pattern": pattern, "reason": why, "keys": keys}
+            for pattern, why, keys in whole.unchecked
+        ],
+        "tables_left_out": whole.found.tables_left_out,
+    }
+
+
+def whole_document(
+    whole: WholeCache, show_key: ShowKey, paste: Pasteable, *, everything: bool
+) -> Document:
+    blocks: list[Block] = [_headline(whole)]
+    if rows := [
+        (
+            family.template,
+            family.table,
+            f"{whole.found.keys(family):,}",
+            f"{check.outcome.judged:,}",
+            f"{check.outcome.stale:,}" if check.outcome.judged else "unknown",
+        )
+        for family, check in whole.checks
+    ]:
+        blocks.append(
+            Table(("Template", "Table", "Keys", "Compared", "Stale"), rows, text_columns=2)
+        )
+    told = [
+        each
+        for each in whole.outcomes
+        if everything or each.stale or each.unknown or each.unseen_fields or each.failure
+    ]
+    blocks += sections(told, show_key, paste)
+    if whole.unchecked:
+        blocks += [Heading("Not checked"), *document.reasons_table(whole.unchecked, everything)]
+    return Document("", [*blocks, *document.notes(whole.found, everything)])
+
+
+def _headline(whole: WholeCache) -> Paragraph:
+    if not whole.keys:
+        return Paragraph("The server has no keys, so there is nothing to check.")
+    keys = plural(whole.keys, "key")
+    if whole.stale_share is None:
+        return Paragraph(f"None of {keys} could be checked, so nothing is known.", "warning")
+    checked = f"{format_percent(whole.checked_share or 0)} of {keys} could be checked"
+    if whole.state_keys:
+        checked += f", and {format_percent(whole.state_keys / whole.keys)} are state"
+    stale, judged = (sum(getattr(e, name) for e in whole.outcomes) for name in ("stale", "judged"))
+    tone: Tone = "critical" if stale else "warning" if whole.unseen else "good"
+    about = "" if all(each.complete for each in whole.outcomes) else "about "
+    share = f"{about}{format_percent(whole.stale_share)} are" if stale else "none was found"
+    counted = f"{stale:,} of {plural(judged, 'entry', 'entries')} compared"
+    return Paragraph(f"{checked}. Of those checked, {share} stale: {counted}.", tone)
