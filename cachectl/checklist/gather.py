@@ -82,7 +82,7 @@ def with_discovery(
         found = discover(deployment, db, options, progress)
         keys = {each.table: resolve(db, each.table) for each in tables}
     caching = {
-        table: [each for each in found.families if each.table_key == key]
+        table: [each for each in found.families if each.index.table.key == key]
         for table, key in keys.items()
     }
     return replace(evidence, caching=caching)

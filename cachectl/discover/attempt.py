@@ -7,11 +7,11 @@ from dataclasses import replace
 
 from cachectl.discover import doubts
 from cachectl.discover.candidates import Candidate, candidates_for
-from cachectl.discover.catalog import TEXT_TYPES, Catalog
+from cachectl.discover.catalog import INTEGER, Catalog
 from cachectl.discover.lookups import Lookup, Rows, bounded
 from cachectl.discover.matching import ENOUGH_BITS, Found, Match, match
 from cachectl.discover.names import Group
-from cachectl.discover.result import Mapped, Unmapped
+from cachectl.discover.result import Mapped, Outcome, Unmapped
 from cachectl.discover.samples import Sampled, read_samples
 from cachectl.discover.screening import Screened, screen
 from cachectl.discover.template import check_of, follow_problem, template_of
@@ -21,7 +21,6 @@ from cachectl.units import plural
 
 _MOST_BYTES_HELD = 16 << 20
 _DIGEST = re.compile(r"(?:%h)?[0-9a-f]{16,}|(?=.*[A-Z])(?=.*[a-z])[\w+/=-]{20,}")
-Outcome = Mapped | Unmapped
 
 
 class Attempts:
@@ -111,9 +110,13 @@ def _unmapped(group: Group, reason: str) -> Unmapped:
 
 def _by_names_alone(group: Group) -> Unmapped | None:
     family = group.family
-    if not family.may_be_cache:
+    # `conference:sessions:7` may hold a row. What a token opens is not looked at.
+    numbered = (all(map(INTEGER.fullmatch, span.texts)) for span in group.spans)
+    if not family.may_be_cache or (family.role.marked and not any(numbered)):
         reason = f"it is {family.kind}, so its values were not read: {family.evidence}"
-        return Unmapped(family.pattern, reason, group.names, is_state=True)
+        return Unmapped(
+            family.pattern, reason, group.names, True, is_declared=family.basis == "config"
+        )
     if not group.cut_names:
         return _unmapped(group, "its names are not text")
     if not group.open_places:
@@ -154,38 +157,37 @@ def _found(candidate: Candidate, values: Sequence[object]) -> Found:
 
 def _chosen(matches: Sequence[Match]) -> Outcome:
     """Content decides. Names only break a tie, and a question goes with that."""
-
-    def rank(each: Match) -> tuple[float, ...]:
-        candidate = each.candidate
-        closeness = -candidate.unexplained, candidate.index.primary, -len(candidate.spans)
-        return (
-            -len(each.other_fields),
-            len(each.agreeing),
-            round(each.bits),
-            candidate.likeness,
-            *closeness,
-        )
-
     most_bits = max(each.bits for each in matches)
-    best = max((each for each in matches if each.bits >= most_bits / 2), key=rank)
-    table, twins = best.candidate.index.table, []
-    for other in matches:
-        is_near = len(other.agreeing) >= len(best.agreeing) / 2 and other.bits >= best.bits / 2
-        explains_as_much = len(other.other_fields) <= len(best.other_fields)
-        if other.candidate.index.table is table or not (is_near and explains_as_much):
+    close = sorted((each for each in matches if each.bits >= most_bits / 2), key=_fit_in_its_table)
+    by_table = {each.candidate.index.table: each for each in close}
+    best, *others = sorted(by_table.values(), key=_fit, reverse=True)
+    twins = []
+    for other in others:
+        explains_less = len(other.other_fields) > len(best.other_fields)
+        if explains_less or len(other.agreeing) < len(best.agreeing) / 2:
             continue
-        label, lead = (
-            other.candidate.index.table.label,
-            best.candidate.likeness - other.candidate.likeness,
-        )
+        labels = [each.candidate.index.table.label for each in (best, other)]
+        lead = best.candidate.likeness - other.candidate.likeness
         is_tie = len(other.agreeing) >= len(best.agreeing) and other.bits >= 0.9 * best.bits
         # A backup from the time of caching matches better than the table that has moved on.
         if lead < 0 or (is_tie and lead == 0):
-            both = " and ".join(sorted([table.label, label]))
+            both = " and ".join(sorted(labels))
             return _unmapped(best.sampled.group, f"{both} both hold its values")
         if is_tie:
-            twins.append(label)
+            twins.append(labels[1])
     return _mapped(best, twins)
+
+
+def _fit(each: Match) -> tuple[float, ...]:
+    return -len(each.other_fields), len(each.agreeing), each.candidate.likeness, each.bits
+
+
+def _fit_in_its_table(each: Match) -> tuple[float, ...]:
+    """In `sku:AB-7` the 7 may be the row's id too, but the column that has all of it is the key."""
+    candidate = each.candidate
+    width = sum(len(span.places) for span in candidate.spans)
+    simplicity = -candidate.unexplained, -len(candidate.spans), width, candidate.index.primary
+    return -len(each.other_fields), len(each.agreeing), *simplicity
 
 
 def _mapped(best: Match, twins: list[str]) -> Mapped:
@@ -194,8 +196,7 @@ def _mapped(best: Match, twins: list[str]) -> Mapped:
     return Mapped(
         pattern=sampled.group.family.pattern,
         template=template.text,
-        table=table.label,
-        table_key=table.key,
+        index=best.candidate.index,
         columns=[each.name for each in table.columns if each.name in best.fields.values()],
         fields=list(best.fields),
         other_fields=doubts.other_fields(best),
@@ -207,6 +208,6 @@ def _mapped(best: Match, twins: list[str]) -> Mapped:
         doubts=[*doubts.doubts_of_state(best, template), *doubts.doubts_of_source(best, twins)],
         follow_problem=follow_problem(best, template),
         known_cache=doubts.is_known_cache(best),
-        has_text_id=any(column.type in TEXT_TYPES for _, column in template.fields),
+        has_star=template.has_star,
         tagged=any(each.stored.entry and each.stored.entry.tags for each in sampled.samples),
     )

@@ -28,7 +28,7 @@ class Candidate:
     def ids(self, sample: Sample) -> Ids | None:
         ids = tuple(sample.id_in(span) for span in self.spans)
         fits = all(map(TypedColumn.can_hold, self.index.columns, ids))
-        return ids if fits and "\0" not in "".join(ids) else None
+        return ids if fits else None
 
 
 @lru_cache(maxsize=16384)

@@ -38,7 +38,7 @@ class TypedColumn(Column):
             return bool(UUID.fullmatch(text))
         if self.type == "date":
             return _is_date(text)
-        return text in self.labels if self.type == "enum" else bool(text)
+        return text in self.labels if self.type == "enum" else bool(text) and "\0" not in text
 
 
 def _is_date(text: str) -> bool:

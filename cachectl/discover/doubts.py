@@ -63,7 +63,9 @@ def doubts_of_state(match: Match, template: Template) -> Iterator[Doubt]:
     if template.has_star:
         yield Doubt("A part of its names is no column of the row, such as a version or a user.")
     if fields := other_fields(match):
-        yield Doubt(f"It also holds {_listed(fields)}, which the row does not.", comparable=True)
+        yield Doubt(
+            f"It also holds {_listed(fields)}, which the row does not explain.", comparable=True
+        )
 
 
 def _doubts_of_differences(match: Match) -> Iterator[Doubt]:

@@ -18,7 +18,7 @@ ENOUGH_BITS = 28  # one chance in 270 million, since thousands of columns may be
 WHOLE = ""  # in place of a field's name: the value is one column
 _FIRST_TRIES = 8
 _FIELDS_OF_A_LONE_KEY = 2
-_MOST_RENAMED = 50
+_MOST_RENAMED, _BITS_OF_A_LINK = 50, 2
 Row = Mapping[str, Any]
 
 
@@ -127,13 +127,13 @@ def _as_record(
     columns = {
         name: column.name
         for name, values in held.items()
-        if (column := table.by_field.get(folded(name)))
+        if (column := table.by_field.get(folded(name)) or table.by_field.get(f"{folded(name)}id"))
         and folded(name) not in skipped
         and _can_be_compared(values, column.name)
     }
     if any(_mostly_differs(held[n], c) for n, c in columns.items() if c in table.primary_key):
         return Match(sampled, candidate, found, {}, other, 0)  # it is some other row
-    unnamed = [name for name in held if folded(name) not in {*table.by_field, *skipped}]
+    unnamed = [n for n in held if n not in columns and folded(n) not in {*table.by_field, *skipped}]
     for name in unnamed[:_MOST_RENAMED]:
         if renamed := _renamed(held[name], [column.name for column in table.columns], keys):
             columns[name] = renamed
@@ -142,6 +142,9 @@ def _as_record(
     bits = [_bits(values, column) for column, values in telling.items()]
     if len(pairs) == 1 and sum(map(bool, bits)) < _FIELDS_OF_A_LONE_KEY:
         bits = []
+    if len(keys) > 1 and len(table.columns) == len(keys) == len(columns) and not other:
+        # A table of links has nothing but its key, so the evidence is that each link is there.
+        bits = [_BITS_OF_A_LINK * (len(pairs) - 4 * (len(sampled.with_content) - len(pairs)))]
     return Match(sampled, candidate, found, columns, other, sum(bits))
 
 
@@ -160,7 +163,7 @@ def _mostly_differs(pairs: Sequence[_Pair], column: str) -> bool:
 
 
 def _renamed(pairs: Sequence[_Pair], columns: Sequence[str], keys: Sequence[str]) -> str | None:
-    """The column that a field of another name holds, such as `author` for `author_id`."""
+    """The column that a field of another name holds, such as `title` for `name`."""
     for key in keys:
         if len(pairs) > 1 and all(_answers(pairs, key)):
             return key

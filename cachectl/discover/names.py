@@ -20,7 +20,7 @@ from cachectl.keyspace.classify import named_family
 _NAMES_CUT = 1000  # enough to tell a constant from an id
 _MOST_WORDS_OF_A_WILDCARD, _MOST_WORDS_BEFORE_AN_ID, _MOST_OPEN_PIECES = 6, 3, 8
 _KEYS_TO_SHOW_A_CONSTANT = 10
-_MOST_PARTS, _KEYS_OF_A_PART, _LONGEST_LABEL = 500, 2, 40
+_MOST_PARTS, _KEYS_OF_A_PART, _LONGEST_LABEL = 500, 2, 80
 _WORD = re.compile(rf"((?:{UUID.pattern}|{DATE.pattern})(?![^\W_])|[^\W_]+)")
 _ID = rf"{UUID.pattern}|[0-9]+"
 # For texts that differ in their separators: an id at either end, and a number glued to a word.
@@ -29,7 +29,7 @@ _ENDS = (
     re.compile(rf"(.+?)([\W_])({_ID})"),
 )
 _GLUED = re.compile(r"(.*[^0-9])([0-9]+)")
-_PLAIN_CONSTANT = re.compile(r"[\W_]+|[a-z]{1,12}|v?[0-9]{1,9}")
+_PLAIN = re.compile(r"[\W_]+|[a-z]{1,12}|v?[0-9]{1,9}")
 Texts = tuple[str, ...]  # one for each name
 
 
@@ -83,7 +83,8 @@ class Group:
             texts = filter(None, _WORD.split(literal.decode(errors="replace")))
             pieces += (Piece((text,) * count, False, False) for text in texts)
             if place < len(wildcards):
-                is_prefix = place == 0 and len(wildcards) > 1 and b":" not in literal
+                has_more = len(wildcards) > 1 or ":" in wildcards[0][0]
+                is_prefix = place == 0 and has_more and b":" not in literal
                 pieces += _pieces_of(wildcards[place], is_prefix, has_secret_marker(shape))
         if not any(piece.open for piece in pieces):  # a lone key
             return [replace(p, open=p.wild and not p.is_separator) for p in pieces]
@@ -135,38 +136,62 @@ class Group:
         for name in self.names:
             found = match(name)
             parts[tuple(map(_kind_of, found.groups())) if found else ()].append(name)
-        return _largest_first([Group(self.family, names) for names in parts.values()])
+        groups = [Group(self.family, names) for names in parts.values()]
+        return _largest_first(groups) if len(groups) > 1 else []
 
     def by_label(self) -> list["Group"]:
-        """By the wildcard with the fewest values, which may say what each key holds.
+        """By the piece with the fewest values, which may say what each key holds.
 
-        Many families that look alike are taken for one, such as `cache:*:*`.
+        Many families that look alike are taken for one, such as `cache:<model>:<id>`.
         """
-        columns = list(zip(*self._wildcards.values(), strict=True))
-        counts = {place: len(set(texts)) for place, texts in enumerate(columns)}
+        counts = {place: len(set(self.pieces[place].texts)) for place in sorted(self.open_places)}
         varying = [place for place, count in counts.items() if count > 1]
         if len(varying) < 2:
             return []
-        place = min(varying, key=counts.__getitem__)
-        match = re.compile(globs.to_regex(self.family.pattern, capture=True)).fullmatch
+        label = min(varying, key=counts.__getitem__)
         parts: dict[bytes, list[bytes]] = defaultdict(list)
+        match = re.compile(globs.to_regex(self._pattern({}), capture=True)).fullmatch
+        number = list(counts).index(label) + 1
         for name in self.names:
             found = match(name)
-            parts[found[place + 1] if found else b""].append(name)
+            parts[found[number] if found and number <= found.re.groups else b""].append(name)
         if len(parts) > min(_MOST_PARTS, len(self.names) / _KEYS_OF_A_PART):
             return []
-        if any(len(label) > _LONGEST_LABEL or _is_personal(label) for label in parts):
+        if any(len(text) > _LONGEST_LABEL or _is_personal(text) for text in parts):
             return []
-        groups = [Group(self._narrowed(place, label), names) for label, names in parts.items()]
+        groups = [self._part(self._pattern({label: text}), names) for text, names in parts.items()]
         return _largest_first(groups)
 
-    def _narrowed(self, place: int, label: bytes) -> Family:
-        literals = list(map(globs.quote, globs.to_shape(self.family.pattern).split(words.ID)))
-        literals[place : place + 2] = [literals[place] + globs.quote(label) + literals[place + 1]]
-        pattern = globs.to_text(b"*".join(literals))
+    def by_start(self) -> list["Group"]:
+        """By the first word in which its names differ. With no colons, `*` can hold any family."""
+        ends = zip(min(self.names), max(self.names), strict=False)
+        shared = list(itertools.takewhile(lambda pair: pair[0] == pair[1], ends))
+        start = re.compile(rb"(?s).{%d}[^/|:.]{0,%d}[/|:.]" % (len(shared), _LONGEST_LABEL))
+        parts: dict[bytes, list[bytes]] = defaultdict(list)
+        for name in self.names:
+            parts[found[0] if (found := start.match(name)) else b""].append(name)
+        rest = parts.pop(b"", [])
+        for text in list(parts):
+            if len(parts[text]) < _KEYS_OF_A_PART or _is_personal(text):
+                rest += parts.pop(text)
+        if len(rest) > len(self.names) * 0.9 or not 1 < len(parts) + bool(rest) <= _MOST_PARTS:
+            return []
+        groups = [self._part(globs.to_text(globs.quote(t) + b"*"), ns) for t, ns in parts.items()]
+        return _largest_first([*groups, Group(self.family, rest)] if rest else groups)
+
+    def _pattern(self, fixed: dict[int, bytes]) -> str:
+        """With a wildcard for each open piece, except those that are `fixed`."""
+        texts = {p: each.texts[0].encode() for p, each in enumerate(self.pieces) if not each.open}
+        texts |= fixed
+        places = range(len(self.pieces))
+        return globs.to_text(
+            b"".join(globs.quote(texts[p]) if p in texts else b"*" for p in places)
+        )
+
+    def _part(self, pattern: str, names: list[bytes]) -> "Group":
         if self.family.basis == "config":
-            return replace(self.family, pattern=pattern)
-        return named_family(pattern)
+            return Group(replace(self.family, pattern=pattern), names)
+        return Group(named_family(pattern), names)
 
 
 def _largest_first(groups: list[Group]) -> list[Group]:
@@ -190,20 +215,34 @@ def _kind_of(raw: bytes) -> str:
 
 def _pieces_of(wildcard: Texts, is_prefix: bool, is_secret: bool) -> list[Piece]:
     """A text that many keys share is the application's, however much it looks like a token."""
-    if len(set(wildcard)) == 1:
-        text = wildcard[0]
-        is_shared = is_prefix or len(wildcard) >= _KEYS_TO_SHOW_A_CONSTANT
-        is_private = (is_secret and not is_prefix) or _is_personal(text.encode())
-        if is_private or is_shared:
-            return [Piece(wildcard, True, is_private)]
     pieces = []
-    for texts in _cut(wildcard):
-        may_show = len(texts) >= _KEYS_TO_SHOW_A_CONSTANT or _PLAIN_CONSTANT.fullmatch(texts[0])
-        pieces.append(Piece(texts, True, len(set(texts)) > 1 or not may_show))
+    for segment in _split_at(":", wildcard):
+        is_constant, text = len(set(segment)) == 1, segment[0]
+        is_shared = is_prefix or len(segment) >= _KEYS_TO_SHOW_A_CONSTANT
+        if is_constant and (_is_personal(text.encode()) or (is_secret and _WORD.search(text))):
+            pieces.append(Piece(segment, True, True))
+        elif is_constant and is_shared:
+            pieces.append(Piece(segment, True, False))
+        else:
+            for texts in _cut(segment):
+                may_show = len(texts) >= _KEYS_TO_SHOW_A_CONSTANT or _PLAIN.fullmatch(texts[0])
+                pieces.append(Piece(texts, True, len(set(texts)) > 1 or not may_show))
+        is_prefix = False
     return pieces
 
 
+def _split_at(delimiter: str, texts: Texts) -> list[Texts]:
+    """With the delimiters, if all have as many."""
+    if len({text.count(delimiter) for text in texts}) > 1:
+        return [texts]
+    split = (re.split(f"([{delimiter}])", text) for text in texts)
+    return list(filter(any, zip(*split, strict=True)))
+
+
 def _cut(texts: Texts) -> list[Texts]:
+    for delimiter in "/|":
+        if len(segments := _split_at(delimiter, texts)) > 1:
+            return [piece for segment in segments for piece in _cut(segment)]
     split = [_WORD.split(text) for text in texts]  # separators at even places, words at odd ones
     separators = {tuple(each[::2]) for each in split}
     if len(separators) == 1 and 3 < len(split[0]) <= 2 * _MOST_WORDS_OF_A_WILDCARD + 1:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from cachectl.config import StaleCheck
-from cachectl.servers.postgres_catalog import TableName
+from cachectl.discover.catalog import Index
 
 IS_IT_CACHE = "Can its keys be deleted and loaded again?"
 
@@ -20,8 +20,7 @@ class Doubt:
 class Mapped:
     pattern: str
     template: str
-    table: str  # as this role would type it
-    table_key: TableName
+    index: Index
     columns: Sequence[str]
     fields: Sequence[str]  # the names that its values have for them
     other_fields: Sequence[str]
@@ -33,10 +32,14 @@ class Mapped:
     doubts: Sequence[Doubt]
     follow_problem: str | None
     known_cache: bool  # by the config, or since the library wrote it
-    has_text_id: bool
+    has_star: bool  # its template has, for a part of its names that is no column
     tagged: bool  # its entries carry the library's tags
     followed: bool | None = False  # None if Postgres will not say
     sources: Sequence[str] = ()  # the families of an audit that its keys are in
+
+    @property
+    def table(self) -> str:
+        return self.index.table.label
 
     @property
     def is_copy(self) -> bool:
@@ -59,7 +62,11 @@ class Unmapped:
     names: Sequence[bytes] = field(repr=False)
     is_state: bool = False  # so it is no part of the cache
     sources: Sequence[str] = ()
+    is_declared: bool = False  # the config gives its kind
     is_unread: bool = False  # Redis would not show its values
+
+
+Outcome = Mapped | Unmapped
 
 
 @dataclass(frozen=True)

@@ -11,11 +11,11 @@ from cachectl.discover.lookups import MOST_IDS, Lookup, Rows
 from cachectl.discover.samples import Sample, Sampled
 
 MOST_IDS_OF_A_GROUP = 4000
-# A record that is stale still has most of its row's fields. A single value has nothing.
-_PROBES_OF_RECORDS, _PROBES_OF_VALUES = 2, 4
-_MOST_PROBES, _CHEAP_IDS = 8, 800
+_LEAST_PROBES, _MOST_PROBES, _CHEAP_IDS = 4, 8, 800  # any one key may be stale
+_CLEAR_LEAD_BITS = 16
 _BY_CONTENT, _BY_NAME = 4, 2
 MOST_FINALISTS = _BY_CONTENT + _BY_NAME
+Scores = dict[Candidate, float]  # of those that have a row
 
 
 @dataclass(frozen=True)
@@ -28,28 +28,20 @@ class Screened:
 def screen(
     rows: Rows, candidates: Mapping[Sampled, Sequence[Candidate]]
 ) -> dict[Sampled, Screened]:
-    asked: dict[Index, dict[Ids, list[tuple[Candidate, set[str]]]]] = defaultdict(dict)
-    tried = {}
-    for sampled, all_ways in candidates.items():
-        probes = _probes(sampled, len(all_ways))
-        tried[sampled] = all_ways[: MOST_IDS_OF_A_GROUP // len(probes)]
-        for sample in probes:
-            gists = _gists_beyond_its_name(sampled, sample)
-            for candidate in tried[sampled]:
-                if ids := candidate.ids(sample):
-                    asked[candidate.index].setdefault(ids, []).append((candidate, gists))
-    lookups = []
-    for index, by_ids in asked.items():
-        selected, all_ids = [row_gists(index.table)], list(by_ids)
-        for start in range(0, len(all_ids), MOST_IDS):
-            lookups.append(Lookup(index, selected, all_ids[start : start + MOST_IDS]))
-    scores: dict[Candidate, float] = defaultdict(float)  # of those that have a row
-    for lookup, found in rows.fetch(lookups):
-        by_ids = asked[lookup.index]
-        for ids, (text,) in found.items():
-            held = text.split(SEPARATOR)
-            for candidate, gists in by_ids[ids]:
-                scores[candidate] += sum(map(rarity_bits, gists.intersection(held)))
+    """Where there are many candidates, one key goes first, and is often enough."""
+    tried = {
+        each: ways[: MOST_IDS_OF_A_GROUP // _LEAST_PROBES] for each, ways in candidates.items()
+    }
+    first, later = {}, {}
+    for sampled, ways in tried.items():
+        cheap = min(_CHEAP_IDS // max(len(ways), 1), _MOST_PROBES)
+        probes = _rarest_first(sampled)[: max(cheap, _LEAST_PROBES)]
+        count = len(probes) if cheap >= _LEAST_PROBES else 1
+        first[sampled], later[sampled] = probes[:count], probes[count:]
+    scores: Scores = defaultdict(float)
+    _add_scores(scores, rows, tried, first)
+    unclear = {each: later[each] for each, ways in tried.items() if not _stands_out(ways, scores)}
+    _add_scores(scores, rows, tried, unclear)
     return {
         sampled: Screened(
             _finalists(ways, scores),
@@ -60,16 +52,43 @@ def screen(
     }
 
 
-def _probes(sampled: Sampled, candidates: int) -> list[Sample]:
-    """Those with the rarest values, since a flag or a zero is found in many rows."""
-    samples = sampled.with_content
-    are_records = all(isinstance(each.content, dict) and len(each.content) > 2 for each in samples)
-    least = _PROBES_OF_RECORDS if are_records else _PROBES_OF_VALUES
-    if not are_records:
-        gists = {each: frozenset(value_gists(each.content)) for each in samples}
-        counts = Counter(gists.values())
-        samples = sorted(samples, key=lambda each: counts[gists[each]])
-    return samples[: min(max(_CHEAP_IDS // max(candidates, 1), least), _MOST_PROBES)]
+def _add_scores(
+    scores: Scores,
+    rows: Rows,
+    candidates: Mapping[Sampled, Sequence[Candidate]],
+    probes: Mapping[Sampled, Sequence[Sample]],
+) -> None:
+    asked: dict[Index, dict[Ids, list[tuple[Candidate, set[str]]]]] = defaultdict(dict)
+    for sampled, samples in probes.items():
+        for sample in samples:
+            gists = _gists_beyond_its_name(sampled, sample)
+            for candidate in candidates[sampled]:
+                if ids := candidate.ids(sample):
+                    asked[candidate.index].setdefault(ids, []).append((candidate, gists))
+    lookups = []
+    for index, by_ids in asked.items():
+        selected, all_ids = [row_gists(index.table)], list(by_ids)
+        for start in range(0, len(all_ids), MOST_IDS):
+            lookups.append(Lookup(index, selected, all_ids[start : start + MOST_IDS]))
+    for lookup, found in rows.fetch(lookups):
+        by_ids = asked[lookup.index]
+        for ids, (text,) in found.items():
+            held = text.split(SEPARATOR)
+            for candidate, gists in by_ids[ids]:
+                scores[candidate] += sum(map(rarity_bits, gists.intersection(held)))
+
+
+def _stands_out(ways: Sequence[Candidate], scores: Scores) -> bool:
+    ranked = sorted((scores.get(each, 0) for each in ways), reverse=True)
+    crowd = ranked[_BY_CONTENT] if len(ranked) > _BY_CONTENT else 0
+    return bool(ranked) and ranked[0] - crowd >= _CLEAR_LEAD_BITS
+
+
+def _rarest_first(sampled: Sampled) -> list[Sample]:
+    """A flag or a zero is found in many rows."""
+    texts = {each: repr(each.content) for each in sampled.with_content}
+    counts = Counter(texts.values())
+    return sorted(texts, key=lambda each: counts[texts[each]])
 
 
 def _gists_beyond_its_name(sampled: Sampled, sample: Sample) -> set[str]:
@@ -82,10 +101,10 @@ def _gists_beyond_its_name(sampled: Sampled, sample: Sample) -> set[str]:
     return gists - {sample.id_in(span) for span in sampled.group.spans}
 
 
-def _finalists(ways: Sequence[Candidate], scores: Mapping[Candidate, float]) -> list[Candidate]:
+def _finalists(ways: Sequence[Candidate], scores: Scores) -> list[Candidate]:
     """The best named are among them, in case the probes were stale or oddly spelled."""
     best = max((scores.get(each, 0) for each in ways), default=0)
-    close = [each for each in ways if best and scores.get(each, 0) >= best / 2]
+    close = [each for each in ways if each in scores and scores[each] >= best / 2]
     by_content = sorted(close, key=lambda each: -scores[each])[:_BY_CONTENT]
     by_name = sorted((each for each in ways if each.likeness), key=lambda c: c not in scores)
     return list(dict.fromkeys([*by_content, *by_name[:_BY_NAME]]))

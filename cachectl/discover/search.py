@@ -7,13 +7,14 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from cachectl.config import DeclaredFamily
-from cachectl.discover.attempt import Attempts, Outcome
+from cachectl.discover.attempt import Attempts
 from cachectl.discover.catalog import read_catalog
 from cachectl.discover.lookups import Rows
 from cachectl.discover.names import Group
-from cachectl.discover.result import Discovery, Doubt, Mapped, Unmapped
+from cachectl.discover.result import Discovery, Mapped, Outcome
+from cachectl.discover.settling import settled
+from cachectl.discover.splitting import Splitting
 from cachectl.errors import CannotFinish
-from cachectl.keynames import globs
 from cachectl.keynames.kinds import Family, Role
 from cachectl.keynames.templates import layout_of
 from cachectl.keyspace.families import group_names
@@ -23,12 +24,10 @@ from cachectl.servers.postgres_catalog import TableName
 from cachectl.servers.throttle import DEFAULT_MAX_LOAD
 from cachectl.servers.topology import Deployment
 from cachectl.stale.following import followed_templates, names_all
-from cachectl.stale.keys import KeyPattern
 from cachectl.stale.runner import DEFAULT_TIMEOUT_S
 from cachectl.stale.stored import TOUCHES, ValueReader
 
-_FIRST_PARTS, _MOST_PARTS = 4, 1000
-_EXAMPLES = 20
+_EXAMPLES, _DEEPEST = 20, 12
 
 
 @dataclass(frozen=True)
@@ -58,24 +57,14 @@ def discover(
     attempts, done = Attempts(reader, rows, catalog, options.ignored_fields), itertools.count(1)
 
     def attempt(some: Sequence[Group]) -> dict[Group, Outcome]:
-        return attempts.outcomes(some, lambda: progress(min(next(done), len(groups)), len(groups)))
+        return attempts.outcomes(some, lambda: progress(next(done), len(groups)))
 
-    whole = attempt(groups)
-    parts = {group: _parts_of(group, whole[group]) for group in groups}
-    tried = attempt([part for each in parts.values() for part in each[:_FIRST_PARTS]])
-    parts = {
-        group: each
-        for group, each in parts.items()
-        if _are_telling([tried[part] for part in each[:_FIRST_PARTS]], whole[group])
-    }
-    tried |= attempt(
-        [part for each in parts.values() for part in each[_FIRST_PARTS:]][:_MOST_PARTS]
-    )
-    outcomes: list[Outcome] = []
-    for group in groups:
-        own = _of_parts(group, parts[group], tried) if group in parts else [whole[group]]
-        outcomes += (replace(each, sources=[group.family.pattern]) for each in own)
-    mapped, unmapped = _settled(outcomes)
+    outcomes = [
+        replace(outcome, sources=[group.family.pattern])
+        for group, own in Splitting(attempt).outcomes(groups).items()
+        for outcome in own
+    ]
+    mapped, unmapped = settled(outcomes, rows)
     followed = followed_templates(db)
     failures = {index.table.label: why for index, why in rows.failures.items()}
     return Discovery(
@@ -91,127 +80,25 @@ def discover(
 
 
 def _groups(names: list[bytes], declared: Sequence[DeclaredFamily]) -> list[Group]:
-    """A pattern of the config gives keys their kind. It may cover keys of several shapes."""
+    """A pattern of the config gives keys their kind. It may cover keys of several shapes.
+
+    So may a family: `line:*` has both `line:7` and `line:7:3`.
+    """
     names = sorted(names)
     random.Random(0).shuffle(names)  # so that the same keys give the same report
     found = group_names(names)
     said = group_names(names, declared) if declared else found
-    members: dict[tuple[str, Role | None], list[bytes]] = defaultdict(list)
-    families: dict[tuple[str, Role | None], Family] = {}
+    members: dict[object, list[bytes]] = defaultdict(list)
+    families: dict[object, Family] = {}
     for name, family, declaration in zip(names, found, said, strict=True):
         is_declared = declaration.basis == "config"
-        key = family.pattern, declaration.role if is_declared else None
+        depth = min(name.count(b":"), _DEEPEST)
+        key = family.pattern, depth, declaration.role if is_declared else None
         if key not in families:
             families[key] = replace(declaration, pattern=family.pattern) if is_declared else family
         members[key].append(name)
     groups = [Group(family, members[key]) for key, family in families.items()]
     return [group for group in groups if group.family.role is not Role.OWN]
-
-
-def _parts_of(group: Group, outcome: Outcome) -> list[Group]:
-    """If it may be several families that look alike."""
-    is_mapped = isinstance(outcome, Mapped)
-    if not group.family.may_be_cache or (isinstance(outcome, Mapped) and _is_plain(outcome)):
-        return []
-    if (not is_mapped or _has_star(outcome)) and (parts := group.by_label()):
-        return parts
-    parts = group.by_kind_of_id()
-    return parts if len(parts) > 1 else []
-
-
-def _is_plain(mapped: Mapped) -> bool:
-    return mapped.matched == mapped.sampled and not _has_star(mapped)
-
-
-def _has_star(outcome: Outcome) -> bool:
-    return isinstance(outcome, Mapped) and "*" in outcome.template
-
-
-def _source(mapped: Mapped) -> tuple[str, tuple[str, ...]]:
-    return mapped.table, layout_of(mapped.template).fields
-
-
-def _are_telling(parts: Sequence[Outcome], whole: Outcome) -> bool:
-    """Whether the parts show more than the whole did."""
-    sources = [_source(each) for each in parts if isinstance(each, Mapped)]
-    if isinstance(whole, Unmapped) or not sources:
-        return bool(sources)
-    if _has_star(whole):  # a star that only tells users apart must not be spelled out
-        return set(sources) != {_source(whole)}
-    return sources != [_source(whole)] * len(parts)
-
-
-def _of_parts(
-    group: Group, parts: Sequence[Group], tried: Mapping[Group, Outcome]
-) -> list[Outcome]:
-    """Those that were not mapped stay together, since what tells them apart may be private."""
-    outcomes: list[Outcome] = []
-    rest: dict[str, list[bytes]] = defaultdict(list)
-    for part in parts:
-        outcome = tried.get(part)
-        if isinstance(outcome, Mapped):
-            outcomes.append(outcome)
-        else:
-            rest[outcome.reason if outcome else "there are too many families to try"] += part.names
-    for reason, names in rest.items():
-        outcomes.append(Unmapped(group.family.pattern, f"for some of its keys, {reason}", names))
-    return outcomes
-
-
-def _settled(outcomes: Sequence[Outcome]) -> tuple[list[Mapped], list[Unmapped]]:
-    """One family for each template, with only the names that fit it."""
-    unmapped = [each for each in outcomes if isinstance(each, Unmapped)]
-    by_template: dict[tuple[str, str], Mapped] = {}
-    for each in sorted(outcomes, key=lambda each: -len(each.names)):
-        if isinstance(each, Unmapped):
-            continue
-        if each.check:
-            fitting = KeyPattern(each.template).select(list(each.names))
-            if len(fitting) < len(each.names):
-                others = list(set(each.names).difference(fitting))
-                why = f"some of its keys do not fit {each.template}"
-                unmapped.append(Unmapped(each.pattern, why, others, sources=each.sources))
-            each = replace(each, names=fitting)
-        key = each.template, each.table
-        by_template[key] = _joined(by_template[key], each) if key in by_template else each
-    everything: list[Outcome] = [*by_template.values(), *unmapped]
-    mapped = [_with_overlap(each, everything) for each in by_template.values()]
-    return (
-        sorted(mapped, key=lambda each: (-len(each.names), each.template)),
-        sorted(unmapped, key=lambda each: (-len(each.names), each.pattern)),
-    )
-
-
-def _joined(larger: Mapped, smaller: Mapped) -> Mapped:
-    """Text ids can make several families of one, such as `sku:AB-*` and `sku:XY-*`."""
-    literals = (text.encode() for text in layout_of(larger.template).literals)
-    doubts = list(dict.fromkeys([*larger.doubts, *smaller.doubts]))
-    return replace(
-        larger,
-        pattern=globs.to_text(b"*".join(map(globs.quote, literals))),
-        other_fields=list(dict.fromkeys([*larger.other_fields, *smaller.other_fields])),
-        sampled=larger.sampled + smaller.sampled,
-        matched=larger.matched + smaller.matched,
-        names=[*larger.names, *smaller.names],
-        sources=[*larger.sources, *smaller.sources],
-        doubts=doubts,
-        follow_problem=larger.follow_problem or smaller.follow_problem,
-        known_cache=larger.known_cache and smaller.known_cache,
-    )
-
-
-def _with_overlap(mapped: Mapped, everything: Sequence[Outcome]) -> Mapped:
-    """A text field takes anything up to a colon, so `page/{slug}` also names `page/home/draft`."""
-    if not (mapped.has_text_id and mapped.check):
-        return mapped
-    pattern = KeyPattern(mapped.template)
-    for other in everything:
-        is_harmless = other is mapped or (isinstance(other, Mapped) and other.is_copy)
-        if not is_harmless and pattern.select(list(other.names[:_EXAMPLES])):
-            reason = f"Its template also fits keys of {other.pattern} that are no such copies."
-            doubt = Doubt(reason, "May those keys be deleted too?", comparable=True)
-            return replace(mapped, doubts=[*mapped.doubts, doubt])
-    return mapped
 
 
 def _is_followed(mapped: Mapped, followed: Mapping[TableName, Sequence[str]] | None) -> bool | None:
@@ -221,7 +108,7 @@ def _is_followed(mapped: Mapped, followed: Mapping[TableName, Sequence[str]] | N
     columns = set(layout_of(mapped.template).fields)
     templates = [
         each
-        for each in followed.get(mapped.table_key, ())
+        for each in followed.get(mapped.index.table.key, ())
         if columns.issuperset(layout_of(each).fields)
     ]
     if mapped.template in templates:

@@ -20,6 +20,7 @@ from cachectl.stale.stored import TOUCHES, Stored, ValueReader
 
 MOST_LISTED = 100_000
 _MOST_AT_ONCE, _FIRST_BATCH = 200, 2
+_FIRST_KNOWN_BATCH = 50  # a discovery has found that they are quick to look up
 _BATCH_S = 0.1  # a slow source gets smaller batches
 # An eviction can be on its way at each look, so one more look is not enough for a busy row.
 _LOOKS, _BETWEEN_LOOKS = 3, 0.1  # of the time to settle
@@ -163,7 +164,8 @@ class Inspection:
     ) -> None:
         self._access, self._truth, self._options, self._known = access, truth, options, known
         self._deployment, self._reader = access.deployment, access.reader
-        self._pattern, self._size = KeyPattern(truth.template), _FIRST_BATCH
+        self._pattern = KeyPattern(truth.template)
+        self._size = _FIRST_KNOWN_BATCH if known else _FIRST_BATCH
         self._queues: list[deque[_Suspect]] = [deque() for _ in range(_LOOKS)]
         self.outcome = Staleness(truth.template, self._pattern.family)
 

@@ -53,7 +53,7 @@ def test_each_gets_a_question_and_none_is_evicted(shop, run):
     ready = [check["template"] for check in report["checks"] if commands(check["fix"])]
     assert ready == ["copy:{id}"]
     unchecked = {each["pattern"] for each in report["unchecked"]}
-    assert unchecked == {"d:*", "w:*", "draft:*", "session:*", "seen:*:*"}
+    assert unchecked == {"d:*", "w:*", "draft:*", "session:*", "seen:*"}
 
 
 def test_the_config_answers_the_question(shop, run, tmp_path):
