@@ -24,8 +24,7 @@ from cachectl.text import shell
 
 _EXAMPLE = Path(__file__).parent
 _APP = "cachectl.demo.shop"
-_QUERY = "SELECT id, name FROM users WHERE id = $1"
-_STALE = ("stale", "--key", "user:{id}", "--query", _QUERY, "--settle", "1s", "--yes")
+_STALE = ("stale", "--settle", "1s", "--yes")
 _NOT_FOLLOWED = {
     "search:*": "Results may be an hour old",
     "product:*": "The catalogue changes only with a release",
@@ -118,6 +117,7 @@ def run_tour(*, keep: bool, pause: bool) -> None:
         tour.show("stampede-test", "--scenario", "cold")
         tour.chapter("4. Is the cache right?")
         faults.cache_users(tour.client, tour.servers["DATABASE_URL"])
+        tour.show("discover", "--yes")
         tour.psql("UPDATE users SET name = 'Ada' WHERE id = 7")
         tour.show(*_STALE, "--evict", expect=Exit.GATE_FAILED)
         tour.chapter("5. The checklist fails")
@@ -156,7 +156,7 @@ def _fix(tour: _Tour) -> None:
     wait_until(tour.follower_is_ready, "the follower")
     tour.show("bloom", "info", "users")
     tour.psql("UPDATE users SET name = 'Grace' WHERE id = 8")
-    tour.show(*_STALE)
+    tour.show(*_STALE, "--key", "user:{id}", "--query", "SELECT * FROM users WHERE id = $1")
     tour.start(_APP)
     done = (
         "Also done: logins, locks and jobs are taken off this server, the policy is volatile-lru, "

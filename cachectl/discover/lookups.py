@@ -1,7 +1,6 @@
 """Looks ids up in unique indexes: read-only, with a timeout, and resting in between."""
 
 import time
-from collections import deque
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -14,12 +13,11 @@ from cachectl.discover.catalog import INTEGER_TYPES, LOCK_TIMEOUT, Index, TypedC
 from cachectl.errors import CannotFinish
 from cachectl.servers.postgres import Connection, transaction
 from cachectl.servers.throttle import Throttle
-from cachectl.stale.query import MARKS
+from cachectl.stale.query import MARKS, marked
 from cachectl.values import from_json
 
-MOST_IDS = 1000  # of one query
-# A transaction holds a lock on each table that it has read.
-_LONGEST_TRANSACTION_S, _MOST_OF_A_TRANSACTION = 0.05, 20
+MOST_IDS = 1000  # of one transaction
+_MOST_OF_A_TRANSACTION, _ROUND_TRIPS_OF_A_BATCH = 25, 4
 _MOST_TIMEOUTS = 5
 _LARGEST_UNNAMED_BYTES = 1 << 16
 
@@ -29,6 +27,10 @@ class Lookup:
     index: Index
     selected: Sequence[str]  # as SQL
     ids: Sequence[Ids]
+
+    @property
+    def arrays(self) -> list[list[str]]:
+        return [[ids[place] for ids in self.ids] for place in range(len(self.index.columns))]
 
     @property
     def query(self) -> str:
@@ -57,11 +59,31 @@ def bounded(column: TypedColumn, named: Collection[str]) -> str:
     return f"CASE WHEN pg_column_size({name}) <= {_LARGEST_UNNAMED_BYTES} THEN {name} END"
 
 
+def _batches(lookups: Sequence[Lookup]) -> Iterator[list[Lookup]]:
+    """Each is one transaction, which holds a lock on the tables that it has read."""
+    batch, ids = list[Lookup](), 0
+    for each in lookups:
+        if len(batch) == _MOST_OF_A_TRANSACTION or ids + len(each.ids) > MOST_IDS:
+            yield batch
+            batch, ids = [], 0
+        batch.append(each)
+        ids += len(each.ids)
+    yield batch
+
+
 class Rows:
     def __init__(self, db: Connection, timeout_s: float, max_load: float) -> None:
-        self._db, self._timeout_ms = db, max(round(timeout_s * 1000), 1)
-        self._round_trip_s = min(self._ping_s() for _ in range(3))
-        self._throttle = Throttle(max_load)
+        self._db = db
+        self._settings: dict[str, Any] = {
+            "statement_timeout": max(round(timeout_s * 1000), 1),
+            "lock_timeout": LOCK_TIMEOUT,
+            "enable_seqscan": "off",
+            "jit": "off",
+            "row_security": "off",
+            "extra_float_digits": 1,
+        }
+        round_trip_s = min(self._ping_s() for _ in range(3))
+        self._throttle = Throttle(max_load, _ROUND_TRIPS_OF_A_BATCH * round_trip_s)
         self._timeouts = 0
         self.queries = self.ids = 0
         self.failures: dict[Index, str] = {}
@@ -74,59 +96,41 @@ class Rows:
 
     def fetch(self, lookups: Sequence[Lookup]) -> Iterator[tuple[Lookup, dict[Ids, Sequence[Any]]]]:
         """The rows of each, but for those of an index that has failed."""
-        waiting = deque(lookups)
-        while waiting:
-            for lookup, cursor in self._some(waiting):
+        for batch in _batches(lookups):
+            for lookup, cursor in self._answers(batch):
                 try:
                     rows = cursor.fetchall()
                 except (psycopg.DataError, NotImplementedError):
                     self.failures[lookup.index] = "a row has a value that Python cannot hold"
                     continue
                 marks = [MARKS.get(column.type_code) for column in cursor.description or ()]
-                if any(marks):
-                    rows = [
-                        tuple(m(v) if m and v else v for v, m in zip(row, marks, strict=True))
-                        for row in rows
-                    ]
-                yield lookup, {lookup.ids[row[0] - 1]: row[1:] for row in rows}
+                yield lookup, {lookup.ids[row[0] - 1]: marked(row, marks)[1:] for row in rows}
 
-    def _some(self, waiting: deque[Lookup]) -> list[tuple[Lookup, psycopg.RawCursor[Any]]]:
-        """As many as fit in one short transaction."""
-        settings: dict[str, Any] = {
-            "statement_timeout": self._timeout_ms,
-            "lock_timeout": LOCK_TIMEOUT,
-            "enable_seqscan": "off",
-            "jit": "off",
-            "row_security": "off",
-            "extra_float_digits": 1,
-        }
-        done: list[tuple[Lookup, psycopg.RawCursor[Any]]] = []
-        lookup, busy_s = None, 0.0
-        self._throttle.rest()
-        started = time.monotonic()
+    def _answers(self, batch: Sequence[Lookup]) -> list[tuple[Lookup, psycopg.RawCursor[Any]]]:
+        batch = [each for each in batch if each.index not in self.failures]
+        if not batch:
+            return []
+        statements = [(each.query, each.arrays) for each in batch]  # before the server's turn
+        self.queries += len(batch)
+        self.ids += sum(len(each.ids) for each in batch)
         try:
-            with transaction(self._db, "READ COMMITTED, READ ONLY", **settings):
-                while (
-                    waiting
-                    and busy_s < _LONGEST_TRANSACTION_S
-                    and len(done) < _MOST_OF_A_TRANSACTION
-                ):
-                    lookup, began = waiting.popleft(), time.monotonic()
-                    if lookup.index not in self.failures:
-                        done.append((lookup, self._ask(lookup)))
-                        busy_s += max(time.monotonic() - began - self._round_trip_s, 0)
+            with (
+                self._throttle.turn(),
+                transaction(self._db, "READ COMMITTED, READ ONLY", **self._settings),
+                self._db.pipeline(),
+            ):
+                cursors = [self._ask(*statement) for statement in statements]
         except psycopg.Error as error:
-            if lookup is None or self._db.broken:
+            if self._db.broken:
                 raise
-            self._note(lookup.index, error)
-            busy_s = time.monotonic() - started
-        self._throttle.owe(started, busy_s)
-        return done
+            if len(batch) > 1:  # to learn which one fails
+                return [answer for each in batch for answer in self._answers([each])]
+            self._note(batch[0].index, error)
+            return []
+        return list(zip(batch, cursors, strict=True))
 
-    def _ask(self, lookup: Lookup) -> psycopg.RawCursor[Any]:
-        self.queries, self.ids = self.queries + 1, self.ids + len(lookup.ids)
-        arrays = [list(column) for column in zip(*lookup.ids, strict=True)]
-        return psycopg.RawCursor(self._db).execute(lookup.query, arrays)
+    def _ask(self, query: str, arrays: list[list[str]]) -> psycopg.RawCursor[Any]:
+        return psycopg.RawCursor(self._db).execute(query, arrays)
 
     def _note(self, index: Index, error: psycopg.Error) -> None:
         """Never the server's message, which can quote an id."""

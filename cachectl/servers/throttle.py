@@ -30,9 +30,5 @@ class Throttle:
         yield
         took_s = time.monotonic() - started
         # A round trip can be faster than the fastest that was measured.
-        self.owe(started, max(took_s - self._round_trip_s, took_s / 20))
-
-    def owe(self, started_s: float, busy_s: float) -> None:
-        """For work of several round trips, which the caller has timed."""
-        self.last_busy_s = busy_s
-        self._ready_at = started_s + busy_s / self._max_load
+        self.last_busy_s = max(took_s - self._round_trip_s, took_s / 20)
+        self._ready_at = started + self.last_busy_s / self._max_load

@@ -27,6 +27,13 @@ _SEVERAL_TABLES = re.compile(r"(?is)\bjoin\b|\bfrom\b.*\bfrom\b|\bfrom\b(?:(?!\b
 _OTHER_TYPE = "its id is not of the type that the query takes"
 
 
+def marked(row: Row, marks: Sequence[type | None]) -> Row:
+    """With the types that tell a comparison how its columns round and pad."""
+    if not any(marks):
+        return row
+    return [mark(v) if mark and v else v for v, mark in zip(row, marks, strict=True)]
+
+
 class QueryTruth:
     changes_by_itself = False
 
@@ -120,9 +127,4 @@ class QueryTruth:
             found: list[list[Row]] = [[*cursor.fetchall()]]
             while cursor.nextset():
                 found.append([*cursor.fetchall()])
-        if any(self._marks):
-            return [[self._marked(row) for row in rows] for rows in found]
-        return found
-
-    def _marked(self, row: Row) -> Row:
-        return [mark(v) if mark and v else v for v, mark in zip(row, self._marks, strict=True)]
+        return [[marked(row, self._marks) for row in rows] for rows in found]

@@ -281,6 +281,54 @@ def test_indexes_that_are_partial_partitioned_or_of_an_expression(shop, run, cac
     )
 
 
+def test_one_table_in_each_tenants_schema(shop, run):
+    for tenant in ("acme", "zenith", "t1", "t2"):
+        shop.sql(f"CREATE SCHEMA {tenant}; CREATE TABLE {tenant}.users (LIKE users INCLUDING ALL)")
+        shop.sql(f"INSERT INTO {tenant}.users SELECT id, md5('{tenant}' || id) FROM users")
+    for label, tenant in (("a", "zenith"), ("b", "acme"), ("org:1", "t2"), ("org:2", "t1")):
+        cache(shop, f"'{label}:user:' || id", table=f"{tenant}.users")
+    assert tables(run("discover")) == {
+        "a:user:{id}": "zenith.users",
+        "b:user:{id}": "acme.users",
+        "org:1:user:{id}": "t2.users",
+        "org:2:user:{id}": "t1.users",
+    }
+
+
+def test_ids_that_are_blind_to_case(shop, run):
+    shop.sql("CREATE EXTENSION citext; CREATE TABLE codes (code citext PRIMARY KEY, gift text)")
+    shop.sql("INSERT INTO codes SELECT 'SAVE' || n, md5('c' || n) FROM generate_series(1, 30) n")
+    cache(shop, "'code:' || lower(code)", table="codes")
+    (found,) = by_template(run("discover")).values()
+    assert (found["template"], "follow install" in found["fix"]) == ("code:{code}", False)
+    shop.sql("UPDATE codes SET gift = 'new' WHERE code = 'save7'")
+    assert run("stale").json["stale"] == 1
+
+
+def test_names_with_no_colons_and_ids_that_look_like_state(shop, run):
+    shop.sql(MEMBERS + "; " + KEYS)
+    shop.sql("INSERT INTO parts VALUES ('RL-7', 'x')")
+    shop.sql("CREATE TABLE links (a int, b int, PRIMARY KEY (a, b))")
+    shop.sql("INSERT INTO links SELECT id, id * 13 % 47 FROM members")
+    shop.sql("CREATE TABLE posts (slug text PRIMARY KEY, title text)")
+    letters = "translate(left(md5(n::text), 6), '0123456789', 'aeioubklmn')"
+    shop.sql(
+        f"INSERT INTO posts SELECT {letters} || ' ' || n, n * 7 FROM generate_series(1, 300) n"
+    )
+    cache(shop, "'posts/' || slug", table="posts")
+    cache(shop, "'members/' || id")
+    cache(shop, "'likes/' || a || '/' || b", table="links")
+    cache(shop, "'part:' || sku", table="parts")
+    found = by_template(result := run("discover"))
+    assert {template: (each["keys"], each["copy"]) for template, each in found.items()} == {
+        "posts/{slug}": (300, True),
+        "members/{id}": (60, True),
+        "likes/{a}/{b}": (60, True),
+        "part:{sku}": (51, True),
+    }
+    assert reasons(result) == {}
+
+
 def test_unrelated_values_of_few_kinds_never_match_by_chance(shop, run):
     rng = random.Random(2)
     columns = ", ".join(f"(random() * {1 + n % 4})::int AS c{n}" for n in range(12))

@@ -2,6 +2,7 @@
 
 import re
 
+from cachectl.discover.lookups import Rows
 from cachectl.discover.screening import MOST_FINALISTS
 from tests.discover.support import MEMBERS, cache, reasons, tables
 from tests.grants import limited_dsn, limited_url
@@ -19,19 +20,16 @@ def test_it_asks_first(shop, run):
     assert calls(shop.redis, "getrange") == before
 
 
-def test_it_only_reads_by_index_with_a_timeout(sandbox, shop, run, monkeypatch):
-    from cachectl.discover.lookups import Rows
-
+def test_it_only_reads_by_index_with_a_timeout(shop, run, monkeypatch):
     shop.sql(MEMBERS + "; ANALYZE")  # so that Postgres would rather scan these small tables
     cache(shop, "'m:' || id")
     cache(shop, "'n:' || login", "name")
     seen, ask = [], Rows._ask
 
-    def explained(self, lookup):
+    def explained(self, query, arrays):
         settings = "SELECT current_setting('transaction_read_only'), current_setting(%s)"
-        arrays = [list(column) for column in zip(*lookup.ids, strict=True)]
-        cursor = ask(self, lookup)
-        plan = type(cursor)(self._db).execute(f"EXPLAIN {lookup.query}", arrays).fetchall()
+        cursor = ask(self, query, arrays)
+        plan = type(cursor)(self._db).execute(f"EXPLAIN {query}", arrays).fetchall()
         scans = re.findall(r"(Seq Scan|Index Cond)", str(plan))
         seen.append((*self._db.execute(settings, ["statement_timeout"]).fetchone(), *scans))
         return cursor
@@ -46,18 +44,14 @@ def test_it_only_reads_by_index_with_a_timeout(sandbox, shop, run, monkeypatch):
 
 
 def test_ids_are_never_sql_and_tokens_never_reach_postgres(shop, run, monkeypatch):
-    from cachectl.discover.lookups import Rows
-
     shop.sql(MEMBERS + """; UPDATE members SET login = login || ' '');--"{,}\\ NULL %s $1'""")
     cache(shop, "'m:' || login")
     cache(shop, "'reset:' || md5(name)")
     cache(shop, "'sess:' || md5(name)")
     asked, ask = [], Rows._ask
-    monkeypatch.setattr(
-        Rows, "_ask", lambda s, lookup: (asked.extend(lookup.ids), ask(s, lookup))[1]
-    )
+    monkeypatch.setattr(Rows, "_ask", lambda *words: (asked.append(words[2]), ask(*words))[1])
     assert tables(run("discover")) == {"m:{login}": "members"}
-    assert not [ids for ids in asked if re.search("[0-9a-f]{32}", "".join(ids))]
+    assert ("login" in str(asked), re.search("[0-9a-f]{32}", str(asked))) == (True, None)
 
 
 def test_a_table_that_cannot_be_searched_is_named(shop, run):
