@@ -8,6 +8,10 @@ from cachectl.keynames.kinds import Role
 from cachectl.stale.following import names_all
 
 
+def all_outside(prefix: str, names: list[bytes]) -> bool:
+    return bool(names) and not any(name.startswith(prefix.encode()) for name in names)
+
+
 def uncovered(evidence: Evidence) -> Iterator[Verdict]:
     """One followed family says nothing of another that holds the same rows."""
     tables = evidence.follower.tables if evidence.follower else ()
@@ -17,6 +21,7 @@ def uncovered(evidence: Evidence) -> Iterator[Verdict]:
         stats.pattern
         for stats in evidence.snapshot.families(Role.CACHE, Role.UNKNOWN)
         if not stats.family.no_evict_reason
+        and not all_outside(evidence.prefix, [key.name for key in stats.examples])
         and not names_all(templates, stats.pattern, [key.name for key in stats.examples])
     ]
     if templates and patterns:

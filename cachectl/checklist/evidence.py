@@ -1,7 +1,7 @@
 """Everything that the gates may look at, and what they say about it."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Literal
 
 from cachectl.audit.judge import Audit
@@ -53,6 +53,7 @@ class Evidence:
     audit: Audit
     config: Config
     everything: bool = False  # whether the report names every family
+    prefix: str = ""  # of the keys of the application that is judged
     app: Settings | None = None
     probes: Mapping[str, "Run"] = field(default_factory=dict)  # of the app, by scenario
     follower: "FollowerStatus | None" = None
@@ -68,6 +69,12 @@ class Evidence:
     @property
     def snapshot(self) -> Snapshot:
         return self.audit.snapshot
+
+    def of_one_application(self, prefix: str) -> "Evidence":
+        """Without the reports of the others on this Redis."""
+        own = tuple(each for each in self.snapshot.reports if each.settings.prefix == prefix)
+        audit = replace(self.audit, snapshot=replace(self.snapshot, reports=own))
+        return replace(self, audit=audit, prefix=prefix)
 
     def findings(self, source: Source, *rules: str, status: Status = "fail") -> Iterator[Verdict]:
         """The audit's findings and doubts. It yields nothing if those rules are content."""

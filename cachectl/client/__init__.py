@@ -6,6 +6,7 @@ from cachectl.client.counters.handles import AsyncCounter, Counter
 from cachectl.client.guard.bloom_guard import BloomGuard, GuardedId
 from cachectl.client.keys.given import Key
 from cachectl.client.values.codec import Codec, JsonCodec
+from cachectl.client.values.pickles import PickleCodec
 from cachectl.errors import (
     CacheError,
     CacheUsageError,
@@ -37,6 +38,7 @@ __all__ = [
     "Key",
     "LoadFailed",
     "LoadTimeout",
+    "PickleCodec",
     "RecursiveLoad",
     "RedisUnavailable",
     "Settings",

@@ -19,6 +19,7 @@ from cachectl.client.counters.handles import AsyncCounter
 from cachectl.client.counters.sums import Flush
 from cachectl.client.decorator import CachedFunction
 from cachectl.client.guard.bloom_guard import BloomGuard, GuardedId, NewIds
+from cachectl.client.keys.context import Context
 from cachectl.client.keys.given import checked_key, spec_for
 from cachectl.client.reads.request import Spec
 from cachectl.client.storage.tags import listed_tags, tag_keys
@@ -75,10 +76,10 @@ class AsyncCache(BaseCache[AsyncServer]):
         not_found: NotFound = (),
     ) -> T:
         core, form = self._cores.here(), self._form(loader, type, not_found)
-        tagged = tag_keys(tags) if tags else ()
+        tagged = tag_keys(tags, core.prefix) if tags else ()
         value: T = copy_of(core, key, form, ttl, tagged) if key.__class__ is str else NO_COPY
         if value is NO_COPY:
-            spec = spec_for(key, Spec(form, tagged, family, one_id(guard)))
+            spec = spec_for(key, Spec(form, tagged, family, one_id(guard)), core.prefix)
             request = self._request(loader, spec, ttl, timeout)
             value = await core.reader.read_one(checked_key(key), request)
         return value
@@ -95,7 +96,9 @@ class AsyncCache(BaseCache[AsyncServer]):
         guard: Callable[[str], GuardedId] | None = None,
         tags: Iterable[str] = (),
     ) -> dict[str, T | None]:
-        spec = Spec(self._forms.of_batch(loader, type), tag_keys(tags), family, guard)
+        spec = Spec(
+            self._forms.of_batch(loader, type), tag_keys(tags, self._settings.prefix), family, guard
+        )
         return await self._read_many(keys, loader, spec, ttl, timeout)
 
     async def invalidate(
@@ -186,26 +189,43 @@ class AsyncCache(BaseCache[AsyncServer]):
         name: str | None = None,
         tags: Iterable[str] = (),
         background_refresh: bool | None = None,
+        context: Context | None = None,
     ) -> Callable[
         [Callable[P, Awaitable[T]]], CachedFunction[P, Coroutine[Any, Any, T], Awaitable[bool]]
     ]:
         recipe_for = self._recipes(
-            template, ttl, type, timeout, ignore, guard, not_found, name, tags, background_refresh
+            template,
+            ttl,
+            type,
+            timeout,
+            ignore,
+            guard,
+            not_found,
+            name,
+            tags,
+            background_refresh,
+            context,
         )
 
         def decorate(function: Callable[P, Awaitable[T]]) -> Any:
             recipe = recipe_for(function)
             key_of, is_plain, ttl_s = recipe.template.key, recipe.is_plain, recipe.ttl_s
+            has_context = recipe.has_context
 
             async def read(*args: P.args, **kwargs: P.kwargs) -> Any:
                 core = self._cores.here()
                 if recipe.plain_id and not kwargs and self._turns_away(core, recipe, args):
                     return None
-                key = key_of(args, kwargs)
-                form, tagged = (recipe.form, ()) if is_plain else recipe.form_and_tags(args, kwargs)
+                named = recipe.with_context(kwargs) if has_context else kwargs
+                key = key_of(args, named)
+                form, tagged = (
+                    (recipe.form, ())
+                    if is_plain
+                    else recipe.form_and_tags(args, named, core.prefix)
+                )
                 value = copy_of(core, key, form, ttl_s, tagged)
                 if value is NO_COPY:
-                    request = recipe.request(form, tagged, args, kwargs)
+                    request = recipe.request(form, tagged, args, named)
                     value = await core.reader.read_one(checked_key(key), request)
                 return value
 

@@ -18,6 +18,7 @@ from cachectl.client.databases.watch import has_written
 from cachectl.client.decorator import Recipe
 from cachectl.client.guard.bloom_guard import BloomGuard, GuardedId, NewIds, checked_ids
 from cachectl.client.keys.authors import Authors
+from cachectl.client.keys.context import Context, getters_of
 from cachectl.client.keys.given import Eviction, checked_key, listed_keys, spec_for
 from cachectl.client.keys.templates import KeyTemplate
 from cachectl.client.reads.loads import LOADS
@@ -25,7 +26,7 @@ from cachectl.client.reads.request import Request, Spec
 from cachectl.client.runtime import Job, notice_fork, run_blocking
 from cachectl.client.setup_check import check_setup
 from cachectl.client.stats.totals import of_all_processes
-from cachectl.client.storage.tags import listed_tags, tag_keys
+from cachectl.client.storage.tags import tag_keys, tags_of_an_entry
 from cachectl.client.telemetry import Telemetry
 from cachectl.client.transport.router import Router
 from cachectl.client.transport.target import target_of
@@ -34,7 +35,7 @@ from cachectl.client.values.forms import Form, Forms, NoRow
 from cachectl.client.values.not_found import NotFound, checked_not_found
 from cachectl.client.values.records import field_names
 from cachectl.client.writes.writing import Write, WrittenEntry, open_writes
-from cachectl.errors import CacheUsageError
+from cachectl.errors import CacheUsageError, EncodeError
 from cachectl.protocol.address import RedisAddress
 from cachectl.protocol.entries import VALUE
 from cachectl.protocol.reports import Stats
@@ -47,6 +48,7 @@ ServerT = TypeVar("ServerT")
 
 _MOST_TEMPLATES = 1000
 _OVERRIDDEN = ("_server", "_given", "_target", "_settings", "_cores")
+_NOWHERE = "unix:///dev/null"
 NO_COPY: Any = object()
 LIVE_CACHES: "weakref.WeakSet[BaseCache[Any]]" = weakref.WeakSet()
 
@@ -63,7 +65,7 @@ def copy_of(core: Core, key: str, form: Form, ttl: Any, tags: tuple[str, ...]) -
     try:
         local = core.local
         # The copy is fetched only once every notice that has come is known to be applied.
-        if key not in local.copies or LOADS.get() or core.bus.has_unread():
+        if key not in local.copies or LOADS.get() or core.tracing.tracer or core.bus.has_unread():
             return NO_COPY
         copy = local.copies[key]
         if perf_counter() >= copy.quiet_until:
@@ -116,7 +118,8 @@ class BaseCache(Generic[ServerT]):
         LIVE_CACHES.add(self)
 
     def _point_at(self, server: ServerT, given: SettingChanges) -> None:
-        target = target_of(server, asynchronous=self._asynchronous)
+        unused = not server and given.get("enabled") is False  # where there is no Redis to name
+        target = target_of(_NOWHERE if unused else server, asynchronous=self._asynchronous)
         self._settings = settings = Settings().changed(_settings_in(target.address) | given)
         self._server, self._given, self._target = server, given, target
         self._cores = Cores(
@@ -162,9 +165,13 @@ class BaseCache(Generic[ServerT]):
 
     def _totals(self) -> tuple[Stats, int] | None:
         """On connections of its own, since a scrape comes from any thread."""
+        if not self._settings.enabled:
+            return self.stats(), 1
         runtime = self._cores.new_runtime()
         router = Router(self._target, self._settings, runtime, Telemetry(quiet=True))
-        job = of_all_processes(router, self._cores.shared.telemetry.id, self.stats())
+        job = of_all_processes(
+            router, self._settings.prefix, self._cores.shared.telemetry.id, self.stats()
+        )
         if not self._asynchronous:
             return run_blocking(job)
         with ThreadPoolExecutor(1) as thread:
@@ -194,15 +201,17 @@ class BaseCache(Generic[ServerT]):
         return lambda: self._cores.here().sums(spec)
 
     async def _check(self) -> None:
-        runtime = self._cores.new_runtime()
-        examples = [template.example_key for template in self._templates.values()]
-        await check_setup(self._target, self._settings, runtime, examples)
+        if self._settings.enabled:
+            examples = [self._settings.prefix + t.example_key for t in self._templates.values()]
+            await check_setup(self._target, self._settings, self._cores.new_runtime(), examples)
 
     def _turns_away(self, core: Core, recipe: Recipe, args: Sequence[Any]) -> bool:
         """Whether the filter's copy lacks a plain id. The full read deals with any other."""
         copy_key, place, arity = recipe.plain_id or ("", 0, 0)
         copy = core.guards.copies.get(copy_key)
-        if copy is None or len(args) != arity or not copy.lacks_value(args[place]) or LOADS.get():
+        if copy is None or LOADS.get() or core.tracing.tracer:
+            return False
+        if len(args) != arity or not copy.lacks_value(args[place]):
             return False
         core.telemetry.named(recipe.template.family).count_turned_away()
         return True
@@ -241,7 +250,11 @@ class BaseCache(Generic[ServerT]):
     ) -> Coroutine[Any, Any, dict[str, Any]]:
         request, given = self._request(loader, spec, ttl, timeout), listed_keys(keys)
         request.batch = True
-        request.own_specs = {checked_key(k): spec_for(k, spec) for k in given if type(k) is not str}
+        request.own_specs = {
+            checked_key(key): spec_for(key, spec, self._settings.prefix)
+            for key in given
+            if type(key) is not str
+        }
         return self._core.reader.read_many([*dict.fromkeys(map(checked_key, given))], request)
 
     def _form(self, loader: Any, type: Any, not_found: NotFound) -> Form:
@@ -260,15 +273,17 @@ class BaseCache(Generic[ServerT]):
         name: str | None,
         tags: Iterable[str],
         background_refresh: bool | None,
+        context: Context | None,
     ) -> Callable[[Any], Recipe]:
         timeout_s = self._settings.load_timeout if timeout is None else seconds("timeout", timeout)
-        if background_refresh is None:  # an ignored argument, such as a session, is its caller's
-            background_refresh = self._settings.background_refresh and not ignore
+        getters = getters_of(context)
+        if background_refresh is None:  # a context or an ignored session is its caller's
+            background_refresh = self._settings.background_refresh and not (ignore or getters)
         elif not isinstance(background_refresh, bool):
             raise CacheUsageError("background_refresh must be True or False")
         declared = checked_not_found(not_found)
         options = declared, guard, seconds("ttl", ttl), timeout_s, background_refresh
-        listed = listed_tags(tags)
+        listed = tags_of_an_entry(tags)
         if name is not None and not isinstance(name, str):
             raise CacheUsageError("name= must be a str")
 
@@ -277,7 +292,7 @@ class BaseCache(Generic[ServerT]):
                 raise CacheUsageError(
                     "Cache.cached takes a plain function, and AsyncCache.cached an async one"
                 )
-            template = KeyTemplate(text, function, ignore)
+            template = KeyTemplate(text, function, ignore, getters)
             author = name or self._authors.checked_name(function, template.family)
             recipe = Recipe(
                 function,
@@ -289,6 +304,7 @@ class BaseCache(Generic[ServerT]):
                 listed,
                 self._target.address,
                 self._authors,
+                self._settings.prefix,
             )
             if len(self._templates) < _MOST_TEMPLATES:
                 self._templates[text] = template
@@ -306,9 +322,10 @@ class BaseCache(Generic[ServerT]):
     ) -> bool:
         if write:
             self._core.marks.end(write)
-        eviction = Eviction.of(keys, tags, guard, self._templates)
-        writer = (write.token, write.stores) if write else (b"", None)
-        done = await self._running_core().invalidator.invalidate(eviction, again_s, *writer)
+        eviction = Eviction.of(keys, tags, guard, self._templates, self._settings.prefix)
+        done, writer = True, (write.token, write.stores) if write else (b"", None)
+        if self._settings.enabled:
+            done = await self._running_core().invalidator.invalidate(eviction, again_s, *writer)
         if eviction.mistake:
             raise eviction.mistake
         return done
@@ -316,7 +333,7 @@ class BaseCache(Generic[ServerT]):
     def _checked_eviction(
         self, keys: Sequence[str], tags: Iterable[str], guard: NewIds
     ) -> Eviction:
-        eviction = Eviction.of(keys, tags, guard, self._templates)
+        eviction = Eviction.of(keys, tags, guard, self._templates, self._settings.prefix)
         if eviction.mistake:
             raise eviction.mistake
         return eviction
@@ -334,8 +351,8 @@ class BaseCache(Generic[ServerT]):
         """Before a `writing` block. Returns what to do after it."""
         core, ttl_s = self._running_core(), seconds("ttl", ttl)
         unnamed = self._forms.of_type(Any)
-        spec = spec_for(key, Spec(unnamed, tag_keys(tags)))
-        versions = await core.store.claim_tags(spec.tags, ttl_s)
+        spec = spec_for(key, Spec(unnamed, tag_keys(tags, core.prefix)), core.prefix)
+        versions = await core.store.claim_tags(spec.tags, ttl_s) if self._settings.enabled else None
 
         async def store(written: WrittenEntry) -> None:
             # Inside another block or an open transaction, the value may yet be rolled back.
@@ -346,7 +363,11 @@ class BaseCache(Generic[ServerT]):
             if form is unnamed:
                 known = written.value.__class__ if field_names(written.value.__class__) else Any
                 form = self._forms.of_type(known if type is None else type)
-            entry = core.loader.entry(written.value, form, ttl_s)._replace(tags=versions)
+            try:
+                entry = core.loader.entry(written.value, form, ttl_s)._replace(tags=versions)
+            except EncodeError as error:
+                core.loader.cannot_store(core.telemetry.family_for(key, spec.family), error)
+                return
             if entry.fresh_s and not await has_written(asynchronous=self._asynchronous):
                 write.stores[str(key)] = core.store.stored(entry._replace(token=write.token))
 

@@ -11,6 +11,7 @@ from cachectl.client.counters.handles import Counter
 from cachectl.client.counters.sums import Flush
 from cachectl.client.decorator import CachedFunction
 from cachectl.client.guard.bloom_guard import BloomGuard, GuardedId, NewIds
+from cachectl.client.keys.context import Context
 from cachectl.client.keys.given import checked_key, spec_for
 from cachectl.client.reads.request import Spec
 from cachectl.client.runtime import run_blocking
@@ -81,10 +82,10 @@ class Cache(BaseCache[Server]):
         `not_found` names the exceptions that mean "no such row"; they are cached as None is.
         """
         core, form = self._cores.here(), self._form(loader, type, not_found)
-        tagged = tag_keys(tags) if tags else ()
+        tagged = tag_keys(tags, core.prefix) if tags else ()
         value: T = copy_of(core, key, form, ttl, tagged) if key.__class__ is str else NO_COPY
         if value is NO_COPY:
-            spec = spec_for(key, Spec(form, tagged, family, one_id(guard)))
+            spec = spec_for(key, Spec(form, tagged, family, one_id(guard)), core.prefix)
             request = self._request(loader, spec, ttl, timeout)
             value = run_blocking(core.reader.read_one(checked_key(key), request))
         return value
@@ -102,7 +103,9 @@ class Cache(BaseCache[Server]):
         tags: Iterable[str] = (),
     ) -> dict[str, T | None]:
         """A value for each key. The loader gets the missing keys and leaves out those not found."""
-        spec = Spec(self._forms.of_batch(loader, type), tag_keys(tags), family, guard)
+        spec = Spec(
+            self._forms.of_batch(loader, type), tag_keys(tags, self._settings.prefix), family, guard
+        )
         return run_blocking(self._read_many(keys, loader, spec, ttl, timeout))
 
     def invalidate(
@@ -194,29 +197,47 @@ class Cache(BaseCache[Server]):
         name: str | None = None,
         tags: Iterable[str] = (),
         background_refresh: bool | None = None,
+        context: Context | None = None,
     ) -> Callable[[Callable[P, T]], CachedFunction[P, T, bool]]:
         """Cache a function under keys such as `user:{id}`, decoded as its return annotation.
 
         Functions share entries only if they have the same `name`, by default their own. With
         `background_refresh`, an early refresh runs in a thread of its own, and nobody waits for it.
+        `context={"tenant": current_tenant}` gives the template a field that is no argument.
         """
         recipe_for = self._recipes(
-            template, ttl, type, timeout, ignore, guard, not_found, name, tags, background_refresh
+            template,
+            ttl,
+            type,
+            timeout,
+            ignore,
+            guard,
+            not_found,
+            name,
+            tags,
+            background_refresh,
+            context,
         )
 
         def decorate(function: Callable[P, T]) -> Any:
             recipe = recipe_for(function)
             key_of, is_plain, ttl_s = recipe.template.key, recipe.is_plain, recipe.ttl_s
+            has_context = recipe.has_context
 
             def read(*args: P.args, **kwargs: P.kwargs) -> Any:
                 core = self._cores.here()
                 if recipe.plain_id and not kwargs and self._turns_away(core, recipe, args):
                     return None
-                key = key_of(args, kwargs)
-                form, tagged = (recipe.form, ()) if is_plain else recipe.form_and_tags(args, kwargs)
+                named = recipe.with_context(kwargs) if has_context else kwargs
+                key = key_of(args, named)
+                form, tagged = (
+                    (recipe.form, ())
+                    if is_plain
+                    else recipe.form_and_tags(args, named, core.prefix)
+                )
                 value = copy_of(core, key, form, ttl_s, tagged)
                 if value is NO_COPY:
-                    request = recipe.request(form, tagged, args, kwargs)
+                    request = recipe.request(form, tagged, args, named)
                     value = run_blocking(core.reader.read_one(checked_key(key), request))
                 return value
 

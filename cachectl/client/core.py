@@ -65,6 +65,7 @@ class Core:
         self._settings = settings
         self._runtime = runtime
         self.telemetry = telemetry = shared.telemetry
+        self.prefix, self.tracing = settings.prefix, telemetry.tracing
         db, replay = target.address.db, self._replay if settings.replay_window else None
         self.router = router = Router(target, settings, runtime, telemetry, replay)
         self.local = local = LocalState(settings, runtime, shared.pending)
@@ -94,6 +95,10 @@ class Core:
         self.invalidator.doubt_recent()
 
     def launch(self) -> None:
+        if self._finished is None and self._settings.enabled:
+            self._start_background_work()
+
+    def _start_background_work(self) -> None:
         if self._finished is not None or self.closed or not self._works_behind:
             return
         with STATE_LOCK:
@@ -107,7 +112,7 @@ class Core:
     def sums(self, spec: CounterSpec) -> Sums:
         sums = self._sums.get(spec.name)
         if sums is None:
-            self.launch()
+            self._start_background_work()
             made = Sums(spec, self._settings, self._runtime, self.router, self.telemetry)
             if (sums := self._sums.setdefault(spec.name, made)) is made:
                 interval_s = min(_TICK_S, self._settings.lease / 6)
@@ -139,7 +144,7 @@ class Core:
             await self._finished.wait(_CLOSING_S)
         self.local.reset(trusted=False)
 
-    async def _run(self) -> None:
+    def _jobs(self) -> list[Job]:
         """Separate loops, so that a frozen shard's probes never make a lock lapse."""
         settings = self._settings
         jobs = [
@@ -150,7 +155,10 @@ class Core:
             jobs.append(self.bus.listen(self.router, self.stop))
         if settings.publish_interval:
             jobs.append(self._every(settings.publish_interval, self._publisher.publish))
-        ends = [self._spawn(job) for job in jobs]
+        return jobs
+
+    async def _run(self) -> None:
+        ends = [self._spawn(job) for job in self._jobs()] if self._settings.enabled else []
         try:
             while not await self.stop.wait(3600):
                 pass
@@ -191,6 +199,7 @@ class Core:
                 log.exception("The cache's background work failed, and will run again")
 
     async def _upkeep(self) -> None:
+        self.tracing.is_on()
         await self.marks.renew_due()
         # A process that adds nothing still flushes what a dead one left.
         counters = self._shared.counters

@@ -1,7 +1,6 @@
 """The parts of the `cached` decorator that do not depend on threads or asyncio."""
 
 import builtins
-import contextlib
 import functools
 from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -13,7 +12,7 @@ from cachectl.client.keys.given import Key
 from cachectl.client.keys.identity import Identity
 from cachectl.client.keys.templates import KeyTemplate
 from cachectl.client.reads.request import Request, Spec
-from cachectl.client.values.annotations import resolved, signature_of
+from cachectl.client.values.annotations import signature_of
 from cachectl.client.values.forms import Form, Forms, digest
 from cachectl.errors import CacheUsageError, did_you_mean
 from cachectl.protocol.address import RedisAddress
@@ -56,12 +55,14 @@ class Recipe:
     tags: Sequence[str]
     address: RedisAddress
     authors: Authors
+    prefix: str  # of its cache when it was decorated, for `cachectl stale`
 
     def __post_init__(self) -> None:
-        self._named_tags = self.template.tagger(self.function, self.tags)
+        self._named_tags = self.template.tagger(self.tags)
         self._identity = Identity(self.name, self.template, self.authors)
         self._forms_by_class: dict[str, Form] = {}
         self.is_plain = not (self.tags or self.template.is_method or self.template.takes_objects)
+        self.has_context = bool(self.template.context)
         if self.guard is not None:
             _check_guard(self.guard, self.template.paths)
         # The key of a filter's copy, the id's place among the arguments, and their number.
@@ -69,9 +70,6 @@ class Recipe:
         if self.guard and self.guard.local and not self.not_found:
             place = self.template.place_of(self.guard.by or self.template.paths)
             self.plain_id = place and (self.guard.copy_key, *place)
-        # Refuse an impossible type now, unless it is defined further down the module.
-        with contextlib.suppress(NameError):
-            self.forms.of_type(resolved(self.function) if self.type is None else self.type)
 
     @functools.cached_property
     def form(self) -> Form:
@@ -79,17 +77,27 @@ class Recipe:
         form = forms.of_loader(self.function) if self.type is None else forms.of_type(self.type)
         return form.by(self._author(""), self.not_found)
 
+    def with_context(self, kwargs: Mapping[str, Any], *, may_give: bool = False) -> dict[str, Any]:
+        """The keyword arguments for the template. Only `key` and `invalidate` may give a field."""
+        named = dict(kwargs)
+        for name, current in self.template.context.items():
+            if name not in named:
+                named[name] = current()
+            elif not may_give:
+                raise TypeError(f"'{name}' comes from context=, and is no argument of the function")
+        return named
+
     def form_and_tags(
-        self, args: Sequence[Any], kwargs: Mapping[str, Any]
+        self, args: Sequence[Any], kwargs: Mapping[str, Any], prefix: str
     ) -> tuple[Form, tuple[str, ...]]:
         """Refuses a call whose key does not say enough."""
-        tags = self._named_tags(args, kwargs) if self.tags else ()
+        tags = self._named_tags(args, kwargs, prefix) if self.tags else ()
         if self.template.has_objects(args, kwargs):
             self._identity.check_objects(args, kwargs)
             # So that an eviction with equal arguments reaches this call's key too.
             key_of_equals = self.template.key_of_equals(args, kwargs)
             if key_of_equals and key_of_equals != self.template.key(args, kwargs):
-                tags += (tag_key(key_of_equals),)
+                tags += (tag_key(prefix + key_of_equals),)
         if self.template.minds_class and (cls := self._identity.class_of(args)):
             if cls not in self._forms_by_class:
                 self._forms_by_class[cls] = self.form.by(self._author(cls), self.not_found)
@@ -99,13 +107,15 @@ class Recipe:
     def _author(self, detail: str) -> bytes:
         return digest(f"{self.name} {detail}" if detail else self.name, ANY_AUTHOR)
 
-    def spec(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Spec:
-        return self._spec(*self.form_and_tags(args, kwargs), args, kwargs)
+    def spec(self, args: Sequence[Any], kwargs: Mapping[str, Any], prefix: str) -> Spec:
+        return self._spec(*self.form_and_tags(args, kwargs, prefix), args, kwargs)
 
     def request(
         self, form: Form, tags: tuple[str, ...], args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> Request:
-        loader = functools.partial(self.function, *args, **kwargs)
+        context = self.template.context
+        own = {name: kwargs[name] for name in kwargs if name not in context} if context else kwargs
+        loader = functools.partial(self.function, *args, **own)
         spec = self._spec(form, tags, args, kwargs)
         return Request(loader, spec, self.ttl_s, self.timeout_s, self.background)
 
@@ -118,7 +128,9 @@ class Recipe:
                 stored_author = self._author(self._identity.as_stored_by_0_2(args, kwargs))
                 form = replace(form, stored_author=stored_author)
         id_of = (lambda _: self._ids(args, kwargs)[0]) if self.guard else None
-        return Spec(form, tags, self.template.family, id_of, self._odd)
+        template = self.template
+        context = template.context_parts(args, kwargs) if self.has_context else None
+        return Spec(form, tags, template.family, id_of, self._odd, template.in_keys, context)
 
     def _odd(self, key: str) -> bool:
         """A filter knows its columns' types, so the ids in it are for the guard to judge."""
@@ -131,13 +143,14 @@ class Recipe:
     def finish(self, wrapper: Any, invalidate: Callable[[str], Any]) -> Any:
         def helpers(*bound: object) -> dict[str, Any]:
             def key(*args: Any, **kwargs: Any) -> str:
+                kwargs = self.with_context(kwargs, may_give=True)
                 given = args[1:] if bound and args and args[0] is bound[0] else args
                 full = self.template.with_ignored(bound, given, kwargs)
                 made = Key(self.template.key(full, kwargs))
                 made.template, made.ids = self.template, self._ids(full, kwargs)
                 made.as_given = self.template.as_given(full, kwargs)
                 made.key_of_equals = self.template.key_of_equals(full, kwargs)
-                made.spec = lambda: self.spec(full, kwargs)
+                made.spec = functools.partial(self.spec, full, kwargs)
                 return made
 
             return {

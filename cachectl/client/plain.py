@@ -19,6 +19,7 @@ from cachectl.errors import RedisUnavailable
 from cachectl.protocol import names
 from cachectl.protocol.entries import ANY_SHAPE, LOCK_OFFSET, MAGIC
 from cachectl.protocol.faults import Refusal
+from cachectl.protocol.reasons import Reason
 
 _SCRIPT = Script(names.script("cachectl.client", "plain.lua", MAGIC=MAGIC, LOCK_OFFSET=LOCK_OFFSET))
 _BATCH = 500
@@ -47,7 +48,8 @@ class PlainValues:
     def __init__(self, cache: Cache, codec: Codec, *, disposable: bool) -> None:
         self._cache, self._disposable = cache, disposable
         self._lane: Lane = "normal" if disposable else "patient"
-        self._form = Form(codec, codec.decoder(Any), ANY_SHAPE, bare=True)
+        decode = codec.decoder(Any)
+        self._form = Form(codec, decode, decode, ANY_SHAPE, bare=True)
 
     def get(self, keys: Sequence[str]) -> dict[str, Any]:
         return self._get(keys, before_a_load=False)
@@ -55,8 +57,9 @@ class PlainValues:
     def set(self, values: Mapping[str, Any], ttl_s: float | None) -> list[str]:
         """Returns the keys that Redis did not take."""
         life, encode = () if ttl_s is None else (b"PX", _life(ttl_s)), self._form.codec.encode
+        name = self._name
         commands: list[Command] = [
-            (b"DEL", key.encode()) if ttl_s == 0 else (b"SET", key.encode(), encode(value), *life)
+            (b"DEL", name(key)) if ttl_s == 0 else (b"SET", name(key), encode(value), *life)
             for key, value in values.items()
         ]
         core, faults = self._cache._running_core(), {}
@@ -96,7 +99,9 @@ class PlainValues:
         core, replies = self._cache._running_core(), []
         lane: Lane = "eviction" if self._disposable else "patient"
         for start in range(0, len(keys), _BATCH):
-            calls = [(key.encode(), names.step("remove")) for key in keys[start : start + _BATCH]]
+            calls = [
+                (self._name(key), names.step("remove")) for key in keys[start : start + _BATCH]
+            ]
             replies += run_blocking(_SCRIPT.run(core.router, calls, lane))
         if self._disposable:
             pairs = zip(keys, replies, strict=True)
@@ -130,7 +135,7 @@ class PlainValues:
 
     def _get(self, keys: Sequence[str], *, before_a_load: bool) -> dict[str, Any]:
         core, found = self._cache._running_core(), {}
-        encoded = [key.encode() for key in keys]
+        encoded = [*map(self._name, keys)]
         replies = self._get_many(encoded) if len(keys) > 1 and core.router.is_standalone else None
         replies = replies or self._execute([(b"GET", name) for name in encoded])
         for key, raw in zip(keys, replies, strict=True):
@@ -143,6 +148,7 @@ class PlainValues:
                     found[key] = value
                 else:
                     family.unreadable += 1
+                    core.telemetry.not_stored(family, Reason.UNREADABLE)
                     if before_a_load:
                         self._step("purge", key, raw)
             if key in found:
@@ -161,6 +167,9 @@ class PlainValues:
                 return None
             values += [reply] * len(chunk) if isinstance(reply, Exception) else reply
         return values
+
+    def _name(self, key: str) -> bytes:
+        return (self._cache.settings.prefix + key).encode()
 
     def _decoded(self, raw: bytes) -> Any:
         with contextlib.suppress(Exception):
@@ -183,6 +192,6 @@ class PlainValues:
         return replies
 
     def _step(self, step: str, key: str, *arguments: Any, lane: Lane | None = None) -> Any:
-        call: Command = (key.encode(), names.step(step), *arguments)
+        call: Command = (self._name(key), names.step(step), *arguments)
         router = self._cache._running_core().router
         return run_blocking(_SCRIPT.run(router, [call], lane or self._lane))[0]

@@ -5,13 +5,16 @@ import logging
 import re
 import secrets
 from bisect import bisect_left
+from collections import Counter
 from collections.abc import Sequence
 from time import perf_counter
 from typing import Any
 
 from cachectl.client.runtime import STATE_LOCK
+from cachectl.client.stats.tracing import Tracing
 from cachectl.keynames.shapes import pattern_of
 from cachectl.protocol.faults import Refusal, SetupFault
+from cachectl.protocol.reasons import EXPLANATIONS, Reason
 from cachectl.protocol.reports import BUCKETS_S, COUNTERS, LATENCIES, FamilyStats, Latency
 
 log = logging.getLogger("cachectl.client")
@@ -22,6 +25,7 @@ OTHER = "*"
 _KEYS_TO_NAME_A_FAMILY = 20
 _MAX_CANDIDATES = 1000
 _WARNING_INTERVAL_S = 60
+_MISSES_TO_WORRY = 3  # for one reason, in a family that has never hit
 _PREFIX = re.compile(r"[A-Za-z_][A-Za-z0-9_.-]{0,39}:")
 _PLAIN_PATTERN = re.compile(r"[A-Za-z0-9_.:/{}*-]{1,100}")
 _LONGEST_KEY = 300  # of which a family is found; a longer pattern is never published
@@ -54,6 +58,7 @@ class FamilyCounters:
         self.load_errors = self.redis_errors = self.timeouts = self.unreadable = 0
         self.stale_sets_refused = self.stale_served = self.turned_away = self.unshared_loads = 0
         self.invalidations = self.failed_invalidations = self.encode_errors = 0
+        self.not_stored: dict[str, int] = {}
         self.redis_latency = Histogram()
         self.decode_latency = Histogram()
         self.load_latency = Histogram()
@@ -69,7 +74,10 @@ def summed(families: Sequence[FamilyCounters | FamilyStats]) -> FamilyStats:
         parts = [Histogram(), *(getattr(family, name) for family in families)]
         counts = tuple(map(sum, zip(*(part.counts for part in parts), strict=True)))
         totals[name] = Latency(counts, sum(part.total_s for part in parts))
-    return FamilyStats(**totals)
+    not_stored: Counter[str] = Counter()
+    for family in families:
+        not_stored.update(family.not_stored.copy())  # another thread may add a reason
+    return FamilyStats(**totals, not_stored=dict(not_stored))
 
 
 def describe(fault: Exception) -> str:
@@ -80,6 +88,7 @@ def describe(fault: Exception) -> str:
 class Telemetry:
     def __init__(self, *, quiet: bool = False) -> None:
         self.id, self.began = secrets.token_hex(8), perf_counter()  # of these counters
+        self.tracing = Tracing()
         self._quiet = quiet
         self._setup_faults: dict[object, tuple[SetupFault, float]] = {}  # by source, and when
         self.families: dict[str, FamilyCounters] = {}
@@ -124,6 +133,15 @@ class Telemetry:
                 seen.add(hash(key))
             return len(seen) >= _KEYS_TO_NAME_A_FAMILY
 
+    def not_stored(self, family: FamilyCounters, reason: Reason, detail: str = "") -> None:
+        """What a healthy application also meets is a warning only if the family never hits."""
+        count = family.not_stored[reason.value] = family.not_stored.get(reason, 0) + 1
+        said = EXPLANATIONS[reason]
+        never_hits = count >= _MISSES_TO_WORRY and not (family.local_hits or family.redis_hits)
+        level = logging.INFO if said.is_usual and not never_hits else logging.WARNING
+        words = [f"{family.pattern} was not cached ({reason}).", said.what, detail, said.change]
+        self.warn(" ".join(filter(None, words)), level, f"{family.pattern} {reason} {level}")
+
     def redis_failed(self, family: FamilyCounters, fault: Exception) -> None:
         family.redis_errors += 1
         if not isinstance(fault, SetupFault):
@@ -141,11 +159,11 @@ class Telemetry:
         since = perf_counter() - _WARNING_INTERVAL_S
         return next((f for f, at in list(self._setup_faults.values()) if at > since), None)
 
-    def warn(self, message: str, level: int = logging.WARNING) -> None:
-        """Once a minute for each message, since an outage repeats it on every call."""
-        now = perf_counter()
-        if message not in self._warned_at or now - self._warned_at[message] > _WARNING_INTERVAL_S:
+    def warn(self, message: str, level: int = logging.WARNING, topic: str = "") -> None:
+        """Once a minute for each topic or message, since an outage repeats it on every call."""
+        now, topic = perf_counter(), topic or message
+        if topic not in self._warned_at or now - self._warned_at[topic] > _WARNING_INTERVAL_S:
             if len(self._warned_at) >= _MAX_CANDIDATES:
                 self._warned_at = {}
-            self._warned_at[message] = now
+            self._warned_at[topic] = now
             log.log(logging.DEBUG if self._quiet else level, "%s", message)

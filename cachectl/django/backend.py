@@ -109,7 +109,7 @@ class CacheBackend(BaseCache):  # type: ignore[misc]
 
     def clear(self) -> bool:
         """Removes the keys that this backend would make, of every version, and no others."""
-        sample = self.make_key(_SOME_KEY, _SOME_VERSION)
+        sample = self.cache.settings.prefix + self.make_key(_SOME_KEY, _SOME_VERSION)
         parts = re.split(f"({_SOME_KEY}|{_SOME_VERSION})", sample)
         if _SOME_KEY not in parts or not "".join(parts[::2]):
             raise ImproperlyConfigured(

@@ -24,16 +24,16 @@ _FORBIDDING = re.compile(r"(?i)no-cache|no-store|private")  # also inside anothe
 
 
 @dataclass(frozen=True)
-class Copy:
+class KeptCopy:
     seconds: int | None  # served without asking the origin, fresh or stale; None if it may guess
     source: str
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class Cache:
+class SharedCache:
     name: str
     sources: Sequence[str]
-    copy_of: Callable[[Reply], Copy | None]
+    copy_of: Callable[[Reply], KeptCopy | None]
     varies_by: Callable[[Reply], Collection[str]] = lambda reply: reply.vary
     # Whether it stores nothing of this reply to a request with this login.
     spares: Callable[[Reply, str], bool] = lambda reply, login: False
@@ -53,7 +53,7 @@ class Cache:
         return not any(self.spares(reply, name) or name in self.varies_by(reply) for name in logins)
 
 
-def sharing(reply: Reply, *logins: str) -> list[Cache]:
+def sharing(reply: Reply, *logins: str) -> list[SharedCache]:
     return [cache for cache in CACHES if cache.shares(reply, logins)]
 
 
@@ -61,23 +61,23 @@ def outranking_in(*replies: Reply) -> list[str]:
     return [name for name in OUTRANKING if any(reply.all(name.lower()) for reply in replies)]
 
 
-def ignoring_private(reply: Reply) -> list[Cache]:
+def ignoring_private(reply: Reply) -> list[SharedCache]:
     """The caches that would share a reply whose Cache-Control forbids it."""
     own_word = reply.by("Cache-Control")
     return sharing(reply) if own_word.says("private") or own_word.says("no-store") else []
 
 
-def _as_told(reply: Reply, header: str, default_s: int | None) -> Copy | None:
+def _as_told(reply: Reply, header: str, default_s: int | None) -> KeptCopy | None:
     """By the RFC's meaning of one header's directives. With no default, it needs a lifetime."""
     view = reply.by(header)
     if view.says("private") or view.says("no-store") or "*" in view.vary:
         return None
     if view.says("no-cache"):
-        return Copy(0, header)
+        return KeptCopy(0, header)
     if view.has_lifetime and "max-age" not in view.unreadable:
         source = "Expires" if view.lifetime[1] == "expires" else header
-        return Copy(view.lifetime[0] + max(view.stale_s.values(), default=0), source)
-    return Copy(default_s, _DEFAULT) if default_s else None
+        return KeptCopy(view.lifetime[0] + max(view.stale_s.values(), default=0), source)
+    return KeptCopy(default_s, _DEFAULT) if default_s else None
 
 
 def _unless_public(reply: Reply, login: str) -> bool:
@@ -110,18 +110,18 @@ def _now_s(reply: Reply) -> int:
     return int(reply.parsed.get("date") or time.time())
 
 
-def _rfc(reply: Reply) -> Copy | None:
+def _rfc(reply: Reply) -> KeptCopy | None:
     copies = []
     for view in reply.views():
         if view.may_be_served_unasked and not view.has_lifetime:
-            return Copy(None, "a guess")
+            return KeptCopy(None, "a guess")
         if not view.why_not_stored and "*" not in view.vary:
             seconds = view.fresh_s + max(view.stale_s.values(), default=0)
-            copies.append(Copy(seconds, view.header_name))
+            copies.append(KeptCopy(seconds, view.header_name))
     return max(copies, key=lambda copy: copy.seconds or 0, default=None)
 
 
-def _varnish(reply: Reply) -> Copy | None:
+def _varnish(reply: Reply) -> KeptCopy | None:
     surrogate = reply.all("surrogate-control")
     if surrogate:  # it takes no lifetime from this header, and only looks for this word
         forbidden = "no-store" in surrogate[0].lower()
@@ -133,7 +133,7 @@ def _varnish(reply: Reply) -> Copy | None:
         return None
     seconds, source = _varnish_lifetime(reply)
     grace_s = _number(reply.get("cache-control"), "stale-while-revalidate=") or 0
-    return Copy(seconds + grace_s, source) if seconds > 0 else None
+    return KeptCopy(seconds + grace_s, source) if seconds > 0 else None
 
 
 def _varnish_lifetime(reply: Reply) -> tuple[int, str]:
@@ -151,7 +151,7 @@ def _varnish_lifetime(reply: Reply) -> tuple[int, str]:
     return 0 if reply.status in (302, 307) else 120, _DEFAULT
 
 
-def _nginx(reply: Reply) -> Copy | None:
+def _nginx(reply: Reply) -> KeptCopy | None:
     lines, own = reply.all("cache-control"), reply.all("x-accel-expires")[:1]
     if reply.all("set-cookie") or "*" in reply.all("vary"):
         return None
@@ -159,16 +159,16 @@ def _nginx(reply: Reply) -> Copy | None:
     if own and (found := re.fullmatch(r"(?a)(@?)(\d{1,18})", own[0])):
         seconds = int(found[2]) - (_now_s(reply) if found[1] else 0)
         forbidden = seconds + stale_s <= 0 or not int(found[2])
-        return None if forbidden else Copy(seconds + stale_s, "X-Accel-Expires")
+        return None if forbidden else KeptCopy(seconds + stale_s, "X-Accel-Expires")
     lifetimes = [seconds for seconds in map(_nginx_lifetime, lines) if seconds is not None]
     # Beside an X-Accel-Expires that it cannot read, it skips all lines after the first lifetime.
     if 0 in lifetimes and not own:
         return None
     if any(lifetimes):
-        return Copy(max(lifetimes) + stale_s, "Cache-Control")
+        return KeptCopy(max(lifetimes) + stale_s, "Cache-Control")
     _, expires_s = _expires(reply)
     if expires_s is not None and expires_s >= _now_s(reply):  # it lasts through its last second
-        return Copy(max(expires_s - _now_s(reply), 1) + stale_s, "Expires")
+        return KeptCopy(max(expires_s - _now_s(reply), 1) + stale_s, "Expires")
     return None
 
 
@@ -192,14 +192,14 @@ def _cloudflare_header(reply: Reply) -> str:
     return next((name for name in order if reply.all(name.lower())), "Cache-Control")
 
 
-def _cloudflare(reply: Reply) -> Copy | None:
+def _cloudflare(reply: Reply) -> KeptCopy | None:
     if reply.all("set-cookie"):
         return None
     default_s = {200: 7200, 206: 7200, 301: 7200, 302: 1200, 303: 1200, 404: 180, 410: 180}
     return _as_told(reply, _cloudflare_header(reply), default_s.get(reply.status))
 
 
-def _fastly(reply: Reply) -> Copy | None:
+def _fastly(reply: Reply) -> KeptCopy | None:
     text, surrogate = reply.get("cache-control"), reply.get("surrogate-control")
     if reply.all("set-cookie") or re.search("(?i)private|no-store", text) or "*" in reply.vary:
         return None
@@ -213,10 +213,10 @@ def _fastly(reply: Reply) -> Copy | None:
         source = "Expires" if view.lifetime[1] == "expires" else "Cache-Control"
     else:
         seconds, source = 3600, _DEFAULT
-    return Copy(seconds + stale_s, source) if seconds + stale_s else None
+    return KeptCopy(seconds + stale_s, source) if seconds + stale_s else None
 
 
-def _cloudfront(reply: Reply) -> Copy | None:
+def _cloudfront(reply: Reply) -> KeptCopy | None:
     if reply.status < 400:
         return _as_told(reply, "Cache-Control", 86_400)
     if reply.status in (404, 414, 500, 501, 502, 503, 504):
@@ -226,13 +226,13 @@ def _cloudfront(reply: Reply) -> Copy | None:
     return None
 
 
-RFC = Cache(
+RFC = SharedCache(
     name="an RFC 9111 cache",
     sources=["https://www.rfc-editor.org/rfc/rfc9111", "https://www.rfc-editor.org/rfc/rfc9213"],
     copy_of=_rfc,
     spares=_unless_public,
 )
-VARNISH = Cache(
+VARNISH = SharedCache(
     name="Varnish",
     sources=[
         "https://github.com/varnishcache/varnish-cache/blob/master/bin/varnishd/builtin.vcl",
@@ -243,7 +243,7 @@ VARNISH = Cache(
     signs={"x-varnish": ".", "via": r"\(Varnish/"},
     habit="by default stores no answer to Cookie or Authorization, and knows no other login",
 )
-NGINX = Cache(
+NGINX = SharedCache(
     name="nginx",
     sources=["https://github.com/nginx/nginx/blob/master/src/http/ngx_http_upstream.c"],
     copy_of=_nginx,
@@ -252,7 +252,7 @@ NGINX = Cache(
     hides="X-Accel-Expires",
     habit="with proxy_cache on stores an answer to a login like any other",
 )
-CLOUDFLARE = Cache(
+CLOUDFLARE = SharedCache(
     name="Cloudflare",
     sources=[
         "https://developers.cloudflare.com/cache/concepts/default-cache-behavior/",
@@ -266,7 +266,7 @@ CLOUDFLARE = Cache(
     hides="Cloudflare-CDN-Cache-Control",
     habit="ignores Vary, and stores HTML and JSON only where a cache rule says so",
 )
-FASTLY = Cache(
+FASTLY = SharedCache(
     name="Fastly",
     sources=[
         "https://www.fastly.com/documentation/guides/concepts/cache/cache-freshness",
@@ -277,7 +277,7 @@ FASTLY = Cache(
     hides="Surrogate-Control",
     habit="by default ignores no-cache, and stores an answer to a login like any other",
 )
-CLOUDFRONT = Cache(
+CLOUDFRONT = SharedCache(
     name="CloudFront",
     sources=[
         "https://docs.aws.amazon.com/AmazonCloudFront/latest/DeveloperGuide/Expiration.html",

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from cachectl.edge.caches import CACHES, RFC, Cache, Copy
+from cachectl.edge.caches import CACHES, RFC, KeptCopy, SharedCache
 from cachectl.edge.page import Page
 from cachectl.edge.rule import named
 from cachectl.findings.assessment import Assessment
@@ -42,7 +42,7 @@ def _page_data(page: Page) -> dict[str, object]:
     }
 
 
-def _cache_data(page: Page, cache: Cache) -> dict[str, object]:
+def _cache_data(page: Page, cache: SharedCache) -> dict[str, object]:
     copy = cache.copy_of(page.reply)
     return {
         "name": cache.name,
@@ -84,7 +84,7 @@ def _facts(page: Page) -> list[tuple[str, str]]:
     reply = page.reply
     facts = [("Status", f"{reply.status}{f', to {page.redirect}' if page.redirect else ''}")]
     facts.append(("By the RFC", _treatment(page)))
-    alike: dict[str, list[Cache]] = {}
+    alike: dict[str, list[SharedCache]] = {}
     for cache in CACHES:
         if cache is not RFC:
             alike.setdefault(_use(cache.copy_of(reply)), []).append(cache)
@@ -97,7 +97,7 @@ def _facts(page: Page) -> list[tuple[str, str]]:
     return [*facts, ("Served by a cache", "not known: no header says")]
 
 
-def _use(copy: Copy | None) -> str:
+def _use(copy: KeptCopy | None) -> str:
     if copy is None:
         return "no copy"
     if not copy.seconds:

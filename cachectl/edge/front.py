@@ -2,7 +2,7 @@
 
 import re
 
-from cachectl.edge.caches import CACHES, Cache
+from cachectl.edge.caches import CACHES, SharedCache
 from cachectl.edge.reply import Reply
 
 _STATUS_HEADERS = (
@@ -27,7 +27,7 @@ _COOKIES_OF_THE_FRONT = re.compile(
 )
 
 
-def shown_by(reply: Reply) -> list[Cache]:
+def shown_by(reply: Reply) -> list[SharedCache]:
     """The known caches that it passed through."""
     return [
         cache

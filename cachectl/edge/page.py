@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from cachectl.edge import front
-from cachectl.edge.caches import CACHES, Cache
+from cachectl.edge.caches import CACHES, SharedCache
 from cachectl.edge.reply import Reply
 
 # "unsteady": it differs from one request to the next, which can hide any other difference.
@@ -63,7 +63,7 @@ class Page:
         return max(said, key=lambda each: each[0], default=None)
 
     @property
-    def front(self) -> list[Cache]:
+    def front(self) -> list[SharedCache]:
         return front.shown_by(self.reply)
 
     @property
@@ -81,7 +81,7 @@ class Page:
     def leaked(self) -> bool:
         return bool(self.logins and self.trial and self.trial.page_came_back)
 
-    def would_leak(self) -> list[Cache]:
+    def would_leak(self) -> list[SharedCache]:
         """The caches that would give a stranger what was sent to a login."""
         if not (trial := self.trial):
             return []

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cache
 
 from cachectl.edge import rules
-from cachectl.edge.caches import OUTRANKING, Cache, outranking_in, sharing
+from cachectl.edge.caches import OUTRANKING, SharedCache, outranking_in, sharing
 from cachectl.edge.page import HeaderTrial, Page
 from cachectl.edge.reply import Reply
 from cachectl.findings.rule import Finding, RuleText, Severity, Verdicts, discover
@@ -31,7 +31,7 @@ def finding(
     what: str,
     advice: str,
     fix: Sequence[str],
-    caches: Sequence[Cache] = (),
+    caches: Sequence[SharedCache] = (),
 ) -> Finding:
     """`what` follows the URL, as in "sets a cookie". `caches` are those that it is true of."""
     evidence = {
@@ -50,7 +50,7 @@ def listed(words: Iterable[str]) -> str:
     return f"{', '.join(most)} and {last}" if most else last
 
 
-def named(caches: Sequence[Cache]) -> str:
+def named(caches: Sequence[SharedCache]) -> str:
     return listed(cache.name for cache in caches)
 
 

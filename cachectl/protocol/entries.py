@@ -2,6 +2,7 @@
 
 import math
 import struct
+import zlib
 from collections.abc import Mapping
 from enum import StrEnum
 from types import MappingProxyType
@@ -10,7 +11,9 @@ from typing import NamedTuple
 from cachectl.protocol.names import TAG_PREFIX
 
 MAGIC = b"\xffCC"  # which no UTF-8 text starts with
-_V1, _V2 = MAGIC + b"\x01", MAGIC + b"\x02"
+_V1, _V2, _COMPRESSED = MAGIC + b"\x01", MAGIC + b"\x02", MAGIC + b"\x03"
+_MOST_TO_COMPRESS = 64 << 20  # which bounds what a reader unpacks
+SIGNED, SIGNATURE_BYTES = b"\xffCS\x01", 32  # how a payload of PickleCodec starts
 _V1_HEADER = struct.Struct(">4sccII8s8x")
 _V2_HEADER = struct.Struct(_V1_HEADER.format + "12sII")
 HEADER_BYTES = _V1_HEADER.size  # all that version 1 has, or an entry with no content
@@ -51,13 +54,17 @@ class Entry(NamedTuple):
     tags: Mapping[str, bytes] = _NO_TAGS  # the version of each, by its record's key
 
 
-def pack(entry: Entry, grace_s: float) -> bytes:
+def pack(entry: Entry, grace_s: float, compress_over: int = 0) -> bytes:
     """With no lock. The last `grace_s` of the key's TTL do not count as fresh."""
     load_us, grace_ms = min(round(entry.load_s * 1e6), 2**32 - 1), round(grace_s * 1000)
-    header = (_V2, entry.kind, FREE, load_us, grace_ms, entry.token, entry.stamp)
+    version, content = _V2, entry.repairs + entry.payload
+    if 0 < compress_over < len(content) <= _MOST_TO_COMPRESS:
+        compressed = zlib.compress(content, 1)
+        if len(compressed) < len(content):
+            version, content = _COMPRESSED, compressed
+    header = (version, entry.kind, FREE, load_us, grace_ms, entry.token, entry.stamp)
     tags = b"".join(bytes.fromhex(key[len(TAG_PREFIX) :]) + v for key, v in entry.tags.items())
-    parts = (tags, entry.repairs, entry.payload)
-    return b"".join([_V2_HEADER.pack(*header, len(tags), len(entry.repairs)), *parts])
+    return b"".join([_V2_HEADER.pack(*header, len(tags), len(entry.repairs)), tags, content])
 
 
 def parse(raw: bytes, pttl_ms: int) -> Entry | None:
@@ -75,6 +82,8 @@ def parse(raw: bytes, pttl_ms: int) -> Entry | None:
     elif len(raw) >= HEADER_BYTES and (version == _V1 or raw.startswith(_V2 + EMPTY)):
         _, kind, lock, load_us, grace_ms, token = _V1_HEADER.unpack_from(raw)
         start, stamp, repairs = HEADER_BYTES, ANY_SHAPE + ANY_AUTHOR, b""
+    elif version == _COMPRESSED and (whole := _decompressed(raw)):
+        return parse(whole, pttl_ms)
     else:
         return None
     if kind not in _KINDS or lock not in _LOCKS:
@@ -87,6 +96,17 @@ def parse(raw: bytes, pttl_ms: int) -> Entry | None:
     return tuple.__new__(Entry, fields)  # a third of the time that Entry() takes
 
 
+def _decompressed(raw: bytes) -> bytes | None:
+    """The same entry at version 2."""
+    try:
+        *_, tagged, _ = _V2_HEADER.unpack_from(raw)
+        start, stream = _V2_HEADER.size + tagged, zlib.decompressobj()
+        content = stream.decompress(raw[start:], _MOST_TO_COMPRESS + 1)
+    except (struct.error, zlib.error):
+        return None
+    return b"".join([_V2, raw[len(_V2) : start], content]) if stream.eof else None
+
+
 def parse_header(header: bytes, pttl_ms: int) -> Entry | None:
-    """From the first `HEADER_BYTES` of an entry, which both versions lay out alike."""
+    """From the first `HEADER_BYTES` of an entry, which all versions lay out alike."""
     return parse(_V1 + header[len(_V1) :], pttl_ms)

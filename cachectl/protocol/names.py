@@ -9,7 +9,6 @@ OWN_PREFIX = OWN.encode()
 # Indexes, so that nobody need SCAN: the running processes' reports, and the filters' names.
 CLIENTS_KEY = OWN_PREFIX + b"clients"
 FILTERS_KEY = OWN_PREFIX + b"blooms"
-TOTALS_KEY = OWN_PREFIX + b"totals:1"
 TAG_PREFIX, COUNTER_PREFIX = f"{OWN}tag:", OWN_PREFIX + b"counter:"
 BUS_GRANT = f"grant +publish +subscribe &{OWN}bus:*"
 
@@ -28,6 +27,10 @@ def tag_key(tag: str) -> str:
     """A digest, since a tag can be long or hold a user's text."""
     text = tag.encode(errors="surrogatepass")
     return TAG_PREFIX + hashlib.blake2b(text, digest_size=16).hexdigest()
+
+
+def totals_key(prefix: str) -> bytes:
+    return f"{OWN}{prefix}totals:1".encode()
 
 
 def counter_keys(name: str) -> tuple[bytes, ...]:

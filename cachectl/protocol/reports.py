@@ -1,6 +1,6 @@
 """The counters and settings that each process of the library reports."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from typing import Literal
 
 import msgspec
@@ -43,8 +43,10 @@ class FamilyStats:
     redis_latency: Latency
     decode_latency: Latency
     load_latency: Latency
-    encode_errors: int = 0  # of the load errors; an older process's report has no such count
+    # The first release's reports lack these.
+    encode_errors: int = 0
     unshared_loads: int = 0
+    not_stored: dict[str, int] = field(default_factory=dict)  # by `Reason`
 
     @property
     def hits(self) -> int:
@@ -55,8 +57,8 @@ class FamilyStats:
         return self.hits / (self.hits + self.misses) if self.hits or self.misses else None
 
 
-COUNTERS = tuple(field.name for field in fields(FamilyStats) if field.type is int)
-LATENCIES = tuple(field.name for field in fields(FamilyStats) if field.type is Latency)
+COUNTERS = tuple(each.name for each in fields(FamilyStats) if each.type is int)
+LATENCIES = tuple(each.name for each in fields(FamilyStats) if each.type is Latency)
 
 
 @dataclass(frozen=True)

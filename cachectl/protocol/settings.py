@@ -1,6 +1,7 @@
 """Every switch of a cache. Durations are in seconds."""
 
 import math
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
 from datetime import timedelta
@@ -8,11 +9,14 @@ from typing import Any, Literal, Self, TypedDict
 
 from cachectl.errors import CacheUsageError, did_you_mean
 from cachectl.protocol.entries import LONGEST_LOCK_S
+from cachectl.protocol.names import OWN
 
 Duration = float | timedelta
 
 _DAY_S = 86_400
 LONGEST_S = 3650 * _DAY_S
+# A counter's keys have it inside their hash tag, which a first } would leave empty.
+_PREFIX = re.compile(rf"(?!}}|{OWN})[\w.:/{{}}-]{{0,100}}")
 _NEVER_ZERO = (
     "lease",
     "load_timeout",
@@ -53,6 +57,10 @@ def bell(draw: float) -> float:
 class Settings:
     """The keyword arguments of `Cache` and `AsyncCache`. 0 or False turns a protection off."""
 
+    prefix: str = ""
+    enabled: bool = True
+    strict: bool = False
+    compress_over: int = 0
     singleflight: bool = True
     lock: bool = True
     refuse_stale_sets: bool = True
@@ -93,6 +101,11 @@ class Settings:
                 most = _CEILINGS.get(name, 2**40 if field.type is int else 365 * _DAY_S)
                 number = seconds(name, value, zero=name not in _NEVER_ZERO, most=most)
                 object.__setattr__(self, name, number)
+        if not (isinstance(self.prefix, str) and _PREFIX.fullmatch(self.prefix)):
+            raise CacheUsageError(
+                "prefix takes up to 100 letters, digits and _ . : / - { }, as in 'staging:'",
+                f"It must not start with }} or {OWN}",
+            )
         if self.jitter_mode not in ("add", "centre", "gaussian"):
             raise CacheUsageError(
                 f"jitter_mode must be 'gaussian', 'add' or 'centre', not {self.jitter_mode!r}"
@@ -114,6 +127,10 @@ class Settings:
 class SettingChanges(TypedDict, total=False):
     """The fields of `Settings`, as a type checker sees them among keyword arguments."""
 
+    prefix: str
+    enabled: bool
+    strict: bool
+    compress_over: int
     singleflight: bool
     lock: bool
     refuse_stale_sets: bool

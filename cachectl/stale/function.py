@@ -14,6 +14,7 @@ from cachectl.client.decorator import Recipe
 from cachectl.client.reads.loads import BYPASS
 from cachectl.client.values.codec import JsonCodec
 from cachectl.client.values.forms import NoRow
+from cachectl.client.values.pickles import PickleCodec
 from cachectl.client.values.records import field_names
 from cachectl.errors import CannotFinish, UsageError
 from cachectl.keynames.masking import mask
@@ -24,7 +25,7 @@ from cachectl.stale.equality import folded
 from cachectl.stale.judgement import Judgement
 from cachectl.stale.stored import Stored
 from cachectl.units import format_duration
-from cachectl.values import UNREADABLE, from_json
+from cachectl.values import UNREADABLE, Members, Opaque, from_json, read
 
 _MOST_FAILURES_IN_A_ROW = 20
 
@@ -56,7 +57,7 @@ class FunctionTruth:
     def __init__(self, spec: str, ignored: Collection[str], timeout_s: float) -> None:
         function = import_attribute(spec, "a function with @cache.cached", _is_cached)
         self._recipe: Recipe = function.cachectl_recipe
-        self.template, self._spec = self._recipe.template.text, spec
+        self.template, self._spec = _as_text(self._recipe.prefix) + self._recipe.template.text, spec
         if missing := self._recipe.template.not_in_keys():
             raise UsageError(
                 f"--app: {spec} cannot be called from a key alone, which does not hold '{missing}'",
@@ -80,10 +81,14 @@ class FunctionTruth:
         return {key: self._judge(key, each.entry) for key, each in stored.items()}
 
     def _judge(self, key: bytes, entry: Entry | None) -> Judgement:
-        arguments = self._recipe.template.arguments_in(key.decode(errors="replace"))
+        arguments = self._recipe.template.arguments_in(
+            key.decode(errors="replace").removeprefix(self._recipe.prefix)
+        )
         if entry is None or arguments is None:
             return Judgement(unknown="the function did not store it")
-        form, as_a_script = (r.spec((), arguments).form for r in (self._recipe, self._as_a_script))
+        form, as_a_script = (
+            r.spec((), arguments, "").form for r in (self._recipe, self._as_a_script)
+        )
         if not (form.accepts(entry) or as_a_script.accepts(entry)):
             return Judgement(
                 unknown="another function stored it, or an earlier version of this one"
@@ -108,6 +113,8 @@ class FunctionTruth:
             return Judgement(
                 None if kind == entry.kind else "row-gone" if kind == NOT_FOUND else "row-exists"
             )
+        if isinstance(form.codec, PickleCodec):
+            return self._judge_pickles(entry.payload, payload)
         cached, now = from_json(entry.payload), from_json(payload)
         if UNREADABLE in (cached, now):  # it may be a pickle, and equal ones can differ in bytes
             return Judgement(unknown=None if payload == entry.payload else "its codec is not JSON")
@@ -115,6 +122,16 @@ class FunctionTruth:
             with contextlib.suppress(Exception):
                 cached, now = (_plain(form.decode(each)) for each in (entry.payload, payload))
         return self._compare(cached, now)
+
+    def _judge_pickles(self, cached: bytes, now: bytes) -> Judgement:
+        """Equal values can differ in their bytes, and a row's own `==` looks only at its id."""
+        if cached == now:
+            return Judgement(None)
+        unread: list[Opaque] = []
+        judgement = self._compare(*(_comparable(read(raw).data, unread) for raw in (cached, now)))
+        if unread and not judgement.stale:
+            return Judgement(unknown=f"it holds {unread[0].what}")
+        return judgement
 
     def _compare(self, cached: Any, now: Any) -> Judgement:
         if not (isinstance(cached, dict) and isinstance(now, dict)):
@@ -148,6 +165,23 @@ class FunctionTruth:
             return NoRow(error)
         finally:
             BYPASS.reset(token)
+
+
+def _comparable(data: Any, unread: list[Opaque]) -> Any:
+    """With each set in one order. What could not be read is added to `unread`."""
+    if isinstance(data, Opaque):
+        unread.append(data)
+    elif isinstance(data, dict):
+        return {name: _comparable(each, unread) for name, each in data.items()}
+    elif isinstance(data, list):
+        items = [_comparable(each, unread) for each in data]
+        return sorted(items, key=repr) if isinstance(data, Members) else items
+    return data
+
+
+def _as_text(prefix: str) -> str:
+    """As a template spells it."""
+    return prefix.replace("{", "{{").replace("}", "}}")
 
 
 def _plain(value: Any) -> Any:

@@ -63,7 +63,9 @@ class _Run:
     def __init__(self, job: Job, app: Cache | AsyncCache | None, origin: _Origin) -> None:
         self._job, self._origin = job, origin
         # It must not show up among the application's processes, and its values are plain numbers.
-        own, rng = job.strategy.settings | {"publish_interval": 0}, random.Random(job.seed)
+        # Its keys are already apart from the application's, and are removed by their own names.
+        own = job.strategy.settings | {"publish_interval": 0, "prefix": ""}
+        rng = random.Random(job.seed)
         cache = (
             app.clone(job.address, codec=JsonCodec(), rng=rng, **own)
             if app

@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 
 from cachectl.config import DeclaredFamily
 from cachectl.errors import CannotFinish
@@ -10,7 +11,7 @@ from cachectl.keyspace.classify import declared_family, library_family
 from cachectl.protocol.names import CLIENTS_KEY
 from cachectl.protocol.reports import ClientReport, parse_report
 from cachectl.servers.topology import Deployment
-from cachectl.traffic.result import FamilyTraffic
+from cachectl.traffic.result import FamilyTraffic, NotStored, Traffic
 
 MOST_REPORTS = 2000
 
@@ -26,9 +27,48 @@ def read_reports(deployment: Deployment) -> list[ClientReport]:
         if not isinstance(names, list) or not names:
             return []
         raws = (deployment.node_for(name).link.attempt("GET", name) for name in names)
-        return [report for raw in raws if isinstance(raw, bytes) and (report := parse_report(raw))]
+        reports = (parse_report(raw) for raw in raws if isinstance(raw, bytes))
+        return [_with_whole_names(report) for report in reports if report]
     except CannotFinish:
         return []
+
+
+def _with_whole_names(report: ClientReport) -> ClientReport:
+    """A process names its families without its prefix, and the server's keys have it."""
+    prefix, stats = report.settings.prefix, report.stats
+    families = {prefix + pattern: each for pattern, each in stats.families.items()}
+    return replace(report, stats=replace(stats, families=families))
+
+
+def not_stored(now: Sequence[ClientReport], earlier: Sequence[ClientReport]) -> NotStored:
+    """Since each process's `earlier` report; or since it began, if it has made no new one."""
+    by_id = {report.id: report for report in earlier}
+    totals: dict[str, Counter[str]] = defaultdict(Counter)
+    for report in now:
+        before = by_id.get(report.id)
+        old = before.stats.families if before and before.uptime_s < report.uptime_s else {}
+        for pattern, stats in report.stats.families.items():
+            counts = Counter(stats.not_stored)
+            totals[pattern] += (
+                counts - Counter(old[pattern].not_stored) if pattern in old else counts
+            )
+    return {pattern: dict(counts.most_common()) for pattern, counts in totals.items() if counts}
+
+
+def with_reasons(traffic: Traffic, reasons: NotStored) -> Traffic:
+    """The library and the observer can group the same keys more or less widely."""
+
+    def of(pattern: str) -> dict[str, int]:
+        if pattern in reasons or traffic.method == "counters":
+            return reasons.get(pattern, {})
+        total: Counter[str] = Counter()
+        for each, counts in reasons.items():
+            if globs.covers(each, pattern) or globs.covers(pattern, each):
+                total.update(counts)
+        return dict(total.most_common())
+
+    families = (replace(each, not_stored=of(each.family.pattern)) for each in traffic.families)
+    return replace(traffic, families=tuple(families), not_stored=reasons)
 
 
 def counted(

@@ -7,7 +7,7 @@ from operator import attrgetter
 from cachectl.keynames.masking import ShowKey
 from cachectl.report.model import Block, Code, Document, Heading, Paragraph, Table
 from cachectl.servers.pasteable import Pasteable
-from cachectl.traffic.miss_advice import cause_blocks, what_would_help
+from cachectl.traffic.miss_advice import cause_blocks, not_stored_blocks, what_would_help
 from cachectl.traffic.permission import FlagChanges
 from cachectl.traffic.result import FamilyTraffic, Traffic
 from cachectl.traffic.watchdog.flags import SETTING
@@ -58,6 +58,7 @@ def traffic_data(traffic: Traffic, show_key: ShowKey) -> dict[str, object]:
                 "misses": each.misses,
                 "unjudged": each.unjudged,
                 "miss_causes": each.miss_causes,
+                "not_stored": each.not_stored,
                 "would_help": what_would_help(each),
                 "hit_rate": each.hit_rate,
                 "interval": each.interval,
@@ -75,6 +76,7 @@ def traffic_data(traffic: Traffic, show_key: ShowKey) -> dict[str, object]:
             "misses": traffic.server_misses,
             "hit_rate": traffic.server_hits / lookups if lookups else None,
         },
+        "not_stored": traffic.not_stored,
         "check": traffic.check and asdict(traffic.check),
         "unseen_share": traffic.unseen_share,
         "notes": traffic.notes,
@@ -102,6 +104,7 @@ def traffic_blocks(traffic: Traffic) -> Iterator[Block]:
     if len(read) > _MOST_FAMILIES:
         yield Paragraph(f"--format json lists {len(read) - _MOST_FAMILIES} more.", "quiet")
     yield from cause_blocks(traffic, read[:_MOST_FAMILIES])
+    yield from not_stored_blocks(traffic)
     signs = [
         (each.family.pattern, *(f"{count:,}" for count in astuple(each.signs)[:4]))
         for each in read[:_MOST_FAMILIES]

@@ -18,7 +18,7 @@ from cachectl.servers.throttle import DEFAULT_MAX_LOAD
 from cachectl.servers.topology import Deployment, Node
 from cachectl.traffic import key_specs
 from cachectl.traffic.commands import Commands
-from cachectl.traffic.counters import counted, read_reports
+from cachectl.traffic.counters import counted, not_stored, read_reports, with_reasons
 from cachectl.traffic.departures import Departures
 from cachectl.traffic.observer import Observer
 from cachectl.traffic.permission import Ask, FlagChanges, agreed_flags, changes_for, lacks_room
@@ -86,6 +86,7 @@ def measure(deployment: Deployment, options: MeasureOptions, ask: Ask, session: 
     gaps += [f"a shard was not observed: {why}" for why in deployment.unreachable.values()]
     nodes, notes = [*replicas, *deployment.nodes], list[str]()
     try:
+        earlier_reports = read_reports(deployment)
         before = _lookups(nodes)
         traffic = None
         if options.method != "counters":
@@ -97,11 +98,16 @@ def measure(deployment: Deployment, options: MeasureOptions, ask: Ask, session: 
         )
         if traffic.method == "info":
             hits = max(hits - probes, 0)
+        reports = read_reports(deployment)
     finally:
         for node in replicas:
             node.close()
+    if reports and traffic.method != "counters":
+        notes.append(
+            "Hits inside cachectl.client processes are not seen; --method counters has them."
+        )
     return replace(
-        traffic,
+        with_reasons(traffic, not_stored(reports, earlier_reports)),
         server_hits=hits,
         server_misses=misses,
         notes=tuple(notes),
@@ -220,10 +226,6 @@ def _observe(
         notes.append(
             f"This is a sample of {format_duration(seen.seconds)}: {plural(count, 'window')} "
             f"ended early because {reason}."
-        )
-    if read_reports(deployment):
-        notes.append(
-            "Hits inside cachectl.client processes are not seen; --method counters has them."
         )
     notes += (_UNANNOUNCED[name] for name in sorted(seen.unannounced))
     # The server's count of misses leaves out those that it does not announce.

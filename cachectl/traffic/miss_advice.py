@@ -2,13 +2,16 @@
 
 from collections.abc import Iterator, Sequence
 
+from cachectl.protocol.reasons import EXPLANATIONS
 from cachectl.report.model import Block, Facts, Heading, Paragraph, Table
 from cachectl.traffic.departures import CAUSES
 from cachectl.traffic.result import FamilyTraffic, Signs, Traffic
-from cachectl.units import format_percent
+from cachectl.units import format_percent, plural
 
 _LEAST_MISSES, _HEALTHY_HIT_RATE = 20, 0.95
 _LEAST_SHARE = 0.25  # of the misses, for a cause to be worth acting on
+_LEAST_EXPLAINED = 0.1  # lower, since the reports cover another span of time
+_MOST_REASONS = 12
 _HELP = {
     "expired": "{} had expired: give them a longer TTL.",
     "evicted": "{} had been evicted: add memory. 'cachectl size --observe' says how much.",
@@ -23,23 +26,60 @@ def what_would_help(each: FamilyTraffic) -> list[str]:
     healthy = each.misses < _LEAST_MISSES or (each.hit_rate or 0) >= _HEALTHY_HIT_RATE
     if healthy or each.family.role.marked:
         return []
-    shares = leading_causes(each).items()
-    return [_HELP[cause].format(format_percent(share)) for cause, share in shares]
+    advice = []
+    for cause, share in leading_causes(each).items():
+        if cause == "not_stored":
+            advice.append(f"{format_percent(share)} were not stored. {library_advice(each)}")
+        else:
+            advice.append(_HELP[cause].format(format_percent(share)))
+    return advice
+
+
+def library_advice(each: FamilyTraffic) -> str | None:
+    """If the library's own reasons explain enough of the misses: what it says of the commonest."""
+    known = [reason for reason in each.not_stored if reason in EXPLANATIONS]
+    if not known or sum(each.not_stored.values()) < _LEAST_EXPLAINED * each.misses:
+        return None
+    return f"{EXPLANATIONS[known[0]].what} {EXPLANATIONS[known[0]].change}"
 
 
 def leading_causes(each: FamilyTraffic) -> dict[str, float]:
     """Those worth acting on, with their shares of the misses. Empty if none was measured."""
-    if not (each.miss_causes and each.misses):
+    if not each.misses:
         return {}
+    if not each.miss_causes:
+        share = min(sum(each.not_stored.values()) / each.misses, 1)
+        return {"not_stored": share} if library_advice(each) else {}
     counts: dict[str, int] = {cause: each.miss_causes[cause] for cause in CAUSES}
     never_seen, signs = counts.pop("never_seen"), each.signs or Signs()
     # A fill answers the other causes first. The window's last misses may be filled yet.
     filled = signs.fills + signs.shared_misses - sum(counts.values())
     counts["first"] = min(max(filled, 0), never_seen)
-    counts["unfilled"] = never_seen - counts["first"]
+    counts["not_stored" if library_advice(each) else "unfilled"] = never_seen - counts["first"]
     ranked = sorted(counts.items(), key=lambda pair: -pair[1])
     least = min(_LEAST_SHARE * each.misses, ranked[0][1])
     return {cause: count / each.misses for cause, count in ranked if count >= least}
+
+
+def not_stored_blocks(traffic: Traffic) -> Iterator[Block]:
+    """A reason that a healthy application also meets is shown only where the family suffers."""
+    suffering = [each.not_stored for each in traffic.families if what_would_help(each)]
+    found = [
+        (count, pattern, reason, EXPLANATIONS[reason])
+        for pattern, counts in traffic.not_stored.items()
+        for reason, count in counts.items()
+        if reason in EXPLANATIONS
+        and (not EXPLANATIONS[reason].is_usual or any(reason in each for each in suffering))
+    ]
+    if found:
+        found.sort(key=lambda row: -row[0])
+        yield Heading("What cachectl.client did not cache")
+        yield Facts(
+            [
+                (pattern, f"{plural(count, 'time')} ({reason}). {said.what} {said.change}")
+                for count, pattern, reason, said in found[:_MOST_REASONS]
+            ]
+        )
 
 
 def cause_blocks(traffic: Traffic, families: Sequence[FamilyTraffic]) -> Iterator[Block]:

@@ -11,6 +11,7 @@ from cachectl.traffic.departures import Cause
 from cachectl.units import format_percent
 
 Method = Literal["exact", "estimated", "counters", "info"]
+NotStored = dict[str, dict[str, int]]  # by the library's family, then by reason, most first
 LEAST_OBSERVED_S = 2  # for the signs to mean something
 _LEAST_UNEXPLAINED = 20
 
@@ -42,6 +43,7 @@ class FamilyTraffic:
     writes: int = 0
     unjudged: int = 0  # reads that are neither hits nor misses, since nothing tells which
     miss_causes: dict[Cause, int] | None = None
+    not_stored: dict[str, int] = field(default_factory=dict)  # by reason, as the library counts
     bytes_in: int | None = None
     hottest: tuple[tuple[bytes, int], ...] = field(default=(), repr=False)  # reads and writes
     most_missed: tuple[tuple[bytes, int], ...] = field(default=(), repr=False)
@@ -104,6 +106,7 @@ class Traffic:
     sampled: bool = False  # whether it had to pause
     interrupted: bool = False
     unannounced: frozenset[str] = frozenset()  # commands whose misses the server does not tell
+    not_stored: NotStored = field(default_factory=dict)
     # Only for `top`.
     activity: Activity | None = None
     busiest_keys: dict[bytes, Counts] = field(default_factory=dict, repr=False)

@@ -39,6 +39,10 @@ class Reading:
         return self.data.what if isinstance(self.data, Opaque) else None
 
 
+def _signed(raw: bytes) -> Layer:
+    return Layer("signature", raw[len(entries.SIGNED) + entries.SIGNATURE_BYTES :])
+
+
 def _library_entry(raw: bytes) -> Layer:
     if (entry := entries.parse(raw, -1)) is None:
         raise ValueError("damaged")
@@ -80,6 +84,7 @@ _FORMATS = (
     _Format("igbinary", rb"\0\0\0\x02", php.binary),
     _Format("Symfony item", php.TAGGED_ITEM, php.tagged_item),
     _Format("cachectl entry", entries.MAGIC, _library_entry),
+    _Format("signature", entries.SIGNED, _signed),
     *(
         _Format(name, signature, partial(compression.decompress, name))
         for name, signature in compression.SIGNATURES.items()

@@ -1,11 +1,14 @@
 """A Django project, and the checks that test_django.py runs in it."""
 
 import asyncio
+import datetime
 import functools
 import json
+import math
 import pickle
 import sys
 import time
+import uuid
 import zlib
 
 import django
@@ -15,13 +18,14 @@ from django.apps import AppConfig
 from django.conf import settings
 from django.core.cache import cache, caches
 from django.core.exceptions import ImproperlyConfigured
-from django.db import transaction
+from django.db import connection, models, transaction
 from django.http import HttpResponse
+from django.template import Context, Engine
 from django.test import Client
 from django.urls import path
 from django.views.decorators.cache import cache_page
 
-from cachectl.client import CacheUsageError, EncodeError, RedisUnavailable
+from cachectl.client import Cache, CacheUsageError, PickleCodec, RedisUnavailable
 from cachectl.django import CacheBackend, invalidate_on_commit
 from cachectl.protocol.address import parse_url
 from cachectl.protocol.entries import MARKED
@@ -81,6 +85,7 @@ urlpatterns = [
     path("now", cache_page(60)(lambda _: HttpResponse(time.time()))),
     path("down", cache_page(60, cache="down")(lambda _: HttpResponse("served"))),
     path("me", visit),
+    path("orders/<pk>", visit, name="order"),
 ]
 
 
@@ -167,6 +172,60 @@ def the_page():
     assert not admin.exists(":1:cheapest")
 
 
+class Colour(models.TextChoices):
+    RED = "r", "Red"
+
+
+def everyday_values():
+    from rest_framework import serializers
+
+    class Order(models.Model):
+        id = models.UUIDField(primary_key=True, default=uuid.uuid4)
+        total = models.DecimalField(max_digits=9, decimal_places=2)
+        placed = models.DateTimeField(auto_now=True)
+        due = models.DateField(null=True)
+        wait = models.DurationField(default=datetime.timedelta(2))
+        limit = models.FloatField(default=math.inf)
+
+        class Meta:
+            app_label = "shop"
+
+    class Orders(serializers.ModelSerializer):
+        link = serializers.HyperlinkedIdentityField("order")
+
+        class Meta:
+            model, fields = Order, ("id", "total", "placed", "due", "link")
+
+    globals()["Order"], Order.__qualname__ = Order, "Order"  # for pickle
+    with connection.schema_editor() as editor:
+        editor.create_model(Order)
+    Order.objects.bulk_create(
+        Order(total=n, due=f"2026-05-0{n}" if n % 2 else None) for n in range(6)
+    )
+    plain, pickling = (
+        Cache(url, strict=True, local_ttl=0, codec=c, **CALM) for c in (None, PickleCodec("s"))
+    )
+
+    def through(cache, value):
+        key = str(uuid.uuid4())
+        return [cache.get_or_load(key, load, 9) for load in (lambda: value, never)][1]
+
+    page = Engine().from_string("<b>{{ name }}</b>").render(Context({"name": "<"}))
+    rows = Order.objects.order_by("total")
+    for value in ([*rows.values()], [*rows.values_list()], page, {Colour.RED: Colour.RED}):
+        assert (repr(through(plain, value)), type(through(plain, value))) == (
+            repr(value),
+            type(value),
+        )
+    for data in (
+        Orders(each, many=each is rows, context={"request": None}).data for each in (rows, rows[0])
+    ):
+        assert through(plain, data) == data
+    found = through(pickling, rows.all())
+    with connection.execute_wrapper(never):
+        assert [order.total for order in found] == [*range(6)]
+
+
 def views_and_sessions():
     client = Client()
     assert client.get("/now").content == client.get("/now").content
@@ -190,8 +249,11 @@ def views_and_sessions():
             cache.incr("foreign")
     hasty = CacheBackend(url, {"OPTIONS": CALM | {"load_timeout": 0.1, "lease": 0.6}})
     assert hasty.get_or_set("slow", lambda: time.sleep(1) or "slow") == cache.get("slow") == "slow"
-    with pytest.raises(EncodeError):
-        cache.get_or_set("unreadable", Unreadable)
+    assert type(cache.get_or_set("unreadable", Unreadable)) is Unreadable
+    staging = CacheBackend(url, {"OPTIONS": CALM | {"prefix": "staging:"}})
+    assert (staging.get("text"), staging.add("n", 1), staging.incr("n")) == (None, True, 2)
+    assert (staging.get_or_set("text", lambda: 1), admin.exists("staging::1:text")) == (1, 1)
+    assert (staging.clear(), admin.keys("staging:*"), cache.get("text")) == (True, [], "é")
 
 
 def a_login_outlasts_stalls_and_refusals():

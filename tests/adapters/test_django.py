@@ -20,6 +20,7 @@ from tests.support import ROOT
         ("views_and_sessions", "standalone"),
         ("the_options_of_djangos_own", "standalone"),
         ("a_login_outlasts_stalls_and_refusals", "standalone"),
+        ("everyday_values", "standalone"),
         ("an_outage", "standalone"),
     ],
 )

@@ -1,5 +1,6 @@
 import asyncio
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import fakeredis
 import pytest
@@ -174,15 +175,16 @@ def test_the_decorator(shop):
 
     async def main():
         async with AsyncCache(shop.url, **CALM) as cache:
-            by_id = BloomGuard("users", by="user.real", adds_every_id=True)
+            by_id = BloomGuard("users", by="user.id", adds_every_id=True)
 
-            @cache.cached("page:{page}:{user.real}", ttl=300, guard=by_id)
-            async def get_page(page: int, user: int) -> str | None:
+            @cache.cached("page:{page}:{user.id}", ttl=300, guard=by_id)
+            async def get_page(page: int, user) -> str | None:
                 return "row"
 
-            assert await asyncio.gather(get_page(1, 600), get_page(600, 1)) == [None, "row"]
-            await get_page.invalidate(1, 600)
-            assert await get_page(2, 600) == "row"
+            old, new = SimpleNamespace(id=1), SimpleNamespace(id=600)
+            assert await asyncio.gather(get_page(1, new), get_page(600, old)) == [None, "row"]
+            await get_page.invalidate(1, new)
+            assert await get_page(2, new) == "row"
 
     asyncio.run(main())
 

@@ -10,7 +10,7 @@ import pytest
 from cachectl.checklist.gate import all_gates
 from cachectl.checklist.names import GATE_IDS
 from cachectl.cli.invocation import VOCABULARY
-from cachectl.client import Cache, EncodeError
+from cachectl.client import Cache
 from cachectl.config.file import load_config
 from cachectl.sandbox.processes import free_port, wait_until
 from cachectl.stale.following import names_all
@@ -208,10 +208,12 @@ def test_a_running_clients_own_errors_fail_a_gate(server, cachectl):
     with Cache(server.url, publish_interval=0.05) as cache:
         cache.get_or_load("a:1", lambda: 1, ttl=60, family="a:*")
         wait_until(lambda: cachectl(*command, "--strict").code == 0, "a report")
-        with pytest.raises(EncodeError):
-            cache.get_or_load("a:2", object, ttl=60, family="a:*")
+        cache.get_or_load("a:2", object, ttl=60, family="a:*")
         wait_until(lambda: cachectl(*command).code == 1, "the next report")
-        assert "a:*: in running clients, 1 read raised EncodeError" in cachectl(*command).words
+        assert (
+            "a:*: in running clients, 1 read had a value that cannot be stored"
+            in cachectl(*command).words
+        )
 
 
 def test_a_live_exporter_is_telemetry(server, cachectl, tmp_path):

@@ -5,27 +5,31 @@ import dataclasses
 import datetime
 import decimal
 import enum
+import ipaddress
 import json
+import math
 import typing
 import uuid
 import zoneinfo
 
+import markupsafe
 import msgspec
 import pydantic
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from cachectl.client import CacheUsageError, EncodeError, JsonCodec
 from cachectl.client.published import parse_report
 from cachectl.client.values.forms import Forms
-from cachectl.protocol.entries import FREE, Entry
+from cachectl.protocol.entries import FREE, VALUE, Entry
 from tests.client.support import Address, Origin, User, never
 from tests.support import ROOT
 
 BERLIN = zoneinfo.ZoneInfo("Europe/Berlin")
 TWICE = datetime.datetime(2026, 10, 25, 2, 30, tzinfo=BERLIN, fold=1)
 Plan = enum.StrEnum("Plan", "FREE PAID")
+Size = enum.Enum("Size", {"LARGE": (10, 20), "NONE": None})
 FORMS = Forms(JsonCodec())
 
 
@@ -53,6 +57,10 @@ class Product(pydantic.BaseModel, frozen=True, extra="forbid"):
     @pydantic.computed_field
     def upper(self) -> str:
         return self.name.upper()
+
+
+class Limit(pydantic.BaseModel):
+    most: float
 
 
 class Login(pydantic.BaseModel):
@@ -92,6 +100,15 @@ def with_extra():
         ({uuid.UUID(int=1)}, set[uuid.UUID]),
         (Plan.PAID, Plan),
         (collections.Counter("aab"), collections.Counter[str]),
+        ({TWICE}, set[datetime.datetime]),
+        ({"plan": Plan.FREE, Plan.PAID: [Size.LARGE, Size.NONE]}, typing.Any),
+        (collections.defaultdict(list, {1: [2]}), dict[int, list[int]]),
+        ([Event(TWICE, math.inf), Event(TWICE, -math.inf)], list[Event]),
+        (Limit(most=math.inf), Limit),
+        ({None: 1, True: 2, (1, TWICE): 3, 0.5: 4, TWICE.date(): 5}, dict),
+        ([markupsafe.Markup("<b>"), ipaddress.ip_interface("10.0.0.1/8")], typing.Any),
+        ("not what the annotation says", int),
+        (TWICE, datetime.datetime | str),
         (Product(title="a", at=TWICE, parts=[Product(title="b")]), Product | None),
         ([Product(title="a"), Hidden()], list[Product | Hidden]),
     ],
@@ -111,17 +128,16 @@ def test_a_model_remembers_which_fields_were_set():
 @pytest.mark.parametrize(
     ("value", "type", "complaint"),
     [
-        ({"plan": Plan.FREE}, typing.Any, "Plan would come back as str"),
-        ({Plan.FREE: 1}, typing.Any, "keys"),
-        ({TWICE}, set[datetime.datetime], "keys"),
-        (collections.defaultdict(int), dict[str, int], "defaultdict would come back as dict"),
+        ({"plan": enum.StrEnum("Local", "FREE").FREE}, typing.Any, "Local would come back as str"),
+        ({1: "a", "1": "b"}, typing.Any, "keys"),
+        (collections.defaultdict(lambda: 1), dict[str, int], "defaultdict would come back as dict"),
         (Row(1, 2), typing.Any, "Row would come back as list"),
         (with_extra(), Address, "Address.distance would be lost"),
         (Login(password="hunter2"), Login, "Login.password"),
         (Hidden(cost=5), Hidden, "Hidden.cost"),
         (Doubling(n=1), Doubling, "Doubling.n"),
         (Hidden(), typing.Any, "Hidden would come back as dict"),
-        ({"password": ["hunter2"]}, Login, "fails validation"),
+        (Address("hunter2"), Plan, "cannot be decoded as its type"),
     ],
 )
 def test_these_are_refused(value, type, complaint):
@@ -133,7 +149,9 @@ def test_these_are_refused(value, type, complaint):
 def test_a_codecs_hooks_cannot_hide_a_secrets_loss(open_sync):
     codec = JsonCodec(lambda m: m.model_dump(mode="json"), lambda cls, d: cls.model_validate(d))
     with pytest.raises(EncodeError):
-        open_sync(codec=codec).get_or_load("k", lambda: Login(password="x"), 300, type=Login)
+        open_sync(codec=codec, strict=True).get_or_load(
+            "k", lambda: Login(password="x"), 300, type=Login
+        )
 
 
 times = st.datetimes(timezones=st.sampled_from([None, datetime.UTC, BERLIN]))
@@ -162,15 +180,35 @@ def test_any_value_is_the_same_or_refused(value, type):
         assert repr(found) == repr(value)
 
 
+hashable = st.one_of(
+    *(st.none(), st.booleans(), st.integers(), st.text(), st.floats(allow_nan=False), st.binary()),
+    *(st.decimals(allow_nan=False), st.uuids(), st.dates(), st.times(), st.timedeltas(), times),
+    st.sampled_from([*Plan, *Size]),
+)
+
+
 @given(
     st.recursive(
-        st.one_of(st.none(), st.booleans(), st.integers(), st.text(), st.floats(-1e300, 1e300)),
-        lambda inner: st.lists(inner) | st.tuples(inner) | st.dictionaries(st.text(), inner),
-        max_leaves=8,
+        hashable | st.floats() | st.decimals() | st.frozensets(hashable, max_size=1),
+        lambda inner: st.one_of(
+            st.lists(inner),
+            st.tuples(inner, inner),
+            *(st.dictionaries(key, inner) for key in (st.text(), st.integers(), st.dates())),
+        ),
+        max_leaves=12,
     )
 )
+@settings(max_examples=400)
 def test_plain_values_are_never_refused(value):
     assert repr(through(value)) == repr(value)
+
+
+@pytest.mark.parametrize("name", ["os:system", "subprocess:Popen", "antigravity:fly"])
+def test_a_repair_imports_nothing_and_calls_no_other_class(name):
+    repairs = json.dumps({"class": name}).encode()
+    entry = Entry(VALUE, FREE, 0, b"", b'"true"', 1, repairs=repairs)
+    with pytest.raises((TypeError, KeyError)):
+        FORMS.of_type(typing.Any).value_of(entry)
 
 
 def user_type(*address_fields):

@@ -164,7 +164,9 @@ def test_a_write_that_goes_wrong_only_evicts(open_sync, admin):
     with pytest.raises(KeyError), cache.writing("error", 900) as entry:  # noqa: PT012
         entry.value = 1
         raise KeyError
-    with pytest.raises(EncodeError), cache.writing("bad value", 900) as entry:
+    with cache.writing("bad value", 900) as entry:
+        entry.value = object()
+    with pytest.raises(EncodeError), open_sync(strict=True).writing("bad value", 900) as entry:
         entry.value = object()
     with cache.invalidating(), cache.writing("inside a transaction", 900) as entry:
         entry.value = 1

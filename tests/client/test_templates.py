@@ -119,7 +119,5 @@ def test_other_mistakes_with_the_decorator(open_sync, url):
         cache.cached("k:{id}", ttl=1)(asynchronous)
     with pytest.raises(CacheUsageError, match="an async one"):
         AsyncCache(url).cached("k:{id}", ttl=1)(ambiguous)
-    with pytest.raises(CacheUsageError, match="cannot decode"):
-        cache.cached("k:{id}", ttl=1)(ambiguous)
     with pytest.raises(CacheUsageError, match="object cannot be part of a key"):
         cache.cached("k:{id}", ttl=1)(lambda id: 1)(object())

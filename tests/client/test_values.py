@@ -44,21 +44,18 @@ def test_any_bytes_parse_or_are_declined(head, tail):
     [
         (object(), "object cannot be encoded"),
         (Address("Oslo"), "Address would come back as dict"),
-        ({"at": [datetime.date.min]}, "date would come back as str"),
-        (b"bytes", "bytes would come back as str"),
-        ({1: "a"}, "keys of a dict would change"),
-        ([math.nan], "float would come back as NoneType"),
+        ({"at": [range(3)]}, "does not know range"),
     ],
 )
 def test_a_value_that_would_change_is_refused(open_sync, value, complaint):
-    cache = open_sync(failure_pause=0)
+    cache = open_sync(strict=True)
     with pytest.raises(EncodeError, match=complaint):
         cache.get_or_load("k", lambda: value, 300)
     assert cache.get_or_load("k", lambda: (1, "a row"), 300) == (1, "a row")
 
 
 def test_the_type_comes_from_the_loader_or_the_call(open_sync):
-    cache, price = open_sync(), {7: decimal.Decimal("1.10")}
+    cache, price = open_sync(strict=True), {7: decimal.Decimal("1.10")}
 
     def load(city) -> Address | None:
         return Address(city)
@@ -67,9 +64,7 @@ def test_the_type_comes_from_the_loader_or_the_call(open_sync):
         assert cache.get_or_load("a", functools.partial(load, "Oslo"), 300) == Address("Oslo")
         assert cache.get_or_load("b", lambda: price, 300, type=dict[int, decimal.Decimal]) == price
     with pytest.raises(EncodeError, match="cannot be decoded"):
-        cache.get_or_load("c", lambda: "text", 300, type=int)
-    with pytest.raises(EncodeError, match="date would come back as str"):
-        cache.get_or_load("d", lambda: Address(datetime.date.min), 300, type=Address)
+        cache.get_or_load("c", lambda: Address("Oslo"), 300, type=int)
 
 
 def test_the_codec_is_pluggable(open_sync, admin):

@@ -48,6 +48,7 @@ def _remedy(each: FamilyTraffic, snapshot: Snapshot) -> tuple[str, list[str]]:
         "evicted": [paste.cachectl("size", "--observe", "10m")],
         "invalidated": fix_lines.comment("Delete a key only when a field that it holds changes."),
         "unfilled": fix_lines.code("cache.get_or_load(key, load, ttl=300)"),
+        "not_stored": fix_lines.comment("The application's log names the function and the cause."),
         "first": [paste.cachectl("hitrate", "--duration", _longer(snapshot))],
     }
     advice = f"Of the misses, {' '.join(what_would_help(each))}"

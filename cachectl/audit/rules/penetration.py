@@ -3,6 +3,7 @@ from cachectl.audit.rule import Rule
 from cachectl.audit.snapshot import Snapshot
 from cachectl.findings import fix_lines
 from cachectl.findings.rule import Finding, Limits, Threshold, Unchecked, Verdicts
+from cachectl.traffic.miss_advice import library_advice
 from cachectl.traffic.result import LEAST_OBSERVED_S
 from cachectl.units import plural
 
@@ -24,7 +25,16 @@ def check(snapshot: Snapshot, limits: Limits) -> Verdicts:
         least = max(limits["misses"], limits["share"] * each.misses, 1)
         if unfilled < least or each.family.pattern in guarded:
             continue
-        if each.family.kind == "unknown":
+        if advice := library_advice(each):
+            yield Finding(
+                "warning",
+                f"{each.family.pattern}: cachectl.client did not store {plural(unfilled, 'load')}.",
+                {"unfilled_misses": unfilled, "misses": each.misses},
+                advice,
+                fix_lines.comment("The application's log names the function and the cause."),
+                each.family.pattern,
+            )
+        elif each.family.kind == "unknown":
             yield Unchecked(f"{each.family.pattern} misses and is not filled, but may not be cache")
         else:
             yield Finding(

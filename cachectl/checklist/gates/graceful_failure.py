@@ -24,8 +24,8 @@ def _own_errors(evidence: Evidence) -> Iterator[Verdict]:
     for pattern, counts in totals.items():
         most = max(_ENOUGH_CALLS, counts["reads"] / 2)
         for count, least, what in (
-            (counts["unstorable"], 1, "raised EncodeError"),
-            (counts["raised"] - counts["unstorable"], most, "raised an error"),
+            (counts["unstorable"], 1, "had a value that cannot be stored"),
+            (counts["raised"], most, "raised an error"),
             (counts["uncached"], most, "could not use Redis"),
         ):
             if count >= least:
@@ -47,6 +47,7 @@ def _setup_faults(evidence: Evidence) -> Iterator[Verdict]:
 def judge(evidence: Evidence) -> Iterator[Verdict]:
     yield from _setup_faults(evidence)
     yield from _own_errors(evidence)
+    yield from evidence.settings(lambda s: s.enabled, "", "caching is turned off", "enabled=True")
     if outage := evidence.probes.get("outage"):
         lost = outage.errors.total() + outage.unfinished
         reason = (

@@ -29,6 +29,11 @@ if TYPE_CHECKING:
 @click.option("--full", is_flag=True, help="Examine every key, as --strict does.")
 @click.option("--app", metavar="MODULE:ATTR", help="Probe your own Cache or AsyncCache.")
 @click.option(
+    "--prefix",
+    metavar="TEXT",
+    help="Judge only the library's processes that have this prefix. By default, that of --app.",
+)
+@click.option(
     "--gate",
     "only",
     type=options.choice(*GATE_IDS),
@@ -42,7 +47,12 @@ if TYPE_CHECKING:
 @postgres_options
 @options.redis_options
 def command(
-    strict: bool, full: bool, app: str | None, only: tuple[str, ...], observe: float | None
+    strict: bool,
+    full: bool,
+    app: str | None,
+    prefix: str | None,
+    only: tuple[str, ...],
+    observe: float | None,
 ) -> Exit:
     """Check each gate of the production checklist against evidence, and exit 1 if one fails.
 
@@ -85,6 +95,10 @@ def command(
         if app:
             with ProgressLine("Probing", "probes") as progress:
                 evidence = gather.with_probes(evidence, deployment, app, all_gates(only), progress)
+    if prefix is None and evidence.app:
+        prefix = evidence.app.prefix
+    if prefix is not None:
+        evidence = evidence.of_one_application(prefix)
     checklist = check(evidence, today, strict=strict, only=only)
     run.emit(
         document.checklist_data(checklist),

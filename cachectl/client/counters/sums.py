@@ -61,10 +61,11 @@ class Sums:
         self.spec = spec
         self._settings, self._runtime = settings, runtime
         self._router, self._telemetry = router, telemetry
-        self._keys = names.counter_keys(spec.name)
+        self._keys = names.counter_keys(settings.prefix + spec.name)
         self._totals: dict[str, int] = {}
         self._unconfirmed: tuple[str, list[Any]] | None = None  # a push: its id and its words
         self._last_push = ""
+        self._own_batch: tuple[str, dict[str, int]] | None = None  # while the cache is turned off
         self._finished = self._sealed = False
         self._pushing, self._flushing = runtime.slots(1), runtime.slots(1)
         self._holding: str | None = None
@@ -84,16 +85,20 @@ class Sums:
 
     async def send(self) -> None:
         """What Redis does not take waits in the process, and goes with a later add or tick."""
-        try:
-            await self._push()
-        except RedisUnavailable as error:
-            self._telemetry.warn(str(error))
+        if self._settings.enabled:
+            try:
+                await self._push()
+            except RedisUnavailable as error:
+                self._telemetry.warn(str(error))
+        elif not self.spec.buffered and await self._flushing.take(0):
+            await self._flush_behind()
 
     async def tick(self, *, flushes: bool) -> None:
         if token := self._holding:
             with contextlib.suppress(RedisUnavailable):  # the flush itself will report it
                 await self._run("hold", token, self._lock_ms)
-        await self.send()
+        if self._settings.enabled:
+            await self.send()
         if flushes and perf_counter() >= self._flush_at and await self._flushing.take(0):
             self._flush_at = perf_counter() + self.spec.every_s
             self._runtime.spawn(leaving_no_connection(self._flush_behind(), self._runtime))
@@ -114,7 +119,8 @@ class Sums:
     async def flush(self, patience_s: float) -> bool:
         """All that was added so far: a batch left from before, then the rest. Whether it could."""
         deadline = perf_counter() + patience_s
-        await self._push()
+        if self._settings.enabled:
+            await self._push()
         if has_open_transaction():
             raise CacheUsageError("a flush inside a transaction would be lost with its rollback")
         if not await self._flushing.take(self._settings.load_timeout):
@@ -138,7 +144,8 @@ class Sums:
             return
         try:
             await self.flush(self._settings.lease)
-            await self._router.execute([(b"ZREM", self._keys[3], self._last_push)])
+            if self._last_push:
+                await self._router.execute([(b"ZREM", self._keys[3], self._last_push)])
         except Exception as error:
             if self._totals or self._unconfirmed:
                 log.error("Closed with adds to '%s' that never reached Redis", self.spec.name)
@@ -164,6 +171,9 @@ class Sums:
 
     async def _flush_batch(self, *, early: bool) -> bool:
         """False if another process has the batch."""
+        if not self._settings.enabled:
+            await self._flush_without_redis()
+            return True
         token, every_ms = uuid.uuid4().hex, round(self.spec.every_s * 900)  # ticks come unevenly
         taken = await self._run(
             "take", token, self._lock_ms, str(uuid.uuid4()), every_ms, int(early)
@@ -187,6 +197,15 @@ class Sums:
             self._holding = None
             await self._run(*last)
         return True
+
+    async def _flush_without_redis(self) -> None:
+        with STATE_LOCK:
+            if self._own_batch is None and self._totals:
+                self._own_batch, self._totals = (str(uuid.uuid4()), self._totals), {}
+        if self._own_batch:
+            call = partial(self.spec.flush, self._own_batch[0], dict(self._own_batch[1]))
+            await self._runtime.call(call, max(self._settings.load_timeout, self.spec.every_s))
+            self._own_batch = None
 
     async def _run(self, step: str, *arguments: Any) -> Any:
         lane: Lane = "renewal" if step == "hold" else "normal"

@@ -23,7 +23,7 @@ class Key(str):
     ids: Sequence[GuardedId] = ()
     as_given = ""
     key_of_equals: str | None = None  # see `KeyTemplate`
-    spec: Callable[[], Spec] | None = None
+    spec: Callable[[str], Spec] | None = None  # for a cache's prefix
 
     def __reduce__(self) -> tuple[type[str], tuple[str]]:
         return Key if "*" in self else str, (str(self),)
@@ -35,14 +35,15 @@ def listed_keys(keys: Iterable[str]) -> list[str]:
     return list(keys)
 
 
-def spec_for(key: str, given: Spec) -> Spec:
+def spec_for(key: str, given: Spec, prefix: str) -> Spec:
     """A key from `.key` is read and stored as by its function, with what the caller adds."""
     if not (isinstance(key, Key) and key.spec):
         return given
-    own = key.spec()
+    own = key.spec(prefix)
     form = own.form if own.form.not_found else replace(own.form, not_found=given.form.not_found)
     tags = tuple(dict.fromkeys([*own.tags, *given.tags]))
-    return Spec(form, tags, given.family or own.family, given.id_of or own.id_of, own.has_odd_id)
+    family, id_of = given.family or own.family, given.id_of or own.id_of
+    return replace(own, form=form, tags=tags, family=family, id_of=id_of)
 
 
 def checked_key(key: str) -> str:
@@ -95,6 +96,7 @@ class Eviction:
         tags: Iterable[str],
         guard: object,
         templates: Mapping[str, KeyTemplate],
+        prefix: str,
     ) -> "Eviction":
         eviction = cls({}, [], checked_ids(guard), None)
         for each in given:
@@ -107,12 +109,12 @@ class Eviction:
                 eviction.ids += each.ids
                 eviction.keys.append(each.as_given or key)
                 if each.key_of_equals:
-                    eviction.keys += each.key_of_equals, tag_key(each.key_of_equals)
+                    eviction.keys += each.key_of_equals, tag_key(prefix + each.key_of_equals)
             elif mistake := _mistake_in(key, "key", (each.layout for each in templates.values())):
                 eviction.mistake = mistake
         for tag in listed_tags(tags):
-            eviction.families[tag_key(tag)] = f"{TAG_PREFIX}*"
-            eviction.keys.append(tag_key(tag))
+            eviction.families[tag_key(prefix + tag)] = f"{TAG_PREFIX}*"
+            eviction.keys.append(tag_key(prefix + tag))
             layouts = (layout for each in templates.values() for layout in each.tag_layouts)
             if not isinstance(tag, Key) and (mistake := _mistake_in(tag, "tag", layouts)):
                 eviction.mistake = mistake

@@ -14,8 +14,9 @@ from uuid import UUID
 import msgspec
 
 from cachectl.client.keys.arguments import spelled_out
+from cachectl.client.keys.context import Getters, with_context
 from cachectl.client.keys.coverage import THE_REST, Path, left_out
-from cachectl.client.storage.tags import tag_keys, tag_part
+from cachectl.client.storage.tags import tag_part
 from cachectl.client.values.annotations import resolved, signature_of
 from cachectl.client.values.forms import digest
 from cachectl.errors import CacheUsageError, did_you_mean
@@ -108,16 +109,22 @@ def _can_vary(value: Any) -> bool:
 class KeyTemplate:
     """Every parameter of `function` is in the template or in `ignore`, or calls would collide."""
 
-    def __init__(self, template: str, function: Callable[..., Any], ignore: Collection[str]):
-        self.text, self._signature = template, signature_of(function)
-        self._function = function
+    def __init__(
+        self,
+        template: str,
+        function: Callable[..., Any],
+        ignore: Collection[str],
+        context: Getters | None = None,
+    ) -> None:
+        self.text, self.context, self._function = template, context or {}, function
+        self._signature = with_context(signature_of(function), self.context)
         parameters = self._signature.parameters
         self.layout = layout = layout_of(template)
         literals, self.paths = layout.literals, list(layout.fields)
         self._tail = literals[-1]
         self.tag_layouts: list[Layout] = []
         self._fields = [
-            self._field(function, literals[at], path, layout.separators[at])
+            self._field(literals[at], path, layout.separators[at])
             for at, path in enumerate(self.paths)
         ]
         self.family = "*".join(re.sub(r"[\\*?\[\]]", r"\\\g<0>", text) for text in literals)
@@ -130,8 +137,8 @@ class KeyTemplate:
         self._arity = len(parameters) if simple else -1
 
         ignored = {ignore} if isinstance(ignore, str) else set(ignore)
-        in_keys = {field.parameter for field in self._fields}
-        self._ignored = [name for name in parameters if name in ignored - in_keys]
+        self.in_keys = frozenset(field.parameter for field in self._fields)
+        self._ignored = [name for name in parameters if name in ignored - self.in_keys]
         self.is_method = next(iter(parameters), None) in ("self", "cls")
         covered: dict[str, set[Path]] = {}
         for name, *attributes in (path.split(".") for path in [*self.paths, *ignored]):
@@ -145,13 +152,13 @@ class KeyTemplate:
         self._partly = {name: paths for name, paths in covered.items() if () not in paths}
         self._partly.pop("cls", None)
         for name in self._partly:
-            if isinstance(cls := _annotation(function, name), type):
+            if isinstance(cls := self._type_of(name), type):
                 self._require_every_field(name, cls)
         first = next(iter(parameters), "")
         self.minds_class = self.is_method and f"{first}.__class__" not in ignored
         self.takes_objects = bool(self._partly) or not all(field.kind for field in self._fields)
 
-    def _field(self, function: Any, before: str, path: str, separator: str | None) -> _Field:
+    def _field(self, before: str, path: str, separator: str | None) -> _Field:
         parameters = self._signature.parameters
         name, *attributes = path.split(".")
         if name not in parameters:
@@ -164,26 +171,31 @@ class KeyTemplate:
                 f"the key template '{self.text}' needs a separator such as ':' after {{{path}}}"
             )
         mixed = not attributes and parameters[name].annotation not in _ONE_TYPE
-        hint = Any if attributes else _annotation(function, name)
+        hint = Any if attributes else self._type_of(name)
         kind = _KINDS.get(hint, "") if isinstance(hint, type) else ""
         return _Field(before, name, tuple(attributes), separator, mixed, kind)
 
-    def tagger(self, function: Any, tags: Sequence[str]) -> Callable[..., tuple[str, ...]]:
-        """A function from a call's arguments to its tags' keys. Each tag is a template too."""
+    def _type_of(self, name: str) -> Any:
+        if name in self.context:
+            return _annotation(self.context[name], "return")
+        return _annotation(self._function, name)
+
+    def tagger(self, tags: Sequence[str]) -> Callable[..., tuple[str, ...]]:
+        """A function from a call and a prefix to its tags' keys. Each tag is a template too."""
         parts = []
         self.tag_layouts = list(map(layout_of, tags))
         for layout in self.tag_layouts:
-            fields = [self._field(function, "", path, ":") for path in layout.fields]
+            fields = [self._field("", path, ":") for path in layout.fields]
             parts.append((list(zip(layout.literals, fields, strict=False)), layout.literals[-1]))
-        constant = tag_keys(tail for _, tail in parts if tail) if parts else ()
-        if not any(fields for fields, _ in parts):
-            return lambda _args, _kwargs: constant
+        has_fields = any(fields for fields, _ in parts)
 
-        def keys(args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[str, ...]:
-            arguments = self._bind(args, kwargs)
+        def keys(args: Sequence[Any], kwargs: Mapping[str, Any], prefix: str) -> tuple[str, ...]:
+            arguments = self._bind(args, kwargs) if has_fields else {}
             return tuple(
-                tag_key("".join([text + tag_part(f.value(arguments)) for text, f in fields]) + tail)
-                for fields, tail in parts
+                tag_key(
+                    "".join([prefix, *(t + tag_part(f.value(arguments)) for t, f in each), end])
+                )
+                for each, end in parts
             )
 
         return keys
@@ -244,6 +256,12 @@ class KeyTemplate:
         """The value of each of `paths`."""
         arguments = self._bind(args, kwargs)
         return {path: f.value(arguments) for path, f in zip(self.paths, self._fields, strict=True)}
+
+    def context_parts(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, str]:
+        """How the key spells each field of `context`."""
+        arguments = self._bind(args, kwargs)
+        own = (field for field in self._fields if field.parameter in self.context)
+        return {field.parameter: field.text(field.value(arguments)) for field in own}
 
     def place_of(self, paths: Sequence[str]) -> tuple[int, int] | None:
         """If they are one parameter: its place in a call with no keywords, and of how many."""
@@ -326,6 +344,7 @@ class KeyTemplate:
             name
             for name, each in parameters.items()
             if each.kind == each.POSITIONAL_ONLY
+            or name in self.context
             or (name not in whole and (each.default is each.empty or name not in self._ignored))
         )
         return next(needed, None)

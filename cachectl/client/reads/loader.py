@@ -9,31 +9,38 @@ from time import perf_counter
 from typing import Any
 
 from cachectl.client.databases.watch import Watch
-from cachectl.client.reads.loads import LOADS, Load, enclosing_loads, pass_on_tags
+from cachectl.client.reads.loads import (
+    LOADS,
+    RunningLoad,
+    enclosing_loads,
+    lacks_context,
+    pass_on_tags,
+)
 from cachectl.client.reads.request import Request
 from cachectl.client.reads.slots import LoadSlots, function_of
 from cachectl.client.runtime import Runtime
 from cachectl.client.storage.local import Flight, LocalState
 from cachectl.client.storage.store import Store
-from cachectl.client.telemetry import Telemetry
+from cachectl.client.telemetry import FamilyCounters, Telemetry
 from cachectl.client.values import not_found
 from cachectl.client.values.forms import Form, NoRow
 from cachectl.errors import CacheError, CacheUsageError, EncodeError
-from cachectl.protocol.entries import FREE, VALUE, Entry, Step
+from cachectl.protocol.entries import EMPTY, FREE, VALUE, Entry, Step
+from cachectl.protocol.reasons import EXPLANATIONS, Reason
 from cachectl.protocol.settings import Settings
 
 Locks = dict[Flight, bytes | None]  # the token of each one's load lock, if it has one
 
 _FIRST_POLL_S, _LAST_POLL_S = 0.01, 0.1
 MOST_INHERITED_TAGS = 10_000  # a hit reads the record of each
-_TOO_MANY_TAGS = (
-    f"A value of {{}} was not cached: the cached calls in its loader have over "
-    f"{MOST_INHERITED_TAGS:,} tags. Call them through .uncached, and give it a tag of its own."
-)
-_OTHER_TAGS = (
-    "A value of {} was not cached: a tag of a cached call in its loader changed meanwhile. "
-    "If that is always so, the call's cache is on another Redis: make it through .uncached."
-)
+_MOST_UNSHARED = 10_000
+_NOT_GRANTED = {
+    "marked": Reason.BEING_WRITTEN,
+    "foreign": Reason.OTHER_TYPE,
+    "unavailable": Reason.REDIS_FAILED,
+}
+# Stands in for the entry of a value that cannot be encoded.
+_NO_ENTRY = Entry(EMPTY, FREE, 0, b"", b"", 0)
 
 
 @dataclass(eq=False, repr=False)
@@ -47,6 +54,9 @@ class Loader:
 
     def __post_init__(self) -> None:
         self.slots = LoadSlots(self._settings, self._runtime)
+        # The keys whose last value was for its caller alone, and whose next is likely to be too.
+        # Their callers load side by side, since waiting for each other would gain them nothing.
+        self.unshared: dict[str, Reason] = {}
 
     async def fill(
         self,
@@ -96,7 +106,7 @@ class Loader:
                     if not await self._serve_stale([flight]):
                         waiting.append(flight)
                 else:
-                    flight.stores = answer.status != "marked"
+                    flight.not_stored = _NOT_GRANTED.get(answer.status)
                     mine[flight] = answer.token if answer.status == "granted" else None
             # Load before waiting, so that two overlapping batches never wait for each other.
             if mine and not await self._load_and_finish(mine, request, deadline):
@@ -132,9 +142,9 @@ class Loader:
             await self._store.release(locks)
             raise
         committed_at = perf_counter()
-        stored = await self.commit({flight: entries[flight] for flight in locks})
+        await self.commit(entries)
         for flight, entry in entries.items():
-            if flight in stored:
+            if flight.not_stored is None:
                 # The commit did not look at the tags again.
                 self._local.finish(flight, entry, began if entry.tags else committed_at, keep=True)
             elif flight.private:
@@ -142,8 +152,9 @@ class Loader:
             else:
                 # A lost lock means an eviction, so only reads older than the load may share it.
                 # With nothing to store there is no telling, and sharing shields the database.
-                lost = not flight.stores or (flight in locks and entry.fresh_s > 0)
-                self._local.finish(flight, entry, began if lost else math.inf, keep=False)
+                unlocked = flight.not_stored in (Reason.REDIS_FAILED, Reason.OTHER_TYPE)
+                shares = flight.not_stored is Reason.NOT_FOUND or (unlocked and flight not in locks)
+                self._local.finish(flight, entry, math.inf if shares else began, keep=False)
         return True
 
     async def load(
@@ -157,19 +168,22 @@ class Loader:
         pass_on_tags(outer, versions)  # now, since the load may fail and its caller go on
         watch = Watch(asynchronous=self._runtime.asynchronous)
         await watch.prepare(request.loader)
-        load = Load(self, {flight.key for flight in flights}, watch)
+        load = RunningLoad(self, {flight.key for flight in flights}, watch)
         entries = await self._entries(flights, request, load, outer)
 
         private = await watch.saw_private_rows()
         for each in outer if private else ():
             each.watch.uses.private = True
-        storable = versions is not None and not load.outdated
-        if storable and load.inherited and any(tokens.values()):
-            storable = await self._keep_inherited(load.inherited, flights[0], request.ttl_s)
+        why_not = await self._why_not_stored(load, versions, any(tokens.values()), request.ttl_s)
         for flight, token in tokens.items():
-            flight.loaded, flight.private = True, private
-            flight.stores &= storable
-            flight.family.unshared_loads += private
+            if private:
+                flight.family.unshared_loads += 1
+                flight.private, flight.not_stored = True, flight.not_stored or Reason.TRANSACTION
+            elif load.context and lacks_context(load, flight.key, flight.spec.fields):
+                flight.private, flight.not_stored = True, Reason.MISSING_CONTEXT
+                self._note_unshared(flight.key, Reason.MISSING_CONTEXT)
+            else:
+                flight.not_stored = flight.not_stored or why_not
             own = {tag: versions[tag] for tag in flight.spec.tags} if versions else {}
             entries[flight] = entries[flight]._replace(
                 token=token or b"", tags=own | load.inherited
@@ -177,7 +191,11 @@ class Loader:
         return entries
 
     async def _entries(
-        self, flights: list[Flight], request: Request, load: Load, outer: Sequence[Load]
+        self,
+        flights: list[Flight],
+        request: Request,
+        load: RunningLoad,
+        outer: Sequence[RunningLoad],
     ) -> dict[Flight, Entry]:
         keys, families = [flight.key for flight in flights], {flight.family for flight in flights}
         context = LOADS.set((*outer, load))
@@ -187,16 +205,16 @@ class Loader:
                 found = await self._call(flights, request)
                 took_s, entries = perf_counter() - load.began, {}
                 for flight in flights:
-                    form, value = flight.spec.form, found.get(flight.key)
-                    entry = self.entry(value, form, request.ttl_s)._replace(load_s=took_s)
-                    # Its own function would raise, and a batch cannot say what.
-                    unsayable = request.batch and value is None and form.not_found
-                    entries[flight] = entry._replace(fresh_s=0) if unsayable else entry
+                    flight.value = found.get(flight.key)
+                    entries[flight] = self._entry_of(flight, request)._replace(load_s=took_s)
                 return entries
         except Exception as error:
             for family in families:
                 family.load_errors += 1
-                family.encode_errors += isinstance(error, EncodeError)
+                if not isinstance(error, EncodeError):
+                    is_no_row = isinstance(error, flights[0].spec.form.not_found)
+                    reason = Reason.NOT_FOUND if is_no_row else Reason.RAISED
+                    self._telemetry.not_stored(family, reason)
             raise
         finally:
             load.running = False
@@ -204,6 +222,32 @@ class Loader:
             for family in families:
                 family.loads += 1
                 family.load_latency.add(perf_counter() - load.began)
+
+    def _entry_of(self, flight: Flight, request: Request) -> Entry:
+        form = flight.spec.form
+        self.unshared.pop(flight.key, None)
+        try:
+            entry = self.entry(flight.value, form, request.ttl_s)
+        except EncodeError as error:
+            self.cannot_store(flight.family, error)
+            flight.private, flight.not_stored = True, Reason.UNSTORABLE
+            self._note_unshared(flight.key, Reason.UNSTORABLE)
+            return _NO_ENTRY
+        # Its own function would raise, and a batch cannot say what.
+        unsayable = request.batch and flight.value is None and form.not_found
+        return entry._replace(fresh_s=0) if unsayable else entry
+
+    def cannot_store(self, family: FamilyCounters, error: EncodeError) -> None:
+        family.encode_errors += 1
+        self._telemetry.not_stored(family, Reason.UNSTORABLE, f"Here, {error}.")
+        if self._settings.strict:
+            hint = EXPLANATIONS[Reason.UNSTORABLE].change
+            raise EncodeError(str(error), hint) from error.__cause__
+
+    def _note_unshared(self, key: str, reason: Reason) -> None:
+        if len(self.unshared) >= _MOST_UNSHARED:
+            self.unshared.clear()
+        self.unshared[key] = reason
 
     async def _call(self, flights: list[Flight], request: Request) -> Mapping[str, Any]:
         """The loader's values, by key."""
@@ -219,15 +263,20 @@ class Loader:
                 raise
             return {keys[0]: NoRow(error)}
 
-    async def _keep_inherited(self, tags: dict[str, bytes], flight: Flight, ttl_s: float) -> bool:
-        """Makes their records outlive the new entry. Whether they all still stand."""
-        if len(tags) > MOST_INHERITED_TAGS:
-            self._telemetry.warn(_TOO_MANY_TAGS.format(flight.family.pattern))
-            return False
-        versions = await self._store.claim_tags([*tags], ttl_s)
-        if versions is not None and versions != tags:
-            self._telemetry.warn(_OTHER_TAGS.format(flight.family.pattern))
-        return versions == tags
+    async def _why_not_stored(
+        self, load: RunningLoad, versions: dict[str, bytes] | None, has_locks: bool, ttl_s: float
+    ) -> Reason | None:
+        """As far as tags tell. It makes inherited ones outlive the new entry."""
+        if versions is None:
+            return Reason.BEING_WRITTEN
+        if load.outdated:
+            return Reason.EVICTED_MEANWHILE
+        if not (load.inherited and has_locks):
+            return None
+        if len(load.inherited) > MOST_INHERITED_TAGS:
+            return Reason.TOO_MANY_TAGS
+        current = await self._store.claim_tags([*load.inherited], ttl_s)
+        return None if current == load.inherited else Reason.EVICTED_MEANWHILE
 
     def entry(self, value: Any, form: Form, ttl_s: float) -> Entry:
         kind, payload, repairs = form.content(value)
@@ -235,15 +284,18 @@ class Loader:
         fresh_s = self._settings.jittered(ttl_s, self._rng.random())
         return Entry(kind, FREE, 0, b"", payload, fresh_s, form.stamp, repairs)
 
-    async def commit(self, entries: dict[Flight, Entry]) -> set[Flight]:
-        """The flights whose entries were stored."""
-        public = {f: entry for f, entry in entries.items() if f.stores and not f.private}
-        await self._store.release({f: e.token for f, e in entries.items() if f not in public})
-        wanted = {flight: entry for flight, entry in public.items() if entry.fresh_s}
-        unwanted = {flight: entry.token for flight, entry in public.items() if not entry.fresh_s}
-        await self._store.release(unwanted, discard=True)
-        stored = await self._store.commit(wanted)
-        return {flight for flight, is_stored in zip(wanted, stored, strict=True) if is_stored}
+    async def commit(self, entries: dict[Flight, Entry]) -> None:
+        """Stores what may be stored, gives the other locks back, and counts why."""
+        locked = {flight: entry for flight, entry in entries.items() if entry.token}
+        await self._store.release({f: entry.token for f, entry in locked.items() if f.not_stored})
+        no_rows = {f: e.token for f, e in locked.items() if not (f.not_stored or e.fresh_s)}
+        for flight in no_rows:
+            flight.not_stored = Reason.NOT_FOUND
+        await self._store.release(no_rows, discard=True)
+        await self._store.commit({f: entry for f, entry in locked.items() if not f.not_stored})
+        for flight in entries:
+            if flight.not_stored and flight.not_stored is not Reason.UNSTORABLE:  # that is counted
+                self._telemetry.not_stored(flight.family, flight.not_stored)
 
     async def _serve_stale(self, flights: list[Flight]) -> Collection[Flight]:
         asked_at = perf_counter()

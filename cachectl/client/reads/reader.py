@@ -16,29 +16,21 @@ from typing import Any
 from cachectl.client.guard.bloom_guard import GuardedId, checked_ids
 from cachectl.client.guard.lookup import Guards
 from cachectl.client.reads.loader import Loader
-from cachectl.client.reads.loads import BYPASS, enclosing_loads, pass_on_tags
+from cachectl.client.reads.loads import BYPASS, enclosing_loads, pass_on_context, pass_on_tags
 from cachectl.client.reads.refresh import Due, Refresher
 from cachectl.client.reads.request import Request, Spec
 from cachectl.client.reads.slots import function_of
 from cachectl.client.runtime import Runtime
 from cachectl.client.storage.bus import Bus
-from cachectl.client.storage.local import Flight, LocalState
+from cachectl.client.storage.local import NOT_LOADED, Flight, LocalState
 from cachectl.client.storage.store import Store
 from cachectl.client.telemetry import FamilyCounters, Telemetry
-from cachectl.client.values.forms import AnotherFunctions, NoRow
+from cachectl.client.values.forms import NoRow, Unfit
 from cachectl.client.writes.writing import WRITES, open_writes
-from cachectl.errors import EncodeError, LoadTimeout, RecursiveLoad
+from cachectl.errors import LoadTimeout, RecursiveLoad
 from cachectl.protocol.entries import EMPTY, FREE, NOT_FOUND, OUTDATED, Entry
+from cachectl.protocol.reasons import Reason
 from cachectl.protocol.settings import Settings
-
-_ODD_ID = (
-    "A value of {} was not cached: its id is spelled like 007 or an upper-case uuid, which "
-    "evictions would miss. Annotate the parameter as int or UUID, or digits that are text as str."
-)
-_TWO_AUTHORS = (
-    "An entry of {} was another function's, and is replaced. Unless a function was just renamed, "
-    "two overwrite each other: give each its own template, or both the same name=."
-)
 
 
 class _Read:
@@ -46,7 +38,7 @@ class _Read:
 
     __slots__ = (
         *("request", "began", "deadline", "outer", "writing"),
-        *("values", "missed", "replacing", "due"),
+        *("values", "missed", "replacing", "due", "asked_redis", "not_stored"),
     )
 
     def __init__(self, request: Request) -> None:
@@ -60,6 +52,8 @@ class _Read:
         self.missed: set[str] = set()
         self.replacing: dict[str, bytes] = {}  # the tokens of entries that it cannot use
         self.due: Due = {}
+        self.asked_redis = False
+        self.not_stored: Reason | None = None
 
 
 def _no_row(spec: Spec) -> Entry:
@@ -84,22 +78,44 @@ class Reader:
     start: Callable[[], Awaitable[None]] | None  # what must come before the next read
 
     async def read_many(self, keys: Sequence[str], request: Request) -> dict[str, Any]:
-        values = await self._read(keys, request)
+        values = await self._read(keys, _Read(request))
         return {key: None if type(values[key]) is NoRow else values[key] for key in keys}
 
     async def read_one(self, key: str, request: Request) -> Any:
-        value = (await self._read([key], request))[key]
+        value = (await self._read([key], _Read(request)))[key]
         if type(value) is NoRow:
             raise value.error
         return value
 
-    async def _read(self, keys: Sequence[str], request: Request) -> dict[str, Any]:
-        if BYPASS.get():
-            return await self._load_directly(keys, request)
+    def _read(self, keys: Sequence[str], read: _Read) -> Awaitable[dict[str, Any]]:
+        if BYPASS.get() or not self._settings.enabled:
+            return self._load_directly(keys, read.request)
+        return (
+            self._traced(keys, read)
+            if self._telemetry.tracing.is_on()
+            else self._values(keys, read)
+        )
+
+    async def _traced(self, keys: Sequence[str], read: _Read) -> dict[str, Any]:
+        family_for, spec_of = self._telemetry.family_for, read.request.spec_of
+        families = (family_for(key, spec_of(key).family).pattern for key in keys)
+        with self._telemetry.tracing.span("get", families) as span:
+            values = await self._values(keys, read)
+            hit = "redis_hit" if read.asked_redis else "local_hit"
+            span["outcome"] = "miss" if read.missed else hit
+            if read.request.batch:
+                span.update(keys=len(keys), misses=len(read.missed))
+            if read.not_stored:
+                span["not_stored"] = read.not_stored.value
+        return values
+
+    async def _values(self, keys: Sequence[str], read: _Read) -> dict[str, Any]:
+        request = read.request
         if self.start:
             await self.start()
-        read = _Read(request)
         if read.outer:
+            for key in keys:
+                pass_on_context(read.outer, request.spec_of(key).context or {})
             if any(o.loader is self._loader and not o.keys.isdisjoint(keys) for o in read.outer):
                 if request.always_answers:
                     return await self._load_directly(keys, request)
@@ -115,7 +131,8 @@ class Reader:
                 for key in self._from_copies(keys, read) if self._local.copies else keys:
                     spec = request.spec_of(key)
                     family = self._telemetry.family_for(key, spec.family)
-                    author = object() if read.writing else (spec.form.author, spec.tags)
+                    alone = read.writing or key in self._loader.unshared
+                    author = object() if alone else (spec.form.author, spec.tags)
                     flight, leads = self._local.join(
                         key, spec, author, family, now, now + patience_s
                     )
@@ -150,12 +167,13 @@ class Reader:
         if read.due and not read.writing:
             refreshed = await self._refresher.refresh(read.due, request, read.deadline)
             for flight, entry in refreshed.items():
-                self._decode(flight.key, entry, flight.spec, flight.family, read)
+                self._take_own(flight, entry, read)
         return read.values
 
     def _take(self, flight: Flight, leads: bool, read: _Read) -> bool:
         """Whether the flight has given this caller its value."""
         key, family, entry = flight.key, flight.family, flight.entry
+        read.asked_redis = True
         if not flight.hit and key not in read.missed:
             read.missed.add(key)
             family.misses += 1
@@ -163,21 +181,29 @@ class Reader:
             raise flight.error
         if entry is None or not (leads or read.began < flight.true_at):
             return False
-        if not self._decode(key, entry, flight.spec, family, read):
-            if leads and flight.loaded and entry.fresh_s >= 0:
-                raise EncodeError("the loader's value was encoded, but cannot be decoded")
+        if leads and flight.value is not NOT_LOADED:
+            self._take_own(flight, entry, read)
+        elif not self._decode(key, entry, flight.spec, family, read):
             return False
         if key not in read.missed:
             family.redis_hits += 1
         elif entry.fresh_s < 0:
             family.stale_served += 1
-        if read.outer and not leads and (flight.true_at == math.inf or not flight.stores):
+        if read.outer and not leads and flight.not_stored:
             pass_on_tags(read.outer, None)  # nothing vouches for the load that it shared
         return True
 
+    def _take_own(self, flight: Flight, entry: Entry, read: _Read) -> None:
+        """A copy, as a hit would give. Failing that, the loader's value itself."""
+        read.not_stored = flight.not_stored or read.not_stored
+        if entry.kind == EMPTY or not self._decode(
+            flight.key, entry, flight.spec, flight.family, read
+        ):
+            read.values[flight.key] = flight.value
+
     async def _load_directly(self, keys: Sequence[str], request: Request) -> dict[str, Any]:
         loader = partial(request.loader, list(keys)) if request.batch else request.loader
-        value = await self._runtime.call(loader, request.timeout_s)
+        value = await self._runtime.call(loader, math.inf) if keys else {}
         return {key: value.get(key) for key in keys} if request.batch else {keys[0]: value}
 
     def _past_filter_copies(self, keys: Sequence[str], read: _Read) -> list[str]:
@@ -187,6 +213,7 @@ class Reader:
             spec = read.request.spec_of(key)
             if (asked := _guarded_id(key, spec)) and self._guards.copy_lacks(asked):
                 self._telemetry.family_for(key, spec.family).count_turned_away()
+                read.missed.add(key)
                 read.values[key] = spec.form.value_of(_no_row(spec))
             else:
                 rest.append(key)
@@ -242,11 +269,14 @@ class Reader:
         uncached: list[Flight] = []
         for flight in flights:
             (uncached if flight.key in self._local.distrusted else asked).append(flight)
+        for flight in uncached:
+            flight.not_stored = Reason.REDIS_FAILED
         if not (asks_redis and asked):
             return asked, uncached
         asked_at = perf_counter()
         for flight, entry in zip(asked, await self._store.read(asked), strict=True):
             if isinstance(entry, Exception) or flight.key in self._local.distrusted:
+                flight.not_stored = Reason.REDIS_FAILED
                 uncached.append(flight)
             elif entry and entry.fresh_s > 0 and entry.token != read.replacing.get(flight.key):
                 flight.hit = True
@@ -256,6 +286,8 @@ class Reader:
             else:
                 if entry and entry.fresh_s == OUTDATED and entry.kind != EMPTY:
                     read.replacing[flight.key] = entry.token
+                    if not entry.tags.keys() >= set(flight.spec.tags):
+                        self._telemetry.not_stored(flight.family, Reason.OTHER_TAGS)
                 lockable.append(flight)
         return lockable, uncached
 
@@ -279,9 +311,12 @@ class Reader:
                 continue
             odd = flight in ids and self._guards.is_odd(ids[flight])
             if odd or (spec.has_odd_id and spec.has_odd_id(flight.key)):
-                flight.stores = False
-                self._telemetry.warn(_ODD_ID.format(flight.family.pattern))
-            (storable if flight.stores and not read.writing else uncached).append(flight)
+                flight.not_stored = Reason.ODD_ID
+            elif read.writing:
+                flight.not_stored = Reason.BEING_WRITTEN
+            else:
+                flight.not_stored = self._loader.unshared.get(flight.key)
+            (uncached if flight.not_stored else storable).append(flight)
         return storable
 
     def _decode(
@@ -292,8 +327,8 @@ class Reader:
         try:
             read.values[key] = spec.form.value_of(entry)
         except Exception as error:
-            if isinstance(error, AnotherFunctions):
-                self._telemetry.warn(_TWO_AUTHORS.format(family.pattern))
+            reason = error.reason if isinstance(error, Unfit) else Reason.UNREADABLE
+            self._telemetry.not_stored(family, reason)
             family.unreadable += 1
             read.replacing[key] = entry.token
             read.due.pop(key, None)

@@ -14,6 +14,7 @@ from cachectl.client.runtime import STATE_LOCK, Job, Runtime
 from cachectl.client.storage.local import Flight, LocalState
 from cachectl.client.storage.store import Store
 from cachectl.client.telemetry import FamilyCounters, Telemetry
+from cachectl.errors import EncodeError
 from cachectl.protocol.entries import AWAITED, LOADING, Entry, Step
 from cachectl.protocol.settings import Settings
 
@@ -101,6 +102,9 @@ class Refresher:
             entries = await self._loader.load(locks, request)
             await self._loader.commit(entries)
         except Exception as error:
+            if isinstance(error, EncodeError) and self._settings.strict:
+                await self._store.release(locks)
+                raise
             # Only its type: a database's message can quote a row.
             self._telemetry.warn(
                 f"A refresh of {flights[0].family.pattern} failed with {type(error).__name__}"

@@ -1,6 +1,6 @@
 """What a caller asks for. Nothing here changes once the read has begun."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +17,8 @@ class Spec:
     family: str | None = None
     id_of: Callable[[str], GuardedId] | None = None  # by key, for a Bloom filter to judge
     has_odd_id: Callable[[str], bool] | None = None
+    fields: Collection[str] | None = None  # of the template that made the key, if one did
+    context: Mapping[str, str] | None = None  # those from `context=`, as the key spells them
 
 
 @dataclass(slots=True)

@@ -40,6 +40,11 @@ class CacheCollector(Collector):
                 for pattern, family in stats.families.items():
                     counter.add_metric([pattern], getattr(family, field))
                 yield counter
+        not_stored = CounterMetricFamily(*self._about("not_stored"), labels=["family", "reason"])
+        for pattern, family in stats.families.items():
+            for reason, count in family.not_stored.items():
+                not_stored.add_metric([pattern, reason], count)
+        yield not_stored
         for field in LATENCIES:
             about = self._about(field, field.replace("latency", "seconds"))
             histogram = HistogramMetricFamily(*about, labels=["family"])

@@ -33,10 +33,13 @@ def _by_family(parts: Iterable[Families]) -> Families:
     return {pattern: summed(each) for pattern, each in sorted(grouped.items())}
 
 
-async def of_all_processes(router: Router, own_id: str, own: Stats) -> tuple[Stats, int] | None:
+async def of_all_processes(
+    router: Router, prefix: str, own_id: str, own: Stats
+) -> tuple[Stats, int] | None:
     """And how many are running. None if Redis cannot say. It closes the router."""
+    ledger_key = names.totals_key(prefix)
     try:
-        asked = [(b"ZRANGEBYSCORE", names.CLIENTS_KEY, 0, b"+inf"), (b"GET", names.TOTALS_KEY)]
+        asked = [(b"ZRANGEBYSCORE", names.CLIENTS_KEY, 0, b"+inf"), (b"GET", ledger_key)]
         listed, stored = await router.execute(asked)
         if isinstance(listed, Exception) or isinstance(stored, Exception):
             return None
@@ -44,11 +47,10 @@ async def of_all_processes(router: Router, own_id: str, own: Stats) -> tuple[Sta
         if any(isinstance(reply, Exception) for reply in replies):
             return None
         reports = filter(None, map(parse_report, filter(None, replies)))
-        running = {report.id: report.stats for report in reports} | {own_id: own}
+        running = {each.id: each.stats for each in reports if each.settings.prefix == prefix}
+        running[own_id] = own
         ledger = _updated(stored, running)
-        await router.execute(
-            [(b"SET", names.TOTALS_KEY, msgspec.json.encode(ledger), b"PX", _KEPT_MS)]
-        )
+        await router.execute([(b"SET", ledger_key, msgspec.json.encode(ledger), b"PX", _KEPT_MS)])
     finally:
         await router.close()
     families = _by_family([ledger.gone, *(each for _, each in ledger.seen.values())])

@@ -121,9 +121,10 @@ class Bus:
 
     def _apply(self, raw: bytes) -> None:
         heard = bus.parse(raw)
+        keys = self._local.namespace.keys_among(heard.keys)
         if heard.op == "clear":
             self._local.reset(trusted=True)
         elif heard.op == "loaded":
-            self._local.wake(heard.keys)
+            self._local.wake(keys)
         elif heard.origin != self.origin:
-            self._local.evict(heard.keys)
+            self._local.evict(keys)

@@ -22,7 +22,7 @@ end
 
 local key_type = redis.call('TYPE', key)['ok']
 local header = key_type == 'string' and redis.call('GETRANGE', key, 0, HEADER_BYTES - 1) or ''
-local ours = #header == HEADER_BYTES and string.find(header, '^' .. MAGIC .. '[\1\2][VN%-][LWEM%-]')
+local ours = #header == HEADER_BYTES and string.find(header, '^' .. MAGIC .. '[\1\2\3][VN%-][LWEM%-]')
 local EMPTY = MAGIC .. '\2-'
 if not ours then header = EMPTY .. '-' .. string.rep('\0', HEADER_BYTES - 6) end
 local kind, lock = string.sub(header, 5, 5), string.sub(header, 6, 6)

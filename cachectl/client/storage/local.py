@@ -5,14 +5,16 @@ from collections import OrderedDict
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from time import perf_counter
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 from weakref import WeakValueDictionary
 
 from cachectl.client.runtime import STATE_LOCK, Runtime, Signal
+from cachectl.client.storage.namespace import Namespace
 from cachectl.client.storage.replacement import Arc
 from cachectl.client.telemetry import FamilyCounters
 from cachectl.protocol.entries import Entry
 from cachectl.protocol.names import TAG_PREFIX
+from cachectl.protocol.reasons import Reason
 from cachectl.protocol.settings import Settings
 
 if TYPE_CHECKING:
@@ -24,6 +26,7 @@ _REFRESH_HORIZON = 12
 # A key's first word, and the character after it.
 _PREFIX = re.compile(r"\A([^A-Za-z]{0,8}[A-Za-z]{0,40}.?)", re.DOTALL)
 _MOST_PREFIXES = 100
+NOT_LOADED: Any = object()
 
 
 class TagFlag:
@@ -62,7 +65,7 @@ class Flight:
     """
 
     # Class attributes, since most flights are hits that set none of these.
-    finished = hit = loaded = False
+    finished = hit = False
     waiters: Signal | None = None
     wake: Signal | None = None
     entry: Entry | None = None
@@ -71,7 +74,8 @@ class Flight:
     true_at = 0.0
     may_keep = False
     author: object = None  # only the callers of one function share a flight
-    stores = True  # not under a mark, or for an id that evictions would miss
+    not_stored: Reason | None = None
+    value: Any = NOT_LOADED  # as the loader returned it, for its leader
     private = False  # its value is for its leader alone
     flags: tuple[TagFlag, ...] = ()  # of the tags that its caller named
     tag_evictions = -1  # how many its process had heard of when it began
@@ -79,7 +83,6 @@ class Flight:
     def __init__(self, key: str, spec: "Spec", family: FamilyCounters, give_up_at: float) -> None:
         self.key = key
         self.spec = spec
-        self.name = key.encode()
         self.family = family
         self.give_up_at = give_up_at
 
@@ -90,6 +93,7 @@ class LocalState:
     def __init__(self, settings: Settings, runtime: Runtime, distrusted: dict[str, object]) -> None:
         self._settings = settings
         self._runtime = runtime
+        self.namespace = Namespace(settings.prefix)
         # All copies live about equally long, so the oldest is also the next to expire.
         self.copies: OrderedDict[str, Copy] = OrderedDict()
         self.arc = Arc(settings.local_max_bytes)

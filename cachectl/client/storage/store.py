@@ -29,6 +29,7 @@ from cachectl.protocol.entries import (
     parse,
     parse_header,
 )
+from cachectl.protocol.reasons import Reason
 from cachectl.protocol.settings import Settings
 
 SCRIPT = Script(
@@ -39,7 +40,7 @@ Status = Literal["granted", "fresh", "busy", "failed", "marked", "foreign", "una
 
 
 @dataclass(frozen=True)
-class Answer:
+class LockAnswer:
     """To a request for a lock. `entry` comes with "fresh", and `token` is the lock holder's."""
 
     status: Status
@@ -75,7 +76,8 @@ class Store:
         commands: list[Command] = []
         tags: dict[str, None] = {}
         for flight in flights:
-            commands += (b"GET", flight.name), (b"PTTL", flight.name)
+            name = self._name(flight.key)
+            commands += (b"GET", name), (b"PTTL", name)
             if flight.spec.tags:
                 tags |= dict.fromkeys(flight.spec.tags)
         if tags:
@@ -95,6 +97,8 @@ class Store:
             entry = _entry_in(raw, pttl_ms, flight) if isinstance(raw, bytes) else None
             if entry is None and raw is not None:
                 flight.family.unreadable += 1
+                if isinstance(raw, bytes):
+                    self._telemetry.not_stored(flight.family, Reason.UNREADABLE)
             elif entry and entry.tags:
                 tagged = True
             found.append(entry)
@@ -113,11 +117,11 @@ class Store:
 
     async def acquire(
         self, step: Step, flights: Sequence[Flight], replacing: dict[str, bytes]
-    ) -> list[Answer]:
+    ) -> list[LockAnswer]:
         """`replacing` holds the tokens of values to load again although they are fresh."""
         settings, token = self._settings, os.urandom(8)
         if not settings.lock and not settings.refuse_stale_sets:
-            return [Answer("granted", token)] * len(flights)
+            return [LockAnswer("granted", token)] * len(flights)
         lock_ms, exclusive = _ms(settings.lease), int(settings.lock)
         if flights:
             await self.policy.current()
@@ -128,19 +132,19 @@ class Store:
         answers = []
         for flight, reply in zip(flights, await self._run(step, calls), strict=True):
             if reply is None or (reply[0] == b"fresh" and flight.key in self._local.distrusted):
-                answers.append(Answer("unavailable"))
+                answers.append(LockAnswer("unavailable"))
             elif reply[0] == b"fresh":
                 found = _entry_in(reply[1], reply[2], flight)
                 (entry,) = await self.tags.judged([found], [flight.spec.tags], {})
                 if not isinstance(entry, Entry):
-                    answers.append(Answer("unavailable"))
+                    answers.append(LockAnswer("unavailable"))
                 elif entry.fresh_s == OUTDATED:
                     replacing[flight.key] = entry.token
-                    answers.append(Answer("busy"))
+                    answers.append(LockAnswer("busy"))
                 else:
-                    answers.append(Answer("fresh", entry=entry))
+                    answers.append(LockAnswer("fresh", entry=entry))
             else:
-                answers.append(Answer(reply[0].decode(), *reply[1:]))
+                answers.append(LockAnswer(reply[0].decode(), *reply[1:]))
                 if reply[0] == b"granted":
                     with STATE_LOCK:
                         self._held[flight] = (reply[1], perf_counter() + settings.lease / 3)
@@ -168,7 +172,9 @@ class Store:
         if bare:
             return b"" if entry.fresh_s == math.inf else _ms(entry.fresh_s), entry.payload
         grace_s = self._settings.stale_if_error
-        return _ms(entry.fresh_s) + round(grace_s * 1000), pack(entry, grace_s)
+        return _ms(entry.fresh_s) + round(grace_s * 1000), pack(
+            entry, grace_s, self._settings.compress_over
+        )
 
     async def claim_tags(self, keys: Sequence[str], ttl_s: float) -> dict[str, bytes] | None:
         """A record outlives the entry that is about to be made."""
@@ -176,8 +182,8 @@ class Store:
         life_s = ttl_s * (1 + settings.jitter) + settings.stale_if_error + settings.load_timeout
         return await self.tags.claim(keys, _ms(life_s)) if keys else {}
 
-    async def commit(self, entries: dict[Flight, Entry]) -> list[bool]:
-        """Whether each entry was stored. It carries the token of its lock, and its TTL."""
+    async def commit(self, entries: dict[Flight, Entry]) -> None:
+        """Each entry carries the token of its lock. A flight is told if it was not stored."""
         calls = []
         for flight, entry in entries.items():
             stored = self.stored(entry, flight.spec.form.bare)
@@ -192,11 +198,11 @@ class Store:
         for (flight, entry), reply in zip(entries.items(), replies, strict=True):
             if reply == 0:
                 flight.family.stale_sets_refused += 1
+                flight.not_stored = Reason.EVICTED_MEANWHILE
             elif reply is None:
-                unstored[flight] = entry.token
+                unstored[flight], flight.not_stored = entry.token, Reason.REDIS_FAILED
         # A full server refuses the value but can still free the waiters.
         await self.release(unstored)
-        return [reply == 1 for reply in replies]
 
     async def release(
         self, tokens: dict[Flight, bytes], *, pause_s: float = 0, discard: bool = False
@@ -213,7 +219,7 @@ class Store:
     async def check_copies(self, keys: Collection[str]) -> set[str]:
         """Drops those whose entry has changed. Returns the keys to check again, being in flight."""
         copies, later = self._local.copies_of(keys)
-        calls = [(key.encode(), names.step(Step.PEEK), b"") for key in copies]
+        calls = [(self._name(key), names.step(Step.PEEK), b"") for key in copies]
         asked_at = perf_counter()
         replies = await SCRIPT.run(self._router, calls)
         for (key, copy), reply in zip(copies.items(), replies, strict=True):
@@ -223,17 +229,20 @@ class Store:
                 self._local.drop_copy(key)
         return later
 
+    def _name(self, key: str) -> bytes:
+        return self._local.namespace.name(key).encode()
+
     def _let_go(self, flight: Flight) -> bool:
         with STATE_LOCK:
             return self._held.pop(flight, None) is not None
 
     def _wake_up(self, flight: Flight) -> tuple[bytes, bytes]:
-        return self._channel, bus.message("loaded", [flight.key])
+        return self._channel, bus.message("loaded", [self._local.namespace.name(flight.key)])
 
     async def _run(self, step: Step, calls: Sequence[tuple[Flight, Command]]) -> list[Any]:
         """The replies, with None where Redis failed."""
         label, policy = names.step(step), self.policy.known
-        commands = [(flight.name, label, *rest, policy) for flight, rest in calls]
+        commands = [(self._name(flight.key), label, *rest, policy) for flight, rest in calls]
         replies = await SCRIPT.run(
             self._router, commands, "renewal" if step is Step.RENEW else "normal"
         )

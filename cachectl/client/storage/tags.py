@@ -28,12 +28,14 @@ def listed_tags(tags: Iterable[str]) -> list[str]:
     return listed
 
 
-def tag_keys(tags: Iterable[str]) -> tuple[str, ...]:
-    """For an entry."""
-    keys = tuple(map(names.tag_key, listed_tags(tags)))
-    if len(keys) > MOST_TAGS:
+def tags_of_an_entry(tags: Iterable[str]) -> list[str]:
+    if len(listed := listed_tags(tags)) > MOST_TAGS:
         raise CacheUsageError(f"a call can name {MOST_TAGS} tags at most")
-    return keys
+    return listed
+
+
+def tag_keys(tags: Iterable[str], prefix: str) -> tuple[str, ...]:
+    return tuple(names.tag_key(prefix + tag) for tag in tags_of_an_entry(tags))
 
 
 def tag_part(value: Any) -> str:

@@ -72,7 +72,8 @@ class Tracker:
         try:
             while subscription.is_live():
                 if new := local.prefixes[tracked:]:
-                    words = (word for prefix in new for word in (b"PREFIX", prefix.encode()))
+                    names = map(local.namespace.name, new)
+                    words = (word for name in names for word in (b"PREFIX", name.encode()))
                     track = (b"CLIENT", b"TRACKING", b"ON", b"REDIRECT", own_id, b"BCAST", *words)
                     # A subscriber can run no other command. Sent together, these leave no gap.
                     commands = [(b"UNSUBSCRIBE",), track, (b"SUBSCRIBE", _CHANNEL)]
@@ -96,4 +97,5 @@ class Tracker:
         elif reply[0] == b"message" and reply[2] is None:
             self._local.reset()
         elif reply[0] == b"message":
-            changed.update(name.decode(errors="replace") for name in reply[2])
+            names = (name.decode(errors="replace") for name in reply[2])
+            changed.update(self._local.namespace.keys_among(names))

@@ -62,7 +62,7 @@ class Router:
         return not self._owners
 
     async def primaries(self) -> list[Pool] | Exception:
-        (reply,) = await self.execute([(b"GET", names.TOTALS_KEY)])
+        (reply,) = await self.execute([(b"GET", names.totals_key(""))])
         if isinstance(reply, ConnectionFault) or self._primary is None:
             return reply  # type: ignore[no-any-return]
         # A node that holds that key has not said that it is part of a cluster.

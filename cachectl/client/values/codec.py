@@ -1,5 +1,6 @@
 """Turns values into bytes and back."""
 
+import contextlib
 import functools
 import sys
 import typing
@@ -9,9 +10,14 @@ from typing import Any, Protocol
 
 import msgspec
 
+from cachectl.client.values.plain_data import ADDRESSES
 from cachectl.client.values.records import is_model, types_in
 
 Decoder = Callable[[bytes], Any]
+
+
+class UnknownType(TypeError):
+    """Its text holds no part of the value."""
 
 
 class Codec(Protocol):
@@ -39,16 +45,25 @@ class JsonCodec:
         if not self._dec_hook and any(map(is_model, types_in(type))):
             validate = sys.modules["pydantic"].TypeAdapter(type).validate_json
             return functools.partial(validate, by_alias=False, by_name=True)
-        return msgspec.json.Decoder(type, dec_hook=self._dec_hook or _mapping).decode
+        return msgspec.json.Decoder(type, dec_hook=self._dec_hook or _made_from).decode
 
     def _builtin(self, value: Any) -> Any:
         if is_model(type(value)) and not self._dec_hook:
             return msgspec.Raw(value.model_dump_json(by_alias=False, round_trip=True))
-        if self._enc_hook is None:
-            raise TypeError(f"the codec does not know {type(value).__name__}")
-        return self._enc_hook(value)
+        if self._enc_hook:
+            with contextlib.suppress(TypeError, NotImplementedError):
+                return self._enc_hook(value)
+        if isinstance(value, str):
+            return str.__str__(value)  # `str()` may give the same class again
+        if isinstance(value, ADDRESSES):
+            return str(value)
+        raise UnknownType(f"the codec does not know {type(value).__name__}")
 
 
-def _mapping(hint: Any, data: Any) -> Any:
+def _made_from(hint: Any, data: Any) -> Any:
     cls = typing.get_origin(hint) or hint
-    return cls(data) if cls in (Counter, OrderedDict) else data  # which msgspec then refuses
+    if cls in (Counter, OrderedDict, *ADDRESSES):
+        return cls(data)
+    if isinstance(data, str) and issubclass(cls, str):
+        return str.__new__(cls, data)
+    return data  # which msgspec then refuses

@@ -1,5 +1,6 @@
 """How a caller's results become entries, and which entries may answer for it."""
 
+import contextlib
 import functools
 import hashlib
 import typing
@@ -10,15 +11,17 @@ import msgspec
 
 from cachectl.client.values import not_found
 from cachectl.client.values.annotations import annotations_of, resolved
-from cachectl.client.values.codec import Codec, Decoder
+from cachectl.client.values.codec import Codec, Decoder, JsonCodec, UnknownType
+from cachectl.client.values.plain_data import simplified
 from cachectl.client.values.records import field_names, shape_of
-from cachectl.client.values.round_trip import Changed, repaired, repairs_for
+from cachectl.client.values.round_trip import Changed, Repairs, repaired, repairs_for
 from cachectl.errors import CacheUsageError, EncodeError
 from cachectl.protocol.entries import ANY_AUTHOR, ANY_SHAPE, NOT_FOUND, VALUE, Entry
+from cachectl.protocol.reasons import Reason
 
 _NO_ANNOTATIONS: dict[str, Any] = {}
 _MAX_REMEMBERED = 1024
-_GIVE_THE_TYPE = "Give its exact type, as the return annotation or as type=, or convert it."
+_UNTYPED = "untyped"  # among the repairs, for a value that its annotation does not describe
 
 
 def digest(text: str, like: bytes) -> bytes:
@@ -28,9 +31,8 @@ def digest(text: str, like: bytes) -> bytes:
 class Unfit(Exception):
     """The entry was written for another shape, or is not this caller's to take."""
 
-
-class AnotherFunctions(Unfit):
-    pass
+    def __init__(self, reason: Reason) -> None:
+        self.reason = reason
 
 
 @dataclass(slots=True)
@@ -50,6 +52,7 @@ class Form:
 
     codec: Codec
     decode: Decoder
+    decode_untyped: Decoder
     shape: bytes
     author: bytes = ANY_AUTHOR
     not_found: tuple[type[Exception], ...] = ()
@@ -61,34 +64,55 @@ class Form:
         self.stamp = self.shape + self.author
 
     def by(self, author: bytes, not_found: tuple[type[Exception], ...]) -> "Form":
-        return Form(self.codec, self.decode, self.shape, author, not_found)
+        return Form(self.codec, self.decode, self.decode_untyped, self.shape, author, not_found)
 
     def content(self, value: Any) -> tuple[bytes, bytes, bytes]:
-        """An entry's kind, payload and repairs. Refuses what a hit would return changed."""
-        if self.bare:
-            return VALUE, self.codec.encode(value), b""
-        if value is None:
+        """An entry's kind, payload and repairs. Refuses what a hit would return changed.
+
+        The error's text holds no part of the value, since it is logged.
+        """
+        if value is None and not self.bare:
             return NOT_FOUND, b"", b""
-        name = type(value).__name__
+        if type(value) is NoRow:
+            return NOT_FOUND, not_found.encode(value.error), b""
         try:
-            if type(value) is NoRow:
-                return NOT_FOUND, not_found.encode(value.error), b""
-            payload = bytes(memoryview(self.codec.encode(value)))
+            return VALUE, *self._payload_and_repairs(value, value)
+        except EncodeError:
+            if isinstance(self.codec, JsonCodec):
+                with contextlib.suppress(Exception):
+                    return VALUE, *self._payload_and_repairs(value, simplified(value))
+            raise
+
+    def _payload_and_repairs(self, value: Any, encodable: Any) -> tuple[bytes, bytes]:
+        try:
+            payload = bytes(memoryview(self.codec.encode(encodable)))
         except Exception as error:
-            raise EncodeError(f"the loader's {name} cannot be encoded: {error}") from error
+            why = error if isinstance(error, UnknownType) else type(error).__name__
+            problem = f"the loader's {type(value).__name__} cannot be encoded: {why}"
+            raise EncodeError(problem) from error
         try:
-            decoded = self.decode(payload)
+            repairs = self._repairs(value, payload, self.decode)
+        except EncodeError as as_typed:
+            if self.shape == ANY_SHAPE:
+                raise
+            try:
+                repairs = {_UNTYPED: True} | self._repairs(value, payload, self.decode_untyped)
+            except EncodeError:
+                raise as_typed from as_typed.__cause__
+        return payload, msgspec.json.encode(repairs) if repairs else b""
+
+    def _repairs(self, value: Any, payload: bytes, decode: Decoder) -> Repairs:
+        if self.bare:
+            return {}
+        try:
+            decoded = decode(payload)
         except Exception as error:
-            # pydantic's message quotes the value.
-            why = "it fails validation" if hasattr(error, "errors") else error
-            problem = f"the loader's {name} cannot be decoded: {why}"
-            raise EncodeError(problem, _GIVE_THE_TYPE) from error
+            name = type(value).__name__
+            raise EncodeError(f"the loader's {name} cannot be decoded as its type") from error
         try:
-            repairs = repairs_for(value, decoded)
+            return {} if hasattr(self.codec, "keeps_types") else repairs_for(value, decoded)
         except (Changed, RecursionError) as change:
-            problem = f"the loader's value would not survive caching: {change}"
-            raise EncodeError(problem, _GIVE_THE_TYPE) from None
-        return VALUE, payload, msgspec.json.encode(repairs) if repairs else b""
+            raise EncodeError(f"the loader's value would not survive caching: {change}") from None
 
     def accepts(self, entry: Entry) -> bool:
         """Whether its stamp lets a reader of this form take it."""
@@ -106,19 +130,23 @@ class Form:
         shape = self.shape
         if entry.stamp != self.stamp:
             if not self.accepts(entry):
-                raise Unfit if self._accepts_author(entry) else AnotherFunctions
+                is_own = self._accepts_author(entry)
+                raise Unfit(Reason.OTHER_SHAPE if is_own else Reason.OTHER_FUNCTION)
             shape = entry.stamp[: len(shape)]
         if entry.kind == NOT_FOUND:
             return NoRow(not_found.decode(entry.payload, self.not_found)) if entry.payload else None
+        # Repairs have no signature, and a codec that keeps types never asks for any.
+        if entry.repairs and shape == self.shape and not hasattr(self.codec, "keeps_types"):
+            repairs = msgspec.json.decode(entry.repairs)
+            decode = self.decode_untyped if repairs.pop(_UNTYPED, False) else self.decode
+            return repaired(decode(entry.payload), repairs)
         value = self.decode(entry.payload)
         if shape != self.shape and shape == ANY_SHAPE:
             # Its writer recorded no shape, so see whether a default has filled a gap.
-            untyped = self.codec.decoder(Any)
+            untyped = self.decode_untyped
             _set_defaults(value)
             if _outline(untyped(entry.payload)) != _outline(untyped(self.codec.encode(value))):
-                raise Unfit
-        if entry.repairs and shape == self.shape:
-            return repaired(value, msgspec.json.decode(entry.repairs))
+                raise Unfit(Reason.OTHER_SHAPE)
         return value
 
     def turned_away(self) -> bytes:
@@ -151,7 +179,8 @@ class Forms:
         if not all(callable(getattr(codec, name, None)) for name in ("encode", "decoder")):
             raise CacheUsageError("a codec needs the methods encode(value) and decoder(type)")
         self.codec = codec
-        self._untyped = Form(codec, codec.decoder(Any), ANY_SHAPE)
+        decode = codec.decoder(Any)
+        self._untyped = Form(codec, decode, decode, ANY_SHAPE)
         self._known: dict[Any, Form] = {}
 
     def of_type(self, type: Any) -> Form:
@@ -193,10 +222,12 @@ class Forms:
     def _remember(self, name: Any, type: Any) -> Form:
         try:
             decode = self.codec.decoder(type)
-        except TypeError as error:
-            raise CacheUsageError(f"the codec cannot decode {type}: {error}") from error
+        except NameError:
+            raise
+        except Exception:  # plain data needs no type, and `content` refuses the rest
+            decode = self._untyped.decode
         if len(self._known) >= _MAX_REMEMBERED:
             self._known.clear()
         shape = ANY_SHAPE if type is Any else digest(shape_of(type), ANY_SHAPE)
-        self._known[name] = form = Form(self.codec, decode, shape)
+        self._known[name] = form = Form(self.codec, decode, self._untyped.decode, shape)
         return form

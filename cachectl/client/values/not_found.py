@@ -3,7 +3,6 @@
 import contextlib
 import datetime
 import decimal
-import logging
 import uuid
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -13,13 +12,10 @@ import msgspec
 from cachectl.client.values.round_trip import repairs_for
 from cachectl.errors import CacheUsageError
 
-log = logging.getLogger("cachectl.client")
-
 NotFound = type[Exception] | tuple[type[Exception], ...]
 
 _SCALARS = (uuid.UUID, decimal.Decimal, datetime.date, datetime.datetime, bytes, tuple)
 _BY_NAME = {cls.__name__: cls for cls in _SCALARS}
-_warned: set[type] = set()
 
 
 def checked_not_found(given: object) -> tuple[type[Exception], ...]:
@@ -72,7 +68,4 @@ def fits(error: Exception) -> bool:
     with contextlib.suppress(Exception):
         if not repairs_for(_state(error), _state(decode(encode(error), [type(error)]))):
             return True
-    if type(error) not in _warned:
-        _warned.add(type(error))
-        log.warning("%s is not cached: it holds more than plain values", type(error).__name__)
     return False

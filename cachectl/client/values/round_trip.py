@@ -6,18 +6,20 @@ Those repairs are stored with the entry, and made to every copy. docs/entry-form
 import contextlib
 import datetime
 import decimal
+import enum
+import math
 import zoneinfo
-from collections import Counter, OrderedDict
+from collections import defaultdict
 from typing import Any
 
 import msgspec
 
+from cachectl.client.values import plain_data
 from cachectl.client.values.records import attributes_of, field_names, is_model
 
 Repairs = dict[str, Any]
 
 _SCALARS = {str, int, bool, bytes, type(None)}
-_CONVERSIONS: dict[str, Any] = {c.__name__: c for c in (int, list, tuple, Counter, OrderedDict)}
 
 
 class Changed(Exception):
@@ -31,14 +33,10 @@ def repairs_for(before: Any, after: Any, within: tuple[int, ...] = ()) -> Repair
     if id(before) in within:  # a codec such as pickle can keep a cycle
         return {}
     within = (*within, id(before))
+    if cls is float and not math.isfinite(before) and repr(before) != repr(after):
+        return {"float": repr(before)}
     if cls is not type(after):
-        if cls is int and type(after) in (float, decimal.Decimal) and before == after:
-            return {"as": "int"}
-        if cls in (Counter, OrderedDict) and type(after) is dict:
-            return {"as": cls.__name__} | _in_members(before, after, within)
-        if {cls, type(after)} != {list, tuple}:
-            raise Changed(f"{cls.__name__} would come back as {type(after).__name__}")
-        return {"as": cls.__name__} | _in_items(before, after, within)
+        return _of_another_type(before, after, within)
     if isinstance(before, list | tuple):
         return _in_items(before, after, within)
     if isinstance(before, dict | set | frozenset):
@@ -58,6 +56,45 @@ def repairs_for(before: Any, after: Any, within: tuple[int, ...] = ()) -> Repair
     return {}
 
 
+def _of_another_type(before: Any, after: Any, within: tuple[int, ...]) -> Repairs:
+    cls = plain_data.stands_for(type(before))
+    if isinstance(before, enum.Enum):
+        return _as_an_instance(before, after, repairs_for(before.value, after, within))
+    if isinstance(before, str) and type(after) is str and str.__eq__(before, after):
+        return {} if cls is str else _as_an_instance(before, after, {})
+    if cls in plain_data.FROM_A_LIST and type(after) in (list, tuple):
+        kind = {} if cls is type(after) else {"as": cls.__name__}
+        return _in_items(before, after, within) | kind
+    if type(after) is dict:
+        if cls is dict:
+            return _in_members(before, after, within)
+        if cls in plain_data.FROM_A_DICT:
+            return _in_members(before, after, within) | {"as": cls.__name__}
+        if cls is defaultdict and before.default_factory in plain_data.DEFAULTS.values():
+            return _in_members(before, after, within) | {"default": before.default_factory.__name__}
+    if cls in plain_data.FROM_A_SCALAR:
+        try:
+            converted = plain_data.FROM_A_SCALAR[cls](after)
+        except (ValueError, TypeError, msgspec.ValidationError):
+            converted = after
+        if type(converted) is cls:
+            return {"as": cls.__name__} | repairs_for(before, converted)
+    raise Changed(f"{cls.__name__} would come back as {type(after).__name__}")
+
+
+def _as_an_instance(before: Any, after: Any, first: Repairs) -> Repairs:
+    cls = type(before)
+    repairs = first | {"class": plain_data.name_of_class(cls)}
+    with contextlib.suppress(Exception):
+        copy = repaired(after, repairs)
+        if copy is before or (type(copy) is cls and not attributes_of(before)):
+            return repairs
+    raise Changed(
+        f"{cls.__name__} would come back as {type(after).__name__}, "
+        "since it holds attributes or is not a member of its module"
+    )
+
+
 def _is_its_fields(cls: type) -> bool:
     """A record's own `==` can skip fields, and a plain class has none."""
     return field_names(cls) is not None or all("__eq__" not in vars(c) for c in cls.__mro__[:-1])
@@ -66,29 +103,51 @@ def _is_its_fields(cls: type) -> bool:
 def _in_items(before: Any, after: Any, within: tuple[int, ...]) -> Repairs:
     if len(before) != len(after):
         raise Changed("a list's length would change")
-    found = [repairs_for(old, new, within) for old, new in zip(before, after, strict=True)]
+    return _by_place([repairs_for(*pair, within) for pair in zip(before, after, strict=True)])
+
+
+def _by_place(found: list[Repairs]) -> Repairs:
     if not any(found):
         return {}
     if found.count(found[0]) == len(found):
         return {"each": found[0]}
-    return {"at": [pair for pair in enumerate(found) if pair[1]]}
+    # Rows mostly need the same few repairs, so each is written once, with its places.
+    groups: dict[str, tuple[Repairs, list[int]]] = {}
+    for place, repairs in enumerate(found):
+        if repairs:
+            groups.setdefault(repr(repairs), (repairs, []))[1].append(place)
+    if all(len(places) == 1 for _, places in groups.values()):
+        return {"at": [pair for pair in enumerate(found) if pair[1]]}
+    return {"groups": [*groups.values()]}
 
 
 def _in_members(before: Any, after: Any, within: tuple[int, ...]) -> Repairs:
-    if isinstance(before, dict):
-        keys = list(before), list(after)
-    else:
-        twins = {member: member for member in after}
-        keys = list(before), [twins[member] for member in before if member in twins]
+    changed = f"the keys of a {type(before).__name__} would change"
+    if len(before) != len(after):
+        raise Changed(changed)
     try:
-        changed = len(before) != len(after) or _in_items(*keys, within)
+        if not isinstance(before, dict):
+            twins = {member: member for member in after}
+            if _in_items(before, [twins[member] for member in before if member in twins], within):
+                raise Changed("they would be of another type")
+            return {}
+        keys = [_in_key(old, new, within) for old, new in zip(before, after, strict=True)]
     except Changed as change:
-        raise Changed(f"the keys of a {type(before).__name__} would change: {change}") from None
-    if changed:
-        raise Changed(f"the keys of a {type(before).__name__} would change")
-    return (
-        _in_items([*before.values()], [*after.values()], within) if isinstance(before, dict) else {}
-    )
+        raise Changed(f"{changed}: {change}") from None
+    repairs = _in_items([*before.values()], [*after.values()], within)
+    return repairs | {"keys": _by_place(keys)} if any(keys) else repairs
+
+
+def _in_key(before: Any, after: Any, within: tuple[int, ...]) -> Repairs:
+    """JSON's keys are text, which is the JSON of a key that has no other spelling."""
+    try:
+        return repairs_for(before, after, within)
+    except Changed as change:
+        try:
+            inner = msgspec.json.decode(after)
+        except (TypeError, msgspec.DecodeError):
+            raise change from None
+    return {"as": "json", "then": repairs_for(before, inner, within)}
 
 
 def _in_time(before: Any, after: Any) -> Repairs:
@@ -124,7 +183,19 @@ def repaired(value: Any, repairs: Repairs) -> Any:
     """`value` is a fresh copy, so it is changed in place where it can be."""
     for what, how in repairs.items():
         if what == "as":
-            value = _CONVERSIONS[how](value)
+            value = plain_data.CONVERSIONS[how](value)
+        elif what in ("each", "at", "groups"):
+            value = _with_items(value, what, how)
+        elif what == "keys":
+            value = _with_keys(value, how)
+        elif what == "then":
+            value = repaired(value, how)
+        elif what == "class":
+            value = plain_data.instance_of(how, value)
+        elif what == "float":
+            value = float(how)
+        elif what == "default":
+            value = plain_data.with_default(how, value)
         elif what == "zone":
             value = value.replace(tzinfo=zoneinfo.ZoneInfo(how))
         elif what == "fold":
@@ -137,14 +208,27 @@ def repaired(value: Any, repairs: Repairs) -> Any:
             for name, inner in how.items():
                 put(value, name, repaired(getattr(value, name), inner))
         else:
-            value = _with_items(value, how, each=what == "each")
+            raise ValueError("a repair of a later version")
     return value
 
 
-def _with_items(value: Any, how: Any, *, each: bool) -> Any:
+def _with_keys(mapping: dict[Any, Any], repairs: Repairs) -> dict[Any, Any]:
+    pairs = [*zip(repaired([*mapping], repairs), mapping.values(), strict=True)]
+    mapping.clear()
+    for key, value in pairs:
+        mapping[key] = value
+    return mapping
+
+
+def _with_items(value: Any, what: str, how: Any) -> Any:
     items = list(value.values() if isinstance(value, dict) else value)
-    for place, inner in ((place, how) for place in range(len(items))) if each else how:
-        items[place] = repaired(items[place], inner)
+    if what == "at":
+        for place, inner in how:
+            items[place] = repaired(items[place], inner)
+    else:
+        for inner, places in how if what == "groups" else [(how, range(len(items)))]:
+            for place in places:
+                items[place] = repaired(items[place], inner)
     if isinstance(value, dict):
         dict.update(value, zip([*value], items, strict=True))
         return value

@@ -16,7 +16,7 @@ from cachectl.client.storage.bus import Bus, bus_denied
 from cachectl.client.storage.local import LocalState
 from cachectl.client.storage.policy import EvictionPolicy
 from cachectl.client.storage.store import SCRIPT
-from cachectl.client.telemetry import Telemetry, describe
+from cachectl.client.telemetry import FamilyCounters, Telemetry, describe
 from cachectl.client.transport.connections import Command
 from cachectl.client.transport.pool import Lane, has_code
 from cachectl.client.transport.router import Router
@@ -115,8 +115,21 @@ class Invalidator:
         self, eviction: Eviction, again_s: float, token: bytes = b"", stores: Stores | None = None
     ) -> bool:
         """With a writer's `token`, its marks go too, or give way to what it `stores`."""
-        keys = eviction.keys
         families = {key: self._telemetry.family_for(key, f) for key, f in eviction.families.items()}
+        with self._telemetry.tracing.span("evict", (f.pattern for f in families.values())) as span:
+            is_confirmed = await self._invalidate(eviction, families, again_s, token, stores)
+            span["outcome"] = "evicted" if is_confirmed else "error"
+        return is_confirmed
+
+    async def _invalidate(
+        self,
+        eviction: Eviction,
+        families: Mapping[str, FamilyCounters],
+        again_s: float,
+        token: bytes,
+        stores: Stores | None,
+    ) -> bool:
+        keys = eviction.keys
         self._remember(keys)
         for each in families.values():
             each.invalidations += 1
@@ -242,11 +255,11 @@ class Invalidator:
     ) -> dict[str, Exception]:
         """Delete, and only then announce: a listener must not read the old value back."""
         step = names.step(Step.MARK if life_ms else Step.EVICT)
-        policy = self._policy.known
+        policy, name = self._policy.known, self._local.namespace.name
         calls: list[Command] = [
-            (key.encode(), names.step(Step.WRITE), token, 0, *stores[key], policy)
+            (name(key).encode(), names.step(Step.WRITE), token, 0, *stores[key], policy)
             if stores and key in stores
-            else (key.encode(), step, token, life_ms, int(first), policy)
+            else (name(key).encode(), step, token, life_ms, int(first), policy)
             for key in keys
         ]
         replies = await SCRIPT.run(self._router, calls, lane)
@@ -256,8 +269,10 @@ class Invalidator:
         faults = {k: r for k, r in zip(keys, replies, strict=True) if isinstance(r, Exception)}
         deleted = [key for key in keys if key not in faults]
         if deleted:
-            message = bus.message("evict", deleted, self._bus.origin)
-            reply = await self._router.publish(self._bus.channel, message, deleted[0].encode())
+            message = bus.message("evict", [*map(name, deleted)], self._bus.origin)
+            reply = await self._router.publish(
+                self._bus.channel, message, name(deleted[0]).encode()
+            )
             if has_code(reply, "NOPERM"):  # nor can this user subscribe, so it keeps no copies
                 if self._settings.bus:
                     self._telemetry.setup_failed(bus_denied())

@@ -101,7 +101,7 @@ class Marks:
 
     async def mark(self, write: Write, eviction: Eviction) -> None:
         """A failure does not stop the write. It is tried again, and the block's end reports it."""
-        if not self._settings.mark_writes or not write.open:
+        if not (self._settings.enabled and self._settings.mark_writes and write.open):
             return
         with STATE_LOCK:
             write.keys.update(dict.fromkeys(eviction.keys))

@@ -1,7 +1,7 @@
 from collections.abc import Sequence
 
 from cachectl.edge import front
-from cachectl.edge.caches import NGINX, Cache, outranking_in, sharing
+from cachectl.edge.caches import NGINX, SharedCache, outranking_in, sharing
 from cachectl.edge.page import HeaderTrial, Page
 from cachectl.edge.reply import Reply
 from cachectl.edge.rule import EdgeRule, finding, listed, named, own_page_headers
@@ -70,7 +70,7 @@ def _doubt(page: Page, trial: HeaderTrial) -> str | None:
     return None
 
 
-def _leak(page: Page, trial: HeaderTrial, caches: Sequence[Cache]) -> Finding:
+def _leak(page: Page, trial: HeaderTrial, caches: Sequence[SharedCache]) -> Finding:
     own = trial.replies[-1]
     what = (
         f"differs with {listed(map(str.title, page.logins))}, and {named(caches)} would give a "

@@ -41,14 +41,14 @@ def truncated_oids(message: bytes) -> tuple[int, ...]:
 
 
 @dataclass(frozen=True)
-class Layout:
+class RowLayout:
     """A table's columns, as they were when the changes that follow were made."""
 
     names: tuple[str, ...]
     identity: frozenset[str]  # those whose old values are logged
 
     @classmethod
-    def parse(cls, message: bytes) -> "Layout":
+    def parse(cls, message: bytes) -> "RowLayout":
         at = message.index(0, message.index(0, BODY + 5) + 1) + 2  # past its schema and name
         count, at = int.from_bytes(message[at : at + 2]), at + 2
         columns = []
@@ -62,7 +62,9 @@ class Layout:
 class RowDecoder:
     """Keeps the wanted columns of one table's changes. One that is not known is left out."""
 
-    def __init__(self, layout: Layout, wanted: Collection[str], ignored: Collection[str]) -> None:
+    def __init__(
+        self, layout: RowLayout, wanted: Collection[str], ignored: Collection[str]
+    ) -> None:
         in_identity = layout.identity.intersection(wanted)
         self._wanted, self._in_identity = _only(wanted, layout), _only(in_identity, layout)
         self._all, self._none = layout.names, [None] * len(layout.names)
@@ -89,7 +91,7 @@ class RowDecoder:
         changes.updated.append((old, old | _row(message, at, self._wanted)[0]))
 
 
-def _only(names: Collection[str], layout: Layout) -> list[str | None]:
+def _only(names: Collection[str], layout: RowLayout) -> list[str | None]:
     """The columns up to the last of these, with None for the others."""
     kept = [name if name in names else None for name in layout.names]
     while kept and kept[-1] is None:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from cachectl.follow.changes import TableChanges
 from cachectl.follow.state import Followed
 from cachectl.follow.wal import pgoutput
-from cachectl.follow.wal.pgoutput import BODY, Layout, RowDecoder
+from cachectl.follow.wal.pgoutput import BODY, RowDecoder, RowLayout
 from cachectl.follow.wal.stream import WalStream
 
 _ASK_EVERY_S = 0.005
@@ -47,7 +47,7 @@ class WalReader:
         self._in_transaction = False
         self._unseen_xid: int | None = None
         self._snapshot: VisibleCommits | None = None
-        self._layouts: dict[int, Layout] = {}
+        self._layouts: dict[int, RowLayout] = {}
         self._tables: dict[str, tuple[tuple[str, ...], tuple[str, ...]]] = {}
         self._decoders: dict[int, list[tuple[str, RowDecoder]]] = {}
 
@@ -139,7 +139,7 @@ class WalReader:
                 self.position = max(self.position, pgoutput.commit_end(message))
             elif kind == pgoutput.RELATION:
                 oid = pgoutput.relation_oid(message)
-                self._layouts[oid] = Layout.parse(message)
+                self._layouts[oid] = RowLayout.parse(message)
                 self._decoders.pop(oid, None)
         return False
 
