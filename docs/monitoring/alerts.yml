@@ -141,4 +141,4 @@ groups:
       - alert: CacheValuesCannotBeStored
         expr: increase(cachectl_client_encode_errors_total[10m]) > 0
         labels: {severity: warning}
-        annotations: {summary: "Loads of {{ $labels.family }} raise EncodeError."}
+        annotations: {summary: "Values of {{ $labels.family }} cannot be stored, so it never hits."}

@@ -10,6 +10,7 @@ from cachectl.client import Settings
 from cachectl.client.telemetry import COUNTERS, LATENCIES
 from cachectl.protocol import bus
 from cachectl.protocol.entries import FREE, VALUE, Entry, pack
+from cachectl.protocol.reasons import Reason
 from cachectl.sandbox.processes import wait_until
 from tests.client.support import never
 from tests.grants import limited_url
@@ -35,11 +36,18 @@ def test_the_guide_runs(url, admin, postgres):
         assert db.execute("SELECT * FROM views").fetchall() == [("member:7", 13)]
 
 
+def test_the_page_on_values_runs(url, admin):
+    scope = {"__name__": __name__, "redis_url": url}
+    for example in blocks("library-values.md", "python"):
+        exec(example, scope)
+    assert admin.exists("orders", "pages", "avatar:7") == 3
+
+
 def test_the_reference_lists_every_setting_and_counter():
     page = (DOCS / "library-reference.md").read_text()
     documented = dict(re.findall(r"^\| `(\w+)` \| `([^`]+)` \|", page, re.M))
     assert documented == {name: repr(value) for name, value in asdict(Settings()).items()}
-    assert [name for name in COUNTERS + LATENCIES if f"`{name}`" not in page] == []
+    assert [name for name in (*COUNTERS, *LATENCIES, *Reason) if f"`{name}`" not in page] == []
 
 
 def test_the_formats_examples_are_real(open_sync, admin):

@@ -145,7 +145,7 @@ def test_stale_checks_a_functions_entries(url, admin, cachectl, codec):
     Path("price").write_text("20")
     report = cachectl("stale", "-u", url, "--app", f"{module}:price", "--format", "json").json
     (check,) = report["checks"]
-    assert (check["checked"], check["stale"], check["unknown"]) == (10, 1, 0)
+    assert (check["sampled"], check["stale"], check["unknown"]) == (10, 1, 0)
 
 
 def test_checklist_judges_one_application(server, cachectl):
