@@ -109,14 +109,16 @@ def tags(url):
 def counters(url):
     flushed, keys, client = [], [f"product:{n}" for n in range(1000)], redis.Redis.from_url(url)
     with Cache(url) as cache:
-        views = cache.counter("views", lambda _, totals: flushed.extend(totals.values()), every=1, buffered=True)
+        views = cache.counter(
+            "views", lambda _, totals: flushed.extend(totals.values()), every=1, buffered=True
+        )
         began = time.perf_counter()
         for key in keys * 2000:
             views.add(key)
         rate = 2_000_000 / (time.perf_counter() - began)
-    assert sum(flushed) == 2_000_000
         direct = cache.counter("likes", lambda *_: None, every=1)
         unbuffered = 1 / each_call(lambda: direct.add("product:7"))()
+    assert sum(flushed) == 2_000_000
     peer = 1 / each_call(lambda: client.hincrby("views", "product:7"))()
     print(f"counter adds: {unbuffered:,.0f}/s, {unbuffered / peer:.2f}× HINCRBY")
     print(f"buffered adds (target 200,000/s): {rate:,.0f}/s, {rate / peer:.0f}× HINCRBY")

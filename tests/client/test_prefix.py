@@ -143,7 +143,7 @@ def test_stale_checks_a_functions_entries(url, admin, cachectl, codec):
     subprocess.run([sys.executable, "-c", filling], check=True)
     admin.set("price:7", "another application's")
     Path("price").write_text("20")
-    report = cachectl("stale", "-u", url, "--app", f"{module}:price", "--format", "json").json
+    report = cachectl("stale", "-u", url, "--app", f"{module}:price", "-y", "--format", "json").json
     (check,) = report["checks"]
     assert (check["sampled"], check["stale"], check["unknown"]) == (10, 1, 0)
 
