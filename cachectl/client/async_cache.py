@@ -14,7 +14,8 @@ from collections.abc import (
 )
 from typing import Any, ParamSpec, Self, TypeVar, Unpack
 
-from cachectl.client.base import NO_COPY, BaseCache, copy_of, one_id
+from cachectl.client.base import BaseCache, one_id
+from cachectl.client.cores import NO_COPY
 from cachectl.client.counters.handles import AsyncCounter
 from cachectl.client.counters.sums import Flush
 from cachectl.client.decorator import CachedFunction
@@ -75,13 +76,13 @@ class AsyncCache(BaseCache[AsyncServer]):
         tags: Iterable[str] = (),
         not_found: NotFound = (),
     ) -> T:
-        core, form = self._cores.here(), self._form(loader, type, not_found)
-        tagged = tag_keys(tags, core.prefix) if tags else ()
-        value: T = copy_of(core, key, form, ttl, tagged) if key.__class__ is str else NO_COPY
+        form = self._forms.of_call(loader, type, not_found)
+        tagged = tag_keys(tags, self._settings.prefix) if tags else ()
+        value: T = self._cores.copy_of(key, form, ttl, tagged) if key.__class__ is str else NO_COPY
         if value is NO_COPY:
-            spec = spec_for(key, Spec(form, tagged, family, one_id(guard)), core.prefix)
+            spec = spec_for(key, Spec(form, tagged, family, one_id(guard)), self._settings.prefix)
             request = self._request(loader, spec, ttl, timeout)
-            value = await core.reader.read_one(checked_key(key), request)
+            value = await self._cores.here().reader.read_one(checked_key(key), request)
         return value
 
     async def get_or_load_many(
@@ -213,20 +214,19 @@ class AsyncCache(BaseCache[AsyncServer]):
             has_context = recipe.has_context
 
             async def read(*args: P.args, **kwargs: P.kwargs) -> Any:
-                core = self._cores.here()
-                if recipe.plain_id and not kwargs and self._turns_away(core, recipe, args):
+                if recipe.plain_id and not kwargs and self._turns_away(recipe, args):
                     return None
                 named = recipe.with_context(kwargs) if has_context else kwargs
                 key = key_of(args, named)
                 form, tagged = (
                     (recipe.form, ())
                     if is_plain
-                    else recipe.form_and_tags(args, named, core.prefix)
+                    else recipe.form_and_tags(args, named, self._settings.prefix)
                 )
-                value = copy_of(core, key, form, ttl_s, tagged)
+                value = self._cores.copy_of(key, form, ttl_s, tagged)
                 if value is NO_COPY:
                     request = recipe.request(form, tagged, args, named)
-                    value = await core.reader.read_one(checked_key(key), request)
+                    value = await self._cores.here().reader.read_one(checked_key(key), request)
                 return value
 
             return recipe.finish(read, self.invalidate)

@@ -7,8 +7,6 @@ import random
 import weakref
 from collections.abc import Callable, Collection, Coroutine, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from datetime import timedelta
-from time import perf_counter
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, TypeVar, Unpack
 
 from cachectl.client.core import Core
@@ -31,15 +29,14 @@ from cachectl.client.telemetry import Telemetry
 from cachectl.client.transport.router import Router
 from cachectl.client.transport.target import target_of
 from cachectl.client.values.codec import Codec, JsonCodec
-from cachectl.client.values.forms import Form, Forms, NoRow
+from cachectl.client.values.forms import Forms
 from cachectl.client.values.not_found import NotFound, checked_not_found
 from cachectl.client.values.records import field_names
 from cachectl.client.writes.writing import Write, WrittenEntry, open_writes
 from cachectl.errors import CacheUsageError, EncodeError
 from cachectl.protocol.address import RedisAddress
-from cachectl.protocol.entries import VALUE
 from cachectl.protocol.reports import Stats
-from cachectl.protocol.settings import LONGEST_S, Duration, SettingChanges, Settings, seconds
+from cachectl.protocol.settings import Duration, SettingChanges, Settings, seconds
 
 if TYPE_CHECKING:
     from cachectl.client.stats.prometheus import CacheCollector
@@ -49,7 +46,6 @@ ServerT = TypeVar("ServerT")
 _MOST_TEMPLATES = 1000
 _OVERRIDDEN = ("_server", "_given", "_target", "_settings", "_cores")
 _NOWHERE = "unix:///dev/null"
-NO_COPY: Any = object()
 LIVE_CACHES: "weakref.WeakSet[BaseCache[Any]]" = weakref.WeakSet()
 
 
@@ -58,32 +54,6 @@ def one_id(guard: GuardedId | None) -> Callable[[str], GuardedId] | None:
         return None
     (checked,) = checked_ids([guard])
     return lambda _: checked
-
-
-def copy_of(core: Core, key: str, form: Form, ttl: Any, tags: tuple[str, ...]) -> Any:
-    """The in-process hit, kept clear of coroutines and locks; else `NO_COPY`."""
-    try:
-        local = core.local
-        # The copy is fetched only once every notice that has come is known to be applied.
-        if key not in local.copies or LOADS.get() or core.tracing.tracer or core.bus.has_unread():
-            return NO_COPY
-        copy = local.copies[key]
-        if perf_counter() >= copy.quiet_until:
-            return NO_COPY
-        if not 0 < (ttl.total_seconds() if type(ttl) is timedelta else ttl) <= LONGEST_S:
-            return NO_COPY
-        if (tags or copy.tags) and not copy.serves(tags):
-            return NO_COPY
-        entry = copy.entry
-        if entry.stamp == form.stamp and entry.kind == VALUE and not entry.repairs:
-            value = form.decode(entry.payload)
-        elif type(value := form.value_of(entry)) is NoRow:
-            return NO_COPY
-    except Exception:  # a bad argument or payload, which the full read deals with
-        return NO_COPY
-    copy.family.local_hits += 1
-    local.arc.hits.append(key)
-    return value
 
 
 def _settings_in(address: RedisAddress) -> SettingChanges:
@@ -205,9 +175,10 @@ class BaseCache(Generic[ServerT]):
             examples = [self._settings.prefix + t.example_key for t in self._templates.values()]
             await check_setup(self._target, self._settings, self._cores.new_runtime(), examples)
 
-    def _turns_away(self, core: Core, recipe: Recipe, args: Sequence[Any]) -> bool:
+    def _turns_away(self, recipe: Recipe, args: Sequence[Any]) -> bool:
         """Whether the filter's copy lacks a plain id. The full read deals with any other."""
         copy_key, place, arity = recipe.plain_id or ("", 0, 0)
+        core = self._cores.recent_or_here()
         copy = core.guards.copies.get(copy_key)
         if copy is None or LOADS.get() or core.tracing.tracer:
             return False
@@ -256,10 +227,6 @@ class BaseCache(Generic[ServerT]):
             if type(key) is not str
         }
         return self._core.reader.read_many([*dict.fromkeys(map(checked_key, given))], request)
-
-    def _form(self, loader: Any, type: Any, not_found: NotFound) -> Form:
-        form = self._forms.of_loader(loader) if type is None else self._forms.of_type(type)
-        return form if not_found == () else form.by(form.author, checked_not_found(not_found))
 
     def _recipes(
         self,

@@ -6,7 +6,8 @@ import inspect
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, ParamSpec, Self, TypeVar, Unpack
 
-from cachectl.client.base import LIVE_CACHES, NO_COPY, BaseCache, copy_of, one_id
+from cachectl.client.base import LIVE_CACHES, BaseCache, one_id
+from cachectl.client.cores import NO_COPY
 from cachectl.client.counters.handles import Counter
 from cachectl.client.counters.sums import Flush
 from cachectl.client.decorator import CachedFunction
@@ -81,13 +82,13 @@ class Cache(BaseCache[Server]):
         With `guard=users.id(7)`, a miss returns None without a load if that filter lacks the id.
         `not_found` names the exceptions that mean "no such row"; they are cached as None is.
         """
-        core, form = self._cores.here(), self._form(loader, type, not_found)
-        tagged = tag_keys(tags, core.prefix) if tags else ()
-        value: T = copy_of(core, key, form, ttl, tagged) if key.__class__ is str else NO_COPY
+        form = self._forms.of_call(loader, type, not_found)
+        tagged = tag_keys(tags, self._settings.prefix) if tags else ()
+        value: T = self._cores.copy_of(key, form, ttl, tagged) if key.__class__ is str else NO_COPY
         if value is NO_COPY:
-            spec = spec_for(key, Spec(form, tagged, family, one_id(guard)), core.prefix)
+            spec = spec_for(key, Spec(form, tagged, family, one_id(guard)), self._settings.prefix)
             request = self._request(loader, spec, ttl, timeout)
-            value = run_blocking(core.reader.read_one(checked_key(key), request))
+            value = run_blocking(self._cores.here().reader.read_one(checked_key(key), request))
         return value
 
     def get_or_load_many(
@@ -225,20 +226,21 @@ class Cache(BaseCache[Server]):
             has_context = recipe.has_context
 
             def read(*args: P.args, **kwargs: P.kwargs) -> Any:
-                core = self._cores.here()
-                if recipe.plain_id and not kwargs and self._turns_away(core, recipe, args):
+                if recipe.plain_id and not kwargs and self._turns_away(recipe, args):
                     return None
                 named = recipe.with_context(kwargs) if has_context else kwargs
                 key = key_of(args, named)
                 form, tagged = (
                     (recipe.form, ())
                     if is_plain
-                    else recipe.form_and_tags(args, named, core.prefix)
+                    else recipe.form_and_tags(args, named, self._settings.prefix)
                 )
-                value = copy_of(core, key, form, ttl_s, tagged)
+                value = self._cores.copy_of(key, form, ttl_s, tagged)
                 if value is NO_COPY:
                     request = recipe.request(form, tagged, args, named)
-                    value = run_blocking(core.reader.read_one(checked_key(key), request))
+                    value = run_blocking(
+                        self._cores.here().reader.read_one(checked_key(key), request)
+                    )
                 return value
 
             return recipe.finish(read, self.invalidate)

@@ -87,6 +87,7 @@ class Core:
         self.stop = runtime.signal()
         self._finished: Signal | None = None
         self.closed = self._closing = False
+        self.loop_thread: int | None = None  # the last to run its event loop, if it has one
         self._sums: dict[str, Sums] = {}
         self._ends: list[Signal] = []
         self._works_behind = may_keep_threads()
@@ -199,7 +200,6 @@ class Core:
                 log.exception("The cache's background work failed, and will run again")
 
     async def _upkeep(self) -> None:
-        self.tracing.is_on()
         await self.marks.renew_due()
         # A process that adds nothing still flushes what a dead one left.
         counters = self._shared.counters

@@ -5,25 +5,47 @@ Python's hooks, and gevent can patch the threading module after the cache was ma
 """
 
 import asyncio
+import mmap
 import random
+import sys
 import threading
 import weakref
 from asyncio import get_running_loop
 from collections.abc import Mapping
+from datetime import timedelta
 from os import getpid
+from threading import get_ident
+from time import perf_counter
+from typing import Any
 
 from cachectl.client.core import Core, Shared
 from cachectl.client.counters.sums import CounterSpec
+from cachectl.client.reads.loads import LOADS
 from cachectl.client.runtime import STATE_LOCK, Runtime, Tasks, Threads, notice_fork
 from cachectl.client.telemetry import Telemetry, summed
 from cachectl.client.transport.target import Target
+from cachectl.client.values.forms import Form, NoRow
 from cachectl.protocol.reports import Stats
-from cachectl.protocol.settings import Settings
+from cachectl.protocol.settings import LONGEST_S, Settings
 
 Loop = asyncio.AbstractEventLoop
+NO_COPY: Any = object()
 
 # Never collected in a child: closing an asyncio socket would unregister the parent's too.
 _PARENT_CORES: list[Core] = []
+
+
+_MADV_WIPEONFORK = 18  # Linux's; Python has no name for it
+
+
+def _wiped_by_a_fork() -> mmap.mmap | None:
+    """Memory that reads as zero in a child. Reading it takes a tenth of the time of `getpid`."""
+    page = mmap.mmap(-1, 1, flags=mmap.MAP_PRIVATE)
+    try:
+        page.madvise(_MADV_WIPEONFORK)
+    except OSError:
+        return None
+    return page if sys.platform == "linux" else None
 
 
 class Cores:
@@ -43,15 +65,57 @@ class Cores:
         self._shared = Shared(Telemetry(), counters)
         self._by_loop: dict[Loop | None, Core] = {}
         self._pid, self._lock_type = getpid(), threading.Lock
+        # The core of the last call, whose copies may be used while the first byte is not zero.
+        self._recent: Core | None = None
+        self._page = _wiped_by_a_fork()
+        self._is_same_process = self._page or b"\0"
 
     def here(self) -> Core:
         if self._pid != getpid() or self._lock_type is not threading.Lock:
             self._start_afresh()
         loop = get_running_loop() if self._asynchronous else None
+        core = self._recent = self._by_loop.get(loop) or self._add(loop)
+        if loop:
+            core.loop_thread = get_ident()
+        if self._page:
+            self._page[0] = 1
+        return core
+
+    def recent_or_here(self) -> Core:
+        """`here`, without its system calls. A loop's copies are safe in that loop's thread."""
+        core = self._recent
+        if (
+            core
+            and self._is_same_process[0]
+            and (core.loop_thread is None or core.loop_thread == get_ident())
+        ):
+            return core
+        return self.here()
+
+    def copy_of(self, key: str, form: Form, ttl: Any, tags: tuple[str, ...]) -> Any:
+        """The in-process hit, kept clear of coroutines and locks; else `NO_COPY`."""
+        core = self.recent_or_here()
+        local = core.local
+        # The copy is fetched only once every notice that has come is known to be applied.
+        if key not in local.copies or LOADS.get() or core.tracing.tracer or core.bus.has_unread():
+            return NO_COPY
         try:
-            return self._by_loop[loop]
-        except KeyError:
-            return self._add(loop)
+            copy = local.copies[key]
+            if perf_counter() >= copy.quiet_until:
+                return NO_COPY
+            if not 0 < (ttl.total_seconds() if type(ttl) is timedelta else ttl) <= LONGEST_S:
+                return NO_COPY
+            if (tags or copy.tags) and not copy.serves(tags):
+                return NO_COPY
+            if copy.plain_stamp == form.stamp:
+                value = form.decode(copy.payload)
+            elif type(value := form.value_of(copy.entry)) is NoRow:
+                return NO_COPY
+        except Exception:  # a bad argument or payload, which the full read deals with
+            return NO_COPY
+        copy.family.local_hits += 1
+        local.arc.hits.append(key)
+        return value
 
     def of_this_process(self) -> dict[Loop | None, Core]:
         self._start_afresh()

@@ -73,8 +73,7 @@ class Recipe:
 
     @functools.cached_property
     def form(self) -> Form:
-        forms = self.forms
-        form = forms.of_loader(self.function) if self.type is None else forms.of_type(self.type)
+        form = self.forms.of_call(self.function, self.type, ())
         return form.by(self._author(""), self.not_found)
 
     def with_context(self, kwargs: Mapping[str, Any], *, may_give: bool = False) -> dict[str, Any]:

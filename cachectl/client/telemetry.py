@@ -1,6 +1,5 @@
 """Counters and latency histograms for each key family."""
 
-import functools
 import logging
 import re
 import secrets
@@ -24,16 +23,12 @@ OTHER = "*"
 
 _KEYS_TO_NAME_A_FAMILY = 20
 _MAX_CANDIDATES = 1000
+_MOST_KEYS_REMEMBERED = 4096
 _WARNING_INTERVAL_S = 60
 _MISSES_TO_WORRY = 3  # for one reason, in a family that has never hit
 _PREFIX = re.compile(r"[A-Za-z_][A-Za-z0-9_.-]{0,39}:")
 _PLAIN_PATTERN = re.compile(r"[A-Za-z0-9_.:/{}*-]{1,100}")
 _LONGEST_KEY = 300  # of which a family is found; a longer pattern is never published
-
-
-@functools.lru_cache(maxsize=4096)
-def _pattern_of(key: str) -> str:
-    return pattern_of(key.encode())
 
 
 class Histogram:
@@ -92,6 +87,7 @@ class Telemetry:
         self._quiet = quiet
         self._setup_faults: dict[object, tuple[SetupFault, float]] = {}  # by source, and when
         self.families: dict[str, FamilyCounters] = {}
+        self._by_key: dict[str, FamilyCounters] = {}  # until a new family may fit them better
         self._candidates: dict[str, set[int]] = {}
         self._warned_at: dict[str, float] = {}
 
@@ -100,9 +96,9 @@ class Telemetry:
         if family is None:
             with STATE_LOCK:
                 name = pattern if len(self.families) < MAX_FAMILIES - 1 else OTHER
-                family = self.families.get(name) or self.families.setdefault(
-                    name, FamilyCounters(name)
-                )
+                if name not in self.families:
+                    self.families[name], self._by_key = FamilyCounters(name), {}
+                family = self.families[name]
         return family
 
     def family_for(self, key: str, given: str | None) -> FamilyCounters:
@@ -112,7 +108,16 @@ class Telemetry:
         """
         if given is not None:
             return self.named(given)
-        pattern = _pattern_of(key[:_LONGEST_KEY])
+        start = key[:_LONGEST_KEY]
+        family = self._by_key.get(start)
+        if family is None:
+            if len(self._by_key) >= _MOST_KEYS_REMEMBERED:
+                self._by_key = {}
+            family = self._by_key[start] = self._family_of(start)
+        return family
+
+    def _family_of(self, key: str) -> FamilyCounters:
+        pattern = pattern_of(key.encode())
         family = self.families.get(pattern)
         if family is not None:
             return family

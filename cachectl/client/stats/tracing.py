@@ -14,7 +14,9 @@ class Tracing:
 
     def is_on(self) -> bool:
         """Asked again until it is, since a cache is often made before the tracer provider."""
-        if self.tracer is None and (trace := sys.modules.get("opentelemetry.trace")):
+        trace: Any = None if self.tracer else sys.modules.get("opentelemetry.trace")
+        # Many packages import it and set no provider. Its own function takes 2 µs to say so.
+        if trace and getattr(trace, "_TRACER_PROVIDER", True):
             with contextlib.suppress(AttributeError):  # another thread is still importing it
                 provider = trace.get_tracer_provider()
                 if not isinstance(provider, trace.ProxyTracerProvider | trace.NoOpTracerProvider):

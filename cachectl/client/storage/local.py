@@ -12,7 +12,7 @@ from cachectl.client.runtime import STATE_LOCK, Runtime, Signal
 from cachectl.client.storage.namespace import Namespace
 from cachectl.client.storage.replacement import Arc
 from cachectl.client.telemetry import FamilyCounters
-from cachectl.protocol.entries import Entry
+from cachectl.protocol.entries import VALUE, Entry
 from cachectl.protocol.names import TAG_PREFIX
 from cachectl.protocol.reasons import Reason
 from cachectl.protocol.settings import Settings
@@ -50,6 +50,9 @@ class Copy:
     expires_at: float
     tags: tuple[str, ...]
     flags: tuple[TagFlag, ...]
+    # For the commonest hit: the entry's stamp if its payload needs only decoding, and that payload.
+    plain_stamp: bytes | None
+    payload: bytes
 
     def serves(self, tags: tuple[str, ...]) -> bool:
         for flag in self.flags:
@@ -232,7 +235,10 @@ class LocalState:
         usable_until = min(flight.true_at + settings.local_ttl, expires_at)
         quiet_until = expires_at - _REFRESH_HORIZON * settings.beta * entry.load_s
         times = flight.true_at, min(quiet_until, usable_until), usable_until, expires_at
-        self.copies[flight.key] = Copy(entry, flight.family, *times, tags, flags)
+        plain_stamp = entry.stamp if entry.kind == VALUE and not entry.repairs else None
+        self.copies[flight.key] = Copy(
+            entry, flight.family, *times, tags, flags, plain_stamp, entry.payload
+        )
         prefix = _PREFIX.split(flight.key, 1)[1]
         if prefix not in self._prefixes_seen and len(self._prefixes_seen) < _MOST_PREFIXES:
             self._prefixes_seen.add(prefix)

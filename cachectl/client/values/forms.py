@@ -189,9 +189,15 @@ class Forms:
         except KeyError:
             return self._remember(type, type)
 
-    def of_loader(self, loader: Any) -> Form:
-        """Follows the loader's return annotation."""
-        while type(loader) is functools.partial:
+    def of_call(self, loader: Any, type: Any, declared: not_found.NotFound) -> Form:
+        """For `type`, or else for the loader's return annotation."""
+        if declared != ():
+            return self.of_call(loader, type, ()).by(
+                ANY_AUTHOR, not_found.checked_not_found(declared)
+            )
+        if type is not None:
+            return self.of_type(type)
+        while loader.__class__ is functools.partial:
             loader = loader.func
         try:
             hint = getattr(loader, "__annotations__", _NO_ANNOTATIONS).get("return")
