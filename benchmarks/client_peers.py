@@ -30,7 +30,7 @@ def plain(url):
     return get
 
 
-def dogpile_redis(url):
+def dogpile_region(url):
     arguments = {
         "connection_pool": redis.ConnectionPool.from_url(url, **TIMEOUTS),
         "distributed_lock": True,
@@ -38,7 +38,11 @@ def dogpile_redis(url):
         "lock_timeout": 2,
         "lock_sleep": 0.01,
     }
-    region = dogpile.cache.make_region().configure("dogpile.cache.redis", TTL_S, arguments)
+    return dogpile.cache.make_region().configure("dogpile.cache.redis", TTL_S, arguments)
+
+
+def dogpile_redis(url):
+    region = dogpile_region(url)
     return lambda key, load: region.get_or_create(key, load)
 
 

@@ -331,10 +331,11 @@ class BaseCache(Generic[ServerT]):
                 known = written.value.__class__ if field_names(written.value.__class__) else Any
                 form = self._forms.of_type(known if type is None else type)
             try:
-                entry = core.loader.entry(written.value, form, ttl_s)._replace(tags=versions)
+                content = form.content(written.value)
             except EncodeError as error:
                 core.loader.cannot_store(core.telemetry.family_for(key, spec.family), error)
                 return
+            entry = core.loader.entry(content, form, ttl_s)._replace(tags=versions)
             if entry.fresh_s and not await has_written(asynchronous=self._asynchronous):
                 write.stores[str(key)] = core.store.stored(entry._replace(token=write.token))
 

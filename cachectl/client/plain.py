@@ -9,6 +9,7 @@ from typing import Any
 from cachectl.client.cache import Cache
 from cachectl.client.reads.request import Request, Spec
 from cachectl.client.runtime import run_blocking
+from cachectl.client.storage.evicting import MOST_AT_ONCE, evict_at_once
 from cachectl.client.telemetry import describe
 from cachectl.client.transport.connections import Command
 from cachectl.client.transport.pool import Lane, has_code
@@ -48,8 +49,7 @@ class PlainValues:
     def __init__(self, cache: Cache, codec: Codec, *, disposable: bool) -> None:
         self._cache, self._disposable = cache, disposable
         self._lane: Lane = "normal" if disposable else "patient"
-        decode = codec.decoder(Any)
-        self._form = Form(codec, decode, decode, ANY_SHAPE, bare=True)
+        self._form = Form(codec, codec.decoder(Any), {}, ANY_SHAPE, bare=True)
 
     def get(self, keys: Sequence[str]) -> dict[str, Any]:
         return self._get(keys, before_a_load=False)
@@ -108,6 +108,20 @@ class PlainValues:
             core.invalidator.queue([key for key, reply in pairs if isinstance(reply, Exception)])
         core.local.evict(keys)
         return [head for head in map(_confirmed, replies) if head]
+
+    def delete_many(self, keys: Sequence[str]) -> None:
+        core, prefix = self._cache._running_core(), self._cache.settings.prefix
+        for start in range(0, len(keys), MOST_AT_ONCE):
+            batch = keys[start : start + MOST_AT_ONCE]
+            whole = [prefix + key for key in batch]
+            outcome = run_blocking(evict_at_once(core.router, whole, self._lane))
+            if outcome is True:
+                core.local.evict(batch)
+            elif outcome and not self._disposable:
+                _confirmed(outcome)
+            else:
+                self.delete(keys[start:])
+                return
 
     def get_or_load(self, key: str, loader: Callable[[], Any], ttl_s: float | None) -> Any:
         if found := self._get([key], before_a_load=True):

@@ -105,7 +105,7 @@ class CacheBackend(BaseCache):  # type: ignore[misc]
 
     def delete_many(self, keys: Iterable[Any], version: int | None = None) -> None:
         given = {self.make_and_validate_key(key, version): key for key in keys}
-        self._values(*given.values()).delete([*given])
+        self._values(*given.values()).delete_many([*given])
 
     def clear(self) -> bool:
         """Removes the keys that this backend would make, of every version, and no others."""

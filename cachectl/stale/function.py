@@ -95,7 +95,7 @@ class FunctionTruth:
             )
         try:
             value = self._call(arguments)
-            kind, payload, _ = form.content(value)
+            kind, payload, *_ = form.content(value)
         except _TooSlow:
             took = format_duration(self._timeout_s)
             raise CannotFinish(

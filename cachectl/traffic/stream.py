@@ -87,7 +87,9 @@ class Stream:
         self._reads: list[bytes] = []
         self._writes = 0
         self._own_script = False
-        self._step: tuple[str, bytes] | None = None  # and its key, until the script proves to run
+        self._step: tuple[str, list[bytes]] | None = (
+            None  # and its keys, until the script proves to run
+        )
         self._just_checked: dict[bytes, bytes] = {}  # by client, the key of its last EXISTS
 
     @property
@@ -188,7 +190,7 @@ class Stream:
             key = _arguments(line)[0] if 92 in parts[3] else parts[3]
             tally.value_bytes[key] += argument_bytes(parts[4][2:])
         elif effect is Effect.SCRIPT and self._step and self._step[0] in _STORES:
-            tally.value_bytes[self._step[1]] += max(map(len, _arguments(line)))
+            tally.value_bytes[self._step[1][0]] += max(map(len, _arguments(line)))
 
     def _command(self, line: bytes, parts: list[bytes], effect: Effect) -> None:
         client, key = parts[0].partition(b" ")[2], parts[3]
@@ -205,7 +207,9 @@ class Stream:
         if self._own_script and not in_script:
             self._own_script, self._step = False, None
         elif self._step:
-            self._library_step(*self._step)
+            (step, stepped), self._step = self._step, None
+            for each in stepped:
+                self._library_step(step, each)
         if self._db not in parts[0]:
             lookups = self._leave_out(line, effect)
             self.reads_elsewhere += 0 if effect is Effect.PROBE else lookups
@@ -385,16 +389,15 @@ class Stream:
         if not _OWN_STEP.search(line):
             return
         _, count, *rest = _arguments(line)
-        step = rest[int(count) :][:1] if count.isdigit() else []
+        step = rest[int(count) :][:1] if count.isdigit() and int(count) else []
         if step and step[0].startswith(OWN_PREFIX):
             # A NOSCRIPT call is shown too, and is then repeated.
             self._own_script, self._step = (
                 True,
-                (step[0].removeprefix(OWN_PREFIX).decode("latin-1"), rest[0]),
+                (step[0].removeprefix(OWN_PREFIX).decode("latin-1"), rest[: int(count)]),
             )
 
     def _library_step(self, step: str, key: bytes) -> None:
-        self._step = None
         if self.estimator:  # its scripts write the key in ways that are not followed here
             self.estimator.set_ttl(key, None)
         if step == Step.ACQUIRE:

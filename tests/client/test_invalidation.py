@@ -82,6 +82,19 @@ def test_a_second_eviction_removes_what_a_lagging_replica_loaded(open_cache, adm
     assert calls(admin, "del") == 2
 
 
+@pytest.mark.parametrize("count", [3, 1000, 1001])
+def test_many_keys_go_and_a_writers_mark_among_them_stays(open_cache, admin, count):
+    cache, other, keys = open_cache(), open_cache(local_ttl=600), [f"k:{n}" for n in range(count)]
+    for marked in ([], keys[1:2]):
+        other.get_or_load_many(keys[2:], lambda missing: dict.fromkeys(missing, 1), 900)
+        admin.rpush(keys[0], "of another type")
+        cache.invalidate("unrelated")  # so that it knows its server
+        with open_cache().invalidating(*marked):
+            assert cache.invalidate(*keys)
+            assert admin.keys("k:*") == [key.encode() for key in marked]
+            assert other.get_or_load(keys[-1], lambda: 2, 900) == 2
+
+
 def test_close_sends_a_delayed_eviction(open_cache, admin):
     cache = open_cache(invalidate_again_after=0.3)
     cache.invalidate("k")

@@ -75,9 +75,20 @@ class Doubling(pydantic.BaseModel):
     n: typing.Annotated[int, pydantic.AfterValidator(lambda n: 2 * n)]
 
 
+class Converting(pydantic.BaseModel):
+    at: typing.Annotated[str, pydantic.AfterValidator(lambda text: complex(len(text)))] | None = (
+        None
+    )
+    type: str = "a field that a schema has too"
+
+    @pydantic.field_serializer("at")
+    def _as_text(self, at):
+        return "x" * int(at.real)
+
+
 def through(value, type=typing.Any):
     form = FORMS.of_type(type)
-    kind, payload, repairs = form.content(value)
+    kind, payload, repairs, _ = form.content(value)
     return form.value_of(Entry(kind, FREE, 0, b"", payload, 1, form.stamp, repairs))
 
 
@@ -104,6 +115,8 @@ def with_extra():
         ({"plan": Plan.FREE, Plan.PAID: [Size.LARGE, Size.NONE]}, typing.Any),
         (collections.defaultdict(list, {1: [2]}), dict[int, list[int]]),
         ([Event(TWICE, math.inf), Event(TWICE, -math.inf)], list[Event]),
+        ([Doubling(n=1)], list[Doubling]),
+        (Converting(at="2026-05-01"), Converting),
         (Limit(most=math.inf), Limit),
         ({None: 1, True: 2, (1, TWICE): 3, 0.5: 4, TWICE.date(): 5}, dict),
         ([markupsafe.Markup("<b>"), ipaddress.ip_interface("10.0.0.1/8")], typing.Any),
@@ -135,7 +148,6 @@ def test_a_model_remembers_which_fields_were_set():
         (with_extra(), Address, "Address.distance would be lost"),
         (Login(password="hunter2"), Login, "Login.password"),
         (Hidden(cost=5), Hidden, "Hidden.cost"),
-        (Doubling(n=1), Doubling, "Doubling.n"),
         (Hidden(), typing.Any, "Hidden would come back as dict"),
         (Address("hunter2"), Plan, "cannot be decoded as its type"),
     ],

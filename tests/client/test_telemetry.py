@@ -32,7 +32,7 @@ def test_reads_are_counted_by_family_and_tier(open_sync):
     assert sample("hits_total", family="user:*", tier="local") == 2
     assert sample("load_errors_total", family="orders") == 1
     assert sample("redis_seconds_count", family="user:*") == 2
-    assert sample("decode_seconds_bucket", family="user:*", le="+Inf") == 2
+    assert sample("decode_seconds_bucket", family="user:*", le="+Inf") == 1
     assert sample("load_seconds_sum", family="user:*") > 0
     assert (sample("bus_connected"), sample("local_entries")) == (1, 2)
 

@@ -99,23 +99,25 @@ class Eviction:
         prefix: str,
     ) -> "Eviction":
         eviction = cls({}, [], checked_ids(guard), None)
+        every_template = [*templates.values()]
+        layouts = [template.layout for template in every_template]
         for each in given:
             key, own = checked_key(each), each.template if isinstance(each, Key) else None
             eviction.families[key] = own.family if own else None
             eviction.keys.append(key)
-            for template in [own] if own else [*templates.values()]:
+            for template in [own] if own else every_template:
                 eviction.keys += template.spellings(key)
             if isinstance(each, Key):
                 eviction.ids += each.ids
                 eviction.keys.append(each.as_given or key)
                 if each.key_of_equals:
                     eviction.keys += each.key_of_equals, tag_key(prefix + each.key_of_equals)
-            elif mistake := _mistake_in(key, "key", (each.layout for each in templates.values())):
+            elif ("*" in key or "{" in key) and (mistake := _mistake_in(key, "key", layouts)):
                 eviction.mistake = mistake
         for tag in listed_tags(tags):
             eviction.families[tag_key(prefix + tag)] = f"{TAG_PREFIX}*"
             eviction.keys.append(tag_key(prefix + tag))
-            layouts = (layout for each in templates.values() for layout in each.tag_layouts)
+            layouts = [layout for template in every_template for layout in template.tag_layouts]
             if not isinstance(tag, Key) and (mistake := _mistake_in(tag, "tag", layouts)):
                 eviction.mistake = mistake
         eviction.keys = list(dict.fromkeys(eviction.keys))

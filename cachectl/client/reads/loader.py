@@ -23,7 +23,7 @@ from cachectl.client.storage.local import Flight, LocalState
 from cachectl.client.storage.store import Store
 from cachectl.client.telemetry import FamilyCounters, Telemetry
 from cachectl.client.values import not_found
-from cachectl.client.values.forms import Form, NoRow
+from cachectl.client.values.forms import Content, Form, NoRow
 from cachectl.errors import CacheError, CacheUsageError, EncodeError
 from cachectl.protocol.entries import EMPTY, FREE, VALUE, Entry, Step
 from cachectl.protocol.reasons import EXPLANATIONS, Reason
@@ -227,12 +227,13 @@ class Loader:
         form = flight.spec.form
         self.unshared.pop(flight.key, None)
         try:
-            entry = self.entry(flight.value, form, request.ttl_s)
+            content = form.content(flight.value)
         except EncodeError as error:
             self.cannot_store(flight.family, error)
             flight.private, flight.not_stored = True, Reason.UNSTORABLE
             self._note_unshared(flight.key, Reason.UNSTORABLE)
             return _NO_ENTRY
+        flight.value, entry = content.copy, self.entry(content, form, request.ttl_s)
         # Its own function would raise, and a batch cannot say what.
         unsayable = request.batch and flight.value is None and form.not_found
         return entry._replace(fresh_s=0) if unsayable else entry
@@ -278,8 +279,8 @@ class Loader:
         current = await self._store.claim_tags([*load.inherited], ttl_s)
         return None if current == load.inherited else Reason.EVICTED_MEANWHILE
 
-    def entry(self, value: Any, form: Form, ttl_s: float) -> Entry:
-        kind, payload, repairs = form.content(value)
+    def entry(self, content: Content, form: Form, ttl_s: float) -> Entry:
+        kind, payload, repairs, _ = content
         ttl_s = ttl_s if kind == VALUE else min(ttl_s, self._settings.not_found_ttl)
         fresh_s = self._settings.jittered(ttl_s, self._rng.random())
         return Entry(kind, FREE, 0, b"", payload, fresh_s, form.stamp, repairs)

@@ -166,8 +166,7 @@ class Reader:
                 now, looks_up = perf_counter(), True
         if read.due and not read.writing:
             refreshed = await self._refresher.refresh(read.due, request, read.deadline)
-            for flight, entry in refreshed.items():
-                self._take_own(flight, entry, read)
+            read.values.update((flight.key, flight.value) for flight in refreshed)
         return read.values
 
     def _take(self, flight: Flight, leads: bool, read: _Read) -> bool:
@@ -181,8 +180,8 @@ class Reader:
             raise flight.error
         if entry is None or not (leads or read.began < flight.true_at):
             return False
-        if leads and flight.value is not NOT_LOADED:
-            self._take_own(flight, entry, read)
+        if leads and flight.value is not NOT_LOADED and entry.fresh_s >= 0:
+            read.values[key], read.not_stored = flight.value, flight.not_stored or read.not_stored
         elif not self._decode(key, entry, flight.spec, family, read):
             return False
         if key not in read.missed:
@@ -192,14 +191,6 @@ class Reader:
         if read.outer and not leads and flight.not_stored:
             pass_on_tags(read.outer, None)  # nothing vouches for the load that it shared
         return True
-
-    def _take_own(self, flight: Flight, entry: Entry, read: _Read) -> None:
-        """A copy, as a hit would give. Failing that, the loader's value itself."""
-        read.not_stored = flight.not_stored or read.not_stored
-        if entry.kind == EMPTY or not self._decode(
-            flight.key, entry, flight.spec, flight.family, read
-        ):
-            read.values[flight.key] = flight.value
 
     async def _load_directly(self, keys: Sequence[str], request: Request) -> dict[str, Any]:
         loader = partial(request.loader, list(keys)) if request.batch else request.loader

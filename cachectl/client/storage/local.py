@@ -78,7 +78,9 @@ class Flight:
     may_keep = False
     author: object = None  # only the callers of one function share a flight
     not_stored: Reason | None = None
-    value: Any = NOT_LOADED  # as the loader returned it, for its leader
+    value: Any = (
+        NOT_LOADED  # for its leader: a copy of what was loaded, or failing that the thing itself
+    )
     private = False  # its value is for its leader alone
     flags: tuple[TagFlag, ...] = ()  # of the tags that its caller named
     tag_evictions = -1  # how many its process had heard of when it began
@@ -160,17 +162,22 @@ class LocalState:
         """Later reads neither find a copy nor join a flight that began before."""
         with STATE_LOCK:
             for key in keys:
-                self.drop_copy(key)
+                if key in self.copies:
+                    self.drop_copy(key)
                 if key.startswith(TAG_PREFIX):
-                    self._tag_evictions += 1
-                if self._flags and (flag := self._flags.pop(key, None)):
-                    flag.evicted = True
-                    tagged = [k for k, each in self._flights.items() if flag in each[-1].flags]
-                    self.evict(tagged)
+                    self._evict_tag(key)
                 for flight in self._flights.pop(key, ()):
                     flight.may_keep = False
                     if flight.wake:
                         flight.wake.set()
+
+    def _evict_tag(self, key: str) -> None:
+        self._tag_evictions += 1
+        if flag := self._flags.pop(key, None):
+            flag.evicted = True
+            self.evict(
+                [each for each, flights in self._flights.items() if flag in flights[-1].flags]
+            )
 
     def flags_of(self, tags: Iterable[str]) -> tuple[TagFlag, ...]:
         flags = self._flags

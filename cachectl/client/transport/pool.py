@@ -64,6 +64,10 @@ class Pool:
         self._history: bytes | None = None  # the server's replication id; empty if it will not say
         self._lost = False  # a connection, since that was read
 
+    @property
+    def has_a_history(self) -> bool:
+        return bool(self._history)
+
     async def dial(self) -> RedisConnection:
         connection = await self._dialer.dial(self.endpoint, self._settings.redis_timeout)
         if self._on_new_server is None:

@@ -61,6 +61,15 @@ class Router:
         """As far as it knows yet."""
         return not self._owners
 
+    @property
+    def is_one_server(self) -> bool:
+        """Known to hold every key. A proxy in front of several has no replication id."""
+        return not self._owners and self._primary is not None and self._primary.has_a_history
+
+    async def on_the_primary(self, commands: Sequence[Command], lane: Lane) -> list[Any]:
+        """With no redirect followed."""
+        return await self._owner_of(b"").execute(commands, lane)
+
     async def primaries(self) -> list[Pool] | Exception:
         (reply,) = await self.execute([(b"GET", names.totals_key(""))])
         if isinstance(reply, ConnectionFault) or self._primary is None:

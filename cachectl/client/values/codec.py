@@ -12,6 +12,7 @@ import msgspec
 
 from cachectl.client.values.plain_data import ADDRESSES
 from cachectl.client.values.records import is_model, types_in
+from cachectl.client.values.unvalidated import decoder_without_validators
 
 Decoder = Callable[[bytes], Any]
 
@@ -42,10 +43,16 @@ class JsonCodec:
         return self._encoder.encode(value)
 
     def decoder(self, type: Any) -> Decoder:
-        if not self._dec_hook and any(map(is_model, types_in(type))):
+        if self._is_for_pydantic(type):
             validate = sys.modules["pydantic"].TypeAdapter(type).validate_json
             return functools.partial(validate, by_alias=False, by_name=True)
         return msgspec.json.Decoder(type, dec_hook=self._dec_hook or _made_from).decode
+
+    def unvalidated_decoder(self, type: Any) -> Decoder | None:
+        return decoder_without_validators(type) if self._is_for_pydantic(type) else None
+
+    def _is_for_pydantic(self, type: Any) -> bool:
+        return not self._dec_hook and any(map(is_model, types_in(type)))
 
     def _builtin(self, value: Any) -> Any:
         if is_model(type(value)) and not self._dec_hook:

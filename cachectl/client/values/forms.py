@@ -4,8 +4,9 @@ import contextlib
 import functools
 import hashlib
 import typing
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -14,14 +15,17 @@ from cachectl.client.values.annotations import annotations_of, resolved
 from cachectl.client.values.codec import Codec, Decoder, JsonCodec, UnknownType
 from cachectl.client.values.plain_data import simplified
 from cachectl.client.values.records import field_names, shape_of
-from cachectl.client.values.round_trip import Changed, Repairs, repaired, repairs_for
+from cachectl.client.values.repairs import Repairs, repaired
+from cachectl.client.values.round_trip import Changed, is_surely_the_same, repairs_for
 from cachectl.errors import CacheUsageError, EncodeError
 from cachectl.protocol.entries import ANY_AUTHOR, ANY_SHAPE, NOT_FOUND, VALUE, Entry
 from cachectl.protocol.reasons import Reason
 
 _NO_ANNOTATIONS: dict[str, Any] = {}
 _MAX_REMEMBERED = 1024
-_UNTYPED = "untyped"  # among the repairs, for a value that its annotation does not describe
+# The other ways to decode. The repairs name one: for a value that its annotation does not describe,
+# and for a model that its validators need not see again.
+_UNTYPED, _UNVALIDATED = "untyped", "unvalidated"
 
 
 def digest(text: str, like: bytes) -> bytes:
@@ -42,6 +46,13 @@ class NoRow:
     error: Exception
 
 
+class Content(NamedTuple):
+    kind: bytes
+    payload: bytes
+    repairs: bytes
+    copy: Any  # as a hit will give it
+
+
 @dataclass(slots=True)
 class Form:
     """Turns one caller's values into entries, and back.
@@ -52,7 +63,7 @@ class Form:
 
     codec: Codec
     decode: Decoder
-    decode_untyped: Decoder
+    other_ways: Mapping[str, Decoder]
     shape: bytes
     author: bytes = ANY_AUTHOR
     not_found: tuple[type[Exception], ...] = ()
@@ -64,55 +75,62 @@ class Form:
         self.stamp = self.shape + self.author
 
     def by(self, author: bytes, not_found: tuple[type[Exception], ...]) -> "Form":
-        return Form(self.codec, self.decode, self.decode_untyped, self.shape, author, not_found)
+        return Form(self.codec, self.decode, self.other_ways, self.shape, author, not_found)
 
-    def content(self, value: Any) -> tuple[bytes, bytes, bytes]:
-        """An entry's kind, payload and repairs. Refuses what a hit would return changed.
+    def content(self, value: Any) -> Content:
+        """Refuses what a hit would return changed.
 
         The error's text holds no part of the value, since it is logged.
         """
         if value is None and not self.bare:
-            return NOT_FOUND, b"", b""
+            return Content(NOT_FOUND, b"", b"", None)
         if type(value) is NoRow:
-            return NOT_FOUND, not_found.encode(value.error), b""
+            return Content(NOT_FOUND, not_found.encode(value.error), b"", value)
         try:
-            return VALUE, *self._payload_and_repairs(value, value)
+            return self._content(value, value)
         except EncodeError:
             if isinstance(self.codec, JsonCodec):
                 with contextlib.suppress(Exception):
-                    return VALUE, *self._payload_and_repairs(value, simplified(value))
+                    return self._content(value, simplified(value))
             raise
 
-    def _payload_and_repairs(self, value: Any, encodable: Any) -> tuple[bytes, bytes]:
+    def _content(self, value: Any, encodable: Any) -> Content:
         try:
             payload = bytes(memoryview(self.codec.encode(encodable)))
         except Exception as error:
             why = error if isinstance(error, UnknownType) else type(error).__name__
             problem = f"the loader's {type(value).__name__} cannot be encoded: {why}"
             raise EncodeError(problem) from error
+        if content := self._another_way(_UNVALIDATED, value, payload):
+            return content
         try:
-            repairs = self._repairs(value, payload, self.decode)
-        except EncodeError as as_typed:
-            if self.shape == ANY_SHAPE:
-                raise
-            try:
-                repairs = {_UNTYPED: True} | self._repairs(value, payload, self.decode_untyped)
-            except EncodeError:
-                raise as_typed from as_typed.__cause__
-        return payload, msgspec.json.encode(repairs) if repairs else b""
+            return self._checked(value, payload, self.decode, {})
+        except EncodeError:
+            if self.shape != ANY_SHAPE and (content := self._another_way(_UNTYPED, value, payload)):
+                return content
+            raise
 
-    def _repairs(self, value: Any, payload: bytes, decode: Decoder) -> Repairs:
-        if self.bare:
-            return {}
+    def _another_way(self, way: str, value: Any, payload: bytes) -> Content | None:
+        if way in self.other_ways:
+            with contextlib.suppress(EncodeError):
+                return self._checked(value, payload, self.other_ways[way], {way: True})
+        return None
+
+    def _checked(self, value: Any, payload: bytes, decode: Decoder, way: Repairs) -> Content:
         try:
-            decoded = decode(payload)
+            copy = decode(payload)
         except Exception as error:
             name = type(value).__name__
             raise EncodeError(f"the loader's {name} cannot be decoded as its type") from error
-        try:
-            return {} if hasattr(self.codec, "keeps_types") else repairs_for(value, decoded)
-        except (Changed, RecursionError) as change:
-            raise EncodeError(f"the loader's value would not survive caching: {change}") from None
+        repairs: Repairs = {}
+        if not (self.bare or hasattr(self.codec, "keeps_types") or is_surely_the_same(value, copy)):
+            try:
+                repairs = repairs_for(value, copy)
+            except (Changed, RecursionError) as change:
+                problem = f"the loader's value would not survive caching: {change}"
+                raise EncodeError(problem) from None
+        listed = msgspec.json.encode(way | repairs) if way or repairs else b""
+        return Content(VALUE, payload, listed, repaired(copy, repairs))
 
     def accepts(self, entry: Entry) -> bool:
         """Whether its stamp lets a reader of this form take it."""
@@ -138,12 +156,15 @@ class Form:
         # Repairs have no signature, and a codec that keeps types never asks for any.
         if entry.repairs and shape == self.shape and not hasattr(self.codec, "keeps_types"):
             repairs = msgspec.json.decode(entry.repairs)
-            decode = self.decode_untyped if repairs.pop(_UNTYPED, False) else self.decode
+            decode = self.decode
+            for way in (_UNTYPED, _UNVALIDATED):
+                if repairs.pop(way, False):
+                    decode = self.other_ways[way]
             return repaired(decode(entry.payload), repairs)
         value = self.decode(entry.payload)
         if shape != self.shape and shape == ANY_SHAPE:
             # Its writer recorded no shape, so see whether a default has filled a gap.
-            untyped = self.decode_untyped
+            untyped = self.other_ways[_UNTYPED]
             _set_defaults(value)
             if _outline(untyped(entry.payload)) != _outline(untyped(self.codec.encode(value))):
                 raise Unfit(Reason.OTHER_SHAPE)
@@ -180,7 +201,7 @@ class Forms:
             raise CacheUsageError("a codec needs the methods encode(value) and decoder(type)")
         self.codec = codec
         decode = codec.decoder(Any)
-        self._untyped = Form(codec, decode, decode, ANY_SHAPE)
+        self._untyped = Form(codec, decode, {_UNTYPED: decode}, ANY_SHAPE)
         self._known: dict[Any, Form] = {}
 
     def of_type(self, type: Any) -> Form:
@@ -226,8 +247,13 @@ class Forms:
         return self.of_type(type)
 
     def _remember(self, name: Any, type: Any) -> Form:
+        ways = {_UNTYPED: self._untyped.decode}
         try:
             decode = self.codec.decoder(type)
+            if isinstance(self.codec, JsonCodec) and (
+                quick := self.codec.unvalidated_decoder(type)
+            ):
+                ways[_UNVALIDATED] = quick
         except NameError:
             raise
         except Exception:  # plain data needs no type, and `content` refuses the rest
@@ -235,5 +261,5 @@ class Forms:
         if len(self._known) >= _MAX_REMEMBERED:
             self._known.clear()
         shape = ANY_SHAPE if type is Any else digest(shape_of(type), ANY_SHAPE)
-        self._known[name] = form = Form(self.codec, decode, self._untyped.decode, shape)
+        self._known[name] = form = Form(self.codec, decode, ways, shape)
         return form

@@ -11,6 +11,7 @@ import sys
 import uuid
 from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Callable
+from types import GenericAlias
 from typing import Any
 
 import msgspec
@@ -32,7 +33,8 @@ FROM_A_SCALAR: dict[type, Callable[[Any], Any]] = {
 FROM_A_LIST = (list, tuple, set, frozenset)
 FROM_A_DICT = (Counter, OrderedDict)
 DEFAULTS = {cls.__name__: cls for cls in (int, float, str, list, dict, set)}
-CONVERSIONS: dict[str, Callable[[Any], Any]] = {
+_BY_MSGSPEC = {cls.__name__: cls for cls in _KNOWN_TO_MSGSPEC}
+_CONVERSIONS: dict[str, Callable[[Any], Any]] = {
     **{cls.__name__: convert for cls, convert in FROM_A_SCALAR.items()},
     **{cls.__name__: cls for cls in (*FROM_A_LIST, *FROM_A_DICT)},
     "json": msgspec.json.decode,
@@ -53,8 +55,14 @@ def stands_for(cls: type) -> type:
     return _STANDS_FOR.get(name_of_class(cls), cls)
 
 
-def instance_of(name: str, value: Any) -> Any:
-    """An Enum's member, or a kind of text such as Django's SafeString.
+def converted(name: str, values: list[Any]) -> list[Any]:
+    if name in _BY_MSGSPEC:
+        return msgspec.convert(values, GenericAlias(list, _BY_MSGSPEC[name]))  # type: ignore[no-any-return]
+    return [*map(_CONVERSIONS[name], values)]
+
+
+def instances_of(name: str, values: list[Any]) -> list[Any]:
+    """An Enum's members, or a kind of text such as Django's SafeString.
 
     The name comes from Redis, so nothing is imported, and no other class is called.
     """
@@ -62,7 +70,9 @@ def instance_of(name: str, value: Any) -> Any:
     cls: Any = sys.modules[module]
     for part in path.split("."):
         cls = vars(cls)[part]
-    return cls(value) if issubclass(cls, enum.Enum) else str.__new__(cls, value)
+    if issubclass(cls, enum.Enum):
+        return [*map(cls, values)]
+    return [str.__new__(cls, value) for value in values]
 
 
 def simplified(value: Any) -> Any:

@@ -13,6 +13,7 @@ from cachectl.client.guard.lookup import Guards
 from cachectl.client.keys.given import Eviction
 from cachectl.client.runtime import STATE_LOCK, Runtime
 from cachectl.client.storage.bus import Bus, bus_denied
+from cachectl.client.storage.evicting import evict_at_once
 from cachectl.client.storage.local import LocalState
 from cachectl.client.storage.policy import EvictionPolicy
 from cachectl.client.storage.store import SCRIPT
@@ -141,7 +142,9 @@ class Invalidator:
         try:
             # First, or a read between the two steps would be turned away.
             problem = await self.add_ids(eviction.ids)
-            if token or len(families) < 2 or not self._settings.mark_writes:
+            if not token and await self._evict_at_once(keys):
+                faults = {}
+            elif token or len(families) < 2 or not self._settings.mark_writes:
                 faults = await self._evict_all(keys, token, stores=stores)
             else:
                 faults = await self._evict_together(keys)
@@ -165,6 +168,12 @@ class Invalidator:
             raise InvalidationFailed(problem, "This process retries until Redis confirms it.")
         self._telemetry.warn(f"Will retry; {problem}")
         return False
+
+    async def _evict_at_once(self, keys: Sequence[str]) -> bool:
+        """After any fault, the long way finds out more, and follows a failover."""
+        whole = [*map(self._local.namespace.name, keys)]
+        announcement = self._bus.channel, bus.message("evict", whole, self._bus.origin)
+        return await evict_at_once(self._router, whole, "normal", announcement) is True
 
     async def _evict_together(self, keys: Sequence[str]) -> dict[str, Exception]:
         """One entry may be built from another. If it went first, a load could build it again
