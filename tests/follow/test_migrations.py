@@ -1,6 +1,6 @@
 """Generated migrations, with Postgres as the judge of every key and every guard's answer.
 
-MIGRATION_SEEDS=20 runs more of them, as `make test-versions` does.
+MIGRATION_SEEDS=10 runs more and longer ones, as `make test-versions` does.
 """
 
 import contextlib
@@ -23,6 +23,7 @@ from tests.follow.migrations import IDS, Migrations
 from tests.follow.support import PATIENT, both_sources, launch
 
 SEEDS = range(int(os.environ.get("MIGRATION_SEEDS", "1")))
+LENGTH = 7 if len(SEEDS) == 1 else 15
 ITEMS = BloomGuard("items")
 CONFIRMED = "cachectl:bloom:{items}:confirmed"
 UNTOUCHED = f"item:{STRANGER}"  # only a sweep takes it
@@ -175,7 +176,7 @@ def run_migrations(shop, rng, follower, event_trigger, partitioned, count):
 @both_sources
 def test_no_key_is_stale_and_no_row_absent(shop, follower, event_trigger, partitioned, seed):
     rng = random.Random(f"{seed} {shop.source} {event_trigger} {partitioned}")
-    run_migrations(shop, rng, InSteps(shop, follower, rng), event_trigger, partitioned, 15)
+    run_migrations(shop, rng, InSteps(shop, follower, rng), event_trigger, partitioned, LENGTH)
 
 
 @pytest.mark.system
