@@ -200,6 +200,8 @@ class AsyncConnection:
 
     def unread_check(self) -> Callable[[], object]:
         """The loop moves data from the socket to a buffer, and wakes the subscriber later."""
+        if fake := getattr(self._connection._reader, "_socket", None):  # fakeredis's
+            return fake.responses.qsize  # type: ignore[no-any-return]
         transport = getattr(self._connection._writer, "transport", None)
         is_ready = readiness_of(_descriptor_of(transport and transport.get_extra_info("socket")))
         buffer = getattr(self._connection._reader, "_buffer", b"")
