@@ -86,6 +86,15 @@ def other_sources(dsn: str, url: str, rows: int) -> None:
         show(f"bloom build, {label}", result, f"{result.seconds / times[0].seconds:.2f}× the first")
 
 
+def long_keys(dsn: str, url: str, rows: int = 100_000) -> None:
+    with psycopg.connect(dsn, autocommit=True) as db:
+        key = "repeat(md5(n::text), 160)"
+        db.execute(f"CREATE TABLE pages AS SELECT {key} AS id FROM generate_series(1, {rows}) n")
+        db.execute("CREATE VIEW linked AS TABLE pages")
+    for table in ("pages", "linked"):
+        show(f"bloom build, {rows:,} keys of 5 kB in {table}", build(dsn, url, rows, table=table))
+
+
 def show_longest_call(server) -> None:
     longest_us = max((each["duration"] for each in server.client().slowlog_get(128)), default=0)
     print(f"  Redis's longest call: {longest_us / 1000:.0f} ms", flush=True)
@@ -98,6 +107,7 @@ def main() -> None:
         ours = compare(dsn, url, "bigint", rows, 7)
         show_longest_call(server)
         other_sources(dsn, url, rows)
+        long_keys(dsn, url)
         if "--quick" in sys.argv:
             return
         capacity = json.loads(ours.output)["capacity"]

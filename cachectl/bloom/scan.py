@@ -1,7 +1,7 @@
 """Reads every key of a source from one snapshot, in the form that is hashed."""
 
 import binascii
-import itertools
+import math
 from collections.abc import Callable, Generator, Iterator
 from contextlib import AbstractContextManager, closing
 from functools import partial
@@ -19,7 +19,10 @@ from cachectl.servers.postgres_catalog import Relation, describe
 
 _PAGES_PER_CALL = 512
 _NO_PAGE = 2**32 - 1
-_ROWS_PER_FETCH = 20_000
+_FIRST_FETCH, _MOST_FETCHED, _BYTES_PER_FETCH = 50, 20_000, 8 << 20
+# Postgres may compress a longer key or keep it elsewhere, so its pages no longer bound its size.
+_LONGEST_IN_A_PAGE = 2000
+_LONG_KEY = b"\xfe"  # stands for one in a range's keys; it is never part of UTF-8
 _SAMPLED_PAGES, _LEAST_SAMPLED_ROWS = 2000, 20_000
 _TEXT = {"b": "encode({}, 'hex')"}  # a cast spells the other kinds, and strips char's padding
 
@@ -66,7 +69,7 @@ def batches(db: Connection, source: Source) -> Generator[Batch, None, None]:
                     yield from _by_pages(db, source, table, pages)
                 return
     with _scanning(db, source), giving_way(db, unattended=source.unattended):
-        yield from _by_cursor(db, source)
+        yield from _by_cursor(db, source, source.rows)
 
 
 def _has_readable_pages(table: Relation) -> bool:
@@ -149,8 +152,10 @@ def _by_pages(db: Connection, source: Source, table: Relation, pages: list[int])
         column = sql.Identifier(*source.origin.columns)
         split, joined = _uuids, sql.SQL("string_agg(uuid_send({}), NULL)").format(column)
     else:
-        split = partial(bytes.split, sep=b"\xff")  # never part of UTF-8
-        joined = sql.SQL("string_agg({}, decode('ff', 'hex'))").format(_spelled(source))
+        split = partial(bytes.split, sep=b"\xff")  # nor is this
+        joined = sql.SQL(
+            "string_agg(CASE WHEN {} THEN decode('fe', 'hex') ELSE {} END, decode('ff', 'hex'))"
+        ).format(_is_long(source), _spelled(source))
     queries = (
         SQL["page_range"].format(
             joined=joined,
@@ -161,21 +166,43 @@ def _by_pages(db: Connection, source: Source, table: Relation, pages: list[int])
         )
         for first, end in _ranges(pages)
     )
+    has_long_keys = False
     with closing(_one_ahead(db, queries)) as results:
         for ((batch,),) in results:
-            if batch is not None:
+            if batch is None:
+                continue
+            if source.kinds not in ("i", "u") and _LONG_KEY in batch:
+                has_long_keys = True
+                yield [key for key in bytes.split(batch, b"\xff") if key != _LONG_KEY]
+            else:
                 yield split(batch)
+    if has_long_keys:
+        yield from _by_cursor(
+            db, source, sql.SQL("{} AND {}").format(source.rows, _is_long(source))
+        )
 
 
-def _by_cursor(db: Connection, source: Source) -> Iterator[Batch]:
+def _is_long(source: Source) -> sql.Composed:
+    lengths = (sql.SQL("octet_length({})").format(text) for text in _texts(source))
+    return sql.SQL("{} > {}").format(sql.SQL(" + ").join(lengths), _LONGEST_IN_A_PAGE)
+
+
+def _by_cursor(db: Connection, source: Source, rows: sql.Composable) -> Iterator[Batch]:
     declare = sql.SQL("DECLARE keys NO SCROLL CURSOR FOR SELECT {} FROM {}")
-    db.execute(declare.format(_spelled(source), source.rows), binary=True)
+    db.execute(declare.format(_spelled(source), rows), binary=True)
     if source.table:
         _unchanged(db, source, source.table)
-    fetch = sql.SQL("FETCH {} FROM keys").format(_ROWS_PER_FETCH)
-    with closing(_one_ahead(db, itertools.repeat(fetch))) as results:
-        for rows in results:
-            values = [value for (value,) in rows if value is not None]
+    count = _FIRST_FETCH
+
+    def fetches() -> Iterator[sql.Composed]:
+        while True:
+            yield sql.SQL("FETCH {} FROM keys").format(count)
+
+    with closing(_one_ahead(db, fetches())) as results:
+        for found in results:
+            values = [value for (value,) in found if value is not None]
+            each_bytes = sum(map(len, values)) / len(found)
+            count = min(math.ceil(_BYTES_PER_FETCH / (each_bytes + 1)), 8 * count, _MOST_FETCHED)
             yield _numbers(b"".join(values)) if source.kinds == "i" else values
 
 

@@ -245,7 +245,7 @@ def test_a_rewrite_just_before_the_scan(shop, where):
 def test_a_scan_cut_halfway_leaves_the_old_filter(shop, monkeypatch, ending):
     shop.build()
     before = shop.redis.get(KEY)
-    monkeypatch.setattr(scan, "_ROWS_PER_FETCH", 10)
+    monkeypatch.setattr(scan, "_MOST_FETCHED", 10)
     read = []
     monkeypatch.setattr(ProgressLine, "__call__", lambda _, rows, total: read.append(rows))
     shop.sql(
@@ -287,3 +287,18 @@ def test_each_partition_is_sampled_on_its_own(shop, monkeypatch):
         rows = source.from_table(db, "events", ["id"])
         estimates = [scan.sampled_count(db, rows) for _ in range(20)]
     assert statistics.mean(estimates) == pytest.approx(17_600, rel=0.1)
+
+
+@pytest.mark.parametrize("table", ["pages", "linked"])
+def test_long_keys_come_in_batches_of_a_bounded_size(shop, monkeypatch, table):
+    shop.sql(
+        "CREATE TABLE pages AS SELECT repeat(md5(n::text), 1 + n % 2 * 159) AS url "
+        "FROM generate_series(1, 1000) n; CREATE VIEW linked AS TABLE pages"
+    )
+    monkeypatch.setattr(scan, "_BYTES_PER_FETCH", 100_000)
+    seen, batches = [], scan.batches
+    monkeypatch.setattr(scan, "batches", lambda *a: (seen.append(b) or b for b in batches(*a)))
+    shop.build("--column", "url", table=table)
+    assert max(sum(map(len, batch)) for batch in seen) < 300_000
+    keys = sorted(key.decode() for batch in seen for key in batch)
+    assert keys == sorted(shop.sql("TABLE pages"))
