@@ -1,6 +1,6 @@
 import asyncio
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from types import SimpleNamespace
 
 import fakeredis
 import pytest
@@ -15,11 +15,6 @@ from tests.grants import limited_url
 from tests.support import calls
 
 DECLARED = BloomGuard("users", adds_every_id=True)
-
-
-@dataclass
-class User:
-    id: int
 
 
 @pytest.fixture(params=[Cache, OnALoop], ids=["threads", "asyncio"])
@@ -183,13 +178,13 @@ def test_the_decorator(shop):
             by_id = BloomGuard("users", by="user.id", adds_every_id=True)
 
             @cache.cached("page:{page}:{user.id}", ttl=300, guard=by_id)
-            async def get_page(page: int, user: User) -> str | None:
+            async def get_page(page: int, user) -> str | None:
                 return "row"
 
-            pages = get_page(1, User(600)), get_page(600, User(1))
-            assert await asyncio.gather(*pages) == [None, "row"]
-            await get_page.invalidate(1, User(600))
-            assert await get_page(2, User(600)) == "row"
+            old, new = SimpleNamespace(id=1), SimpleNamespace(id=600)
+            assert await asyncio.gather(get_page(1, new), get_page(600, old)) == [None, "row"]
+            await get_page.invalidate(1, new)
+            assert await get_page(2, new) == "row"
 
     asyncio.run(main())
 

@@ -1,24 +1,31 @@
 """How a caller's results become entries, and which entries may answer for it."""
 
+import contextlib
 import functools
 import hashlib
 import typing
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
 from cachectl.client.values import not_found
 from cachectl.client.values.annotations import annotations_of, resolved
-from cachectl.client.values.codec import Codec, Decoder
+from cachectl.client.values.codec import Codec, Decoder, JsonCodec, UnknownType
+from cachectl.client.values.plain_data import simplified
 from cachectl.client.values.records import field_names, shape_of
-from cachectl.client.values.round_trip import Changed, repaired, repairs_for
+from cachectl.client.values.repairs import Repairs, repaired
+from cachectl.client.values.round_trip import Changed, is_surely_the_same, repairs_for
 from cachectl.errors import CacheUsageError, EncodeError
 from cachectl.protocol.entries import ANY_AUTHOR, ANY_SHAPE, NOT_FOUND, VALUE, Entry
+from cachectl.protocol.reasons import Reason
 
 _NO_ANNOTATIONS: dict[str, Any] = {}
 _MAX_REMEMBERED = 1024
-_GIVE_THE_TYPE = "Give its exact type, as the return annotation or as type=, or convert it."
+# The other ways to decode. The repairs name one: for a value that its annotation does not describe,
+# and for a model that its validators need not see again.
+_UNTYPED, _UNVALIDATED = "untyped", "unvalidated"
 
 
 def digest(text: str, like: bytes) -> bytes:
@@ -28,9 +35,8 @@ def digest(text: str, like: bytes) -> bytes:
 class Unfit(Exception):
     """The entry was written for another shape, or is not this caller's to take."""
 
-
-class AnotherFunctions(Unfit):
-    pass
+    def __init__(self, reason: Reason) -> None:
+        self.reason = reason
 
 
 @dataclass(slots=True)
@@ -38,6 +44,13 @@ class NoRow:
     """In place of a value, for a loader that says "not found" by raising."""
 
     error: Exception
+
+
+class Content(NamedTuple):
+    kind: bytes
+    payload: bytes
+    repairs: bytes
+    copy: Any  # as a hit will give it
 
 
 @dataclass(slots=True)
@@ -50,6 +63,7 @@ class Form:
 
     codec: Codec
     decode: Decoder
+    other_ways: Mapping[str, Decoder]
     shape: bytes
     author: bytes = ANY_AUTHOR
     not_found: tuple[type[Exception], ...] = ()
@@ -61,34 +75,62 @@ class Form:
         self.stamp = self.shape + self.author
 
     def by(self, author: bytes, not_found: tuple[type[Exception], ...]) -> "Form":
-        return Form(self.codec, self.decode, self.shape, author, not_found)
+        return Form(self.codec, self.decode, self.other_ways, self.shape, author, not_found)
 
-    def content(self, value: Any) -> tuple[bytes, bytes, bytes]:
-        """An entry's kind, payload and repairs. Refuses what a hit would return changed."""
-        if self.bare:
-            return VALUE, self.codec.encode(value), b""
-        if value is None:
-            return NOT_FOUND, b"", b""
-        name = type(value).__name__
+    def content(self, value: Any) -> Content:
+        """Refuses what a hit would return changed.
+
+        The error's text holds no part of the value, since it is logged.
+        """
+        if value is None and not self.bare:
+            return Content(NOT_FOUND, b"", b"", None)
+        if type(value) is NoRow:
+            return Content(NOT_FOUND, not_found.encode(value.error), b"", value)
         try:
-            if type(value) is NoRow:
-                return NOT_FOUND, not_found.encode(value.error), b""
-            payload = bytes(memoryview(self.codec.encode(value)))
+            return self._content(value, value)
+        except EncodeError:
+            if isinstance(self.codec, JsonCodec):
+                with contextlib.suppress(Exception):
+                    return self._content(value, simplified(value))
+            raise
+
+    def _content(self, value: Any, encodable: Any) -> Content:
+        try:
+            payload = bytes(memoryview(self.codec.encode(encodable)))
         except Exception as error:
-            raise EncodeError(f"the loader's {name} cannot be encoded: {error}") from error
+            why = error if isinstance(error, UnknownType) else type(error).__name__
+            problem = f"the loader's {type(value).__name__} cannot be encoded: {why}"
+            raise EncodeError(problem) from error
+        if content := self._another_way(_UNVALIDATED, value, payload):
+            return content
         try:
-            decoded = self.decode(payload)
+            return self._checked(value, payload, self.decode, {})
+        except EncodeError:
+            if self.shape != ANY_SHAPE and (content := self._another_way(_UNTYPED, value, payload)):
+                return content
+            raise
+
+    def _another_way(self, way: str, value: Any, payload: bytes) -> Content | None:
+        if way in self.other_ways:
+            with contextlib.suppress(EncodeError):
+                return self._checked(value, payload, self.other_ways[way], {way: True})
+        return None
+
+    def _checked(self, value: Any, payload: bytes, decode: Decoder, way: Repairs) -> Content:
+        try:
+            copy = decode(payload)
         except Exception as error:
-            # pydantic's message quotes the value.
-            why = "it fails validation" if hasattr(error, "errors") else error
-            problem = f"the loader's {name} cannot be decoded: {why}"
-            raise EncodeError(problem, _GIVE_THE_TYPE) from error
-        try:
-            repairs = repairs_for(value, decoded)
-        except (Changed, RecursionError) as change:
-            problem = f"the loader's value would not survive caching: {change}"
-            raise EncodeError(problem, _GIVE_THE_TYPE) from None
-        return VALUE, payload, msgspec.json.encode(repairs) if repairs else b""
+            name = type(value).__name__
+            raise EncodeError(f"the loader's {name} cannot be decoded as its type") from error
+        repairs: Repairs = {}
+        if not (self.bare or hasattr(self.codec, "keeps_types") or is_surely_the_same(value, copy)):
+            try:
+                repairs = repairs_for(value, copy)
+            except (Changed, RecursionError) as change:
+                problem = f"the loader's value would not survive caching: {change}"
+                raise EncodeError(problem) from None
+        listed = msgspec.json.encode(way | repairs) if way or repairs else b""
+        return Content(VALUE, payload, listed, repaired(copy, repairs))
 
     def accepts(self, entry: Entry) -> bool:
         """Whether its stamp lets a reader of this form take it."""
@@ -106,19 +148,26 @@ class Form:
         shape = self.shape
         if entry.stamp != self.stamp:
             if not self.accepts(entry):
-                raise Unfit if self._accepts_author(entry) else AnotherFunctions
+                is_own = self._accepts_author(entry)
+                raise Unfit(Reason.OTHER_SHAPE if is_own else Reason.OTHER_FUNCTION)
             shape = entry.stamp[: len(shape)]
         if entry.kind == NOT_FOUND:
             return NoRow(not_found.decode(entry.payload, self.not_found)) if entry.payload else None
+        # Repairs have no signature, and a codec that keeps types never asks for any.
+        if entry.repairs and shape == self.shape and not hasattr(self.codec, "keeps_types"):
+            repairs = msgspec.json.decode(entry.repairs)
+            decode = self.decode
+            for way in (_UNTYPED, _UNVALIDATED):
+                if repairs.pop(way, False):
+                    decode = self.other_ways[way]
+            return repaired(decode(entry.payload), repairs)
         value = self.decode(entry.payload)
         if shape != self.shape and shape == ANY_SHAPE:
             # Its writer recorded no shape, so see whether a default has filled a gap.
-            untyped = self.codec.decoder(Any)
+            untyped = self.other_ways[_UNTYPED]
             _set_defaults(value)
             if _outline(untyped(entry.payload)) != _outline(untyped(self.codec.encode(value))):
-                raise Unfit
-        if entry.repairs and shape == self.shape:
-            return repaired(value, msgspec.json.decode(entry.repairs))
+                raise Unfit(Reason.OTHER_SHAPE)
         return value
 
     def turned_away(self) -> bytes:
@@ -151,7 +200,8 @@ class Forms:
         if not all(callable(getattr(codec, name, None)) for name in ("encode", "decoder")):
             raise CacheUsageError("a codec needs the methods encode(value) and decoder(type)")
         self.codec = codec
-        self._untyped = Form(codec, codec.decoder(Any), ANY_SHAPE)
+        decode = codec.decoder(Any)
+        self._untyped = Form(codec, decode, {_UNTYPED: decode}, ANY_SHAPE)
         self._known: dict[Any, Form] = {}
 
     def of_type(self, type: Any) -> Form:
@@ -160,9 +210,15 @@ class Forms:
         except KeyError:
             return self._remember(type, type)
 
-    def of_loader(self, loader: Any) -> Form:
-        """Follows the loader's return annotation."""
-        while type(loader) is functools.partial:
+    def of_call(self, loader: Any, type: Any, declared: not_found.NotFound) -> Form:
+        """For `type`, or else for the loader's return annotation."""
+        if declared != ():
+            return self.of_call(loader, type, ()).by(
+                ANY_AUTHOR, not_found.checked_not_found(declared)
+            )
+        if type is not None:
+            return self.of_type(type)
+        while loader.__class__ is functools.partial:
             loader = loader.func
         try:
             hint = getattr(loader, "__annotations__", _NO_ANNOTATIONS).get("return")
@@ -191,12 +247,19 @@ class Forms:
         return self.of_type(type)
 
     def _remember(self, name: Any, type: Any) -> Form:
+        ways = {_UNTYPED: self._untyped.decode}
         try:
             decode = self.codec.decoder(type)
-        except TypeError as error:
-            raise CacheUsageError(f"the codec cannot decode {type}: {error}") from error
+            if isinstance(self.codec, JsonCodec) and (
+                quick := self.codec.unvalidated_decoder(type)
+            ):
+                ways[_UNVALIDATED] = quick
+        except NameError:
+            raise
+        except Exception:  # plain data needs no type, and `content` refuses the rest
+            decode = self._untyped.decode
         if len(self._known) >= _MAX_REMEMBERED:
             self._known.clear()
         shape = ANY_SHAPE if type is Any else digest(shape_of(type), ANY_SHAPE)
-        self._known[name] = form = Form(self.codec, decode, shape)
+        self._known[name] = form = Form(self.codec, decode, ways, shape)
         return form
