@@ -54,7 +54,7 @@ def pooled(shop, sandbox, tmp_path):
     return dsn
 
 
-def test_bloom_and_stale_leave_the_sessions_as_they_were(shop, pooled, cachectl):
+def test_bloom_stale_and_discover_leave_the_sessions_as_they_were(shop, pooled, cachectl):
     db = shop.session(pooled)
     state = "SELECT name, setting FROM pg_settings WHERE name <> 'application_name'"
     db.prepare_threshold = None
@@ -67,6 +67,9 @@ def test_bloom_and_stale_leave_the_sessions_as_they_were(shop, pooled, cachectl)
     check = ("--key", "user:{id}", "--query", "SELECT plan FROM users WHERE id = $1", "--yes")
     done = cachectl("stale", "-u", shop.url, "--dsn", pooled, *check, "--format", "json")
     assert (done.json["sampled"], done.json["stale"]) == (100, 1)
+    shop.redis.mset({f"mail:{id}": f"u{id}@example.com" for id in range(1, 101)})
+    found = cachectl("discover", "-u", shop.url, "--dsn", pooled, "--yes", "--format", "json")
+    assert [each["template"] for each in found.json["families"]] == ["mail:{id}"]
     assert {row for _ in range(3) for row in db.execute(state)} == before
 
 

@@ -63,6 +63,7 @@ class Evidence:
     suggested_templates: Mapping[str, tuple[str, bool]] = field(default_factory=dict)
     # The families that a discovery mapped to each critical table. None if it was not run.
     caching: Mapping[str, Sequence["Mapped"]] | None = None
+    discovery_problem: str | None = None
     exporter_problem: str | None = None  # with the config's metrics_url
     exported_setup_fault: bool = False
     app_setup_fault: str | None = None

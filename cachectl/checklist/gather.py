@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from cachectl.checklist.evidence import Evidence
 from cachectl.checklist.gate import Gate
-from cachectl.errors import UsageError
+from cachectl.errors import CannotFinish, UsageError
 from cachectl.keynames.kinds import Family, Role
 from cachectl.keyspace.survey import Progress
 from cachectl.servers.topology import Deployment
@@ -79,13 +79,18 @@ def with_discovery(
 
     tables = evidence.follower.tables if evidence.follower else ()
     with connect(dsn) as db:
-        found = discover(deployment, db, options, progress)
+        try:
+            found = discover(deployment, db, options, progress)
+        except CannotFinish as error:  # the other evidence stands
+            return replace(evidence, discovery_problem=str(error))
         keys = {each.table: resolve(db, each.table) for each in tables}
     caching = {
         table: [each for each in found.families if each.index.table.key == key]
         for table, key in keys.items()
     }
-    return replace(evidence, caching=caching)
+    left_out = found.tables_left_out.items()
+    problems = (f"in {t.label}, {why}" for t, why in left_out if t.key in keys.values())
+    return replace(evidence, caching=caching, discovery_problem=next(problems, found.unseen))
 
 
 def with_stale_checks(

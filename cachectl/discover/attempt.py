@@ -95,7 +95,7 @@ class Attempts:
             why = "no row with its ids holds its values"
         if screened.untried:
             why += f"; the least likely {screened.untried:,} ways to look them up were not tried"
-        failed = {c.index.table.label for c in candidates if c.index in self._rows.failures}
+        failed = {c.index.table for c in candidates if c.index in self._rows.failures}
         if unseen := len(failed | set(self._catalog.left_out)):
             why += f"; {plural(unseen, 'table')} could not be searched"
         return why

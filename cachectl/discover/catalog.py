@@ -86,6 +86,11 @@ class Index:
     condition: str | None  # of a partial index
     primary: bool = field(default=False, compare=False)
 
+    @property
+    def is_whole_row(self) -> bool:
+        """As in a table of links, which has nothing but its key."""
+        return len(self.table.columns) == len(self.columns) > 1
+
     def where(self, operands: Sequence[str]) -> str:
         """SQL that this index answers with one row at most."""
         terms = [
@@ -101,7 +106,7 @@ class Index:
 class Catalog:
     tables: int
     indexes: Sequence[Index]
-    left_out: dict[str, str]  # why, by table
+    left_out: dict[Table, str]  # and why
 
 
 def read_catalog(db: Connection) -> Catalog:
@@ -109,7 +114,7 @@ def read_catalog(db: Connection) -> Catalog:
         db, "READ COMMITTED, READ ONLY", statement_timeout=_CATALOG_TIMEOUT, jit="off"
     ):
         tables = [msgspec.json.decode(row[0], type=Table) for row in db.execute(_SQL["tables"])]
-    left_out = {table.label: table.problem for table in tables if table.problem}
+    left_out = {table: table.problem for table in tables if table.problem}
     listed = [(table, each) for table in tables if not table.problem for each in table.indexes]
     special = [each.oid for _, each in listed if each.has_condition or each.has_expressions]
     definitions = _definitions(db, special)
@@ -120,7 +125,7 @@ def read_catalog(db: Connection) -> Catalog:
         elif each.oid in definitions:
             indexes.append(_index(table, each, *definitions[each.oid]))
         else:
-            left_out[table.label] = "a lock hid its partial and expression indexes"
+            left_out[table] = "a lock hid its partial and expression indexes"
     # A table can have the same index twice.
     return Catalog(len(tables), list(dict.fromkeys(filter(None, indexes))), left_out)
 

@@ -10,8 +10,9 @@ from cachectl.report.model import Block, Callout, Code, Document, Facts, Heading
 from cachectl.servers.pasteable import Pasteable
 from cachectl.units import format_duration, format_percent, plural
 
-_MOST_ROWS, _MOST_COLUMNS, _MOST_TABLES = 20, 6, 5
-_DECLARE = "Give its pattern the kind cache or state in cachectl.toml, and it is not asked again."
+_MOST_ROWS, _MOST_COLUMNS, _MOST_TABLES = 20, 4, 5
+_LONGEST_UNFOLDED = 36
+_DECLARE = "To answer for good, give it a kind in cachectl.toml. cachectl init --dsn asks."
 
 
 def plan_rows(options: DiscoveryOptions) -> list[tuple[str, str]]:
@@ -90,7 +91,7 @@ def discovery_data(found: Discovery, paste: Pasteable) -> dict[str, object]:
         "keys": found.keys(*found.families, *found.unmapped),
         "complete": found.weight == 1,
         "tables": found.tables,
-        "tables_left_out": found.tables_left_out,
+        "tables_left_out": found.why_by_table,
         "queries": found.queries,
         "lookups": found.lookups,
         "notes": found.notes,
@@ -112,7 +113,8 @@ def discovery_document(found: Discovery, paste: Pasteable, *, everything: bool) 
             for each in found.families
         ]
         titles = "Template", "Table", "Holds", "Stored as", "Keys", "Matched"
-        blocks.append(Table(titles, rows, text_columns=4, whole_columns=2))
+        are_short = max(len(row[0]) + len(row[1]) for row in rows) <= _LONGEST_UNFOLDED
+        blocks.append(Table(titles, rows, text_columns=4, whole_columns=2 if are_short else 0))
     blocks += _fixes(found.families, paste)
     if found.unmapped:
         reasons = [(each.pattern, each.reason, found.keys(each)) for each in found.unmapped]
@@ -166,7 +168,7 @@ def reasons_table(reasons: Sequence[tuple[str, str, int]], everything: bool) -> 
 
 def notes(found: Discovery, everything: bool) -> Iterator[Block]:
     by_reason: dict[str, list[str]] = {}
-    for table, why in found.tables_left_out.items():
+    for table, why in found.why_by_table.items():
         by_reason.setdefault(why, []).append(table)
     for why, tables in by_reason.items():
         shown = tables if everything else tables[:_MOST_TABLES]

@@ -10,14 +10,13 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from cachectl.discover.candidates import likeness
-from cachectl.discover.matching import WHOLE, Match
+from cachectl.discover.matching import FIELD_NAME, NO_RECORD, WHOLE, Match
 from cachectl.discover.result import Doubt
 from cachectl.discover.samples import Sample
 from cachectl.discover.template import VERSION, Template
 from cachectl.stale.equality import is_later
 
 HIDDEN = "<hidden>"
-_FIELD_NAME = re.compile(r"[@$_]*[A-Za-z][A-Za-z_-]{0,40}[0-9]{0,2}|\(another value\)")
 _KEYS_TO_SHOW_A_FIELD, _MOST_NAMED = 3, 5
 _STATE_WORD = re.compile(
     r"(?i)(?<![a-z])(?:cart|basket|draft|autosave|unsaved|pending|dirty|buffer|write.?(?:behind|back))"
@@ -28,7 +27,7 @@ def other_fields(match: Match) -> list[str]:
     """A field's name can be data, as in a hash of products. Those of a schema are in many keys."""
     least = min(_KEYS_TO_SHOW_A_FIELD, len(match.found))
     shown = {
-        name if count >= least and _FIELD_NAME.fullmatch(name) else HIDDEN
+        name if count >= least and (FIELD_NAME.fullmatch(name) or name == NO_RECORD) else HIDDEN
         for name, count in match.other_fields.items()
     }
     return sorted(shown, key=lambda name: (name == HIDDEN, name))
@@ -76,12 +75,14 @@ def _doubts_of_differences(match: Match) -> Iterator[Doubt]:
         yield Doubt(f"{count} {of_all} are newer than their rows, as unsaved writes would be.")
         return
     unexplained = [s for s in differing if newer[s] is None and not _row_changed_lately(match, s)]
-    if len(unexplained) <= len(differing) / 4:
-        return
-    names = dict.fromkeys(name for each in unexplained for name in verdicts[each].differences)
+    names = dict.fromkeys(name for each in differing for name in verdicts[each].differences)
     where = f" in {_listed(list(names))}" if names else ""
     differ = f"{len(differing)} {of_all} differ from their rows{where}"
-    if len(differing) >= len(match.agreeing):
+    if len(unexplained) <= len(differing) / 4:
+        # Rows that were written lately are also those that people have drafts of.
+        if list(newer.values()).count(None) > max(2 * len(match.agreeing), len(differing) / 4):
+            yield Doubt(f"{differ}. That is many, for a cache.", comparable=True)
+    elif len(differing) >= len(match.agreeing):
         yield Doubt(
             f"{differ}. They may be stale, or converted, or changes that are not saved yet."
         )

@@ -1,6 +1,7 @@
 """Compares a group's values with one candidate's rows, and weighs the agreement against chance."""
 
 import math
+import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -16,9 +17,12 @@ from cachectl.stale.rows import RowComparer, is_in_column
 
 ENOUGH_BITS = 28  # one chance in 270 million, since thousands of columns may be tried
 WHOLE = ""  # in place of a field's name: the value is one column
+NO_RECORD = "(a value of another form)"
+FIELD_NAME = re.compile(r"[@$_]*[A-Za-z][A-Za-z_-]{0,40}[0-9]{0,2}")  # as a programmer would choose
 _FIRST_TRIES = 8
 _FIELDS_OF_A_LONE_KEY = 2
-_MOST_RENAMED, _BITS_OF_A_LINK = 50, 2
+_MOST_RENAMED = 50
+_BITS_OF_A_LINK, _BITS_OF_A_MISSING_LINK = 2, 8
 Row = Mapping[str, Any]
 
 
@@ -117,7 +121,7 @@ def _as_record(
     other = Counter[str]()
     for pair in pairs:
         if not isinstance(pair.cached, dict):
-            other["(another value)"] += 1
+            other[NO_RECORD] += 1
             continue
         fields, around = comparer.opened(pair.cached, pair.found.row)
         other.update(around)
@@ -134,7 +138,7 @@ def _as_record(
     if any(_mostly_differs(held[n], c) for n, c in columns.items() if c in table.primary_key):
         return Match(sampled, candidate, found, {}, other, 0)  # it is some other row
     unnamed = [n for n in held if n not in columns and folded(n) not in {*table.by_field, *skipped}]
-    for name in unnamed[:_MOST_RENAMED]:
+    for name in list(filter(FIELD_NAME.fullmatch, unnamed))[:_MOST_RENAMED]:
         if renamed := _renamed(held[name], [column.name for column in table.columns], keys):
             columns[name] = renamed
     other.update({name: len(values) for name, values in held.items() if name not in columns})
@@ -142,9 +146,10 @@ def _as_record(
     bits = [_bits(values, column) for column, values in telling.items()]
     if len(pairs) == 1 and sum(map(bool, bits)) < _FIELDS_OF_A_LONE_KEY:
         bits = []
-    if len(keys) > 1 and len(table.columns) == len(keys) == len(columns) and not other:
-        # A table of links has nothing but its key, so the evidence is that each link is there.
-        bits = [_BITS_OF_A_LINK * (len(pairs) - 4 * (len(sampled.with_content) - len(pairs)))]
+    if candidate.index.is_whole_row and len(columns) == len(keys) and not other:
+        # The only evidence is that each link is there.
+        missing = len(sampled.with_content) - len(pairs)
+        bits = [_BITS_OF_A_LINK * len(pairs) - _BITS_OF_A_MISSING_LINK * missing]
     return Match(sampled, candidate, found, columns, other, sum(bits))
 
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from cachectl.config import StaleCheck
-from cachectl.discover.catalog import Index
+from cachectl.discover.catalog import Index, Table
 
 IS_IT_CACHE = "Can its keys be deleted and loaded again?"
 
@@ -75,10 +75,14 @@ class Discovery:
     unmapped: Sequence[Unmapped]
     weight: float  # keys that each scanned name stands for
     tables: int
-    tables_left_out: dict[str, str]  # why, by table
+    tables_left_out: dict[Table, str]  # and why
     queries: int
     lookups: int
     notes: Sequence[str] = ()
+
+    @property
+    def why_by_table(self) -> dict[str, str]:
+        return {table.label: why for table, why in self.tables_left_out.items()}
 
     @property
     def unseen(self) -> str | None:

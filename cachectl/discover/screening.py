@@ -13,8 +13,8 @@ from cachectl.discover.samples import Sample, Sampled
 MOST_IDS_OF_A_GROUP = 4000
 _LEAST_PROBES, _MOST_PROBES, _CHEAP_IDS = 4, 8, 800  # any one key may be stale
 _CLEAR_LEAD_BITS = 16
-_BY_CONTENT, _BY_NAME = 4, 2
-MOST_FINALISTS = _BY_CONTENT + _BY_NAME
+_BY_CONTENT, _BY_NAME, _OF_LINKS = 4, 2, 2
+MOST_FINALISTS = _BY_CONTENT + _BY_NAME + _OF_LINKS
 Scores = dict[Candidate, float]  # of those that have a row
 
 
@@ -107,4 +107,5 @@ def _finalists(ways: Sequence[Candidate], scores: Scores) -> list[Candidate]:
     close = [each for each in ways if each in scores and scores[each] >= best / 2]
     by_content = sorted(close, key=lambda each: -scores[each])[:_BY_CONTENT]
     by_name = sorted((each for each in ways if each.likeness), key=lambda c: c not in scores)
-    return list(dict.fromkeys([*by_content, *by_name[:_BY_NAME]]))
+    links = [each for each in ways if each in scores and each.index.is_whole_row]
+    return list(dict.fromkeys([*by_content, *by_name[:_BY_NAME], *links[:_OF_LINKS]]))

@@ -66,7 +66,7 @@ def discover(
     ]
     mapped, unmapped = settled(outcomes, rows)
     followed = followed_templates(db)
-    failures = {index.table.label: why for index, why in rows.failures.items()}
+    failures = {index.table: why for index, why in rows.failures.items()}
     return Discovery(
         families=[replace(each, followed=_is_followed(each, followed)) for each in mapped],
         unmapped=unmapped,

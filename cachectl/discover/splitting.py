@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 from cachectl.discover.names import Group
 from cachectl.discover.result import Mapped, Outcome, Unmapped
+from cachectl.discover.samples import MOST_KEYS
 from cachectl.keynames.templates import layout_of
 
 MOST_PARTS = 1000  # of all groups together
@@ -56,7 +57,8 @@ def _are_telling(parts: Sequence[Group], tried: Outcomes, whole: Outcome) -> boo
     if isinstance(whole, Unmapped) or not sources:
         return bool(sources)
     if whole.has_star:  # a star that only tells users apart must not be spelled out
-        return set(sources) != {_source(whole)}
+        others = (each for each in outcomes if isinstance(each, Unmapped))
+        return set(sources) != {_source(whole)} or any(len(e.names) >= MOST_KEYS for e in others)
     return sources != [_source(whole)] * len(outcomes)
 
 

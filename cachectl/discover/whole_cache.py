@@ -1,6 +1,6 @@
 """`stale` on every family that a discovery mapped, and what that says of the whole cache."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from cachectl.discover import document
@@ -79,17 +79,17 @@ class WholeCache:
     def state_keys(self) -> int:
         return self.found.keys(*(each for each in self.found.unmapped if each.is_state))
 
-    def _scaled(self, count_of: str) -> float:
+    def _scaled(self, count_of: Callable[[Staleness], int]) -> float:
         """Each family's sample stands for all its keys."""
         return sum(
-            self.found.keys(family) * getattr(check.outcome, count_of) / check.outcome.sampled
+            self.found.keys(family) * count_of(check.outcome) / check.outcome.sampled
             for family, check in self.checks
             if check.outcome.sampled
         )
 
     @property
     def checked_keys(self) -> float:
-        return self._scaled("judged")
+        return self._scaled(lambda outcome: outcome.judged)
 
     @property
     def checked_share(self) -> float | None:
@@ -98,7 +98,8 @@ class WholeCache:
     @property
     def stale_share(self) -> float | None:
         """Of the keys that could be checked."""
-        return self._scaled("stale") / self.checked_keys if self.checked_keys else None
+        stale_keys = self._scaled(lambda outcome: outcome.stale)
+        return stale_keys / self.checked_keys if self.checked_keys else None
 
     @property
     def unchecked(self) -> list[tuple[str, str, int]]:
@@ -166,7 +167,7 @@ def whole_data(whole: WholeCache, show_key: ShowKey, paste: Pasteable) -> dict[s
             {"pattern": pattern, "reason": why, "keys": keys}
             for pattern, why, keys in whole.unchecked
         ],
-        "tables_left_out": whole.found.tables_left_out,
+        "tables_left_out": whole.found.why_by_table,
     }
 
 
@@ -207,7 +208,8 @@ def _headline(whole: WholeCache) -> Paragraph:
     checked = f"{format_percent(whole.checked_share or 0)} of {keys} could be checked"
     if whole.state_keys:
         checked += f", and {format_percent(whole.state_keys / whole.keys)} are state"
-    stale, judged = (sum(getattr(e, name) for e in whole.outcomes) for name in ("stale", "judged"))
+    stale = sum(each.stale for each in whole.outcomes)
+    judged = sum(each.judged for each in whole.outcomes)
     tone: Tone = "critical" if stale else "warning" if whole.unseen else "good"
     about = "" if all(each.complete for each in whole.outcomes) else "about "
     share = f"{about}{format_percent(whole.stale_share)} are" if stale else "none was found"

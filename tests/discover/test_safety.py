@@ -93,6 +93,22 @@ def test_the_documented_grants_are_enough(shop, run, server):
     assert (denied.code, "the ACL denies most keys" in denied.err) == (3, True)
 
 
+def test_slow_look_ups_end_it(shop, run):
+    slow = (
+        "BEGIN IF current_setting('transaction_read_only')::bool THEN PERFORM pg_sleep(9); END IF"
+    )
+    shop.sql(
+        f"CREATE FUNCTION slow() RETURNS bool IMMUTABLE LANGUAGE plpgsql AS $$ {slow}; RETURN true; END $$"
+    )
+    for number in range(5):
+        shop.sql(
+            f"CREATE TABLE t{number} (id int); CREATE UNIQUE INDEX ON t{number} (id) WHERE slow()"
+        )
+    cache(shop, "'user:' || id", "email", "users")
+    result = run("discover", "--query-timeout", "50ms")
+    assert (result.code, "look-ups timed out" in result.err) == (3, True)
+
+
 def test_empty_servers_and_a_missing_one(shop, run):
     assert "no keys" in run("discover", format="text").out
     assert run("stale").code == 0

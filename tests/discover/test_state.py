@@ -74,6 +74,14 @@ def test_a_cache_that_is_wholly_stale_is_known_by_its_older_times(shop, run):
     assert (report["stale"], report["stale_share"], len(commands(report["fix"]))) == (60, 1, 1)
 
 
+def test_a_cache_that_is_mostly_stale_with_no_times_is_measured_and_spared(shop, run):
+    shop.sql(MEMBERS)
+    cache(shop, "'m:' || id", "name")
+    shop.sql("UPDATE members SET name = 'New' || id WHERE id % 4 > 0")
+    report = run("stale", "--evict").json
+    assert (report["stale"], report["evicted"], commands(report["fix"])) == (45, None, [])
+
+
 def test_state_that_the_sample_missed_is_not_evicted(shop, run):
     shop.sql(
         MEMBERS + "; INSERT INTO members SELECT n, n, md5(n::text) FROM generate_series(61, 900) n"

@@ -7,6 +7,7 @@ import pytest
 
 from cachectl.sandbox.processes import wait_until
 from tests.discover.support import MEMBERS, cache, commands
+from tests.grants import limited_dsn
 from tests.support import spawn
 from tests.test_monitoring import samples, scraper
 
@@ -87,7 +88,7 @@ class Terminal(io.StringIO):
 def test_init_writes_the_checks_and_asks_only_what_is_left(shop, run, tmp_path, monkeypatch):
     cache(shop, "'m:' || id", ex=None)
     cache(shop, "'m:' || id || ':notes'", "md5(name)", ex=None)
-    cache(shop, "'b:' || id", BASKET, ex=None)
+    cache(shop, "'b:' || id", BASKET)
     monkeypatch.setattr("sys.stdin", Terminal("y\ns\ns\n"))
     result = run("init", consent=())
     assert (result.json["proposed"], result.json["answers"]) == (
@@ -101,6 +102,14 @@ def test_init_writes_the_checks_and_asks_only_what_is_left(shop, run, tmp_path, 
     assert [each["key"] for each in config["stale_checks"]] == ["m:{id}"]
     shop.sql("UPDATE members SET name = 'New' WHERE id = 7")
     assert [each["key"] for each in run("stale").json["entries"]] == ["m:7"]
+
+
+def test_init_proposes_a_part_of_a_family_but_no_glob_that_takes_more(shop, run):
+    cache(shop, "'k:1:' || id")
+    cache(shop, "'k:2:' || id", "md5(name)")
+    cache(shop, "'m:' || id")
+    cache(shop, "'m:' || id || ':' || id", "md5(name)")
+    assert run("init").json["proposed"] == {"k:1:*": "cache"}
 
 
 def test_init_adds_to_a_config_once(shop, run, tmp_path):
@@ -153,3 +162,5 @@ def test_checklist_fails_on_a_family_that_nothing_evicts(shop, run, cachectl, tm
     with config.open("a") as file:
         file.write('[[families]]\npattern = "who:*"\nno_evict_reason = "A minute is fine"\n')
     assert found()[0] == {"b:{id}": "unknown"}
+    blind = found(dsn=limited_dsn(shop, "follow status"))[1]["evidence"]
+    assert "in members, this role may not read it" in str(blind)

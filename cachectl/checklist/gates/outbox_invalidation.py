@@ -18,6 +18,8 @@ def judge(evidence: Evidence) -> Iterator[Verdict]:
         return
     from cachectl.follow.document import describe_slot  # it brings psycopg
 
+    if problem := evidence.discovery_problem:
+        yield Verdict("unknown", "discover", f"It is not known what caches the tables: {problem}.")
     for table in status.tables:
         found = list(unevicted(evidence, table))
         yield from found

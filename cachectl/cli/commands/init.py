@@ -15,7 +15,6 @@ if TYPE_CHECKING:
     from cachectl.cli.invocation import Invocation
     from cachectl.discover.result import Discovery
     from cachectl.keynames.kinds import Kind
-    from cachectl.keyspace.summary import FamilySummary
 
 _ANSWERS: dict[str, "Kind"] = {"c": "cache", "s": "state", "i": "index"}
 
@@ -60,7 +59,7 @@ def command(name: str) -> None:
     from cachectl.cli.collect import take_whole_snapshot
     from cachectl.cli.invocation import Invocation, require_writable
     from cachectl.config.file import FILE_NAME, add_entries, find_config
-    from cachectl.discover.proposals import new_checks
+    from cachectl.discover.proposals import cache_patterns, new_checks
     from cachectl.report.model import Document, Paragraph
     from cachectl.units import plural
 
@@ -79,7 +78,9 @@ def command(name: str) -> None:
     if unseen := snapshot.keyspace.mostly_unseen or (found and found.unseen):
         raise CannotFinish(unseen, "Nothing was written.")
     audit = judge(snapshot, run.config, today)
-    proposed = _proposed(audit, found) if found else {}
+    audited = {each.stats.pattern for each in snapshot.residents()}
+    copies = cache_patterns(found, run.config.families, audited) if found else []
+    proposed: dict[str, Kind] = dict.fromkeys(copies, "cache")
     answers = _ask(audit, proposed, found) if asking else {}
     checks = new_checks(found, run.config.stale_checks if existing else ()) if found else []
     families, kinds = len(snapshot.keyspace.families), proposed | answers
@@ -128,33 +129,28 @@ def _discovery(run: "Invocation") -> "Discovery | None":
         return discover_with(deployment, db, chosen)
 
 
-def _proposed(audit: "Audit", found: "Discovery") -> dict[str, "Kind"]:
-    from cachectl.audit import fixes
-    from cachectl.discover.proposals import is_cache
-
-    copies = (s for s in audit.snapshot.families() if not s.family.declared and is_cache(found, s))
-    return {glob: "cache" for stats in copies for glob in fixes.selectors(stats)}
-
-
-def _what_was_found(stats: "FamilySummary", found: "Discovery") -> str:
-    from cachectl.discover.proposals import families_in
-    from cachectl.text import printable
-
-    return "".join(
-        "\n  " + printable(f"It is like rows of {each.table}. {doubt.reason}")
-        for each in families_in(found, stats)
-        for doubt in each.doubts[:1]
-    )
-
-
 def _ask(audit: "Audit", proposed: Collection[str], found: "Discovery | None") -> dict[str, "Kind"]:
     from cachectl.audit import fixes
     from cachectl.audit.starter import summary
+    from cachectl.discover.proposals import families_in
+    from cachectl.discover.result import IS_IT_CACHE
     from cachectl.keynames.masking import mask
+    from cachectl.text import printable
 
+    families = list(audit.snapshot.families())
+    mapped = {s.pattern: families_in(found, s.pattern) for s in families} if found else {}
+    settled = [p for p, each in mapped.items() if each and all(f.pattern in proposed for f in each)]
+    remarks = {
+        pattern: printable(f"It is like rows of {family.table}. {doubt.reason}")
+        for pattern, each in mapped.items()
+        for family in each
+        for doubt in family.doubts
+        if doubt.question == IS_IT_CACHE
+    }
     unknown = [each.stats for each in audit.snapshot.residents() if each.family.kind == "unknown"]
-    doubtful = {s.pattern: s for s in (*unknown, *audit.asked) if not s.family.declared}
-    asked = [s for s in doubtful.values() if set(fixes.selectors(s)).difference(proposed)]
+    like_rows = [stats for stats in families if stats.pattern in remarks]
+    doubtful = {s.pattern: s for s in (*unknown, *audit.asked, *like_rows) if not s.family.declared}
+    asked = [s for s in doubtful.values() if fixes.selectors(s) and s.pattern not in settled]
     if asked:
         click.echo(
             "Nothing shows what these families are. For each, answer:\n"
@@ -168,8 +164,9 @@ def _ask(audit: "Audit", proposed: Collection[str], found: "Discovery | None") -
     choices = options.choice(*_ANSWERS, *_ANSWERS.values(), "")
     for number, stats in enumerate(asked, 1):
         example = mask(stats.examples[0].name, stats.pattern)
-        rows = _what_was_found(stats, found) if found else ""
-        click.echo(f"\n{stats.pattern}\n  {summary(stats)}; such as {example}{rows}", err=True)
+        click.echo(f"\n{stats.pattern}\n  {summary(stats)}; such as {example}", err=True)
+        if stats.pattern in remarks:
+            click.echo(f"  {remarks[stats.pattern]}", err=True)
         question = f"  {number} of {len(asked)} [c/s/i]"
         answer = click.prompt(
             question, "", type=choices, show_choices=False, show_default=False, err=True
