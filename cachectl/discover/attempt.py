@@ -8,9 +8,9 @@ from dataclasses import replace
 from cachectl.discover import doubts
 from cachectl.discover.candidates import Candidate, candidates_for
 from cachectl.discover.catalog import INTEGER, Catalog
-from cachectl.discover.lookups import Lookup, Rows, bounded
+from cachectl.discover.lookups import IndexLookup, RowFinder, bounded
 from cachectl.discover.matching import ENOUGH_BITS, Found, Match, match
-from cachectl.discover.names import Group
+from cachectl.discover.names import KeyGroup
 from cachectl.discover.result import Mapped, Outcome, Unmapped
 from cachectl.discover.samples import Sampled, read_samples
 from cachectl.discover.screening import Screened, screen
@@ -25,13 +25,15 @@ _DIGEST = re.compile(r"(?:%h)?[0-9a-f]{16,}|(?=.*[A-Z])(?=.*[a-z])[\w+/=-]{20,}"
 
 class Attempts:
     def __init__(
-        self, reader: ValueReader, rows: Rows, catalog: Catalog, ignored: Collection[str]
+        self, reader: ValueReader, rows: RowFinder, catalog: Catalog, ignored: Collection[str]
     ) -> None:
         self._reader, self._rows, self._catalog, self._ignored = reader, rows, catalog, ignored
 
-    def outcomes(self, groups: Sequence[Group], step: Callable[[], None]) -> dict[Group, Outcome]:
+    def outcomes(
+        self, groups: Sequence[KeyGroup], step: Callable[[], None]
+    ) -> dict[KeyGroup, Outcome]:
         """`step` is called as each group's values are read."""
-        outcomes: dict[Group, Outcome] = {}
+        outcomes: dict[KeyGroup, Outcome] = {}
         held: list[Sampled] = []
         for group in groups:
             step()
@@ -47,7 +49,7 @@ class Attempts:
                 held = []
         return outcomes | dict(self._looked_up(held))
 
-    def _looked_up(self, held: Sequence[Sampled]) -> Iterator[tuple[Group, Outcome]]:
+    def _looked_up(self, held: Sequence[Sampled]) -> Iterator[tuple[KeyGroup, Outcome]]:
         candidates = {each: candidates_for(each, self._catalog.indexes) for each in held}
         screened = screen(self._rows, candidates)
         lookups = {
@@ -101,14 +103,14 @@ class Attempts:
         return why
 
 
-def _unmapped(group: Group, reason: str) -> Unmapped:
+def _unmapped(group: KeyGroup, reason: str) -> Unmapped:
     family = group.family
     if family.role.marked:
         reason = f"it may be state, since {family.evidence}; and {reason}"
     return Unmapped(family.pattern, reason, group.names, family.role.marked)
 
 
-def _by_names_alone(group: Group) -> Unmapped | None:
+def _by_names_alone(group: KeyGroup) -> Unmapped | None:
     family = group.family
     # `conference:sessions:7` may hold a row. What a token opens is not looked at.
     numbered = (all(map(INTEGER.fullmatch, span.texts)) for span in group.spans)
@@ -124,7 +126,7 @@ def _by_names_alone(group: Group) -> Unmapped | None:
     return None
 
 
-def _has_digest(group: Group) -> bool:
+def _has_digest(group: KeyGroup) -> bool:
     return any(all(map(_DIGEST.fullmatch, span.texts)) for span in group.spans)
 
 
@@ -134,7 +136,7 @@ def _why_no_content(sampled: Sampled) -> str:
     return "its values are all empty or null" if sampled.samples else "its keys have gone"
 
 
-def _lookup(sampled: Sampled, candidate: Candidate) -> Lookup:
+def _lookup(sampled: Sampled, candidate: Candidate) -> IndexLookup:
     index, table = candidate.index, candidate.index.table
     fields = {
         folded(name) for s in sampled.samples if isinstance(s.content, dict) for name in s.content
@@ -144,7 +146,7 @@ def _lookup(sampled: Sampled, candidate: Candidate) -> Lookup:
     selected += [f"{column.quoted}::text" for column in index.columns]
     selected.append("age(xmin)" if table.readable else "NULL")  # a grant on columns leaves it out
     ids = dict.fromkeys(filter(None, map(candidate.ids, sampled.samples)))
-    return Lookup(index, selected, list(ids))
+    return IndexLookup(index, selected, list(ids))
 
 
 def _found(candidate: Candidate, values: Sequence[object]) -> Found:

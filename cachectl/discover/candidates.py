@@ -7,8 +7,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
-from cachectl.discover.catalog import INTEGER_TYPES, Index, Table, TypedColumn
-from cachectl.discover.names import Span
+from cachectl.discover.catalog import INTEGER_TYPES, Index, ListedTable, TypedColumn
+from cachectl.discover.names import IdSpan
 from cachectl.discover.samples import Sample, Sampled
 from cachectl.stale.equality import folded, same
 
@@ -21,7 +21,7 @@ _WORDS = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|[0-9]+")
 @dataclass(frozen=True, eq=False)
 class Candidate:
     index: Index
-    spans: tuple[Span, ...]  # for each of its columns
+    spans: tuple[IdSpan, ...]  # for each of its columns
     unexplained: int  # pieces of the names that vary, and are in no span
     likeness: float  # of the names to the table's
 
@@ -62,7 +62,9 @@ def candidates_for(sampled: Sampled, indexes: Sequence[Index]) -> list[Candidate
     )
 
 
-def _ways(choices: list[list[Span]], sampled: Sampled) -> Iterator[tuple[tuple[Span, ...], int]]:
+def _ways(
+    choices: list[list[IdSpan]], sampled: Sampled
+) -> Iterator[tuple[tuple[IdSpan, ...], int]]:
     open_places = sampled.group.open_places
     for spans in itertools.islice(itertools.product(*choices), _MOST_TRIED):
         places = [place for span in spans for place in span.places]
@@ -70,7 +72,7 @@ def _ways(choices: list[list[Span]], sampled: Sampled) -> Iterator[tuple[tuple[S
             yield spans, len(open_places.difference(places))
 
 
-def _shared_fields(sampled: Sampled, indexes: Sequence[Index]) -> dict[Table, int]:
+def _shared_fields(sampled: Sampled, indexes: Sequence[Index]) -> dict[ListedTable, int]:
     """The tables worth a look, and how many of the values' fields each has a column for.
 
     If one has most of them, a table with under half as many is not what the values were made from.
@@ -87,19 +89,19 @@ def _shared_fields(sampled: Sampled, indexes: Sequence[Index]) -> dict[Table, in
     return {table: count for table, count in shared.items() if count >= most / 2}
 
 
-class _FittingSpans(dict[TypedColumn, list[Span]]):
+class _FittingSpans(dict[TypedColumn, list[IdSpan]]):
     """By column, the spans that could be its value. Many tables have a column that is alike."""
 
     def __init__(self, sampled: Sampled) -> None:
         self._sampled, self._samples = sampled, sampled.with_content
-        self._by_type: dict[tuple[str, tuple[str, ...]], list[Span]] = {}
+        self._by_type: dict[tuple[str, tuple[str, ...]], list[IdSpan]] = {}
         self._held = [
             {folded(name): value for name, value in sample.content.items()}
             for sample in self._samples[:_SAMPLES_TO_RULE_OUT]
             if isinstance(sample.content, dict)
         ]
 
-    def __missing__(self, column: TypedColumn) -> list[Span]:
+    def __missing__(self, column: TypedColumn) -> list[IdSpan]:
         # The id of a login or a token must not reach the log of Postgres.
         family = self._sampled.group.family
         if family.role.marked and column.type not in INTEGER_TYPES:
@@ -110,11 +112,11 @@ class _FittingSpans(dict[TypedColumn, list[Span]]):
         spans = [span for span in self._by_type[kind] if not self._is_ruled_out(column, span)]
         return self.setdefault(column, spans)
 
-    def _holds(self, column: TypedColumn, span: Span) -> bool:
+    def _holds(self, column: TypedColumn, span: IdSpan) -> bool:
         answers = Counter(column.can_hold(sample.id_in(span)) for sample in self._samples)
         return answers[True] > answers[False]
 
-    def _is_ruled_out(self, column: TypedColumn, span: Span) -> bool:
+    def _is_ruled_out(self, column: TypedColumn, span: IdSpan) -> bool:
         """Whether the values hold this column, and it is something else."""
         name = folded(column.name)
         if len(self._held) < min(len(self._samples), _SAMPLES_TO_RULE_OUT):

@@ -58,7 +58,7 @@ class _ListedIndex:
 
 
 @dataclass(frozen=True, eq=False)
-class Table:
+class ListedTable:
     key: TableName
     label: str  # as this role would type it
     qualified: str
@@ -80,7 +80,7 @@ class Table:
 
 @dataclass(frozen=True)
 class Index:
-    table: Table
+    table: ListedTable
     columns: tuple[TypedColumn, ...]
     lowered: tuple[bool, ...]  # for each, whether the index holds lower() of it
     condition: str | None  # of a partial index
@@ -106,14 +106,16 @@ class Index:
 class Catalog:
     tables: int
     indexes: Sequence[Index]
-    left_out: dict[Table, str]  # and why
+    left_out: dict[ListedTable, str]  # and why
 
 
 def read_catalog(db: Connection) -> Catalog:
     with transaction(
         db, "READ COMMITTED, READ ONLY", statement_timeout=_CATALOG_TIMEOUT, jit="off"
     ):
-        tables = [msgspec.json.decode(row[0], type=Table) for row in db.execute(_SQL["tables"])]
+        tables = [
+            msgspec.json.decode(row[0], type=ListedTable) for row in db.execute(_SQL["tables"])
+        ]
     left_out = {table: table.problem for table in tables if table.problem}
     listed = [(table, each) for table in tables if not table.problem for each in table.indexes]
     special = [each.oid for _, each in listed if each.has_condition or each.has_expressions]
@@ -142,7 +144,7 @@ def _definitions(db: Connection, oids: list[int]) -> dict[int, tuple[str | None,
 
 
 def _index(
-    table: Table, listed: _ListedIndex, condition: str | None, parts: Sequence[str]
+    table: ListedTable, listed: _ListedIndex, condition: str | None, parts: Sequence[str]
 ) -> Index | None:
     """None if a key's name could not spell one of its parts."""
     by_part: dict[int | str, TypedColumn] = {}

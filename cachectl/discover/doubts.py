@@ -13,7 +13,7 @@ from cachectl.discover.candidates import likeness
 from cachectl.discover.matching import FIELD_NAME, NO_RECORD, WHOLE, Match
 from cachectl.discover.result import Doubt
 from cachectl.discover.samples import Sample
-from cachectl.discover.template import VERSION, Template
+from cachectl.discover.template import VERSION, FoundTemplate
 from cachectl.stale.equality import is_later
 
 HIDDEN = "<hidden>"
@@ -49,7 +49,7 @@ def is_newer(differences: Mapping[str, tuple[Any, Any]]) -> bool | None:
     return any(is_a_time) or None
 
 
-def doubts_of_state(match: Match, template: Template) -> Iterator[Doubt]:
+def doubts_of_state(match: Match, template: FoundTemplate) -> Iterator[Doubt]:
     if is_known_cache(match):
         return
     family = match.sampled.group.family

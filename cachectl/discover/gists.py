@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from decimal import Decimal
 from typing import Any
 
-from cachectl.discover.catalog import TEXT_TYPES, UUID, Table, TypedColumn
+from cachectl.discover.catalog import TEXT_TYPES, UUID, ListedTable, TypedColumn
 from cachectl.keynames.ids import usual_spellings
 from cachectl.stale.equality import unwrapped
 
@@ -25,7 +25,7 @@ _LEAST_EPOCH_S = 10**9
 _MOST_BITS = 20
 
 
-def row_gists(table: Table) -> str:
+def row_gists(table: ListedTable) -> str:
     """SQL for one text that holds them all."""
     spelled = ", ".join(filter(None, map(_column_gist, table.columns)))
     return f"array_to_string(ARRAY[{spelled}], chr({ord(SEPARATOR)}))"

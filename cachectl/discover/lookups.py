@@ -23,7 +23,7 @@ _LARGEST_UNNAMED_BYTES = 1 << 16
 
 
 @dataclass(frozen=True, eq=False)
-class Lookup:
+class IndexLookup:
     index: Index
     selected: Sequence[str]  # as SQL
     ids: Sequence[Ids]
@@ -59,9 +59,9 @@ def bounded(column: TypedColumn, named: Collection[str]) -> str:
     return f"CASE WHEN pg_column_size({name}) <= {_LARGEST_UNNAMED_BYTES} THEN {name} END"
 
 
-def _batches(lookups: Sequence[Lookup]) -> Iterator[list[Lookup]]:
+def _batches(lookups: Sequence[IndexLookup]) -> Iterator[list[IndexLookup]]:
     """Each is one transaction, which holds a lock on the tables that it has read."""
-    batch, ids = list[Lookup](), 0
+    batch, ids = list[IndexLookup](), 0
     for each in lookups:
         if len(batch) == _MOST_OF_A_TRANSACTION or ids + len(each.ids) > MOST_IDS:
             yield batch
@@ -71,7 +71,7 @@ def _batches(lookups: Sequence[Lookup]) -> Iterator[list[Lookup]]:
     yield batch
 
 
-class Rows:
+class RowFinder:
     def __init__(self, db: Connection, timeout_s: float, max_load: float) -> None:
         self._db = db
         self._settings: dict[str, Any] = {
@@ -94,7 +94,9 @@ class Rows:
         self._db.execute("SELECT 1")
         return time.monotonic() - began
 
-    def fetch(self, lookups: Sequence[Lookup]) -> Iterator[tuple[Lookup, dict[Ids, Sequence[Any]]]]:
+    def fetch(
+        self, lookups: Sequence[IndexLookup]
+    ) -> Iterator[tuple[IndexLookup, dict[Ids, Sequence[Any]]]]:
         """The rows of each, but for those of an index that has failed."""
         for batch in _batches(lookups):
             for lookup, cursor in self._answers(batch):
@@ -106,7 +108,9 @@ class Rows:
                 marks = [MARKS.get(column.type_code) for column in cursor.description or ()]
                 yield lookup, {lookup.ids[row[0] - 1]: marked(row, marks)[1:] for row in rows}
 
-    def _answers(self, batch: Sequence[Lookup]) -> list[tuple[Lookup, psycopg.RawCursor[Any]]]:
+    def _answers(
+        self, batch: Sequence[IndexLookup]
+    ) -> list[tuple[IndexLookup, psycopg.RawCursor[Any]]]:
         batch = [each for each in batch if each.index not in self.failures]
         if not batch:
             return []

@@ -45,13 +45,13 @@ class Piece:
 
 
 @dataclass(frozen=True, eq=False)
-class Span:
+class IdSpan:
     places: range  # of its pieces
     texts: Texts
 
 
 @dataclass(frozen=True, eq=False)
-class Group:
+class KeyGroup:
     """A family, or a part of one. Its names are in random order."""
 
     family: Family
@@ -94,12 +94,12 @@ class Group:
     def open_places(self) -> frozenset[int]:
         return frozenset(place for place, piece in enumerate(self.pieces) if piece.open)
 
-    def span(self, places: range) -> Span:
+    def span(self, places: range) -> IdSpan:
         pieces = (self.pieces[place].texts for place in places)
-        return Span(places, tuple(map("".join, zip(*pieces, strict=True))))
+        return IdSpan(places, tuple(map("".join, zip(*pieces, strict=True))))
 
     @cached_property
-    def spans(self) -> list[Span]:
+    def spans(self) -> list[IdSpan]:
         if len(self.open_places) > _MOST_OPEN_PIECES:
             return []
         found = [places for segment in self._segments() for places in self._spans_in(segment)]
@@ -129,17 +129,17 @@ class Group:
             if not (place == 1 and self.pieces[0].texts[0] == ":"):
                 yield range(place, place + 1)
 
-    def by_kind_of_id(self) -> list["Group"]:
+    def by_kind_of_id(self) -> list["KeyGroup"]:
         """`user:7` and `user:ann@example.com` are one family, and two templates."""
         match = re.compile(globs.to_regex(self.family.pattern, capture=True)).fullmatch
         parts: dict[tuple[str, ...], list[bytes]] = defaultdict(list)
         for name in self.names:
             found = match(name)
             parts[tuple(map(_kind_of, found.groups())) if found else ()].append(name)
-        groups = [Group(self.family, names) for names in parts.values()]
+        groups = [KeyGroup(self.family, names) for names in parts.values()]
         return _largest_first(groups) if len(groups) > 1 else []
 
-    def by_label(self) -> list["Group"]:
+    def by_label(self) -> list["KeyGroup"]:
         """By the piece with the fewest values, which may say what each key holds.
 
         Many families that look alike are taken for one, such as `cache:<model>:<id>`.
@@ -162,7 +162,7 @@ class Group:
         groups = [self._part(self._pattern({label: text}), names) for text, names in parts.items()]
         return _largest_first(groups)
 
-    def by_start(self) -> list["Group"]:
+    def by_start(self) -> list["KeyGroup"]:
         """By the first word in which its names differ. With no colons, `*` can hold any family."""
         ends = zip(min(self.names), max(self.names), strict=False)
         shared = list(itertools.takewhile(lambda pair: pair[0] == pair[1], ends))
@@ -177,7 +177,7 @@ class Group:
         if len(rest) > len(self.names) * 0.9 or not 1 < len(parts) + bool(rest) <= _MOST_PARTS:
             return []
         groups = [self._part(globs.to_text(globs.quote(t) + b"*"), ns) for t, ns in parts.items()]
-        return _largest_first([*groups, Group(self.family, rest)] if rest else groups)
+        return _largest_first([*groups, KeyGroup(self.family, rest)] if rest else groups)
 
     def _pattern(self, fixed: dict[int, bytes]) -> str:
         """With a wildcard for each open piece, except those that are `fixed`."""
@@ -188,13 +188,13 @@ class Group:
             b"".join(globs.quote(texts[p]) if p in texts else b"*" for p in places)
         )
 
-    def _part(self, pattern: str, names: list[bytes]) -> "Group":
+    def _part(self, pattern: str, names: list[bytes]) -> "KeyGroup":
         if self.family.basis == "config":
-            return Group(replace(self.family, pattern=pattern), names)
-        return Group(named_family(pattern), names)
+            return KeyGroup(replace(self.family, pattern=pattern), names)
+        return KeyGroup(named_family(pattern), names)
 
 
-def _largest_first(groups: list[Group]) -> list[Group]:
+def _largest_first(groups: list[KeyGroup]) -> list[KeyGroup]:
     return sorted(groups, key=lambda group: -len(group.names))
 
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from cachectl.config import StaleCheck
-from cachectl.discover.catalog import Index, Table
+from cachectl.discover.catalog import Index, ListedTable
 
 IS_IT_CACHE = "Can its keys be deleted and loaded again?"
 
@@ -75,7 +75,7 @@ class Discovery:
     unmapped: Sequence[Unmapped]
     weight: float  # keys that each scanned name stands for
     tables: int
-    tables_left_out: dict[Table, str]  # and why
+    tables_left_out: dict[ListedTable, str]  # and why
     queries: int
     lookups: int
     notes: Sequence[str] = ()

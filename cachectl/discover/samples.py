@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
-from cachectl.discover.names import Group, Span
+from cachectl.discover.names import IdSpan, KeyGroup
 from cachectl.keynames.templates import text_in
 from cachectl.stale.rows import content_of
 from cachectl.stale.stored import MOST_BYTES, Stored, ValueReader
@@ -22,14 +22,14 @@ class Sample:
     reading: Reading
     content: Any = field(repr=False)  # None if it says that there is no row
 
-    def id_in(self, span: Span) -> str:
+    def id_in(self, span: IdSpan) -> str:
         text = span.texts[self.place]
         return text_in(text) if self.stored.entry else text
 
 
 @dataclass(frozen=True, eq=False)
 class Sampled:
-    group: Group
+    group: KeyGroup
     samples: list[Sample]  # those that could be read
     problems: Counter[str]  # why the others could not
     size_bytes: int
@@ -39,7 +39,7 @@ class Sampled:
         return [each for each in self.samples if each.content is not None]
 
 
-def read_samples(reader: ValueReader, group: Group) -> Sampled:
+def read_samples(reader: ValueReader, group: KeyGroup) -> Sampled:
     names = group.cut_names
     stored = reader.read(names[:_FIRST_KEYS])
     each_bytes = sum(map(_size_bytes, stored.values())) // _FIRST_KEYS

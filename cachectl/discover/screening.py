@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from cachectl.discover.candidates import Candidate, Ids
 from cachectl.discover.catalog import Index
 from cachectl.discover.gists import SEPARATOR, rarity_bits, row_gists, value_gists
-from cachectl.discover.lookups import MOST_IDS, Lookup, Rows
+from cachectl.discover.lookups import MOST_IDS, IndexLookup, RowFinder
 from cachectl.discover.samples import Sample, Sampled
 
 MOST_IDS_OF_A_GROUP = 4000
@@ -26,7 +26,7 @@ class Screened:
 
 
 def screen(
-    rows: Rows, candidates: Mapping[Sampled, Sequence[Candidate]]
+    rows: RowFinder, candidates: Mapping[Sampled, Sequence[Candidate]]
 ) -> dict[Sampled, Screened]:
     """Where there are many candidates, one key goes first, and is often enough."""
     tried = {
@@ -54,7 +54,7 @@ def screen(
 
 def _add_scores(
     scores: Scores,
-    rows: Rows,
+    rows: RowFinder,
     candidates: Mapping[Sampled, Sequence[Candidate]],
     probes: Mapping[Sampled, Sequence[Sample]],
 ) -> None:
@@ -69,7 +69,7 @@ def _add_scores(
     for index, by_ids in asked.items():
         selected, all_ids = [row_gists(index.table)], list(by_ids)
         for start in range(0, len(all_ids), MOST_IDS):
-            lookups.append(Lookup(index, selected, all_ids[start : start + MOST_IDS]))
+            lookups.append(IndexLookup(index, selected, all_ids[start : start + MOST_IDS]))
     for lookup, found in rows.fetch(lookups):
         by_ids = asked[lookup.index]
         for ids, (text,) in found.items():

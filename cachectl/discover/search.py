@@ -9,8 +9,8 @@ from dataclasses import dataclass, replace
 from cachectl.config import DeclaredFamily
 from cachectl.discover.attempt import Attempts
 from cachectl.discover.catalog import read_catalog
-from cachectl.discover.lookups import Rows
-from cachectl.discover.names import Group
+from cachectl.discover.lookups import RowFinder
+from cachectl.discover.names import KeyGroup
 from cachectl.discover.result import Discovery, Mapped, Outcome
 from cachectl.discover.settling import settled
 from cachectl.discover.splitting import Splitting
@@ -52,11 +52,11 @@ def discover(
     groups = _groups(names, options.families)
     reader, rows = (
         ValueReader(deployment, options.max_load),
-        Rows(db, options.timeout_s, options.max_load),
+        RowFinder(db, options.timeout_s, options.max_load),
     )
     attempts, done = Attempts(reader, rows, catalog, options.ignored_fields), itertools.count(1)
 
-    def attempt(some: Sequence[Group]) -> dict[Group, Outcome]:
+    def attempt(some: Sequence[KeyGroup]) -> dict[KeyGroup, Outcome]:
         return attempts.outcomes(some, lambda: progress(next(done), len(groups)))
 
     outcomes = [
@@ -79,7 +79,7 @@ def discover(
     )
 
 
-def _groups(names: list[bytes], declared: Sequence[DeclaredFamily]) -> list[Group]:
+def _groups(names: list[bytes], declared: Sequence[DeclaredFamily]) -> list[KeyGroup]:
     """A pattern of the config gives keys their kind. It may cover keys of several shapes.
 
     So may a family: `line:*` has both `line:7` and `line:7:3`.
@@ -97,7 +97,7 @@ def _groups(names: list[bytes], declared: Sequence[DeclaredFamily]) -> list[Grou
         if key not in families:
             families[key] = replace(declaration, pattern=family.pattern) if is_declared else family
         members[key].append(name)
-    groups = [Group(family, members[key]) for key, family in families.items()]
+    groups = [KeyGroup(family, members[key]) for key, family in families.items()]
     return [group for group in groups if group.family.role is not Role.OWN]
 
 

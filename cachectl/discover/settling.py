@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from cachectl.discover.catalog import TEXT_TYPES, TypedColumn
-from cachectl.discover.lookups import MOST_IDS, Lookup, Rows
+from cachectl.discover.lookups import MOST_IDS, IndexLookup, RowFinder
 from cachectl.discover.result import Doubt, Mapped, Outcome, Unmapped
 from cachectl.keynames import globs
 from cachectl.keynames.templates import layout_of
@@ -14,7 +14,7 @@ _EXAMPLES = 20
 _MOST_STRAYS, _LEAST_WITH_ROWS = 0.1, 0.8  # shares of a family, and of its strays
 
 
-def settled(outcomes: Sequence[Outcome], rows: Rows) -> tuple[list[Mapped], list[Unmapped]]:
+def settled(outcomes: Sequence[Outcome], rows: RowFinder) -> tuple[list[Mapped], list[Unmapped]]:
     """Largest first."""
     unmapped = [each for each in outcomes if isinstance(each, Unmapped)]
     by_template: dict[tuple[str, str], Mapped] = {}
@@ -74,7 +74,7 @@ def _joined(larger: Mapped, smaller: Mapped) -> Mapped:
 
 
 def _with_strays(
-    mapped: Mapped, unmapped: Sequence[Unmapped], rows: Rows
+    mapped: Mapped, unmapped: Sequence[Unmapped], rows: RowFinder
 ) -> tuple[Mapped, list[Unmapped]]:
     """The code RL-7 is spelled like a rate limit, and so made a family by itself. It has a row."""
     pattern, index = KeyPattern(mapped.template), mapped.index
@@ -90,7 +90,7 @@ def _with_strays(
     all_ids = list(dict.fromkeys(ids for each in asked.values() for ids in each))[:MOST_IDS]
     if not all_ids:
         return mapped, list(unmapped)
-    there = {ids for _, found in rows.fetch([Lookup(index, ["1"], all_ids)]) for ids in found}
+    there = {ids for _, found in rows.fetch([IndexLookup(index, ["1"], all_ids)]) for ids in found}
     rest = []
     for place, other in enumerate(unmapped):
         with_rows = sum(ids in there for ids in asked.get(place, ()))

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 
-from cachectl.discover.names import Group
+from cachectl.discover.names import KeyGroup
 from cachectl.discover.result import Mapped, Outcome, Unmapped
 from cachectl.discover.samples import MOST_KEYS
 from cachectl.keynames.templates import layout_of
@@ -12,14 +12,14 @@ MOST_PARTS = 1000  # of all groups together
 _FIRST_PARTS = 12  # if these show nothing, the rest are not tried
 _DEEPEST = 2
 _SOME = "for some of its keys, "
-Outcomes = dict[Group, list[Outcome]]
+Outcomes = dict[KeyGroup, list[Outcome]]
 
 
 class Splitting:
-    def __init__(self, attempt: Callable[[Sequence[Group]], dict[Group, Outcome]]) -> None:
+    def __init__(self, attempt: Callable[[Sequence[KeyGroup]], dict[KeyGroup, Outcome]]) -> None:
         self._attempt, self._parts_left = attempt, MOST_PARTS
 
-    def outcomes(self, groups: Sequence[Group], depth: int = 0) -> Outcomes:
+    def outcomes(self, groups: Sequence[KeyGroup], depth: int = 0) -> Outcomes:
         whole = self._attempt(groups)
         if not groups or depth == _DEEPEST:
             return {group: [whole[group]] for group in groups}
@@ -32,13 +32,13 @@ class Splitting:
             for group in groups
         }
 
-    def _of_some(self, parts: Sequence[Group], depth: int) -> Outcomes:
+    def _of_some(self, parts: Sequence[KeyGroup], depth: int) -> Outcomes:
         allowed = parts[: self._parts_left]
         self._parts_left -= len(allowed)
         return self.outcomes(allowed, depth + 1)
 
 
-def _parts_of(group: Group, outcome: Outcome) -> list[Group]:
+def _parts_of(group: KeyGroup, outcome: Outcome) -> list[KeyGroup]:
     if isinstance(outcome, Unmapped) and outcome.is_state:
         return []
     if isinstance(outcome, Mapped) and not outcome.has_star:
@@ -50,7 +50,7 @@ def _source(mapped: Mapped) -> tuple[str, tuple[str, ...]]:
     return mapped.table, layout_of(mapped.template).fields
 
 
-def _are_telling(parts: Sequence[Group], tried: Outcomes, whole: Outcome) -> bool:
+def _are_telling(parts: Sequence[KeyGroup], tried: Outcomes, whole: Outcome) -> bool:
     """Whether the parts show more than the whole did."""
     outcomes = [each for part in parts for each in tried.get(part, ())]
     sources = [_source(each) for each in outcomes if isinstance(each, Mapped)]
@@ -63,7 +63,7 @@ def _are_telling(parts: Sequence[Group], tried: Outcomes, whole: Outcome) -> boo
 
 
 def _together(
-    group: Group, parts: Sequence[Group], tried: Mapping[Group, list[Outcome]]
+    group: KeyGroup, parts: Sequence[KeyGroup], tried: Mapping[KeyGroup, list[Outcome]]
 ) -> list[Outcome]:
     """Those that were not mapped stay together, since what tells them apart may be private."""
     mapped: list[Outcome] = []

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from cachectl.config import StaleCheck
 from cachectl.discover.catalog import TypedColumn
 from cachectl.discover.matching import Match
-from cachectl.discover.names import Span
+from cachectl.discover.names import IdSpan
 from cachectl.errors import CacheUsageError, UsageError
 from cachectl.follow import keys as follow_keys
 from cachectl.stale.keys import KeyPattern
@@ -16,15 +16,15 @@ VERSION = re.compile(r"(?i)version|revision|(?<![a-z])rev(?![a-z])|updated|modif
 
 
 @dataclass(frozen=True)
-class Template:
+class FoundTemplate:
     text: str
-    fields: tuple[tuple[Span, TypedColumn], ...]  # in the order of the name
+    fields: tuple[tuple[IdSpan, TypedColumn], ...]  # in the order of the name
     has_star: bool  # for a part of the names that is no column
 
 
-def template_of(match: Match) -> Template:
+def template_of(match: Match) -> FoundTemplate:
     group, candidate = match.sampled.group, match.candidate
-    columns: dict[Span, TypedColumn | None] = dict(
+    columns: dict[IdSpan, TypedColumn | None] = dict(
         zip(candidate.spans, candidate.index.columns, strict=True)
     )
     for span in _other_spans(match):
@@ -38,10 +38,10 @@ def template_of(match: Match) -> Template:
         texts[span.places.start] = f"{{{column.name}}}" if column else "*"
         if column:
             fields.append((span, column))
-    return Template("".join(texts), tuple(fields), None in columns.values())
+    return FoundTemplate("".join(texts), tuple(fields), None in columns.values())
 
 
-def _other_spans(match: Match) -> list[Span]:
+def _other_spans(match: Match) -> list[IdSpan]:
     """What varies outside the index's key. Words with only a dash between them are one."""
     group = match.sampled.group
     taken = {place for span in match.candidate.spans for place in span.places}
@@ -55,7 +55,7 @@ def _other_spans(match: Match) -> list[Span]:
     return list(map(group.span, runs))
 
 
-def _column_in(span: Span, match: Match) -> TypedColumn | None:
+def _column_in(span: IdSpan, match: Match) -> TypedColumn | None:
     """As a tenant's id is in the names of its rows."""
     if len({sample.id_in(span) for sample in match.found}) < 2:
         return None
@@ -69,7 +69,7 @@ def _column_in(span: Span, match: Match) -> TypedColumn | None:
     return fitting[0] if len(fitting) == 1 else None
 
 
-def check_of(match: Match, template: Template) -> StaleCheck | None:
+def check_of(match: Match, template: FoundTemplate) -> StaleCheck | None:
     """None if `stale` would not find the same ids in the names."""
     if template.has_star:
         return None
@@ -100,7 +100,7 @@ def _identifier(name: str) -> str:
     return '"' + name.replace('"', '""') + '"'
 
 
-def follow_problem(match: Match, template: Template) -> str | None:
+def follow_problem(match: Match, template: FoundTemplate) -> str | None:
     """Why `follow install` would refuse the template, or would not evict these very keys."""
     for _, column in template.fields:
         if not follow_keys.can_spell(column):

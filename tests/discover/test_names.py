@@ -1,7 +1,7 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from cachectl.discover.names import Group
+from cachectl.discover.names import KeyGroup
 from cachectl.keyspace.families import group_names
 
 PARTS = st.one_of(
@@ -19,7 +19,7 @@ def test_the_pieces_of_a_name_make_up_the_name(separators, data):
     names.sort()
     families = group_names(names)
     for family in set(families):
-        group = Group(family, [n for n, f in zip(names, families, strict=True) if f == family])
+        group = KeyGroup(family, [n for n, f in zip(names, families, strict=True) if f == family])
         for place, name in enumerate(group.cut_names):
             assert "".join(piece.texts[place] for piece in group.pieces).encode() == name
             assert all(span.texts[place].encode() in name for span in group.spans)

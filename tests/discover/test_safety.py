@@ -2,7 +2,7 @@
 
 import re
 
-from cachectl.discover.lookups import Rows
+from cachectl.discover.lookups import RowFinder
 from cachectl.discover.screening import MOST_FINALISTS
 from tests.discover.support import MEMBERS, cache, reasons, tables
 from tests.grants import limited_dsn, limited_url
@@ -24,7 +24,7 @@ def test_it_only_reads_by_index_with_a_timeout(shop, run, monkeypatch):
     shop.sql(MEMBERS + "; ANALYZE")  # so that Postgres would rather scan these small tables
     cache(shop, "'m:' || id")
     cache(shop, "'n:' || login", "name")
-    seen, ask = [], Rows._ask
+    seen, ask = [], RowFinder._ask
 
     def explained(self, query, arrays):
         settings = "SELECT current_setting('transaction_read_only'), current_setting(%s)"
@@ -34,7 +34,7 @@ def test_it_only_reads_by_index_with_a_timeout(shop, run, monkeypatch):
         seen.append((*self._db.execute(settings, ["statement_timeout"]).fetchone(), *scans))
         return cursor
 
-    monkeypatch.setattr(Rows, "_ask", explained)
+    monkeypatch.setattr(RowFinder, "_ask", explained)
     changes = shop.redis.info()["rdb_changes_since_last_save"]
     report = run("discover", "--query-timeout", "3s").json
     assert (set(seen), report["queries"]) == ({("on", "3s", "Index Cond")}, len(seen))
@@ -48,8 +48,8 @@ def test_ids_are_never_sql_and_tokens_never_reach_postgres(shop, run, monkeypatc
     cache(shop, "'m:' || login")
     cache(shop, "'reset:' || md5(name)")
     cache(shop, "'sess:' || md5(name)")
-    asked, ask = [], Rows._ask
-    monkeypatch.setattr(Rows, "_ask", lambda *words: (asked.append(words[2]), ask(*words))[1])
+    asked, ask = [], RowFinder._ask
+    monkeypatch.setattr(RowFinder, "_ask", lambda *words: (asked.append(words[2]), ask(*words))[1])
     assert tables(run("discover")) == {"m:{login}": "members"}
     assert ("login" in str(asked), re.search("[0-9a-f]{32}", str(asked))) == (True, None)
 
@@ -94,11 +94,10 @@ def test_the_documented_grants_are_enough(shop, run, server):
 
 
 def test_slow_look_ups_end_it(shop, run):
-    slow = (
-        "BEGIN IF current_setting('transaction_read_only')::bool THEN PERFORM pg_sleep(9); END IF"
-    )
     shop.sql(
-        f"CREATE FUNCTION slow() RETURNS bool IMMUTABLE LANGUAGE plpgsql AS $$ {slow}; RETURN true; END $$"
+        "CREATE FUNCTION slow() RETURNS bool IMMUTABLE LANGUAGE plpgsql AS $$ BEGIN "
+        "IF current_setting('transaction_read_only')::bool THEN PERFORM pg_sleep(9); END IF; "
+        "RETURN true; END $$"
     )
     for number in range(5):
         shop.sql(
