@@ -18,7 +18,7 @@ _CATALOG_TIMEOUT = "30s"
 LOCK_TIMEOUT = "250ms"
 INTEGER_TYPES = ("smallint", "integer", "bigint")
 TEXT_TYPES = ("text", "character varying", "character", "citext")
-INTEGER = re.compile(r"-?[0-9]{1,18}")
+INTEGER = re.compile(r"-?[0-9]{1,19}")
 UUID = re.compile(r"(?i:[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}|[0-9a-f]{32})")
 DATE = re.compile(r"[0-9]{4}-[0-9]{2}-[0-9]{2}")
 _KEY_TYPES = (*INTEGER_TYPES, *TEXT_TYPES, "numeric", "uuid", "date", "enum")
@@ -33,7 +33,7 @@ class TypedColumn(Column):
     def can_hold(self, text: str) -> bool:
         """Whether Postgres would read the text as its type, with no error."""
         if self.type in (*INTEGER_TYPES, "numeric"):
-            return bool(INTEGER.fullmatch(text))
+            return bool(INTEGER.fullmatch(text)) and abs(int(text)) < 2**63
         if self.type == "uuid":
             return bool(UUID.fullmatch(text))
         if self.type == "date":
@@ -104,7 +104,7 @@ class Index:
 
 @dataclass(frozen=True)
 class Catalog:
-    tables: int
+    tables: int  # that have a unique index
     indexes: Sequence[Index]
     left_out: dict[ListedTable, str]  # and why
 
@@ -116,6 +116,7 @@ def read_catalog(db: Connection) -> Catalog:
         tables = [
             msgspec.json.decode(row[0], type=ListedTable) for row in db.execute(_SQL["tables"])
         ]
+    tables = [table for table in tables if table.indexes]
     left_out = {table: table.problem for table in tables if table.problem}
     listed = [(table, each) for table in tables if not table.problem for each in table.indexes]
     special = [each.oid for _, each in listed if each.has_condition or each.has_expressions]

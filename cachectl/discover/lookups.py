@@ -19,6 +19,7 @@ from cachectl.values import from_json
 MOST_IDS = 1000  # of one transaction
 _MOST_OF_A_TRANSACTION, _ROUND_TRIPS_OF_A_BATCH = 25, 4
 _MOST_TIMEOUTS = 5
+_TIMES_OF_PYTHON = "'0001-01-01' AND '9999-12-31 23:59:59.999999'"
 _LARGEST_UNNAMED_BYTES = 1 << 16
 
 
@@ -50,10 +51,12 @@ class IndexLookup:
 
 
 def bounded(column: TypedColumn, named: Collection[str]) -> str:
-    """SQL for a column. One that no value names is NULL where it is large."""
+    """SQL for a column: NULL where Python cannot hold it, or it is large and no value names it."""
     name = column.quoted
     if column.type == "date" or column.type.startswith("timestamp"):
-        return f"CASE WHEN isfinite({name}) THEN {name} END"  # Python has no infinite times
+        return f"CASE WHEN {name} BETWEEN {_TIMES_OF_PYTHON} THEN {name} END"
+    if column.type == "time without time zone":
+        return f"nullif({name}, '24:00')"
     if column.name in named:
         return name
     return f"CASE WHEN pg_column_size({name}) <= {_LARGEST_UNNAMED_BYTES} THEN {name} END"

@@ -105,6 +105,12 @@ class KeyGroup:
         found = [places for segment in self._segments() for places in self._spans_in(segment)]
         return [self.span(places) for places in dict.fromkeys(found)]
 
+    @cached_property
+    def _first_word(self) -> int:
+        """A template needs a word of its own."""
+        places = (p for p, piece in enumerate(self.pieces) if any(map(str.isalpha, piece.texts[0])))
+        return next(places, len(self.pieces))
+
     def _segments(self) -> Iterator[list[int]]:
         """A field of a template stops at a colon."""
 
@@ -118,6 +124,13 @@ class KeyGroup:
     def _spans_in(self, segment: list[int]) -> Iterator[range]:
         worded = [place for place in segment if not self.pieces[place].is_separator]
         wild = [place for place in worded if self.pieces[place].wild]
+        # Each locale makes a family of `text:7:en`, and is still a part of the row's key.
+        named = [place for place in worded if place not in wild and place > self._first_word]
+        if named and not wild:
+            yield range(named[0], named[-1] + 1)
+        for place in named:
+            if not self.pieces[place].texts[0].isdigit():
+                yield range(place, place + 1)
         if not wild:
             return
         before = [place for place in worded if place < wild[0]][-_MOST_WORDS_BEFORE_AN_ID:]

@@ -7,6 +7,7 @@ from cachectl.discover.catalog import TEXT_TYPES, TypedColumn
 from cachectl.discover.lookups import MOST_IDS, IndexLookup, RowFinder
 from cachectl.discover.result import Doubt, Mapped, Outcome, Unmapped
 from cachectl.keynames import globs
+from cachectl.keynames.markers import has_secret_marker
 from cachectl.keynames.templates import layout_of
 from cachectl.stale.keys import KeyPattern
 
@@ -34,7 +35,7 @@ def settled(outcomes: Sequence[Outcome], rows: RowFinder) -> tuple[list[Mapped],
     wide = [
         place
         for place, each in enumerate(mapped)
-        if each.check and any(column.type in TEXT_TYPES for column in each.index.columns)
+        if each.check and any(column.type in (*TEXT_TYPES, "enum") for column in each.index.columns)
     ]
     for place in wide:
         mapped[place], unmapped = _with_strays(mapped[place], unmapped, rows)
@@ -82,7 +83,8 @@ def _with_strays(
     asked = {}
     for place, other in enumerate(unmapped):
         is_few = len(other.names) <= max(_MOST_STRAYS * len(mapped.names), 4)
-        if other.is_declared or not is_few or pattern.select([*other.names]) != [*other.names]:
+        is_off_limits = other.is_declared or has_secret_marker(globs.to_shape(other.pattern))
+        if is_off_limits or not is_few or pattern.select([*other.names]) != [*other.names]:
             continue
         found = (pattern.ids(name, escaped=False) for name in other.names[:_EXAMPLES])
         ids = [tuple(each[n] for n in places) for each in found if each]

@@ -119,5 +119,5 @@ def follow_problem(match: Match, template: FoundTemplate) -> str | None:
             text = found.key_texts.get(column.name) or str(found.row[column.name])
             heads = alone.heads({"id": text}, {"id": follow_keys.kind_of(column)})
             if not {f"key:{span.texts[sample.place]}", f"key:{sample.id_in(span)}"} & set(heads):
-                return f"Its names spell {column.name} otherwise than Postgres, as a follower does."
+                return f"A follower would miss its keys: Postgres spells {column.name} otherwise."
     return None

@@ -9,7 +9,7 @@ import pytest
 
 from cachectl.client import Cache
 from tests.client.support import CALM
-from tests.discover.support import MEMBERS, by_template, cache, commands, reasons, tables
+from tests.discover.support import MEMBERS, ROW, by_template, cache, commands, reasons, tables
 from tests.values.samples import SAMPLES, SCHEMA
 
 KEYS = """
@@ -31,6 +31,9 @@ FROM generate_series(1, 9) n, unnest(enum_range(NULL::tongue)) l;
 CREATE TABLE sales (day date, shop_id int, total numeric(9, 2), PRIMARY KEY (day, shop_id));
 INSERT INTO sales SELECT '2026-01-01'::date + n, s, 100.10 * n + s * 7
 FROM generate_series(1, 9) n, generate_series(1, 4) s;
+CREATE TABLE toots AS SELECT 1234567890123456789 + n AS id, md5('t' || n), time '24:00',
+    date '0044-03-15 BC' FROM generate_series(1, 50) n;
+ALTER TABLE toots ADD PRIMARY KEY (id);
 CREATE TABLE notes (id int PRIMARY KEY, team_id int, body text);
 INSERT INTO notes SELECT n, 100 + n % 7, md5('n' || n) FROM generate_series(1, 50) n;
 """
@@ -48,6 +51,8 @@ TEMPLATES = {
     "line:{order_id}:{place}": ("lines", "'line:' || order_id || ':' || place"),
     "back:{place}-{order_id}": ("lines", "'back:' || place || '-' || order_id"),
     "tx:{tongue}:{book_id}": ("texts", "'tx:' || tongue || ':' || book_id"),
+    "two:{book_id}:{tongue}": ("texts", "'two:' || book_id || ':' || tongue"),
+    "toot:{id}": ("toots", "'toot:' || id"),
     "sold:{shop_id}:{day}": ("sales", "'sold:' || shop_id || ':' || day"),
     "team:{team_id}:note:{id}": ("notes", "'team:' || team_id || ':note:' || id"),
 }
@@ -56,7 +61,10 @@ TEMPLATES = {
 def test_every_kind_of_id_is_mapped_checked_and_followed(shop, run, cachectl):
     shop.sql(MEMBERS + ";" + KEYS)
     for table, name in TEMPLATES.values():
-        cache(shop, name, table=table)
+        where = "tongue < 'fr'" if "two:" in name else "true"  # so each makes a family
+        cache(
+            shop, name, "to_jsonb(t) - 'time' - 'date'" if table == "toots" else ROW, table, where
+        )
     found = by_template(run("discover"))
     assert {t: each["table"] for t, each in found.items()} == {
         template: table for template, (table, _) in TEMPLATES.items()
