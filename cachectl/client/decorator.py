@@ -127,9 +127,7 @@ class Recipe:
                 stored_author = self._author(self._identity.as_stored_by_0_2(args, kwargs))
                 form = replace(form, stored_author=stored_author)
         id_of = (lambda _: self._ids(args, kwargs)[0]) if self.guard else None
-        template = self.template
-        context = template.context_parts(args, kwargs) if self.has_context else None
-        return Spec(form, tags, template.family, id_of, self._odd, template.in_keys, context)
+        return Spec(form, tags, self.template.family, id_of, self._odd, self.template.context)
 
     def _odd(self, key: str) -> bool:
         """A filter knows its columns' types, so the ids in it are for the guard to judge."""

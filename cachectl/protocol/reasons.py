@@ -42,7 +42,8 @@ EXPLANATIONS: dict[str, Explanation] = {
     ),
     Reason.MISSING_CONTEXT: Explanation(
         "A cached call in the loader has a context= field that this key lacks.",
-        "Put that field in this key too, or make the call through .uncached.",
+        "Make the loader a @cached function with that field in its own context=. "
+        "If it sets that value itself, make the inner call through .uncached.",
     ),
     Reason.TOO_MANY_TAGS: Explanation(
         "The cached calls in the loader have over 10,000 tags.",

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from cachectl.client import AsyncCache, CacheUsageError
+from cachectl.client import AsyncCache, Cache, CacheUsageError
 from tests.client.support import CALM, Origin, start
 
 request = threading.local()
@@ -99,12 +99,20 @@ def test_a_function_around_it_is_stored_only_with_that_field(cache, invoices):
         lambda: careless(1),
         lambda: cache.get_or_load("acmes", lambda: invoices(1), 900, family="page:*"),
         lambda: careful(lambda id: invoices(id))(1),
-        lambda: cache.get_or_load(invoices.key(1) + ":page", lambda: invoices(1), 900),
+        # What looks like the tenant in a key may be something else.
+        lambda: cache.get_or_load("page:acme", lambda: invoices(1), 900, family="page:*"),
+        lambda: cache.cached("page:{tenant}", 900, name="c")(lambda tenant: invoices(1))("acme"),
     ]
     for read in reads:
         assert for_each_tenant(read) == ["acme's 1", "7:x's 1"] * 2
-    assert cache.stats().families["page:*"].not_stored == {"missing_context": 8}
-    assert cache.stats().total.not_stored == {"missing_context": 8}
+    assert cache.stats().families["page:*"].not_stored == {"missing_context": 16}
+    assert cache.stats().total.not_stored == {"missing_context": 16}
+
+
+def test_also_if_the_inner_cache_is_off(cache):
+    off = Cache(None, enabled=False)
+    name = off.cached("name:{tenant}", 900, context={"tenant": tenant})(lambda: tenant())
+    assert for_each_tenant(lambda: cache.get_or_load("page", name, 900)) == ["acme", "7:x"] * 2
 
 
 def test_nor_does_another_tenant_share_its_load(cache, invoices):

@@ -137,8 +137,8 @@ class KeyTemplate:
         self._arity = len(parameters) if simple else -1
 
         ignored = {ignore} if isinstance(ignore, str) else set(ignore)
-        self.in_keys = frozenset(field.parameter for field in self._fields)
-        self._ignored = [name for name in parameters if name in ignored - self.in_keys]
+        in_keys = {field.parameter for field in self._fields}
+        self._ignored = [name for name in parameters if name in ignored - in_keys]
         self.is_method = next(iter(parameters), None) in ("self", "cls")
         covered: dict[str, set[Path]] = {}
         for name, *attributes in (path.split(".") for path in [*self.paths, *ignored]):
@@ -256,12 +256,6 @@ class KeyTemplate:
         """The value of each of `paths`."""
         arguments = self._bind(args, kwargs)
         return {path: f.value(arguments) for path, f in zip(self.paths, self._fields, strict=True)}
-
-    def context_parts(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, str]:
-        """How the key spells each field of `context`."""
-        arguments = self._bind(args, kwargs)
-        own = (field for field in self._fields if field.parameter in self.context)
-        return {field.parameter: field.text(field.value(arguments)) for field in own}
 
     def place_of(self, paths: Sequence[str]) -> tuple[int, int] | None:
         """If they are one parameter: its place in a call with no keywords, and of how many."""

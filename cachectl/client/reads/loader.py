@@ -9,13 +9,7 @@ from time import perf_counter
 from typing import Any
 
 from cachectl.client.databases.watch import Watch
-from cachectl.client.reads.loads import (
-    LOADS,
-    RunningLoad,
-    enclosing_loads,
-    lacks_context,
-    pass_on_tags,
-)
+from cachectl.client.reads.loads import LOADS, RunningLoad, enclosing_loads, pass_on_tags
 from cachectl.client.reads.request import Request
 from cachectl.client.reads.slots import LoadSlots, function_of
 from cachectl.client.runtime import Runtime
@@ -179,7 +173,7 @@ class Loader:
             if private:
                 flight.family.unshared_loads += 1
                 flight.private, flight.not_stored = True, flight.not_stored or Reason.TRANSACTION
-            elif load.context and lacks_context(load, flight.key, flight.spec.fields):
+            elif not load.context.issubset(flight.spec.context):
                 flight.private, flight.not_stored = True, Reason.MISSING_CONTEXT
                 self._note_unshared(flight.key, Reason.MISSING_CONTEXT)
             else:

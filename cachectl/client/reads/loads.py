@@ -1,7 +1,6 @@
 """The loads that the current code runs inside, and what each learns of the reads within it."""
 
 import os
-import re
 from collections.abc import Collection, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -17,7 +16,7 @@ class RunningLoad:
     watch: Watch
     began: float = field(default_factory=perf_counter)  # with its locks already held
     inherited: dict[str, bytes] = field(default_factory=dict)  # the version of each tag
-    context: dict[str, set[str]] = field(default_factory=dict)  # see `Spec.context`
+    context: set[str] = field(default_factory=set)  # the `context=` fields of what it read
     outdated: bool = False  # something that it read may be older than an eviction
     running: bool = True
     pid: int = field(default_factory=os.getpid)
@@ -34,18 +33,9 @@ def enclosing_loads() -> Sequence[RunningLoad]:
     return [load for load in loads if load.running and load.pid == os.getpid()] if loads else ()
 
 
-def pass_on_context(loads: Sequence[RunningLoad], context: Mapping[str, str]) -> None:
+def pass_on_context(loads: Sequence[RunningLoad], fields: Collection[str]) -> None:
     for load in loads:
-        for name, part in context.items():
-            load.context.setdefault(name, set()).add(part)
-
-
-def lacks_context(load: RunningLoad, key: str, fields: Collection[str] | None) -> bool:
-    """Whether it read a tenant's or a language's entry, and its own key could be anyone's."""
-    if fields is not None:
-        return not load.context.keys() <= set(fields)
-    spelled = (re.escape(part) for parts in load.context.values() for part in parts)
-    return not all(re.search(rf"(?<![^\W_]){part}(?![^\W_])", key) for part in spelled)
+        load.context.update(fields)
 
 
 def pass_on_tags(loads: Sequence[RunningLoad], versions: Mapping[str, bytes] | None) -> None:

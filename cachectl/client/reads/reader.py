@@ -115,7 +115,7 @@ class Reader:
             await self.start()
         if read.outer:
             for key in keys:
-                pass_on_context(read.outer, request.spec_of(key).context or {})
+                pass_on_context(read.outer, request.spec_of(key).context)
             if any(o.loader is self._loader and not o.keys.isdisjoint(keys) for o in read.outer):
                 if request.always_answers:
                     return await self._load_directly(keys, request)
@@ -202,6 +202,9 @@ class Reader:
             read.values[flight.key] = flight.value
 
     async def _load_directly(self, keys: Sequence[str], request: Request) -> dict[str, Any]:
+        if outer := enclosing_loads():  # of another cache, which is on
+            for key in keys:
+                pass_on_context(outer, request.spec_of(key).context)
         loader = partial(request.loader, list(keys)) if request.batch else request.loader
         value = await self._runtime.call(loader, math.inf) if keys else {}
         return {key: value.get(key) for key in keys} if request.batch else {keys[0]: value}

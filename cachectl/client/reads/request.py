@@ -17,8 +17,7 @@ class Spec:
     family: str | None = None
     id_of: Callable[[str], GuardedId] | None = None  # by key, for a Bloom filter to judge
     has_odd_id: Callable[[str], bool] | None = None
-    fields: Collection[str] | None = None  # of the template that made the key, if one did
-    context: Mapping[str, str] | None = None  # those from `context=`, as the key spells them
+    context: Collection[str] = ()  # the names of the key's fields that come from `context=`
 
 
 @dataclass(slots=True)
