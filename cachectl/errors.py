@@ -53,6 +53,10 @@ class EncodeError(CacheUsageError, TypeError):
     """The loader's value cannot be stored, or would come back as something else."""
 
 
+class NoKey(CacheUsageError):
+    """This call has no key, though others of its function may. Its text holds no argument."""
+
+
 class RecursiveLoad(CacheError, RuntimeError):
     """A loader asked for the key that it is loading."""
 

@@ -27,7 +27,7 @@ from cachectl.client.storage.tags import listed_tags, tag_keys
 from cachectl.client.transport.target import AsyncServer
 from cachectl.client.values.not_found import NotFound
 from cachectl.client.writes.writing import AsyncWrittenKeys, Write, WrittenEntry
-from cachectl.errors import CacheUsageError, InvalidationFailed
+from cachectl.errors import CacheUsageError, InvalidationFailed, NoKey
 from cachectl.protocol.settings import Duration, SettingChanges
 
 P = ParamSpec("P")
@@ -216,18 +216,22 @@ class AsyncCache(BaseCache[AsyncServer]):
             async def read(*args: P.args, **kwargs: P.kwargs) -> Any:
                 if recipe.plain_id and not kwargs and self._turns_away(recipe, args):
                     return None
-                named = recipe.with_context(kwargs) if has_context else kwargs
-                key = key_of(args, named)
-                form, tagged = (
-                    (recipe.form, ())
-                    if is_plain
-                    else recipe.form_and_tags(args, named, self._settings.prefix)
-                )
-                value = self._cores.copy_of(key, form, ttl_s, tagged)
-                if value is NO_COPY:
+                try:
+                    named = recipe.with_context(kwargs) if has_context else kwargs
+                    key = key_of(args, named)
+                    form, tagged = (
+                        (recipe.form, ())
+                        if is_plain
+                        else recipe.form_and_tags(args, named, self._settings.prefix)
+                    )
+                    value = self._cores.copy_of(key, form, ttl_s, tagged)
+                    if value is not NO_COPY:
+                        return value
                     request = recipe.request(form, tagged, args, named)
-                    value = await self._cores.here().reader.read_one(checked_key(key), request)
-                return value
+                    reading = self._cores.here().reader.read_one(checked_key(key), request)
+                except NoKey as why:
+                    reading = self._without_a_key(recipe, args, kwargs, why)
+                return await reading
 
             return recipe.finish(read, self.invalidate)
 

@@ -2,10 +2,11 @@
 
 import asyncio
 import contextlib
+import functools
 import inspect
 import random
 import weakref
-from collections.abc import Callable, Collection, Coroutine, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Coroutine, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, TypeVar, Unpack
 
@@ -33,7 +34,7 @@ from cachectl.client.values.forms import Forms
 from cachectl.client.values.not_found import NotFound, checked_not_found
 from cachectl.client.values.records import field_names
 from cachectl.client.writes.writing import Write, WrittenEntry, open_writes
-from cachectl.errors import CacheUsageError, EncodeError
+from cachectl.errors import CacheUsageError, EncodeError, NoKey
 from cachectl.protocol.address import RedisAddress
 from cachectl.protocol.reports import Stats
 from cachectl.protocol.settings import Duration, SettingChanges, Settings, seconds
@@ -186,6 +187,12 @@ class BaseCache(Generic[ServerT]):
             return False
         core.telemetry.named(recipe.template.family).count_turned_away()
         return True
+
+    def _without_a_key(
+        self, recipe: Recipe, args: Sequence[Any], kwargs: Mapping[str, Any], why: NoKey
+    ) -> Coroutine[Any, Any, Any]:
+        call = functools.partial(recipe.function, *args, **kwargs)
+        return self._running_core().reader.without_a_key(call, recipe.template.family, str(why))
 
     def _again_s(self, again_after: Duration | None) -> float:
         if again_after is None:

@@ -14,7 +14,7 @@ from cachectl.client.keys.templates import KeyTemplate
 from cachectl.client.reads.request import Request, Spec
 from cachectl.client.values.annotations import signature_of
 from cachectl.client.values.forms import Form, Forms, digest
-from cachectl.errors import CacheUsageError, did_you_mean
+from cachectl.errors import CacheUsageError, NoKey, did_you_mean
 from cachectl.protocol.address import RedisAddress
 from cachectl.protocol.entries import ANY_AUTHOR
 from cachectl.protocol.names import tag_key
@@ -81,7 +81,10 @@ class Recipe:
         named = dict(kwargs)
         for name, current in self.template.context.items():
             if name not in named:
-                named[name] = current()
+                try:
+                    named[name] = current()
+                except Exception as error:  # as outside a request, where the function may cope
+                    raise NoKey(f"'{name}' in context= raised {type(error).__name__}") from error
             elif not may_give:
                 raise TypeError(f"'{name}' comes from context=, and is no argument of the function")
         return named

@@ -7,7 +7,7 @@ from typing import Any
 from django.db import transaction
 
 from cachectl.client import Cache, CacheUsageError, Key
-from cachectl.client.databases.django import is_in_transaction
+from cachectl.client.databases.django import is_in_a_test_case
 from cachectl.client.guard.bloom_guard import NewIds
 from cachectl.client.runtime import run_blocking
 from cachectl.client.writes.commits import OnCommit
@@ -22,14 +22,27 @@ def invalidate_on_commit(
 ) -> None:
     """Mark the keys and tags now, and evict them when the transaction ends; with none, at once.
 
-    `cache` is a `Cache`, or one of Django's caches that has our backend.
+    `cache` is a `Cache`, or one of Django's caches. With another backend than ours, as in tests,
+    the keys are only deleted.
     """
+    connection = transaction.get_connection(using)
+    if connection.connection and not connection.autocommit and not connection.in_atomic_block:
+        raise CacheUsageError("with autocommit off, Django does not tell of a commit")
+    # A TestCase never commits, so its marks would keep the cache off for the rest of the test.
+    will_commit = connection.in_atomic_block and not is_in_a_test_case(connection)
     if isinstance(getattr(cache, "cache", None), Cache):
         cache, keys = cache.cache, tuple(Key(cache.make_key(key)) for key in keys)
+    elif hasattr(cache, "delete_many") and not (tags or guard):
+        if will_commit:
+            transaction.on_commit(lambda: cache.delete_many(keys), using, robust=True)
+        else:
+            cache.delete_many(keys)
+        return
     if not isinstance(cache, Cache):
         raise CacheUsageError(
-            "invalidate_on_commit takes a Cache, or a cache whose BACKEND is cachectl's",
-            "Django's transactions are blocking, so an AsyncCache will not do: clone one.",
+            "invalidate_on_commit takes a Cache, or for keys alone one of Django's caches",
+            "Django's transactions are blocking, so beside an AsyncCache make a Cache "
+            "with the same URL and prefix.",
         )
     pending = OnCommit(cache)
     pending.add(keys, tags, guard)
@@ -37,10 +50,7 @@ def invalidate_on_commit(
     def evict() -> None:
         run_blocking(pending.end())
 
-    connection = transaction.get_connection(using)
-    if not (connection.in_atomic_block and is_in_transaction(connection)):
-        if connection.connection and not connection.autocommit and not connection.in_atomic_block:
-            raise CacheUsageError("with autocommit off, Django does not tell of a commit")
+    if not will_commit:
         evict()
         return
     # Django has no hook for a rollback, but it drops its callbacks then.

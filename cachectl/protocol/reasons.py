@@ -8,6 +8,7 @@ class Reason(StrEnum):
     """The keys of `FamilyStats.not_stored`."""
 
     UNSTORABLE = "unstorable"
+    NO_KEY = "no_key"
     ODD_ID = "odd_id"
     MISSING_CONTEXT = "missing_context"
     TOO_MANY_TAGS = "too_many_tags"
@@ -35,6 +36,10 @@ EXPLANATIONS: dict[str, Explanation] = {
     Reason.UNSTORABLE: Explanation(
         "The value cannot be stored.",
         "Return plain data, annotate its type, or use codec=PickleCodec(secret).",
+    ),
+    Reason.NO_KEY: Explanation(
+        "The call, or a cached call in its loader, has no key.",
+        "If such calls are common, key them by plain arguments, or give the context a default.",
     ),
     Reason.ODD_ID: Explanation(
         "The id is spelled like 007 or an upper-case uuid, which evictions would miss.",

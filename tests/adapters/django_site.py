@@ -8,6 +8,7 @@ import math
 import pickle
 import sys
 import time
+import unittest
 import uuid
 import zlib
 
@@ -23,6 +24,7 @@ from django.http import HttpResponse
 from django.template import Context, Engine
 from django.test import Client
 from django.urls import path
+from django.utils.functional import SimpleLazyObject
 from django.views.decorators.cache import cache_page
 
 from cachectl.client import Cache, CacheUsageError, PickleCodec, RedisUnavailable
@@ -58,6 +60,7 @@ settings.configure(
         "hashed": ours | {"KEY_FUNCTION": lambda key, *_: str(hash(key))},
         "down": down,
         "lenient": down | {"OPTIONS": {"IGNORE_EXCEPTIONS": True}},
+        "in memory": {"BACKEND": "django.core.cache.backends.locmem.LocMemCache"},
         "builtin": {"BACKEND": "django.core.cache.backends.redis.RedisCache", "LOCATION": url},
     },
     DATABASES={
@@ -170,6 +173,45 @@ def the_page():
         page["library"].counter("views", never).flush()
     invalidate_on_commit(cache, "cheapest")
     assert not admin.exists(":1:cheapest")
+    another_backend()
+    rows_as_arguments(page["library"], page["Product"])
+    outcome = unittest.TestResult()
+    unittest.defaultTestLoader.loadTestsFromTestCase(page["PriceTests"]).run(outcome)
+    assert (outcome.testsRun, outcome.errors, outcome.failures) == (1, [], [])
+    assert price_of(7) == 10
+
+
+def another_backend():
+    other = caches["in memory"]
+    other.set_many({"a": 1, "b": 1})
+    with transaction.atomic():
+        invalidate_on_commit(other, "a")
+        assert "a" in other
+    invalidate_on_commit(other, "b")
+    assert other.get_many("ab") == {}
+
+
+def rows_as_arguments(library, Product):
+    class Offer(Product):
+        class Meta:
+            app_label, proxy = "shop", True
+
+    class Fee(models.Model):
+        price = models.IntegerField()
+
+        class Meta:
+            app_label = "shop"
+
+    price = library.cached("of:{row.pk}", 900)(lambda row: row.price)
+    rows = [
+        Product(price=1),
+        Product(price=2),
+        Product(1, 3),
+        SimpleLazyObject(lambda: Offer(2, 4)),
+    ]
+    assert [*map(price, rows)] == [1, 2, 3, 4]
+    with pytest.raises(CacheUsageError, match="products and shop_fee"):
+        price(Fee(1, 5))
 
 
 class Colour(models.TextChoices):

@@ -215,14 +215,8 @@ def test_a_field_of_self_is_in_the_key_or_ignored(cache):
     assert prices("any:{self.shop}:{id}", ignore=["self.tenant"]) == [*"aaa"]
 
 
-def cycle():
-    items = []
-    items.append(items)
-    return items
-
-
 @pytest.mark.parametrize(
-    "value", [object(), threading.Lock(), iter([1]), [lambda: 1], Plain(threading.Lock()), cycle()]
+    "value", [object(), threading.Lock(), iter([1]), [lambda: 1], Plain(threading.Lock())]
 )
 def test_what_has_no_spelling_is_refused(cache, value):
     with pytest.raises(CacheUsageError, match="cannot be part of a key"):

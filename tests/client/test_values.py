@@ -118,3 +118,10 @@ async def asynchronous(): ...
 def test_bad_input_names_its_cause(open_sync, call, complaint):
     with pytest.raises(CacheUsageError, match=complaint):
         call(open_sync())
+
+
+def test_a_fixed_offset_keeps_its_name(open_sync):
+    zone = datetime.timezone(datetime.timedelta(hours=1), "CET")
+    times = [datetime.datetime(2026, 1, 1, tzinfo=zone), datetime.time(9, tzinfo=zone)]
+    for load in (lambda: times, never):
+        assert repr(open_sync().get_or_load("k", load, 900)) == repr(times)

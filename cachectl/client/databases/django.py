@@ -93,6 +93,10 @@ def is_in_transaction(connection: Any) -> bool:
     return not (blocks[-1]._from_testcase if blocks else connection.autocommit)
 
 
+def is_in_a_test_case(connection: Any) -> bool:
+    return any(block._from_testcase for block in connection.atomic_blocks)
+
+
 def has_open_transaction() -> bool:
     """In this thread."""
     return any(each.connection and is_in_transaction(each) for each in _connections())

@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterator
 from typing import Any
 
 from cachectl.client.values.records import attributes_of, field_names
-from cachectl.errors import CacheUsageError
+from cachectl.errors import CacheUsageError, NoKey
 
 _SELF_SPELLING = (decimal.Decimal, uuid.UUID, datetime.date, datetime.time, pathlib.PurePath)
 _PLAIN = {type(None), bool, int, float, str, bytes}
@@ -27,7 +27,7 @@ class _Speller:
         cls = type(value)
         self._parts += 1
         if depth > _DEEPEST or self._parts > _MOST_PARTS:
-            raise TypeError(f"it is nested over {_DEEPEST} deep, or has over {_MOST_PARTS:,} parts")
+            raise NoKey(f"an argument is over {_DEEPEST} deep, or has over {_MOST_PARTS:,} parts")
         if cls in _PLAIN or isinstance(value, _SELF_SPELLING):
             return repr(value)
         if cls is dict:

@@ -12,7 +12,7 @@ from cachectl.keynames.templates import SCALARS
 Path = tuple[str, ...]
 
 THE_REST = "…"
-_IDS = {("id",), ("pk",)}
+IDS = {("id",), ("pk",)}
 _DAY, _TIME = ("year", "month", "day"), ("hour", "minute", "second", "microsecond", "tzinfo")
 _FIELDS = {datetime.datetime: _DAY + _TIME, datetime.date: _DAY, datetime.time: _TIME}
 
@@ -22,7 +22,7 @@ def left_out(value: Any, paths: Collection[Path]) -> Iterator[str]:
 
     An id stands for its whole object. A field `_shop` is reached by `shop` too, as by a property.
     """
-    if () in paths or _names_it(value, paths):
+    if () in paths or value is None or _names_it(value, paths):
         return
     for name in _fields_of(value):
         inner = [path for path in paths if path[0] in (name, name.lstrip("_"))]
@@ -34,7 +34,7 @@ def left_out(value: Any, paths: Collection[Path]) -> Iterator[str]:
 
 
 def _names_it(value: Any, paths: Collection[Path]) -> bool:
-    names = _IDS
+    names = IDS
     if isinstance(value, enum.Enum):
         names = {("name",), ("value",)}
     elif isinstance(value, uuid.UUID):

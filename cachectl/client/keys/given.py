@@ -8,7 +8,7 @@ from cachectl.client.guard.bloom_guard import GuardedId, checked_ids
 from cachectl.client.keys.templates import KeyTemplate
 from cachectl.client.reads.request import Spec
 from cachectl.client.storage.tags import listed_tags
-from cachectl.errors import CacheUsageError
+from cachectl.errors import CacheUsageError, NoKey
 from cachectl.keynames.templates import Layout
 from cachectl.protocol.names import TAG_PREFIX, tag_key
 
@@ -52,12 +52,12 @@ def checked_key(key: str) -> str:
             raise CacheUsageError(f"a key must be a str, not {type(key).__name__}")
         key = str.__str__(key)
     if not key:
-        raise CacheUsageError("a key must not be empty")
+        raise NoKey("a key must not be empty")
     if not key.isascii():
         try:
             key.encode()
         except UnicodeEncodeError:
-            raise CacheUsageError("a key must be valid Unicode, with no surrogate") from None
+            raise NoKey("a key must be valid Unicode, with no surrogate") from None
     return key
 
 

@@ -40,7 +40,15 @@ class Identity:
             self._refuse_a_second(self._template.own_parts(args, kwargs), name, hint)
 
     def check_objects(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
-        self._template.require_every_field(args, kwargs)
+        for path, table in self._template.require_every_field(args, kwargs):
+            first = self._authors.first_class((self._name, self._template.family, path), table)
+            if first != table:
+                raise CacheUsageError(
+                    f"the key template '{self._template.text}' gives one key to rows of "
+                    f"{first} and {table} that have the same id",
+                    f"Put {{{path}.__class__.__name__}} in it. "
+                    f"If it tells them apart already, pass ignore=['{path}.__class__'].",
+                )
         for path, value in self._template.objects(args, kwargs):
             if isinstance(value, enum.Enum):
                 hint = f"Give each Enum that {{{path}}} takes a function of its own."

@@ -2,7 +2,6 @@
 
 import contextlib
 import datetime
-import functools
 import itertools
 import re
 import typing
@@ -15,11 +14,12 @@ import msgspec
 
 from cachectl.client.keys.arguments import spelled_out
 from cachectl.client.keys.context import Getters, with_context
-from cachectl.client.keys.coverage import THE_REST, Path, left_out
+from cachectl.client.keys.coverage import IDS, THE_REST, Path, left_out
+from cachectl.client.keys.rows import IdField
 from cachectl.client.storage.tags import tag_part
 from cachectl.client.values.annotations import resolved, signature_of
 from cachectl.client.values.forms import digest
-from cachectl.errors import CacheUsageError, did_you_mean
+from cachectl.errors import CacheUsageError, NoKey, did_you_mean
 from cachectl.keynames import ids
 from cachectl.keynames.templates import (
     DIGEST_MARK,
@@ -39,6 +39,11 @@ PLAIN = frozenset([int, str, bool, type(None)])
 _DIGEST = bytes(16)
 
 
+@dataclass(frozen=True)
+class _NoObject:
+    """`{user.id}` of None. A function can tell that from an anonymous user, whose id is None."""
+
+
 @dataclass(frozen=True, slots=True)
 class _Field:
     before: str
@@ -51,10 +56,22 @@ class _Field:
     def value(self, arguments: Mapping[str, Any]) -> Any:
         if self.parameter not in arguments:
             raise TypeError(f"missing the argument '{self.parameter}', which the key needs")
-        value = functools.reduce(getattr, self.attributes, arguments[self.parameter])
+        value = arguments[self.parameter]
+        for name in self.attributes:
+            if value is None:
+                return _NoObject()
+            try:
+                value = getattr(value, name)
+            except AttributeError as error:
+                raise NoKey(f"{value.__class__.__name__} has no attribute '{name}'") from error
         if self.kind in ("i", "u") and (usual := ids.spell(self.kind, [value])):
             return int(usual) if self.kind == "i" else usual.decode()
         return value
+
+    def plain_value(self, arguments: Mapping[str, Any]) -> Any:
+        """For a tag or a filter, to which no object is the same as no id."""
+        value = self.value(arguments)
+        return None if type(value) is _NoObject else value
 
     def text(self, value: Any, *, exact: bool = True) -> str:
         """Unless `exact`, equal values have one text, whatever their order or time zone."""
@@ -89,10 +106,7 @@ def _read_back(part: str, hint: Any) -> Any:
 
 def _annotation(function: Any, name: str) -> Any:
     """Without None or `Annotated`."""
-    try:
-        hint = resolved(function, name)
-    except (NameError, TypeError):
-        return Any
+    hint = resolved(function, name)
     while True:
         hint = getattr(hint, "__supertype__", hint)
         inner = [each for each in typing.get_args(hint) if each is not type(None)]
@@ -154,6 +168,11 @@ class KeyTemplate:
         for name in self._partly:
             if isinstance(cls := self._type_of(name), type):
                 self._require_every_field(name, cls)
+        self._ids = [
+            IdField(field.parameter, field.attributes, covered[field.parameter])
+            for field in self._fields
+            if field.attributes[-1:] in IDS
+        ]
         first = next(iter(parameters), "")
         self.minds_class = self.is_method and f"{first}.__class__" not in ignored
         self.takes_objects = bool(self._partly) or not all(field.kind for field in self._fields)
@@ -193,7 +212,9 @@ class KeyTemplate:
             arguments = self._bind(args, kwargs) if has_fields else {}
             return tuple(
                 tag_key(
-                    "".join([prefix, *(t + tag_part(f.value(arguments)) for t, f in each), end])
+                    "".join(
+                        [prefix, *(t + tag_part(f.plain_value(arguments)) for t, f in each), end]
+                    )
                 )
                 for each, end in parts
             )
@@ -255,7 +276,8 @@ class KeyTemplate:
     def fields(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
         """The value of each of `paths`."""
         arguments = self._bind(args, kwargs)
-        return {path: f.value(arguments) for path, f in zip(self.paths, self._fields, strict=True)}
+        pairs = zip(self.paths, self._fields, strict=True)
+        return {path: field.plain_value(arguments) for path, field in pairs}
 
     def place_of(self, paths: Sequence[str]) -> tuple[int, int] | None:
         """If they are one parameter: its place in a call with no keywords, and of how many."""
@@ -285,11 +307,16 @@ class KeyTemplate:
         is_whole = len(args) == self._arity and not kwargs
         return not (is_whole and PLAIN.issuperset(map(type, args)))
 
-    def require_every_field(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
-        if self._partly:
-            arguments = self._bind(args, kwargs)
-            for name in self._partly:
-                self._require_every_field(name, arguments[name])
+    def require_every_field(
+        self, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> list[tuple[str, str]]:
+        """Returns the rows that only an id stands for: each one's path, and its table."""
+        if not (self._partly or self._ids):
+            return []
+        arguments = self._bind(args, kwargs)
+        for name in self._partly:
+            self._require_every_field(name, arguments[name])
+        return [(each.path, table) for each in self._ids if (table := each.table(arguments))]
 
     def objects(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[tuple[str, Any]]:
         """The fields whose values are not plain, and whose annotations do not settle their type."""

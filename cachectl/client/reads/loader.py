@@ -173,9 +173,9 @@ class Loader:
             if private:
                 flight.family.unshared_loads += 1
                 flight.private, flight.not_stored = True, flight.not_stored or Reason.TRANSACTION
-            elif not load.context.issubset(flight.spec.context):
-                flight.private, flight.not_stored = True, Reason.MISSING_CONTEXT
-                self._note_unshared(flight.key, Reason.MISSING_CONTEXT)
+            elif reason := load.why_unshared(flight.spec.context):
+                flight.private, flight.not_stored = True, reason
+                self._note_unshared(flight.key, reason)
             else:
                 flight.not_stored = flight.not_stored or why_not
             own = {tag: versions[tag] for tag in flight.spec.tags} if versions else {}

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from time import perf_counter
 
 from cachectl.client.databases.watch import Watch
+from cachectl.protocol.reasons import Reason
 
 
 @dataclass(eq=False)
@@ -18,8 +19,15 @@ class RunningLoad:
     inherited: dict[str, bytes] = field(default_factory=dict)  # the version of each tag
     context: set[str] = field(default_factory=set)  # the `context=` fields of what it read
     outdated: bool = False  # something that it read may be older than an eviction
+    made_a_call_without_a_key: bool = False
     running: bool = True
     pid: int = field(default_factory=os.getpid)
+
+    def why_unshared(self, own_context: Collection[str]) -> Reason | None:
+        """Whether its value depends on more than a key with these `context=` fields says."""
+        if self.made_a_call_without_a_key:
+            return Reason.NO_KEY
+        return None if self.context.issubset(own_context) else Reason.MISSING_CONTEXT
 
 
 LOADS: ContextVar[tuple[RunningLoad, ...]] = ContextVar("cachectl_loads", default=())

@@ -87,6 +87,16 @@ class Reader:
             raise value.error
         return value
 
+    async def without_a_key(self, call: Callable[[], Any], pattern: str, why: str) -> Any:
+        """The function's own answer. No eviction could reach what is built from it."""
+        for load in enclosing_loads():
+            load.made_a_call_without_a_key = True
+        if self._settings.enabled:
+            family = self._telemetry.named(pattern)
+            family.misses += 1
+            self._telemetry.not_stored(family, Reason.NO_KEY, f"Here, {why}.")
+        return await self._runtime.call(call, math.inf)
+
     def _read(self, keys: Sequence[str], read: _Read) -> Awaitable[dict[str, Any]]:
         if BYPASS.get() or not self._settings.enabled:
             return self._load_directly(keys, read.request)

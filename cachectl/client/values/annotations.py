@@ -32,7 +32,7 @@ else:
 
 
 def resolved(function: Any, name: str = "return") -> Any:
-    """One annotation, or `Any`. Raises NameError while it names something undefined."""
+    """One annotation. `Any` if it is missing, or is text that does not evaluate."""
     while isinstance(function, functools.partial):
         function = function.func
 
@@ -43,4 +43,7 @@ def resolved(function: Any, name: str = "return") -> Any:
     while hasattr(function, "__wrapped__"):
         function = function.__wrapped__
     scope = getattr(function, "__globals__", {})
-    return typing.get_type_hints(holder, scope, include_extras=True)[name]
+    try:
+        return typing.get_type_hints(holder, scope, include_extras=True)[name]
+    except Exception:
+        return Any

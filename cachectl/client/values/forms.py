@@ -186,7 +186,7 @@ class Forms:
     def of_type(self, type: Any) -> Form:
         try:
             return self._known[type]
-        except KeyError:
+        except (KeyError, TypeError):
             return self._remember(type, type)
 
     def of_call(self, loader: Any, type: Any, declared: not_found.NotFound) -> Form:
@@ -208,32 +208,27 @@ class Forms:
         name = (hint, getattr(loader, "__module__", None))
         try:
             return self._known[name]
-        except KeyError:
-            pass
-        try:
+        except (KeyError, TypeError):
             return self._remember(name, resolved(loader))
-        except NameError:  # a local class; `content` objects if the type was needed
-            return self._remember(name, Any)
 
     def of_batch(self, loader: Any, type: Any) -> Form:
         """For `type`, or else for the values of the dict that the loader is annotated to return."""
         if type is None:
-            try:
-                arguments = typing.get_args(resolved(loader))
-            except NameError:
-                arguments = ()
+            arguments = typing.get_args(resolved(loader))
             type = arguments[1] if len(arguments) == 2 else Any
         return self.of_type(type)
 
     def _remember(self, name: Any, type: Any) -> Form:
-        try:
-            decode = self.codec.decoder(type)
-        except NameError:
-            raise
-        except Exception:  # plain data needs no type, and `content` refuses the rest
-            decode = self._untyped.decode
+        """Plain data needs no type. So one that cannot be used is none, and `content` objects."""
+        shape, decode = ANY_SHAPE, self._untyped.decode
+        if type is not Any:
+            with contextlib.suppress(Exception):
+                shape = digest(shape_of(type), ANY_SHAPE)
+            with contextlib.suppress(Exception):
+                decode = self.codec.decoder(type)
+        form = Form(self.codec, decode, self._untyped.decode, shape)
         if len(self._known) >= _MAX_REMEMBERED:
             self._known.clear()
-        shape = ANY_SHAPE if type is Any else digest(shape_of(type), ANY_SHAPE)
-        self._known[name] = form = Form(self.codec, decode, self._untyped.decode, shape)
+        with contextlib.suppress(TypeError):  # an annotation such as [int] has no hash
+            self._known[name] = form
         return form

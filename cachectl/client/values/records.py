@@ -78,7 +78,7 @@ def _parts(hint: Any) -> tuple[str, dict[str, Any], tuple[Any, ...]]:
         return "alias", {}, (origin.__value__, *arguments)
     if isinstance(origin, type) and issubclass(origin, enum.Enum):
         return repr([(member.name, member.value) for member in origin]), {}, ()
-    if (names := field_names(origin)) is not None:
+    if isinstance(origin, type) and (names := field_names(origin)) is not None:
         return "record", _field_types(origin, names), arguments
     name = getattr(origin, "__name__", type(origin).__name__)
     return "Union" if name == "UnionType" else name, {}, arguments

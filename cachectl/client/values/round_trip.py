@@ -158,6 +158,8 @@ def _in_time(before: Any, after: Any) -> Repairs:
         raise Changed(f"a time would lose its {type(zone).__name__} zone; use zoneinfo's")
     elif before.utcoffset() != after.utcoffset():
         raise Changed("a time's offset would change")
+    elif before.tzname() not in (None, after.tzname()):  # as `astimezone()` gives
+        repairs["zone_name"] = before.tzname()
     if before.replace(tzinfo=None) != after.replace(tzinfo=None):
         raise Changed("a time would change")
     return repairs | ({"fold": before.fold} if before.fold != after.fold else {})
@@ -198,6 +200,8 @@ def repaired(value: Any, repairs: Repairs) -> Any:
             value = plain_data.with_default(how, value)
         elif what == "zone":
             value = value.replace(tzinfo=zoneinfo.ZoneInfo(how))
+        elif what == "zone_name":
+            value = value.replace(tzinfo=datetime.timezone(value.utcoffset(), how))
         elif what == "fold":
             value = value.replace(fold=how)
         elif what == "set":
