@@ -7,12 +7,13 @@ from dataclasses import dataclass, replace
 from typing import Any, ParamSpec, Protocol, Self, TypeVar, overload
 
 from cachectl.client.guard.bloom_guard import BloomGuard, GuardedId
+from cachectl.client.keys.arguments import unmarked
 from cachectl.client.keys.authors import Authors
 from cachectl.client.keys.given import Key
 from cachectl.client.keys.identity import Identity
 from cachectl.client.keys.templates import KeyTemplate
 from cachectl.client.reads.request import Request, Spec
-from cachectl.client.values.annotations import signature_of
+from cachectl.client.values.annotations import evaluate_for, signature_of
 from cachectl.client.values.forms import Form, Forms, digest
 from cachectl.errors import CacheUsageError, NoKey, did_you_mean
 from cachectl.protocol.address import RedisAddress
@@ -145,7 +146,9 @@ class Recipe:
             def key(*args: Any, **kwargs: Any) -> str:
                 kwargs = self.with_context(kwargs, may_give=True)
                 given = args[1:] if bound and args and args[0] is bound[0] else args
-                full = self.template.with_ignored(bound, given, kwargs)
+                # An eviction by markup is meant for the entry of the same text.
+                kwargs = {name: unmarked(value) for name, value in kwargs.items()}
+                full = self.template.with_ignored(bound, [*map(unmarked, given)], kwargs)
                 made = Key(self.template.key(full, kwargs))
                 made.template, made.ids = self.template, self._ids(full, kwargs)
                 made.as_given = self.template.as_given(full, kwargs)
@@ -162,6 +165,7 @@ class Recipe:
         vars(functools.update_wrapper(wrapper, self.function)).update(helpers())
         wrapper.cachectl_recipe = self  # for `cachectl stale`
         if not self.template.is_method:
+            evaluate_for(wrapper, self.function)
             return wrapper
         wrapper._helpers = helpers
         return functools.update_wrapper(_Method(wrapper), wrapper)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import inspect
 import sys
 import types
 from collections.abc import Callable
@@ -77,3 +78,11 @@ def test_nor_does_a_type_with_an_undefined_field_break_the_call(open_sync):
     cache = open_sync(codec=PickleCodec("secret"))
     for load in (lambda: Unresolved(1), never):
         assert cache.get_or_load("k", load, 900, type=Unresolved) == Unresolved(1)
+
+
+def test_a_framework_gets_annotations_that_it_need_not_look_up(open_sync):
+    def endpoint(id: "int", db: "Origin") -> "list[Unresolved]": ...
+
+    signature = inspect.signature(open_sync().cached("k:{id}", 900, ignore=["db"])(endpoint))
+    assert signature.parameters["db"].annotation is Origin
+    assert signature.return_annotation == list[Unresolved]

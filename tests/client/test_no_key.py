@@ -6,6 +6,8 @@ from contextvars import ContextVar
 from types import SimpleNamespace
 
 import pytest
+from django.utils.html import conditional_escape
+from django.utils.safestring import SafeString
 from sqlalchemy import ForeignKey
 from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column
 
@@ -113,3 +115,16 @@ def test_rows_of_two_tables_are_refused_on_one_key(open_sync):
         texts("a:{row.id}")
     assert texts("b:{row.__class__.__name__}:{row.id}") == "abc"
     assert texts("c:{row.id}", ignore=["row.__class__"]) == "aba"
+
+
+def test_markup_does_not_answer_for_text(open_sync):
+    cache = open_sync()
+
+    @cache.cached("escaped:{text}", 900)
+    def escaped(text: str) -> str:
+        return str.__str__(conditional_escape(text))
+
+    texts = [SafeString("<b>"), "<b>", SafeString("<b>"), SafeString("main"), "main"]
+    assert [*map(escaped, texts)] == ["<b>", "&lt;b&gt;", "<b>", "main", "main"]
+    assert (cache.stats().total.loads, cache.stats().total.not_stored) == (2, {"no_key": 2})
+    assert escaped.key(SafeString("<b>")) == escaped.key(text=SafeString("<b>")) == "escaped:<b>"

@@ -3,6 +3,7 @@
 import datetime
 import decimal
 import enum
+import html
 import inspect
 import pathlib
 import uuid
@@ -68,3 +69,17 @@ def spelled_out(value: Any, *, in_order: bool = False) -> str:
             f"a {type(value).__name__} cannot be part of a key: {error}",
             "Name its id in the template, as in {user.id}, or list it in ignore=.",
         ) from None
+
+
+def unmarked(value: Any) -> Any:
+    """Plain text for text that is marked as safe HTML, such as a SafeString or a Markup."""
+    is_marked = issubclass(type(value), str) and hasattr(value, "__html__")
+    return str.__str__(value) if is_marked else value
+
+
+def checked_text(value: str) -> str:
+    """A function that escapes its argument leaves markup alone, which plain text must not get."""
+    plain: str = unmarked(value)
+    if plain is not value and html.escape(plain) != plain:
+        raise NoKey("an argument is markup, which would share a key with text that is not")
+    return plain

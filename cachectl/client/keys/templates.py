@@ -12,7 +12,7 @@ from uuid import UUID
 
 import msgspec
 
-from cachectl.client.keys.arguments import spelled_out
+from cachectl.client.keys.arguments import checked_text, spelled_out
 from cachectl.client.keys.context import Getters, with_context
 from cachectl.client.keys.coverage import IDS, THE_REST, Path, left_out
 from cachectl.client.keys.rows import IdField
@@ -75,9 +75,11 @@ class _Field:
 
     def text(self, value: Any, *, exact: bool = True) -> str:
         """Unless `exact`, equal values have one text, whatever their order or time zone."""
-        if not isinstance(value, SCALARS):
+        if isinstance(value, str):
+            value = value if type(value) is str else checked_text(value)
+        elif not isinstance(value, SCALARS):
             return DIGEST_MARK + digest(spelled_out(value, in_order=exact), _DIGEST).hex()
-        if exact and isinstance(value, datetime.datetime) and (zone := _zone_of(value)):
+        elif exact and isinstance(value, datetime.datetime) and (zone := _zone_of(value)):
             value = f"{value}[{zone}]"
         return key_part(value, self.separator, mixed_types=self.mixed_types)
 

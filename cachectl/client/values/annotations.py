@@ -3,6 +3,7 @@
 Before Python 3.14 such an annotation is a string. From then on, reading it raises NameError.
 """
 
+import contextlib
 import functools
 import inspect
 import sys
@@ -29,6 +30,13 @@ else:
 
     def signature_of(function: Any) -> inspect.Signature:
         return inspect.signature(function)
+
+
+def evaluate_for(wrapper: Any, function: Any) -> None:
+    """FastAPI 0.115 looks up an annotation that is text in the wrapper's module, which is ours."""
+    if any(isinstance(each, str) for each in annotations_of(function).values()):
+        with contextlib.suppress(Exception):
+            wrapper.__signature__ = inspect.signature(function, eval_str=True)
 
 
 def resolved(function: Any, name: str = "return") -> Any:
