@@ -121,3 +121,11 @@ def test_other_mistakes_with_the_decorator(open_sync, url):
         AsyncCache(url).cached("k:{id}", ttl=1)(ambiguous)
     with pytest.raises(CacheUsageError, match="object cannot be part of a key"):
         cache.cached("k:{id}", ttl=1)(lambda id: 1)(object())
+
+
+def test_a_call_that_python_would_refuse_gets_no_key():
+    template = KeyTemplate("k:{a}:{b}", lambda a, *, b: None, ())
+    assert template.key((1,), {"b": 2}) == template.key((), {"b": 2, "a": 1}) == "k:1:2"
+    for args, kwargs in [((1, 2), {}), ((1,), {"a": 1}), ((1,), {"c": 2}), ((1, 2), {"b": 2})]:
+        with pytest.raises(TypeError):
+            template.key(args, kwargs)

@@ -7,6 +7,7 @@ import re
 import typing
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
+from inspect import Parameter
 from typing import Any
 from uuid import UUID
 
@@ -37,6 +38,7 @@ _ONE_TYPE = (int, str, "int", "str", int | None, str | None, "int | None", "str 
 _KINDS = {int: "i", UUID: "u", str: "t"}
 PLAIN = frozenset([int, str, bool, type(None)])
 _DIGEST = bytes(16)
+_BY_NAME = (Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY)
 
 
 @dataclass(frozen=True)
@@ -147,6 +149,9 @@ class KeyTemplate:
         self.example_key = "0".join(literals)
         plain = all(each.kind <= each.POSITIONAL_OR_KEYWORD for each in parameters.values())
         self._positional = tuple(parameters) if plain else None
+        named = [each for each in parameters.values() if each.kind in _BY_NAME]
+        self._named = frozenset(parameters) if len(named) == len(parameters) else None
+        self._first = [each.name for each in named if each.kind == each.POSITIONAL_OR_KEYWORD]
         # For the commonest call: whole numbers, by position.
         self._numbered = [(f.before, [*parameters].index(f.parameter)) for f in self._fields]
         simple = plain and not any(field.attributes for field in self._fields)
@@ -165,7 +170,9 @@ class KeyTemplate:
             if name not in covered:
                 raise self._leaves_out("parameter", name)
         # The objects of which the key holds only some fields.
-        self._partly = {name: paths for name, paths in covered.items() if () not in paths}
+        self._partly = {
+            name: paths for name, paths in covered.items() if paths.isdisjoint([(), *IDS])
+        }
         self._partly.pop("cls", None)
         for name in self._partly:
             if isinstance(cls := self._type_of(name), type):
@@ -271,6 +278,10 @@ class KeyTemplate:
     def _bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Mapping[str, Any]:
         if not kwargs and self._positional is not None and len(args) == len(self._positional):
             return dict(zip(self._positional, args, strict=True))
+        # FastAPI and `context=` pass keywords, and `inspect` takes longer than the rest of a hit.
+        arguments = {**dict(zip(self._first, args, strict=False)), **kwargs}
+        if len(arguments) == len(args) + len(kwargs) and arguments.keys() == self._named:
+            return arguments
         bound = self._signature.bind_partial(*args, **kwargs)
         bound.apply_defaults()
         return bound.arguments
