@@ -58,6 +58,33 @@ def long_names(server, keys: int = 100_000) -> None:
     client.flushall()
 
 
+def wordy_names(server, keys: int = 250_000) -> None:
+    rng, client = random.Random(2), server.client()
+    words = ["".join(rng.choices(string.ascii_lowercase, k=rng.randint(3, 9))) for _ in range(5000)]
+    facets = {name: rng.sample(words, 40) for name in ("brand", "colour", "size", "sort", "shop")}
+    ids = {
+        "numbered": lambda: str(rng.randrange(10**9)),
+        "six words between colons": lambda: ":".join(rng.choices(words, k=6)),
+        "six words between underscores": lambda: "_".join(rng.choices(words, k=6)),
+        "facets": lambda: ":".join(f"{name}={rng.choice(each)}" for name, each in facets.items()),
+    }
+    commands = {"audit": ("--full",), "rejitter": ("query:*", "--window", "10m", "--dry-run")}
+    numbered = {}
+    for kind, new_id in ids.items():
+        client.flushall()
+        with client.pipeline(transaction=False) as pipeline:
+            for number in range(1, keys + 1):
+                pipeline.set(f"query:{new_id()}", 1, ex=36_000)
+                if number % 5000 == 0:
+                    pipeline.execute()
+        for name, options in commands.items():
+            command = (CACHECTL, name, *options, "-u", server.url, "--max-load", 100)
+            result = median([run(*command) for _ in range(3)])
+            ratio = result.seconds / numbered.setdefault(name, result).seconds
+            show(f"{name}, {kind}", result, f"{ratio:.1f}×")
+    client.flushall()
+
+
 def main() -> None:
     helps = [run(CACHECTL, "--help") for _ in range(15)]
     bare = median([run(sys.executable, "-c", "pass") for _ in range(15)])
@@ -67,6 +94,7 @@ def main() -> None:
     with Sandbox() as sandbox:
         server = sandbox.redis()
         long_names(server)
+        wordy_names(server)
         fill_mixed(server.client(), 0, 1_000_000)
         measure(server, 1_000_000, rounds=3)
         if "--quick" not in sys.argv:

@@ -8,7 +8,7 @@ from functools import lru_cache
 
 from cachectl.keynames import globs, words
 from cachectl.keynames.long_names import abridged
-from cachectl.keynames.markers import ends_in_secret_marker
+from cachectl.keynames.markers import ends_in_secret_marker, marker_in
 from cachectl.keynames.words import ID, OPEN, STEM, TEXT
 
 # Digests come in multiples of eight digits, which keeps the `e` of `page<md5>` out of them.
@@ -41,13 +41,35 @@ _GLUED_MARKER = re.compile(rb"(?:lock|mutex|session|token)(?=[A-Z0-9]|[a-z]++[A-
 _LOCK_SUFFIX = re.compile(rb"[_.~-](?:lock|mutex)\Z")
 _STEMS = re.compile(rb"[A-Za-z]*\xfd")
 _ADJACENT = re.compile(rb"[\xfe\xff](?:[^0-9A-Za-z\x80-\xff{}\[\]()]*[\xfe\xff])+")
+_FACET_VALUE = re.compile(rb"(=(?<=[a-z]=)[\w-]++(?=[:&/|,;]|\Z))")
 _CELERY_BINDING = b"_kombu.binding"
 _TOKEN_DELIMITERS = b"-_+/="
 
 
+def shortened(keys: list[bytes]) -> list[bytes]:
+    """Without the middle of a long name, or the values in a list of facets such as `a=x:b=y`."""
+    keys = abridged(keys)
+    if b"=" not in b"".join(keys):
+        return keys
+    return [_without_facets(key) if key.count(b"=") > 1 else key for key in keys]
+
+
+def _without_facets(key: bytes) -> bytes:
+    parts = _FACET_VALUE.split(key)
+    if len(parts) > 3:
+        parts[1::2] = map(_facet_value, parts[1::2])
+    return b"".join(parts)
+
+
+@lru_cache(maxsize=16_384)
+def _facet_value(value: bytes) -> bytes:
+    """A marker stays, as in `kind=lock`."""
+    return value if marker_in(value) else b"=" + ID
+
+
 def squeeze(keys: list[bytes]) -> list[bytes]:
     """Replace the commonest ids in one pass, so that most names of a family become equal."""
-    keys = abridged(keys)
+    keys = shortened(keys)
     squeezed = _COMMON_IDS.sub(ID, b"\n".join(keys)).split(b"\n")
     if len(squeezed) == len(keys):
         return squeezed

@@ -2,13 +2,14 @@
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 
 from cachectl.config import DeclaredFamily
 from cachectl.keynames import globs
 from cachectl.keynames.kinds import Family, Role
 from cachectl.keynames.long_names import MAX_NAME_BYTES, MORE_WORDS, segments_of
 from cachectl.keynames.shapes import canonical, shape_of, squeeze, to_pattern
+from cachectl.keynames.vocabulary import Vocabulary
 from cachectl.keynames.words import ID, OPEN, TEXT
 from cachectl.keyspace.classify import declared_family, named_family, role_of
 from cachectl.keyspace.grouping import coarsen, group
@@ -17,6 +18,7 @@ from cachectl.keyspace.squeezing import squeeze_many
 MAX_FAMILIES = 500
 _MAX_SLOTS = 2000
 _PLAIN_WORDS = b"(?![a-z -]*(?:lock|mutex|queue|sess|token))[a-z -]+"
+_JOINED_WORDS, _SEGMENTS_OF_WORDS = b"[a-z _/-]+", b"[a-z _/:=&-]+"
 _SLUG = re.compile(rb"(?<=:)[a-z]+(?:-[a-z]+){3,}(?<!-lock)\Z")
 _BATCH = 1000
 _MAX_REMEMBERED = 50_000
@@ -25,12 +27,16 @@ _MAX_REMEMBERED = 50_000
 class OwnRoles(dict[bytes, Role]):
     """Squeezed name to the role that this one name shows, whatever family it is in."""
 
+    def __init__(self) -> None:
+        self._vocabulary = Vocabulary()
+
     def __missing__(self, squeezed: bytes) -> Role:
-        shape = shape_of(squeezed)
         if len(self) > _MAX_REMEMBERED:
             self.clear()
+        if (alike := self._vocabulary.without_idle_words(squeezed)) != squeezed:
+            return self.setdefault(squeezed, self[alike])
         # In a slug, "lock" or "session" is a word like any other.
-        return self.setdefault(squeezed, role_of(_SLUG.sub(OPEN, shape)))
+        return self.setdefault(squeezed, role_of(_SLUG.sub(OPEN, shape_of(squeezed))))
 
     def hides_marker(self, name: bytes) -> bool:
         """Whether a long name is marked as state only in the part that squeezing drops."""
@@ -42,25 +48,41 @@ class OwnRoles(dict[bytes, Role]):
 class _Slots(dict[bytes, int]):
     """Squeezed name to slot. A dict, so that a name seen before costs no Python call."""
 
-    def __init__(self, first_slot: int) -> None:
+    def __init__(self, first_slot: int, own_roles: OwnRoles) -> None:
         self.first_slot = first_slot
         self.by_shape: dict[bytes, int] = {}
-        self._folded: list[int] = []
-        self._match_folded = re.compile(b"(?!)").fullmatch
+        self._own_roles = own_roles
+        self._folded: list[tuple[int, Role]] = []
+        self._prose = self._words = re.compile(b"(?!)")
 
-    def learn(self) -> None:
-        """Send new words straight to the families that grouping has made for such words."""
+    def learn(self, catchalls: Collection[bytes]) -> None:
+        """Send new words straight to the families that grouping has made for such words.
+
+        `catchalls` are the shapes that took in all the small families under their first segment.
+        """
         plain = (s for s in self.by_shape if ID not in s and s != OPEN)
         shapes = [s for s in plain if s.replace(TEXT, b"").count(OPEN) == 1]
         shapes = sorted(shapes, key=len, reverse=True)[:32]
-        self._folded = [self.by_shape[shape] for shape in shapes]
-        spelled = (re.escape(shape.replace(TEXT, MORE_WORDS)) for shape in shapes)
-        regexes = (b"(%b)" % each.replace(OPEN, _PLAIN_WORDS) for each in spelled)
-        self._match_folded = re.compile(b"|".join([*regexes, b"(?!)"])).fullmatch
+        self._folded = [(self.by_shape[shape], role_of(shape)) for shape in shapes]
+
+        def any_shape(words_for: Callable[[bytes], bytes]) -> re.Pattern[bytes]:
+            spelled = ((re.escape(s.replace(TEXT, MORE_WORDS)), words_for(s)) for s in shapes)
+            regexes = (b"(%b)" % each.replace(OPEN, words) for each, words in spelled)
+            return re.compile(b"|".join([*regexes, b"(?!)"]))
+
+        self._prose = any_shape(lambda _: _PLAIN_WORDS)
+        self._words = any_shape(
+            lambda shape: _SEGMENTS_OF_WORDS if shape in catchalls else _JOINED_WORDS
+        )
 
     def __missing__(self, squeezed: bytes) -> int:
-        if (match := self._match_folded(squeezed)) and squeezed not in self.by_shape:
-            return self._folded[(match.lastindex or 1) - 1]
+        if squeezed not in self.by_shape:
+            if match := self._prose.fullmatch(squeezed):
+                return self._folded[(match.lastindex or 1) - 1][0]
+            if match := self._words.fullmatch(squeezed):
+                slot, role = self._folded[(match.lastindex or 1) - 1]
+                if self._own_roles[squeezed] is role:
+                    return slot
         slot = self.by_shape.setdefault(shape_of(squeezed), self.first_slot + len(self.by_shape))
         self[squeezed] = slot
         return slot
@@ -82,7 +104,8 @@ class FamilyIndex:
             for f in self._declared
         ]
         self._own_roles = OwnRoles()
-        self._slots = _Slots(len(declared))
+        self._slots = _Slots(len(declared), self._own_roles)
+        self._catchalls: set[bytes] = set()
 
     def __len__(self) -> int:
         return len(self._declared) + len(self._slots.by_shape)
@@ -126,9 +149,11 @@ class FamilyIndex:
         for shape, grouped in family.items():
             totals[grouped] += keys[shape]
         coarse = coarsen(totals, MAX_FAMILIES if final else _MAX_SLOTS // 2)
-        self._slots = slots = _Slots(len(self._declared))
+        self._slots = slots = _Slots(len(self._declared), self._own_roles)
         moved = [slots.by_shape.setdefault(coarse[family[shape]], len(self)) for shape in old]
-        slots.learn()
+        self._catchalls |= {new for shape, new in coarse.items() if new != shape}
+        self._catchalls &= slots.by_shape.keys()
+        slots.learn(self._catchalls)
         return [*range(slots.first_slot), *moved]
 
     def families(self) -> list[Family]:

@@ -3,8 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from cachectl.keynames.long_names import abridged
-from cachectl.keynames.shapes import squeeze
+from cachectl.keynames.shapes import shortened, squeeze
 from cachectl.keynames.words import ID
 from cachectl.keyspace.forecast import Integers
 
@@ -15,7 +14,7 @@ _UUID_GROUPS = (4, 4, 4, 12)
 def squeeze_many(names: list[bytes]) -> list[bytes]:
     if len(names) < _FEWEST:
         return squeeze(names)
-    text = np.frombuffer(bytearray(b"\n".join([b"", *abridged(names), b""])), np.uint8)
+    text = np.frombuffer(bytearray(b"\n".join([b"", *shortened(names), b""])), np.uint8)
     if (spans := _ids(text)) is None:
         return squeeze(names)
     starts, ends = spans

@@ -1,3 +1,4 @@
+import random
 import re
 
 import pytest
@@ -6,8 +7,11 @@ from hypothesis import strategies as st
 
 from cachectl.config import DeclaredFamily
 from cachectl.keynames import globs
+from cachectl.keynames.frameworks import conventions
 from cachectl.keynames.masking import mask
-from cachectl.keynames.shapes import pattern_of
+from cachectl.keynames.shapes import pattern_of, shape_of
+from cachectl.keynames.vocabulary import Vocabulary
+from cachectl.keyspace.classify import role_of
 from cachectl.keyspace.families import MAX_FAMILIES, FamilyIndex, group_names
 from tests.keyspace.keyspaces import STYLES, Names, make_keys
 
@@ -250,3 +254,42 @@ def test_no_part_of_an_id_survives_masking(style, shown):
 )
 def test_masking_by_family(key, pattern, shown):
     assert mask(key.encode(), pattern) == shown
+
+
+def test_idle_words_do_not_change_a_role():
+    rng, vocabulary = random.Random(1), Vocabulary()
+    examples = [row.example.lower() for row in conventions()]
+    telling = re.findall(
+        "[a-z]+", " ".join(examples) + " rate limit api key oauth state next id tax"
+    )
+    roles = set()
+    for _ in range(20_000):
+        words = rng.choices(["tea", "cup", "red", rng.choice(telling), rng.choice(telling)], k=5)
+        if rng.random() < 0.3:
+            words[0] = re.sub("[^a-z]+", lambda gap: gap[0][0], rng.choice(examples)).strip("_:")
+        name = "".join(word + rng.choice("::_-/") for word in words)[:-1].encode()
+        roles.add(role := role_of(shape_of(name)))
+        assert role_of(shape_of(vocabulary.without_idle_words(name))) is role, name
+    assert len(roles) > 6
+
+
+@pytest.mark.parametrize("joint", [":", "_", "/"])
+def test_lists_of_words_make_one_family_and_hide_no_lock(sizes, joint):
+    rng = random.Random(1)
+    words = ["".join(rng.choices("bdfgmnptv", k=3)) + "a" for _ in range(500)]
+    names = [f"query:{joint.join(rng.choices(words, k=6))}" for _ in range(8000)]
+    locks = [f"{name}{joint}lock" for name in names[:20]]
+    families = classify([*names, *locks])
+    assert sum(family.pattern == "query:*" for family in families) > 7500
+    assert {family.role.value for family in families[-20:]} == {"lock"}
+    assert len(sizes) <= 4  # a name is not grouped again for each few thousand
+
+
+def test_the_values_of_facets_are_ids():
+    assert patterns(["search:brand=acme:size=m", "search:brand=zenith:size=42"]) == {
+        "search:brand=*:size=*"
+    }
+    assert patterns(["job:kind=lock:of=mail", "feed:type=news"]) == {
+        "job:kind=lock:of=*",
+        "feed:type=news",
+    }
