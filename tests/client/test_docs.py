@@ -36,6 +36,16 @@ def test_the_guide_runs(url, admin, postgres):
         assert db.execute("SELECT * FROM views").fetchall() == [("member:7", 13)]
 
 
+def test_the_tutorial_runs(url, admin, postgres):
+    with psycopg.connect(postgres.dsn, autocommit=True) as db:
+        db.execute("CREATE DATABASE tutorial")
+    scope = {"__name__": __name__, "redis_url": url, "dsn": postgres.dsn_for("tutorial")}
+    for example in blocks("tutorial.md", "python"):
+        exec(example, scope)
+    scope["cache"].close()
+    assert admin.exists("book:1", "books:page:0", "book:2") == 2
+
+
 def test_the_page_on_values_runs(url, admin):
     scope = {"__name__": __name__, "redis_url": url}
     for example in blocks("library-values.md", "python"):
