@@ -42,10 +42,7 @@ def keyspace_blocks(audit: Audit, show_key: ShowKey, everything: bool) -> Iterat
     yield Paragraph(" ".join(notes), "quiet")
     yield from _kinds(shown, everything)
     if everything:
-        yield Table(
-            ("Family", "TTL p50", "p90", "p99", "Idle p50", "p90", "p99"),
-            [(label(s.pattern), *_spread(s.ttl_s), *_spread(s.idle_s)) for s in shown],
-        )
+        yield from _percentiles(shown)
     if spans := keyspace.forecast.log_spans(CHART_COLUMNS):
         cliffs = [f.evidence["in_seconds"] for f in audit.findings if f.rule == "expiry-cliff"]
         yield Heading("Expiry forecast")
@@ -57,6 +54,17 @@ def keyspace_blocks(audit: Audit, show_key: ShowKey, everything: bool) -> Iterat
             note = f"This chart is of TTLs. These miss sooner, by a time in their values: {which}."
             yield Paragraph(note, "warning")
     yield from _top_keys(keyspace, show_key, len(keyspace.biggest) if everything else _MOST_KEYS)
+
+
+def _percentiles(families: Sequence[FamilySummary]) -> Iterator[Block]:
+    """Of the families for which they say more than the medians above."""
+    rows = []
+    for stats in families:
+        ttl, idle = _spread(stats.ttl_s), _spread(stats.idle_s)
+        if len(set(ttl)) > 1 or len(set(idle)) > 1:
+            rows.append((label(stats.pattern), *ttl, *idle))
+    if rows:
+        yield Table(("Family", "TTL p50", "p90", "p99", "Idle p50", "p90", "p99"), rows)
 
 
 def _kinds(families: Sequence[FamilySummary], everything: bool) -> Iterator[Block]:
@@ -110,13 +118,16 @@ def _rough(seconds: float) -> str:
 
 def _top_keys(keyspace: Keyspace, show_key: ShowKey, most: int) -> Iterator[Block]:
     among = "" if keyspace.complete else " among those examined"
-    least = _WORTH_LISTING_BYTES if most == _MOST_KEYS else 0
-    if biggest := [key for key in keyspace.biggest[:most] if (key.bytes or 0) >= least]:
+    biggest = [key for key in keyspace.biggest if (key.bytes or 0) >= _WORTH_LISTING_BYTES]
+    if biggest:
+        # A family's keys of about one size tell no more than the first of them.
+        distinct: dict[tuple[str, int], tuple[str, ...]] = {}
+        for key in biggest:
+            size = key.bytes or 0
+            row = (label(show_key(key.name, key.pattern)), key.type, format_size(size))
+            distinct.setdefault((key.pattern, size.bit_length()), row)
         yield Heading(f"Biggest keys{among}")
-        rows = [
-            (label(show_key(k.name, k.pattern)), k.type, format_size(k.bytes or 0)) for k in biggest
-        ]
-        yield Table(("Key", "Type", "Memory"), list(dict.fromkeys(rows)), text_columns=2)
+        yield Table(("Key", "Type", "Memory"), [*distinct.values()][:most], text_columns=2)
     if keyspace.hottest:
         yield Heading(f"Hottest keys{among}")
         hottest = keyspace.hottest[: max(most, _MOST_KEYS)]

@@ -147,3 +147,11 @@ def test_rewrites_by_a_frameworks_readers_are_no_update_in_place(server, cachect
     rule = "update-in-place"
     assert [each["family"] for each in report["findings"] if each["rule"] == rule] == ["edited:*"]
     assert ["regions:*" in e["reason"] for e in report["unchecked"] if e["rule"] == rule] == [True]
+
+
+def test_a_file_lists_no_near_identical_rows(server, cachectl):
+    client = server.client()
+    client.mset({f"page:{n}": bytes(20_000 + n) for n in range(30)} | {"page:99": bytes(90_000)})
+    page = cachectl("audit", "-u", server.url, "--format", "html").out
+    biggest = page.partition("Biggest keys")[2].partition("</table>")[0]
+    assert biggest.count("<td>page:") == 2

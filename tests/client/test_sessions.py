@@ -242,18 +242,26 @@ def test_an_async_session(shop, url, admin, driver):
             await session.execute(sqlalchemy.text(before))
             return await plan(session, query)
 
+    async def slow_request(number):
+        """Once its query is running."""
+        query = f"{slow} AND {number} = {number}"
+        running = "SELECT 1 FROM pg_stat_activity WHERE query = %s AND wait_event = 'PgSleep'"
+        task = asyncio.create_task(request(query))
+        while not shop.sql(running, query):
+            await asyncio.sleep(0.01)
+        return task
+
     async def main():
         async with cache:
             assert await request(PLAN, WRITE) == "uncommitted"
-            for _ in range(3):
-                with pytest.raises(TimeoutError):
-                    await asyncio.wait_for(request(slow), 0.2)
+            for number in range(3):
+                (task := await slow_request(number)).cancel()
+                await asyncio.wait([task])
             assert engine.pool.checkedout() == 0
-            leader = asyncio.create_task(request(slow))
-            while not admin.exists("plan"):
-                await asyncio.sleep(0.01)
+            leader = await slow_request(3)
             waiter = asyncio.create_task(request(PLAN))
-            await asyncio.sleep(0.05)
+            while not any(f.waiters for each in cache._core.local._flights.values() for f in each):
+                await asyncio.sleep(0.01)
             leader.cancel()
             assert await waiter == await plan(None, None) == "free"
         await engine.dispose()

@@ -8,12 +8,14 @@ import stat
 import threading
 import time
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 from cachectl.client import Cache
 from cachectl.rejitter.deadlines import Deadlines
+from cachectl.rejitter.journal import Journal
 from cachectl.sandbox.processes import wait_until
 from cachectl.sandbox.proxy import FaultProxy
 from tests.keyspace.keyspaces import Names
@@ -261,19 +263,22 @@ def test_kill_9_then_a_rerun_adds_nothing_and_undo_restores_all(server, rejitter
     assert set(deadlines(client, names)) == {at_ms}
 
 
-def test_undo_spares_keys_that_changed_or_would_expire(server, rejitter):
+def test_undo_spares_keys_that_changed_or_would_expire(server, rejitter, monkeypatch):
     client = server.client()
-    fill(client, ["a:1", "a:2"], ex=900)
-    client.set("a:3", 1, px=2500)
-    expiry_s = time.time() + 2.5
+    fill(client, ["a:1", "a:2", "a:3"], ex=900)
     journal = rejitter(server, "a:*", "--window", "300d")["journal"]
     client.expire("a:2", 77)
-    time.sleep(max(expiry_s - time.time() - 0.9, 0))
+    recorded = Journal.newest_first
+
+    def an_hour_later_for_one_key(self):
+        for changes in recorded(self):
+            shifts = [3_600_000 if name == b"a:3" else 0 for name in changes.names]
+            yield replace(changes, old_ms=changes.old_ms - shifts)
+
+    monkeypatch.setattr(Journal, "newest_first", an_hour_later_for_one_key)
     result = rejitter(server, "--undo", journal)
-    assert (result["changed"], result["skipped"].get("rewritten")) == (1, 1)
-    assert client.ttl("a:2") <= 77
-    # On a very slow machine a:3 expired before it could be moved.
-    assert client.exists("a:3") == result["skipped"].get("expiring", 0) == result["matched"] - 2
+    assert (result["changed"], result["skipped"]) == (1, {"rewritten": 1, "expiring": 1})
+    assert (client.ttl("a:2") <= 77, client.exists("a:3")) == (True, 1)
 
 
 def test_a_bad_journal_changes_nothing(sandbox, server, rejitter, tmp_path):

@@ -5,7 +5,6 @@ import itertools
 import math
 import random
 import signal
-import time
 from collections import OrderedDict
 
 import pytest
@@ -100,8 +99,9 @@ def test_it_predicts_a_known_curve_with_no_monitor(sandbox, size, policy, db):
     server, held, load = thrashing(sandbox, 6000, policy, db)
     server.client().set("a:1", 1)
     per_factor = held * 16 / (16 - 1.2)  # the server itself takes the rest
+    settled = calls(server.client(), "eval") + 250
     with load:
-        time.sleep(3)
+        wait_until(lambda: calls(server.client(), "eval") > settled, "the cache to settle")
         curve = by_factor(size(server, 14, "-y"))
     for factor in (0.5, 1, 1.5, 2):
         point, expected = curve[factor], held + (factor - 1) * per_factor
