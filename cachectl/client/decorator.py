@@ -7,14 +7,15 @@ from dataclasses import dataclass, replace
 from typing import Any, ParamSpec, Protocol, Self, TypeVar, overload
 
 from cachectl.client.guard.bloom_guard import BloomGuard, GuardedId
+from cachectl.client.keys.arguments import unmarked
 from cachectl.client.keys.authors import Authors
 from cachectl.client.keys.given import Key
 from cachectl.client.keys.identity import Identity
 from cachectl.client.keys.templates import KeyTemplate
 from cachectl.client.reads.request import Request, Spec
-from cachectl.client.values.annotations import signature_of
+from cachectl.client.values.annotations import evaluate_for, signature_of
 from cachectl.client.values.forms import Form, Forms, digest
-from cachectl.errors import CacheUsageError, did_you_mean
+from cachectl.errors import CacheUsageError, NoKey, did_you_mean
 from cachectl.protocol.address import RedisAddress
 from cachectl.protocol.entries import ANY_AUTHOR
 from cachectl.protocol.names import tag_key
@@ -81,7 +82,10 @@ class Recipe:
         named = dict(kwargs)
         for name, current in self.template.context.items():
             if name not in named:
-                named[name] = current()
+                try:
+                    named[name] = current()
+                except Exception as error:  # as outside a request, where the function may cope
+                    raise NoKey(f"'{name}' in context= raised {type(error).__name__}") from error
             elif not may_give:
                 raise TypeError(f"'{name}' comes from context=, and is no argument of the function")
         return named
@@ -127,9 +131,7 @@ class Recipe:
                 stored_author = self._author(self._identity.as_stored_by_0_2(args, kwargs))
                 form = replace(form, stored_author=stored_author)
         id_of = (lambda _: self._ids(args, kwargs)[0]) if self.guard else None
-        template = self.template
-        context = template.context_parts(args, kwargs) if self.has_context else None
-        return Spec(form, tags, template.family, id_of, self._odd, template.in_keys, context)
+        return Spec(form, tags, self.template.family, id_of, self._odd, self.template.context)
 
     def _odd(self, key: str) -> bool:
         """A filter knows its columns' types, so the ids in it are for the guard to judge."""
@@ -144,7 +146,9 @@ class Recipe:
             def key(*args: Any, **kwargs: Any) -> str:
                 kwargs = self.with_context(kwargs, may_give=True)
                 given = args[1:] if bound and args and args[0] is bound[0] else args
-                full = self.template.with_ignored(bound, given, kwargs)
+                # An eviction by markup is meant for the entry of the same text.
+                kwargs = {name: unmarked(value) for name, value in kwargs.items()}
+                full = self.template.with_ignored(bound, [*map(unmarked, given)], kwargs)
                 made = Key(self.template.key(full, kwargs))
                 made.template, made.ids = self.template, self._ids(full, kwargs)
                 made.as_given = self.template.as_given(full, kwargs)
@@ -161,6 +165,7 @@ class Recipe:
         vars(functools.update_wrapper(wrapper, self.function)).update(helpers())
         wrapper.cachectl_recipe = self  # for `cachectl stale`
         if not self.template.is_method:
+            evaluate_for(wrapper, self.function)
             return wrapper
         wrapper._helpers = helpers
         return functools.update_wrapper(_Method(wrapper), wrapper)

@@ -87,6 +87,16 @@ class Reader:
             raise value.error
         return value
 
+    async def without_a_key(self, call: Callable[[], Any], pattern: str, why: str) -> Any:
+        """The function's own answer. No eviction could reach what is built from it."""
+        for load in enclosing_loads():
+            load.made_a_call_without_a_key = True
+        if self._settings.enabled:
+            family = self._telemetry.named(pattern)
+            family.misses += 1
+            self._telemetry.not_stored(family, Reason.NO_KEY, f"Here, {why}.")
+        return await self._runtime.call(call, math.inf)
+
     def _read(self, keys: Sequence[str], read: _Read) -> Awaitable[dict[str, Any]]:
         if BYPASS.get() or not self._settings.enabled:
             return self._load_directly(keys, read.request)
@@ -115,7 +125,7 @@ class Reader:
             await self.start()
         if read.outer:
             for key in keys:
-                pass_on_context(read.outer, request.spec_of(key).context or {})
+                pass_on_context(read.outer, request.spec_of(key).context)
             if any(o.loader is self._loader and not o.keys.isdisjoint(keys) for o in read.outer):
                 if request.always_answers:
                     return await self._load_directly(keys, request)
@@ -193,6 +203,9 @@ class Reader:
         return True
 
     async def _load_directly(self, keys: Sequence[str], request: Request) -> dict[str, Any]:
+        if outer := enclosing_loads():  # of another cache, which is on
+            for key in keys:
+                pass_on_context(outer, request.spec_of(key).context)
         loader = partial(request.loader, list(keys)) if request.batch else request.loader
         value = await self._runtime.call(loader, math.inf) if keys else {}
         return {key: value.get(key) for key in keys} if request.batch else {keys[0]: value}

@@ -158,7 +158,7 @@ def _in_members(before: Any, after: Any, within: tuple[int, ...]) -> Repairs:
                 raise Changed("they would be of another type")
             return {}
         keys = [
-            _NONE if type(old) is str and old == new else _in_key(old, new, within)
+            _NONE if type(old) is type(new) is str and old == new else _in_key(old, new, within)
             for old, new in zip(before, after, strict=True)
         ]
     except Changed as change:
@@ -187,6 +187,8 @@ def _in_time(before: Any, after: Any) -> Repairs:
         raise Changed(f"a time would lose its {type(zone).__name__} zone; use zoneinfo's")
     elif before.utcoffset() != after.utcoffset():
         raise Changed("a time's offset would change")
+    elif before.tzname() not in (None, after.tzname()):  # as `astimezone()` gives
+        repairs["zone_name"] = before.tzname()
     if before.replace(tzinfo=None) != after.replace(tzinfo=None):
         raise Changed("a time would change")
     return repairs | ({"fold": before.fold} if before.fold != after.fold else {})
