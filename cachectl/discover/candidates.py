@@ -5,7 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cache, lru_cache
 
 from cachectl.discover.catalog import INTEGER_TYPES, Index, ListedTable, TypedColumn
 from cachectl.discover.names import IdSpan
@@ -47,15 +47,16 @@ def candidates_for(sampled: Sampled, indexes: Sequence[Index]) -> list[Candidate
     group, found = sampled.group, []
     shared = _shared_fields(sampled, indexes)
     fitting = _FittingSpans(sampled)
+
+    @cache  # most tables have an index that is alike
+    def ways(columns: tuple[TypedColumn, ...]) -> list[tuple[tuple[IdSpan, ...], int]]:
+        all_ways = _ways([fitting[column] for column in columns], sampled)
+        return sorted(all_ways, key=lambda way: way[1])[:_MOST_WAYS_OF_AN_INDEX]
+
     for index in indexes:
-        if index.table not in shared:
-            continue
-        alike = likeness(group.family.pattern, index.table.label)
-        ways = [
-            Candidate(index, spans, unexplained, alike)
-            for spans, unexplained in _ways([fitting[column] for column in index.columns], sampled)
-        ]
-        found += sorted(ways, key=lambda each: each.unexplained)[:_MOST_WAYS_OF_AN_INDEX]
+        for spans, unexplained in ways(index.columns) if index.table in shared else ():
+            alike = likeness(group.family.pattern, index.table.label)
+            found.append(Candidate(index, spans, unexplained, alike))
     return sorted(
         found,
         key=lambda c: (-c.likeness, c.unexplained, -shared[c.index.table], not c.index.primary),

@@ -28,7 +28,7 @@ class Screened:
 def screen(
     rows: RowFinder, candidates: Mapping[Sampled, Sequence[Candidate]]
 ) -> dict[Sampled, Screened]:
-    """Where there are many candidates, one key goes first, and is often enough."""
+    """Where there are many candidates, a key or two go first, and are often enough."""
     tried = {
         each: ways[: MOST_IDS_OF_A_GROUP // _LEAST_PROBES] for each, ways in candidates.items()
     }
@@ -36,7 +36,9 @@ def screen(
     for sampled, ways in tried.items():
         cheap = min(_CHEAP_IDS // max(len(ways), 1), _MOST_PROBES)
         probes = _rarest_first(sampled)[: max(cheap, _LEAST_PROBES)]
-        count = len(probes) if cheap >= _LEAST_PROBES else 1
+        # A stale record still has most of its row's fields, and a stale value has nothing.
+        fewest = 1 if isinstance(probes[0].content, dict) else 2
+        count = len(probes) if cheap >= _LEAST_PROBES else fewest
         first[sampled], later[sampled] = probes[:count], probes[count:]
     scores: Scores = defaultdict(float)
     _add_scores(scores, rows, tried, first)

@@ -108,6 +108,13 @@ def test_slow_look_ups_end_it(shop, run):
     assert (result.code, "look-ups timed out" in result.err) == (3, True)
 
 
+def test_on_a_standby(shop, run, sandbox):
+    cache(shop, "'user:' || id", table="users")
+    standby = sandbox.postgres(primary=shop.postgres)
+    (found,) = run("discover", dsn=standby.dsn_for(shop.name)).json["families"]
+    assert (found["template"], found["followed"]) == ("user:{id}", False)
+
+
 def test_empty_servers_and_a_missing_one(shop, run):
     assert "no keys" in run("discover", format="text").out
     assert run("stale").code == 0

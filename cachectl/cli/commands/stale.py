@@ -165,7 +165,8 @@ def _whole_cache(
 ) -> Exit:
     from cachectl.cli.discovering import discover_with, options_of
     from cachectl.discover.document import plan_document
-    from cachectl.discover.whole_cache import WholeCache, check_all, whole_data, whole_document
+    from cachectl.discover.whole_cache import WholeCache, check_all
+    from cachectl.discover.whole_document import whole_data, whole_document
     from cachectl.report.progress import ProgressLine
     from cachectl.servers import postgres
     from cachectl.stale.document import limits_of
