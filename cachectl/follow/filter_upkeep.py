@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from cachectl.bloom.bitmap import many_offsets
 from cachectl.bloom.draft import is_vacant
-from cachectl.bloom.store import FilterStore, OutOfMemory
+from cachectl.bloom.store import FilterStore, Moving, OutOfMemory
 from cachectl.follow.changes import TableChanges
 from cachectl.follow.keys import Row
 from cachectl.follow.state import KeptFilter
@@ -24,6 +24,8 @@ class Review:
     lease_left_s: float = 0
     rebuild_because: str | None = None
     problem: str | None = None  # that no rebuild would solve
+    is_current: bool = False  # it was built from the table as that is now
+    is_vacant: bool = False  # no build is under way
 
 
 def key_changes(kept: KeptFilter, changes: TableChanges) -> tuple[list[Id], list[Id]]:
@@ -55,31 +57,42 @@ def spelled(generation: Filter, ids: Sequence[Id]) -> list[bytes]:
     return [text for parts in ids if (text := spell(generation.kinds, parts)) is not None]
 
 
-def apply(
+def start_applying(
     store: FilterStore,
     kept: KeptFilter,
     ids: Sequence[Id],
-    capture: bytes | None,
-    lease_until_ms: int,
-    meanwhile: Callable[[], object] = lambda: None,
-) -> KeptFilter:
-    """Add the keys. With a fresh `capture`, also spoil what does not match, or lease it."""
+    capture: bytes | None = None,
+    lease_until_ms: int = 0,
+) -> Callable[[], KeptFilter]:
+    """Add the keys. With a fresh `capture`, also spoil what does not match, or lease it.
+
+    Returns what finishes that.
+    """
     owner = bytes.fromhex(kept.owner)
     if capture == NO_CAPTURE:
         capture, lease_until_ms = owner.ljust(len(NO_CAPTURE), b"\0"), 0
+    # Evictions go on whatever becomes of the filter. If it lacks an id, it gets no lease again.
+    skipped = replace(kept, epoch=kept.epoch + bool(ids))
+
+    def spell_for(generation: Filter) -> list[bytes]:
+        return spelled(generation, ids) if generation.owner == owner else []
+
     try:
-        if ids:
-            store.add(
-                lambda each: spelled(each, ids) if each.owner == owner else [],
-                many_offsets,
-                meanwhile,
-            )
-        counts = int(bool(ids))
-        batches = store.step("advance", capture or owner, kept.batches, counts, lease_until_ms)
-    except OutOfMemory:
-        # Evictions must go on, and they free memory. The filter gets no lease again.
-        return replace(kept, epoch=kept.epoch + bool(ids))
-    return replace(kept, batches=batches)
+        finish_adding = store.start_adding(spell_for, many_offsets) if ids else None
+    except (OutOfMemory, Moving):
+        return lambda: skipped
+
+    def finish() -> KeptFilter:
+        try:
+            if finish_adding:
+                finish_adding()
+            counts = int(bool(ids))
+            batches = store.step("advance", capture or owner, kept.batches, counts, lease_until_ms)
+        except (OutOfMemory, Moving):
+            return skipped
+        return replace(kept, batches=batches)
+
+    return finish
 
 
 def conflict(seen: Generations, kept: KeptFilter, table: Relation) -> str | None:
@@ -117,4 +130,6 @@ def review(store: FilterStore, kept: KeptFilter, table: Relation | None, capture
             because = "it was built before its table was followed"
         elif live.entries > live.capacity:
             because = "it is over its capacity"
-    return Review(kept, lease_left_s, because if because and is_vacant(store) else None)
+    is_current = isinstance(live, Filter) and not live.spoiled and live.capture == capture
+    vacant = is_vacant(store) if because else not isinstance(seen.draft, Filter)
+    return Review(kept, lease_left_s, because if vacant else None, None, is_current, vacant)

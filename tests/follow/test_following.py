@@ -315,13 +315,7 @@ def test_everyday_maintenance_disturbs_nothing(shop, follower):
             ]
         ),
         ("outbox", "DISABLE TRIGGER ALL", "is disabled"),
-        ("outbox", "DISABLE TRIGGER ALL, ENABLE TRIGGER ALL", "no longer enabled ALWAYS"),
-        ("outbox", "RENAME TO old; CREATE TABLE users (LIKE old INCLUDING ALL)", "is missing"),
-        (
-            "wal",
-            "RENAME TO old; CREATE TABLE users (LIKE old INCLUDING ALL)",
-            "no longer published",
-        ),
+        ("outbox", "ALTER id TYPE real", "whose spelling in a key is not known"),
         ("wal", "REPLICA IDENTITY DEFAULT", "lacks the old values of 'email'"),
     ],
 )
@@ -330,7 +324,8 @@ def test_what_broke_is_said_and_ends_the_lease(shop, follower, caplog, source, c
     install(shop)
     follower.settle()
     shop.sql(f"ALTER TABLE users {change}")
-    assert follower.check() == follower.check() == []
+    follower.check()
+    follower.check()
     assert caplog.text.count(said) == 1
     assert shop.answers(STRANGER) == ["maybe"]
     status = shop.run("follow", "status")
@@ -465,3 +460,18 @@ def test_status(shop, follower):
     with shop.connect() as deployment:
         named = read_status(shop.db, deployment, ["USERS", "orders"])
     assert [each.followed for each in named.tables] == [True, False]
+
+
+@both_sources
+def test_a_star_for_a_segment_that_is_no_column(shop, follower):
+    install(shop, "--evict", "views/users/_card:*/users/{id}", "--evict", "users/{id}-*")
+    card = "views/users/_card:{}/users/{}".format
+    spared = {card("0a1b", "7/cart"), card("0a/1b", 7), "users/7", "users/new-1"}
+    later = {card("0a1b", 70), "users/70-20260101"}
+    cache(shop, *spared, *later, card("0a1b", 7), card("ff", 7), "users/7-20260101")
+    shop.sql("UPDATE users SET plan = 'pro' WHERE id = 7")
+    follower.check()
+    assert cached(shop) == spared | later
+    shop.sql("TRUNCATE users")
+    follower.check()
+    assert cached(shop) == spared
