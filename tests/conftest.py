@@ -17,8 +17,9 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 # No test may reach the developer's own servers.
+_ADDRESSES = ("REDIS_URL", "REDISCLI_AUTH", "CACHECTL_PASSWORD_COMMAND", "DATABASE_URL")
 for name in list(os.environ):
-    if name.startswith("PG") or name in ("REDIS_URL", "REDISCLI_AUTH", "DATABASE_URL"):
+    if name.startswith("PG") or name in _ADDRESSES:
         del os.environ[name]
 
 

@@ -30,7 +30,7 @@ from cachectl.traffic.result import FamilyTraffic, Traffic
 # By name, because `CONFIG GET *` would fetch passwords.
 _SETTINGS = (
     "maxmemory-samples maxclients activedefrag active-defrag-ignore-bytes save timeout bind "
-    "protected-mode slowlog-log-slower-than"
+    "protected-mode slowlog-log-slower-than maxmemory-policy"
 )
 _LEAST_RATE_WINDOW_S = 1.0
 _MOST_DATABASES = 64
@@ -64,7 +64,7 @@ def collect(
         deployment.mode,
         tuple(nodes),
         keyspace,
-        paste,
+        replace(paste, provider=deployment.provider),
         tuple(deployment.unreachable),
         deployment.unassigned_slots,
         0,
@@ -163,10 +163,13 @@ def _read_node(node: Node, clustered: bool) -> NodeSnapshot:
         missing["slowlog"], slowlog = slowlog, []
     now_s = node.now_ms() / 1000
     cluster = ask("cluster", "CLUSTER INFO") if clustered else None
+    config = {pair[0].decode(): pair[1].decode(errors="replace") for pair in settings if pair}
     return NodeSnapshot(
         node.endpoint,
         node.info,
-        config={pair[0].decode(): pair[1].decode(errors="replace") for pair in settings if pair},
+        config=config,
+        # A service whose CONFIG takes a short list leaves the policy off it.
+        takes_settings="maxmemory-policy" in config,
         clients=_clients(clients),
         slow_calls=tuple(
             SlowCall(e.command, now_s - e.at_s, e.took_s) for e in slowlog if not e.is_ours
@@ -214,7 +217,7 @@ def _with_eviction_rate(snapshot: NodeSnapshot, node: Node, finished: bool) -> N
     if finished:
         time.sleep(max(node.info_read_at + _LEAST_RATE_WINDOW_S - time.monotonic(), 0))
         with contextlib.suppress(ConnectionFault):
-            after = Info.parse(node.link.call("INFO", "stats")).number("evicted_keys")
+            after = Info.parse(node.link.call("INFO", "stats")).need("evicted_keys")
             rate = max(after - before, 0) / (time.monotonic() - node.info_read_at)
             return replace(snapshot, evictions_per_s=rate)
     return replace(snapshot, missing={**snapshot.missing, "evictions": "the audit was cut short"})
@@ -230,8 +233,8 @@ def _with_later_memory(snapshot: NodeSnapshot, node: Node, finished: bool) -> No
         waited_s = time.monotonic() - node.info_read_at
         if not any(
             waited_s < settles_s
-            and later.number(f"{figure}_ratio") >= _HIGH_RATIO
-            and later.number(f"{figure}_bytes") >= _HIGH_BYTES
+            and later.sum_of_shown(f"{figure}_ratio") >= _HIGH_RATIO
+            and later.sum_of_shown(f"{figure}_bytes") >= _HIGH_BYTES
             for figure, settles_s in (
                 _SETTLES_IN_S if jemalloc else _SETTLES_WITHOUT_JEMALLOC_IN_S
             ).items()

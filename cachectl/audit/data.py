@@ -35,6 +35,7 @@ def audit_data(audit: Audit, show_key: ShowKey) -> dict[str, object]:
         **(curve_data(snapshot.curve) if snapshot.curve else {}),
         "server": {
             "url": snapshot.source,
+            "provider": snapshot.paste.provider and snapshot.paste.provider.id,
             "mode": snapshot.mode,
             "db": snapshot.db,
             "other_databases": snapshot.other_databases(),
@@ -100,13 +101,13 @@ def _family(stats: FamilySummary, keyspace: Keyspace) -> dict[str, object]:
 
 
 def _node(node: NodeSnapshot) -> dict[str, object]:
-    numbers = {name: node.info.number(name) for name in _INFO_NUMBERS.split() if name in node.info}
+    numbers = {name: node.info.number(name) for name in _INFO_NUMBERS.split()}
     return {
         "address": str(node.endpoint),
         "product": node.info.product,
         "role": node.info.text("role") or None,
         "maxmemory_policy": node.policy or None,
-        **{name: int(n) if n.is_integer() else n for name, n in numbers.items()},
+        **{name: int(n) if n.is_integer() else n for name, n in numbers.items() if n is not None},
         "hit_rate": node.hit_rate,
         "round_trip_seconds": round(node.round_trip_s, 6),
         "commands": [

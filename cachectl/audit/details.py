@@ -11,6 +11,7 @@ from cachectl.keynames.masking import ShowKey
 from cachectl.keyspace.chart import log_chart
 from cachectl.keyspace.summary import FamilySummary, Keyspace, Percentiles
 from cachectl.report.model import CHART_COLUMNS, Bars, Block, Facts, Heading, Paragraph, Table
+from cachectl.servers.info import memory_in_use
 from cachectl.units import format_duration, format_percent, format_size, plural
 
 _MOST_FAMILIES = 25
@@ -131,15 +132,19 @@ def server_blocks(snapshot: Snapshot) -> Iterator[Block]:
         rows = [
             (
                 str(node.endpoint),
-                f"{int(node.databases().get(snapshot.db, {}).get('keys', 0)):,}",
-                format_size(node.used_bytes),
-                str(len(node.info.replicas())),
+                "?"
+                if snapshot.keys_without_ttl is None
+                else f"{int(node.databases().get(snapshot.db, {}).get('keys', 0)):,}",
+                format_size(node.used_bytes) if "used_memory" in node.info else "?",
+                str(len(node.info.replicas())) if "role" in node.info else "?",
                 format_duration(node.round_trip_s),
             )
             for node in snapshot.nodes
         ]
         yield Table(("Shard", "Keys", "Memory", "Replicas", "Round trip"), rows)
-    busiest = max(snapshot.nodes, key=lambda node: node.info.number("total_commands_processed"))
+    busiest = max(
+        snapshot.nodes, key=lambda node: node.info.sum_of_shown("total_commands_processed")
+    )
     if latencies := busiest.latencies()[:_MOST_KEYS]:
         where = f" on {busiest.endpoint}" if len(snapshot.nodes) > 1 else ""
         yield Table(
@@ -152,29 +157,32 @@ def server_blocks(snapshot: Snapshot) -> Iterator[Block]:
 
 
 def _server_facts(snapshot: Snapshot) -> Iterator[tuple[str, str]]:
-    total, nodes = snapshot.total, snapshot.nodes
-    if "used_memory" in nodes[0].info:
-        limit = f"of {format_size(total('maxmemory'))}" if total("maxmemory") else "with no limit"
-        policies = " and ".join(dict.fromkeys(node.policy or "policy unknown" for node in nodes))
-        yield "Memory", f"{format_size(total('used_memory'))} {limit}, {policies}"
-    if "mem_fragmentation_ratio" in nodes[0].info:
-        ratio = max(node.info.number("mem_fragmentation_ratio") for node in nodes)
-        wasted = format_size(total("allocator_frag_bytes"))
-        yield "Fragmentation", f"ratio {ratio:.2f}; the allocator wastes {wasted}"
-    hits, misses = sum(node.hits for node in nodes), sum(node.misses for node in nodes)
-    if hits + misses:
-        rate = format_percent(hits / (hits + misses))
-        yield "Hit rate", f"{rate} of {plural(hits + misses, 'lookup')}"
-    if total("evicted_keys"):
+    total, nodes = snapshot.total_if_shown, snapshot.nodes
+    policies = " and ".join(dict.fromkeys(node.policy or "policy unknown" for node in nodes))
+    yield "Memory", f"{memory_in_use(total('used_memory'), total('maxmemory'))}, {policies}"
+    if total("mem_fragmentation_ratio"):
+        ratio = max(node.info.need("mem_fragmentation_ratio") for node in nodes)
+        wasted = total("allocator_frag_bytes")
+        more = "" if wasted is None else f"; the allocator wastes {format_size(wasted)}"
+        yield "Fragmentation", f"ratio {ratio:.2f}{more}"
+    if all(node.counts_lookups for node in nodes):
+        hits, misses = sum(node.hits for node in nodes), sum(node.misses for node in nodes)
+        if hits + misses:
+            rate = format_percent(hits / (hits + misses))
+            yield "Hit rate", f"{rate} of {plural(hits + misses, 'lookup')}"
+    else:
+        yield "Hit rate", "unknown"
+    if evicted := total("evicted_keys"):
         now = sum(node.evictions_per_s for node in nodes)
-        yield "Evictions", f"{total('evicted_keys'):,.0f} in all, {now:,.0f} a second now"
-    if "connected_clients" in nodes[0].info:
+        yield "Evictions", f"{evicted:,.0f} in all, {now:,.0f} a second now"
+    if (clients := total("connected_clients")) is not None:
+        blocked = total("blocked_clients")
         yield (
             "Clients",
-            f"{total('connected_clients'):,.0f}, {total('blocked_clients'):,.0f} blocked",
+            f"{clients:,.0f}" + ("" if blocked is None else f", {blocked:,.0f} blocked"),
         )
-    if "uptime_in_seconds" in nodes[0].info:
-        yield "Up for", format_duration(min(n.info.number("uptime_in_seconds") for n in nodes))
+    if total("uptime_in_seconds") is not None:
+        yield "Up for", format_duration(min(n.info.need("uptime_in_seconds") for n in nodes))
     taken = datetime.datetime.fromtimestamp(snapshot.keyspace.forecast.origin_s, datetime.UTC)
     yield "Audited at", f"{taken:%Y-%m-%d %H:%M:%S} UTC"
     yield "Round trip", format_duration(max(node.round_trip_s for node in nodes))

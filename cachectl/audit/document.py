@@ -62,11 +62,14 @@ def title(snapshot: Snapshot) -> str:
     first = snapshot.nodes[0]
     if snapshot.dump:
         return f"The dump {snapshot.dump}, database {snapshot.db}"
+    product = first.info.product
+    if provider := snapshot.paste.provider:
+        product = f"{provider.name} ({product})"
     if snapshot.mode == "cluster":
         shards = plural(len(snapshot.nodes) + len(snapshot.unreachable), "shard")
-        return f"{first.info.product} cluster of {shards} at {snapshot.paste.address.endpoints[0]}"
+        return f"{product} cluster of {shards} at {snapshot.paste.address.endpoints[0]}"
     replica = " replica" if first.info.text("role") == "slave" else ""
-    return f"{first.info.product}{replica} at {first.endpoint}, database {snapshot.db}"
+    return f"{product}{replica} at {first.endpoint}, database {snapshot.db}"
 
 
 def coverage(snapshot: Snapshot) -> Iterator[Paragraph]:

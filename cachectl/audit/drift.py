@@ -82,7 +82,8 @@ def _shares_differ(before: float, of_before: float, now: float, of_now: float) -
 
 def _hit_rates(old: SavedAudit, snapshot: Snapshot) -> Iterator[Drift]:
     counts: list[tuple[str | None, float, float, float, float]] = []
-    if [node.address for node in old.server.nodes] == [str(n.endpoint) for n in snapshot.nodes]:
+    counting = [str(node.endpoint) for node in snapshot.nodes if node.counts_lookups]
+    if [node.address for node in old.server.nodes] == counting:
         hits = sum(node.hits for node in old.server.nodes)
         misses = float(sum(node.keyspace_misses for node in old.server.nodes))
         new_hits, new_misses = (

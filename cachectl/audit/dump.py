@@ -6,6 +6,7 @@ from cachectl.audit.collect import with_other_databases
 from cachectl.audit.snapshot import NodeSnapshot, Snapshot
 from cachectl.keyspace.survey import Progress, SurveyOptions, survey
 from cachectl.protocol.address import Endpoint, RedisAddress
+from cachectl.protocol.providers import recognise
 from cachectl.sandbox.dump import LoadedDump
 from cachectl.servers.info import Info
 from cachectl.servers.pasteable import Pasteable
@@ -35,6 +36,8 @@ def collect_dump(
         info = Info(
             {n: text for n, text in deployment.nodes[0].info.fields.items() if n in databases}
         )
+    provider = paste.address.provider or recognise(paste.address.name, {})
+    paste = replace(paste, provider=provider)
     node = NodeSnapshot(paste.address.endpoints[0], info, missing=dict.fromkeys(_PARTS, NOT_SHOWN))
     snapshot = Snapshot("dump", (node,), keyspace, paste, filters_problem=NOT_SHOWN, dump=name)
     finished = not (keyspace.failure or keyspace.interrupted)

@@ -136,7 +136,7 @@ def larger_limit(node: NodeSnapshot) -> float:
 def raise_limit(node: NodeSnapshot, snapshot: Snapshot, *then: str, limit: float = 0) -> list[str]:
     limit = limit or larger_limit(node)
     steps = [*fixes.configure(node, snapshot, maxmemory=fixes.megabytes(limit)), *then]
-    if 0 < node.ram_bytes < limit * HEADROOM:
+    if node.ram_bytes and node.ram_bytes < limit * HEADROOM:
         question = f"Does the machine have {format_size(limit * HEADROOM)} of RAM yet? Then:"
         return fix_lines.undecided(question, steps)
     return steps

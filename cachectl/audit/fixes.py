@@ -15,9 +15,11 @@ _MOST_SPELLINGS = 4
 
 
 def configure(node: NodeSnapshot, snapshot: Snapshot, **settings: object) -> list[str]:
-    """CONFIG SET commands, or where there is no CONFIG, the settings for the provider's console."""
+    """The provider's own way; else CONFIG SET; else, where that is refused, redis.conf's lines."""
     pairs = [(name.replace("_", "-"), str(value)) for name, value in settings.items()]
-    if node.missing.get("config", "").startswith("the server has no"):
+    if provider := snapshot.paste.provider:
+        return [provider.setting(*pair) for pair in pairs]
+    if not node.takes_settings:
         return [Setting(f"{name} {value}") for name, value in pairs]
     return [snapshot.paste.redis_cli(node.endpoint, "CONFIG", "SET", *pair) for pair in pairs]
 

@@ -1,7 +1,7 @@
 """Runs the rules over a snapshot, then applies the waivers."""
 
 import datetime
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 from cachectl.audit.questions import question
@@ -11,8 +11,9 @@ from cachectl.config import Config
 from cachectl.findings import fix_lines
 from cachectl.findings.assessment import Assessment, apply_waivers
 from cachectl.findings.causes import by_cause
-from cachectl.findings.rule import SEVERITIES, Finding, Limits, Unchecked
+from cachectl.findings.rule import SEVERITIES, Finding, Limits, Unchecked, Verdicts
 from cachectl.keyspace.summary import FamilySummary
+from cachectl.servers.info import NotShown
 
 # Among findings of one severity these come first: nothing else would have warned of them.
 _LEADING = ("expiry-cliff", "lock-without-ttl", "evictable-state", "missing-ttl")
@@ -75,7 +76,10 @@ def _with_question(audit: Audit) -> Audit:
 def _placed(finding: Finding) -> Finding:
     if not any(isinstance(step, fix_lines.Setting) for step in finding.fix):
         return finding
-    where = "(There is no CONFIG here: use the provider's settings, or redis.conf.)"
+    where = (
+        "(CONFIG SET is not allowed here: use redis.conf, or the provider's settings. "
+        "--provider names them.)"
+    )
     return replace(finding, advice=f"{finding.advice} {where}", fix=list(map(str, finding.fix)))
 
 
@@ -88,17 +92,25 @@ def _run(rule: Rule, snapshot: Snapshot, limits: Limits) -> Iterator[Finding | U
     lacks = [_lack(rule, node, snapshot) for node in snapshot.nodes]
     yield from (Unchecked(reason) for reason in lacks if reason)
     if rule.check and not any(lacks):
-        yield from rule.check(snapshot, limits)
+        yield from _as_far_as_shown(rule.check, snapshot, limits)
     if rule.check_node:
         alike: dict[object, list[tuple[NodeSnapshot, Finding]]] = {}
         for node, lack in zip(snapshot.nodes, lacks, strict=True):
-            for verdict in [] if lack else rule.check_node(node, snapshot, limits):
+            verdicts = _as_far_as_shown(rule.check_node, node, snapshot, limits)
+            for verdict in [] if lack else verdicts:
                 if isinstance(verdict, Unchecked):
                     yield verdict
                 else:
                     sameness = verdict.severity, verdict.family, verdict.advice
                     alike.setdefault(sameness, []).append((node, verdict))
         yield from (_merged(found, snapshot) for found in alike.values())
+
+
+def _as_far_as_shown(check: Callable[..., Verdicts], *arguments: object) -> Verdicts:
+    try:
+        yield from check(*arguments)
+    except NotShown as error:
+        yield Unchecked(str(error))
 
 
 def _lack(rule: Rule, node: NodeSnapshot, snapshot: Snapshot) -> str | None:
@@ -119,8 +131,7 @@ def _lack(rule: Rule, node: NodeSnapshot, snapshot: Snapshot) -> str | None:
             return missing[part]
     if "maxmemory_policy" in rule.fields and node.policy and node.reach is None:
         return f"what the policy '{node.policy}' evicts is not known"
-    absent = [name for name in rule.fields if name not in node.info]
-    return f"this server's INFO has no {absent[0]}" if absent else None
+    return node.info.lacks(*rule.fields)
 
 
 def _merged(found: list[tuple[NodeSnapshot, Finding]], snapshot: Snapshot) -> Finding:

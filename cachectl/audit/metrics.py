@@ -77,9 +77,10 @@ def _findings(audit: Audit) -> Iterator[Metric]:
 
 
 def _server(audit: Audit) -> Iterator[Metric]:
-    snapshot = audit.snapshot
-    if "used_memory" in snapshot.nodes[0].info:
-        total = snapshot.total
-        yield GaugeMetricFamily(f"{_NAME}_used_memory_bytes", "Of all shards", total("used_memory"))
-        yield GaugeMetricFamily(f"{_NAME}_maxmemory_bytes", "0 with no limit", total("maxmemory"))
-        yield CounterMetricFamily(f"{_NAME}_evicted_keys", "By the server", total("evicted_keys"))
+    for kind, name, meaning, figure in (
+        (GaugeMetricFamily, "used_memory_bytes", "Of all shards", "used_memory"),
+        (GaugeMetricFamily, "maxmemory_bytes", "0 with no limit", "maxmemory"),
+        (CounterMetricFamily, "evicted_keys", "By the server", "evicted_keys"),
+    ):
+        if (number := audit.snapshot.total_if_shown(figure)) is not None:
+            yield kind(f"{_NAME}_{name}", meaning, number)

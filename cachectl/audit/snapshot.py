@@ -9,7 +9,7 @@ from cachectl.keynames.kinds import Family, Kind, Role
 from cachectl.keyspace.summary import FamilySummary, Keyspace
 from cachectl.protocol.address import Endpoint
 from cachectl.protocol.reports import ClientReport
-from cachectl.servers.info import Info, to_number
+from cachectl.servers.info import Info, to_number, total
 from cachectl.servers.pasteable import Pasteable
 from cachectl.servers.policies import Reach, reach_of
 from cachectl.traffic.curve.result import Curve
@@ -72,6 +72,7 @@ class NodeSnapshot:
     evictions_per_s: float = 0.0
     open_to_anyone: bool = False  # it answered a connection that gave no password
     reached_locally: bool = True
+    takes_settings: bool = True  # as far as can be told without changing one
     missing: dict[str, str] = field(default_factory=dict)  # part: why it could not be read
     later_memory: Info | None = None  # INFO memory, read again after the scan
     declared_ram_bytes: float | None = None
@@ -82,8 +83,7 @@ class NodeSnapshot:
         return [self.info, *filter(None, [self.later_memory])]
 
     @property
-    def ram_bytes(self) -> float:
-        """0 if it is not known."""
+    def ram_bytes(self) -> float | None:
         return self.declared_ram_bytes or self.info.number("total_system_memory")
 
     @property
@@ -96,29 +96,33 @@ class NodeSnapshot:
 
     @property
     def limit_bytes(self) -> float:
-        return self.info.number("maxmemory")
+        return self.info.need("maxmemory")
 
     @property
     def used_bytes(self) -> float:
-        return self.info.number("used_memory")
+        return self.info.need("used_memory")
 
     @property
-    def max_clients(self) -> int:
-        """0 if it is not shown."""
-        return int(self.info.number("maxclients") or to_number(self.config.get("maxclients")))
+    def max_clients(self) -> int | None:
+        shown = self.info.number("maxclients") or to_number(self.config.get("maxclients"))
+        return int(shown) or None
+
+    @property
+    def counts_lookups(self) -> bool:
+        return not self.info.lacks("keyspace_hits", "keyspace_misses")
 
     @property
     def hits(self) -> float:
         """Less the probes of earlier scans."""
-        return max(self.info.number("keyspace_hits") - probe_hits(self.info), 0)
+        return max(self.info.need("keyspace_hits") - probe_hits(self.info), 0)
 
     @property
     def misses(self) -> float:
-        return self.info.number("keyspace_misses")
+        return self.info.need("keyspace_misses")
 
     @property
     def hit_rate(self) -> float | None:
-        lookups = self.hits + self.misses
+        lookups = self.hits + self.misses if self.counts_lookups else 0
         return self.hits / lookups if lookups else None
 
     def latencies(self) -> list[CommandLatency]:
@@ -214,7 +218,10 @@ class Snapshot:
         return bool(self.filters) or any(s.family.role is Role.OWN and s.lasting for s in families)
 
     def total(self, info_field: str) -> float:
-        return sum(node.info.number(info_field) for node in self.nodes)
+        return sum(node.info.need(info_field) for node in self.nodes)
+
+    def total_if_shown(self, info_field: str) -> float | None:
+        return total((node.info for node in self.nodes), info_field)
 
     @property
     def keys_without_ttl(self) -> int | None:
@@ -222,6 +229,8 @@ class Snapshot:
         if any("info" in node.missing for node in self.nodes) and not self.dump:
             return None
         records = [node.databases().get(self.db, {}) for node in self.nodes]
+        if self.keyspace.keys and not any(records):  # its INFO has no such part
+            return None
         return sum(int(r.get("keys", 0)) - int(r.get("expires", 0)) for r in records)
 
     def other_databases(self) -> dict[int, int]:

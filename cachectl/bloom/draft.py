@@ -143,7 +143,9 @@ def is_vacant(store: FilterStore) -> bool:
 def shortfall(node: Node, planned: Filter) -> NoRoom | None:
     """The old filter stays until the swap, so its memory does not count as free."""
     info = Info.parse(node.link.call("INFO", "memory"))
-    used = info.number("used_memory") - info.number("mem_not_counted_for_evict")
+    if info.lacks("used_memory", "maxmemory"):  # then a full server refuses the upload itself
+        return None
+    used = info.need("used_memory") - info.sum_of_shown("mem_not_counted_for_evict")
     limit, size = info.number("maxmemory"), planned.end_offset
     needed = size * _ALLOCATOR_ROUNDING + min(6 * size, _BUFFER_BYTES)
     if not limit or needed <= limit - used:

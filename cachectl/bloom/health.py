@@ -9,6 +9,7 @@ from typing import Literal
 from cachectl.bloom.store import FilterStore, indexed_names
 from cachectl.errors import UsageError
 from cachectl.protocol.filters.layout import NO_CAPTURE, PREFIX, Filter, FilterKeys, Unusable
+from cachectl.servers.info import Info
 from cachectl.servers.policies import Reach, reach_of
 from cachectl.servers.scan import scan
 from cachectl.servers.throttle import Throttle
@@ -26,7 +27,7 @@ class FilterHealth:
     key: str
     state: Literal["ready", "invalidated"] | Unusable
     building: bool
-    evictable: bool  # the server's policy may evict it
+    evictable: bool | None  # the server's policy may evict it. None if it does not say
     now_ms: int
     filter: Filter | None  # None unless it is ready or invalidated
 
@@ -64,6 +65,13 @@ class FilterHealth:
         return "application" if declared else "nobody"
 
 
+def _may_evict_any_key(info: Info) -> bool | None:
+    limit, reach = info.number("maxmemory"), reach_of(info.text("maxmemory_policy"))
+    if limit == 0 or reach in (Reach.NONE, Reach.EXPIRING):
+        return False
+    return True if limit and reach else None
+
+
 def health_of(store: FilterStore) -> FilterHealth:
     seen, info = store.read(), store.node.info
     live = seen.live if isinstance(seen.live, Filter) else None
@@ -74,8 +82,7 @@ def health_of(store: FilterStore) -> FilterHealth:
         if isinstance(seen.live, str)
         else ("invalidated" if seen.live.spoiled else "ready"),
         building=isinstance(seen.draft, Filter),
-        evictable=bool(info.number("maxmemory"))
-        and reach_of(info.text("maxmemory_policy")) is Reach.ALL,
+        evictable=_may_evict_any_key(info),
         now_ms=seen.now_ms,
         filter=live,
     )
@@ -93,7 +100,7 @@ def list_filters(deployment: Deployment, also: Iterable[str] = ()) -> list[Filte
 def scanned_names(deployment: Deployment, max_load: float) -> set[str]:
     """The filters on servers that have evicted keys, as they may have the index of names."""
     names: set[str] = set()
-    if any(node.info.number("evicted_keys") for node in deployment.nodes):
+    if any(node.info.number("evicted_keys") != 0 for node in deployment.nodes):
         for node in deployment.nodes:
             throttle = Throttle(max_load, node.round_trips_s[0])
             for batch in scan(node.open_link(), throttle, PREFIX.encode() + b"*"):

@@ -10,6 +10,7 @@ from cachectl.checklist.names import GATE_IDS
 from cachectl.checklist.ways import Way, advice_from
 from cachectl.config import Attestation, Waiver
 from cachectl.findings import fix_lines
+from cachectl.servers.info import NotShown
 
 # The first that any evidence gives is the gate's.
 _PRECEDENCE: tuple[Status, ...] = ("fail", "warn", "unknown", "waived", "pass", "not-applicable")
@@ -89,8 +90,15 @@ def check(
     )
 
 
+def _as_far_as_shown(gate: Gate, evidence: Evidence) -> Iterator[Verdict]:
+    try:
+        yield from gate.judge(evidence)
+    except NotShown as error:
+        yield Verdict("unknown", "server", f"It was not checked: {error}.")
+
+
 def _result(gate: Gate, evidence: Evidence, today: datetime.date, strict: bool) -> GateResult:
-    config, verdicts = evidence.config, list(gate.judge(evidence))
+    config, verdicts = evidence.config, list(_as_far_as_shown(gate, evidence))
     current = [a for a in config.attestations if a.gate == gate.id and a.until >= today]
     attestation = next((a for a in current if a.until <= today + _LONGEST_ATTESTATION), None)
     given = {verdict.status for verdict in verdicts}

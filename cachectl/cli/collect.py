@@ -6,24 +6,29 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
+from typing import Literal
 
 import click
 
 from cachectl.audit.collect import collect
 from cachectl.audit.snapshot import Snapshot
+from cachectl.cli import billing
 from cachectl.cli.invocation import Invocation
 from cachectl.errors import CannotFinish, Exit
 from cachectl.keyspace.summary import Keyspace
-from cachectl.keyspace.survey import DEFAULT_SAMPLE, SurveyOptions, survey
+from cachectl.keyspace.survey import DEFAULT_SAMPLE, SurveyOptions, count_keys, survey
 from cachectl.report.progress import ProgressLine
 from cachectl.servers.interrupts import deferred_interrupt
 from cachectl.servers.topology import Deployment
 from cachectl.traffic.curve.result import Curve
-from cachectl.traffic.curve.watch import watch_curve
+from cachectl.traffic.curve.watch import watch_curve, why_no_curve
 from cachectl.traffic.document import consent_plan
 from cachectl.traffic.measure import MeasureOptions, Session, Wanted, flag_changes, measure
 from cachectl.traffic.permission import FlagChanges
 from cachectl.traffic.result import Traffic
+
+Sample = int | Literal["usual"] | None  # None examines every key
+_BESIDE_THE_PROBES = 100  # commands
 
 
 class Observing:
@@ -61,7 +66,8 @@ class Observing:
 
     def with_curve(self, deployment: Deployment) -> tuple[Traffic, Curve | None]:
         """The curve is drawn only of a server that has evicted keys."""
-        if not any(node.info.number("evicted_keys") for node in deployment.nodes):
+        evicts = any(node.info.number("evicted_keys") for node in deployment.nodes)
+        if not evicts or why_no_curve(deployment):
             return self(deployment), None
         self.settle_consent(deployment)
         options, ended = self._options, threading.Event()
@@ -75,6 +81,8 @@ class Observing:
             finally:
                 ended.set()
             curve = drawing.result()
+        if traffic.server_hits is None or traffic.server_misses is None:
+            return traffic, curve
         hits, misses = (
             traffic.server_hits - curve.own_hits,
             traffic.server_misses - curve.own_misses,
@@ -113,12 +121,19 @@ class Observing:
 def take_snapshot(
     run: Invocation,
     deployment: Deployment,
-    sample: int | None,
+    sample: Sample,
     traffic: Traffic | None = None,
     curve: Curve | None = None,
 ) -> Snapshot:
     if traffic and traffic.interrupted:
         raise KeyboardInterrupt
+    is_billed = billing.bills(deployment.provider)
+    if sample == "usual":
+        sample = billing.SAMPLE if is_billed else DEFAULT_SAMPLE
+    if is_billed:
+        keys = sum(map(count_keys, deployment.nodes))
+        commands = billing.FOR_A_PROBE * min(keys, sample or keys) + _BESIDE_THE_PROBES
+        click.echo(billing.cost(deployment.provider, commands), err=True)
     options = SurveyOptions(sample, run.options.max_load, run.config.families)
     with ProgressLine("Examining") as progress:
         return replace(collect(deployment, run.pasteable, options, progress, traffic), curve=curve)
@@ -140,7 +155,7 @@ def take_dump_snapshot(run: Invocation, path: Path, sample: int | None) -> Snaps
 def take_whole_snapshot(
     run: Invocation,
     deployment: Deployment,
-    sample: int | None = DEFAULT_SAMPLE,
+    sample: Sample = "usual",
     traffic: Traffic | None = None,
     curve: Curve | None = None,
 ) -> Snapshot:
@@ -154,6 +169,8 @@ def take_whole_snapshot(
 
 
 def examine(run: Invocation, deployment: Deployment, sample: int) -> Keyspace:
+    if billing.bills(deployment.provider):
+        sample = min(sample, billing.SAMPLE)
     options = SurveyOptions(sample, run.options.max_load, run.config.families)
     with ProgressLine("Examining") as progress:
         keyspace = survey(deployment, options, progress)

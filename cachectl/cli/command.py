@@ -22,6 +22,9 @@ class SharedOptions:
     db: int | None = None
     user: str | None = None
     password: str | None = field(default=None, repr=False)
+    password_command: str | None = field(default=None, repr=False)
+    provider: str | None = None
+    tunnels: tuple[str, ...] = ()
     tls: bool = False
     cacert: str | None = None
     cert: str | None = None
@@ -31,6 +34,7 @@ class SharedOptions:
     timeout: float | None = None
     dsn: str | None = field(default=None, repr=False)
     max_load: float = 1
+    give_up_after: float = 0
     reveal_keys: bool = False
     yes: bool = False
     dry_run: bool = False

@@ -1,5 +1,6 @@
 """The shared options of one run, turned into a config, a connection and an output."""
 
+import contextlib
 import io
 import os
 import sys
@@ -14,11 +15,20 @@ import click
 from cachectl.checklist.names import GATE_IDS
 from cachectl.cli.command import SharedOptions
 from cachectl.config.file import FILE_NAME, Vocabulary, find_config, load_config
-from cachectl.errors import CannotFinish, UsageError
+from cachectl.errors import CachectlError, CannotFinish, UsageError
 from cachectl.keynames.masking import mask, reveal
-from cachectl.protocol.address import DEFAULT_URL, Endpoint, RedisAddress, Tls, parse_url
+from cachectl.protocol.address import (
+    DEFAULT_URL,
+    Endpoint,
+    RedisAddress,
+    Tls,
+    parse_tunnels,
+    parse_url,
+)
+from cachectl.protocol.providers import Provider, recognise
+from cachectl.protocol.tokens import Password, PasswordCommand
 from cachectl.report.formats import FORMATS, Output
-from cachectl.report.model import Document
+from cachectl.report.model import Document, Paragraph
 from cachectl.servers.pasteable import Pasteable
 from cachectl.servers.topology import Deployment, connect
 
@@ -26,6 +36,7 @@ if TYPE_CHECKING:
     from cachectl.report.ci import Suite
 
 _TLS_OPTIONS = ("cacert", "cert", "key", "sni", "insecure")
+_GLANCE_S = 2
 
 
 def require_writable(option: str, path: Path) -> None:
@@ -103,9 +114,24 @@ class Invocation:
             address,
             db=address.db if given.db is None else given.db,
             username=given.user or address.username,
-            password=given.password or address.password or os.environ.get("REDISCLI_AUTH"),
+            password=self._password(address),
+            provider_id=given.provider or address.provider_id,
+            tunnels=parse_tunnels(",".join(given.tunnels)) if given.tunnels else address.tunnels,
             tls=replace(address.tls or Tls(), **tls) if tls or given.tls else address.tls,
         )
+
+    def _password(self, address: RedisAddress) -> Password | None:
+        """An option, then the URL, then the environment. A config file can name no command."""
+        given = self.options
+        if given.password_command is not None:
+            if given.password:
+                raise UsageError("give --pass or --password-command, not both")
+            return PasswordCommand.parse(given.password_command)
+        if password := given.password or address.password:
+            return password
+        if command := os.environ.get("CACHECTL_PASSWORD_COMMAND"):
+            return PasswordCommand.parse(command)
+        return os.environ.get("REDISCLI_AUTH")
 
     @property
     def _typed(self) -> bool:
@@ -124,13 +150,30 @@ class Invocation:
             from cachectl.servers.postgres import without_password
 
             dsn = without_password(dsn)
-        return Pasteable(self.address, typed, self.options.config, dsn)
+        reach_typed = bool(self.options.provider or self.options.tunnels)
+        return Pasteable(self.address, typed, self.options.config, dsn, reach_typed)
 
     def connect(self) -> Deployment:
         return connect(self.address, self.options.timeout)
 
-    def consent(self, question: str, data: Mapping[str, object], plan: Document) -> bool:
+    @cached_property
+    def provider(self) -> Provider | None:
+        """For a plan that is made before the work connects."""
+        known = self.address.provider or recognise(self.address.name, {})
+        if known or not self.names_a_server:
+            return known
+        # If it cannot connect, the work itself will say why.
+        with contextlib.suppress(CachectlError), connect(self.address, _GLANCE_S) as deployment:
+            return deployment.provider
+        return None
+
+    def consent(
+        self, question: str, data: Mapping[str, object], plan: Document, cost: str | None = None
+    ) -> bool:
         """Show the plan and ask. False for a dry run; a refusal ends the command."""
+        if cost:
+            data = {**data, "cost": cost}
+            plan = replace(plan, blocks=[*plan.blocks, Paragraph(cost, "warning")])
         agreed, dry_run = self.options.yes, self.options.dry_run
         if dry_run or not (agreed or sys.stdin.isatty()):
             self.emit({**data, "dry_run": True}, lambda: plan)

@@ -8,6 +8,7 @@ import click
 from cachectl import units
 from cachectl.cli.command import SharedOption
 from cachectl.errors import UsageError
+from cachectl.protocol.providers import PROVIDERS
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -103,6 +104,11 @@ def _redis_options(*key_names: str) -> Callable[[F], F]:
         _redis("-s", "--socket", type=FILE, help="Unix socket, in place of host and port."),
         _redis("-n", "--db", type=click.IntRange(0), metavar="NUMBER", help="Database."),
         _redis("-a", "--pass", "password", metavar="PASSWORD", help="Safer in REDISCLI_AUTH."),
+        _redis(
+            "--password-command",
+            metavar="COMMAND",
+            help="Prints a password or token. It is run, with no shell, for each login.",
+        ),
         _redis("--user", metavar="NAME", help="ACL user."),
         _redis("--tls", is_flag=True, help="Use TLS."),
         _redis("--cacert", type=FILE, help="Authority that signed the server's certificate."),
@@ -110,6 +116,20 @@ def _redis_options(*key_names: str) -> Callable[[F], F]:
         _redis(*key_names, "key", type=FILE, help="Private key of the client certificate."),
         _redis("--sni", metavar="NAME", help="Name to ask for, and to expect on the certificate."),
         _redis("--insecure", is_flag=True, help="Do not verify the server's certificate."),
+        _redis(
+            "--provider",
+            type=choice(*PROVIDERS),
+            metavar="NAME",
+            help="Whose settings the fixes name, where the server does not show it: memorystore, "
+            "memorystore-valkey, heroku and others.",
+        ),
+        _redis(
+            "--map",
+            "tunnels",
+            metavar="ANNOUNCED=TUNNEL",
+            multiple=True,
+            help="Reach a node of a cluster, or Sentinel's primary, through a tunnel.",
+        ),
         _redis(
             "--timeout",
             type=DURATION.at_most("1h"),
@@ -168,6 +188,17 @@ def observe_options(
     )
 
 
+def give_up_option(function: F) -> F:
+    decorate: Callable[[F], F] = shared(
+        "--give-up-after",
+        type=DURATION,
+        default="5m",
+        show_default=True,
+        help="As a service, exit 3 after failing for this long.",
+    )
+    return decorate(function)
+
+
 def serve_options(port: str, every: str) -> Callable[[F], F]:
     return combined(
         click.option(
@@ -180,6 +211,7 @@ def serve_options(port: str, every: str) -> Callable[[F], F]:
         click.option(
             "--every", type=DURATION, help=f"With --serve, how often to look.  [default: {every}]"
         ),
+        give_up_option,
     )
 
 

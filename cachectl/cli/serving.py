@@ -10,6 +10,7 @@ import click
 
 from cachectl.cli.invocation import Invocation
 from cachectl.errors import CachectlError, Exit, UsageError
+from cachectl.servers.patience import Patience
 from cachectl.text import printable
 
 if TYPE_CHECKING:
@@ -24,6 +25,7 @@ def check_options(run: Invocation, serve: object, every: float | None) -> None:
 
 
 def serve_forever(
+    run: Invocation,
     where: tuple[str, int],
     collectors: Sequence["Collector"],
     every_s: float,
@@ -35,7 +37,7 @@ def serve_forever(
 
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(Exit.DONE))
     click.echo(f"Serving {serve_metrics(registry_of(*collectors), *where)}", err=True)
-    worked = False
+    worked, patience = False, Patience(run.options.give_up_after)
     while True:
         began = time.monotonic()
         try:
@@ -44,9 +46,11 @@ def serve_forever(
             if not worked:
                 raise
             failed()
+            patience.failed(error)
             click.echo(f"cachectl: {printable(str(error))}", err=True)
         else:
             if said and not worked:
                 click.echo(printable(said), err=True)
             worked = True
+            patience.progressed()
         time.sleep(max(began + every_s - time.monotonic(), 0))

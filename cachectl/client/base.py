@@ -27,6 +27,7 @@ from cachectl.client.setup_check import check_setup
 from cachectl.client.stats.totals import of_all_processes
 from cachectl.client.storage.tags import listed_tags, tag_keys
 from cachectl.client.telemetry import Telemetry
+from cachectl.client.transport.logins import with_password
 from cachectl.client.transport.router import Router
 from cachectl.client.transport.target import target_of
 from cachectl.client.values.codec import Codec, JsonCodec
@@ -39,6 +40,7 @@ from cachectl.protocol.address import RedisAddress
 from cachectl.protocol.entries import VALUE
 from cachectl.protocol.reports import Stats
 from cachectl.protocol.settings import LONGEST_S, Duration, SettingChanges, Settings, seconds
+from cachectl.protocol.tokens import Password
 
 if TYPE_CHECKING:
     from cachectl.client.stats.prometheus import CacheCollector
@@ -102,6 +104,7 @@ class BaseCache(Generic[ServerT]):
         self,
         server: ServerT,
         *,
+        password: Password | None = None,
         codec: Codec | None = None,
         rng: random.Random | None = None,
         **settings: Unpack[SettingChanges],
@@ -112,7 +115,7 @@ class BaseCache(Generic[ServerT]):
         self._counters: dict[str, CounterSpec] = {}
         self._forms = Forms(codec or JsonCodec())
         self._rng = rng
-        self._point_at(server, settings)
+        self._point_at(with_password(server, password, asynchronous=self._asynchronous), settings)
         LIVE_CACHES.add(self)
 
     def _point_at(self, server: ServerT, given: SettingChanges) -> None:

@@ -28,7 +28,8 @@ async def check_setup(
 ) -> None:
     """With connections of its own, so that an open breaker does not hide the cause."""
     telemetry = Telemetry(quiet=True)
-    router = Router(target, settings, runtime, telemetry)
+    # With a function for a new primary, it dials as the cache does.
+    router = Router(target, settings, runtime, telemetry, on_new_primary=lambda: None)
 
     def require(replies: Sequence[Any]) -> None:
         faults = [
@@ -58,8 +59,6 @@ async def check_setup(
         if settings.bus:
             replies = [await router.publish(channel, bus.message("loaded"), key)]
             replies += await router.pools[0].execute([(b"SUBSCRIBE", channel)])
-            if any(isinstance(reply, Refusal) for reply in replies):
-                replies = [bus_denied()]
-            require(replies)
+            require([bus_denied(r) if isinstance(r, Refusal) else r for r in replies])
     finally:
         await router.close()

@@ -46,6 +46,9 @@ def _new_cache(location: Any, options: Mapping[str, Any]) -> Cache:
                 f"OPTIONS has '{name}', which is neither a setting nor an option of a Redis URL",
                 did_you_mean(name, [*URL_OPTIONS, *Settings.__slots__]),
             )
+    if callable(options.get("password")):
+        options = dict(options)
+        settings["password"] = options.pop("password")
     timeouts: dict[str, Any] = {"redis_timeout": _TIMEOUT_S}
     if isinstance(location, str):
         given = {name: _as_text(name, options[name]) for name in options if name in URL_OPTIONS}

@@ -20,7 +20,8 @@ def comment(text: str) -> list[str]:
 
 def undecided(question: str, steps: Iterable[str]) -> list[str]:
     """Steps that wait for the answer to a question."""
-    return [*comment(question), *(type(step)(f"#   {printable(step)}") for step in steps)]
+    waiting = (type(step)(f"#   {printable(step).removeprefix('# ')}") for step in steps)
+    return [*comment(question), *waiting]
 
 
 def code(line: str) -> list[str]:

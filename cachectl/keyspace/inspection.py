@@ -47,7 +47,7 @@ class _Inspector:
         deployment = self._deployment
         if deployment.nodes[0].saved_at_ms:  # a dump holds no scripts, and reading it harms nothing
             return True
-        scripted = [n for n in deployment.nodes if n.info.number("number_of_cached_scripts")]
+        scripted = [n for n in deployment.nodes if n.info.number("number_of_cached_scripts") != 0]
         return bool(scripted) and (self._link(scripted[0])[1] or deployment.may_hold(CLIENTS_KEY))
 
     def holds_entries(self, stats: FamilySummary) -> bool:

@@ -34,6 +34,8 @@ class Prober:
         self.missing: dict[str, str] = {}
         if node.saved_at_ms:
             self.missing["usage"] = "a dump does not show this"
+        elif (provider := node.address.provider) and provider.idle_times_are_zero:
+            self.missing["usage"] = f"{provider.name} says that every key was just used"
         self.skipped: Counter[str] = Counter()
         self.refusal: str | None = None
 

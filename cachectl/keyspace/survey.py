@@ -38,8 +38,8 @@ def count_keys(node: Node) -> int:
     reply = node.link.attempt("DBSIZE")
     if not isinstance(reply, Refusal):
         return int(reply)
-    if node.info_problem:
-        raise CannotFinish(f"{node.endpoint}: {reply.reason('DBSIZE')}")
+    if not node.info.records("db"):  # it may be empty, or INFO may have no such part
+        node.link.expect("DBSIZE", reply)
     return int(node.info.record(f"db{node.address.db}").get("keys", 0))
 
 
@@ -76,7 +76,7 @@ class _Walk:
         # share, and stalls the server while most keys are expired.
         if (
             self.quota * 3 < self.keys
-            and self.node.info.number("expired_stale_perc") < 25
+            and (self.node.info.number("expired_stale_perc") or 0) < 25
             and not isinstance(link.attempt("RANDOMKEY"), Refusal)
         ):
             return scan.random_names(link, throttle, self.quota)

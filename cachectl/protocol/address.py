@@ -7,6 +7,8 @@ from typing import Any
 from urllib.parse import parse_qsl, quote, unquote
 
 from cachectl.errors import UsageError, did_you_mean
+from cachectl.protocol.providers import PROVIDERS, Provider
+from cachectl.protocol.tokens import Password
 
 DEFAULT_URL = "redis://127.0.0.1:6379/0"
 _SCHEMES = ("redis", "rediss", "unix", "redis+sentinel", "rediss+sentinel", "valkey", "valkeys")
@@ -52,19 +54,35 @@ class RedisAddress:
     endpoints: tuple[Endpoint, ...]
     db: int = 0
     username: str | None = None
-    password: str | None = field(default=None, repr=False)
+    password: Password | None = field(default=None, repr=False)
     tls: Tls | None = None
     service: str | None = None
     sentinel_username: str | None = None
     sentinel_password: str | None = field(default=None, repr=False)
-    spare_login: tuple[str | None, str | None] | None = field(default=None, repr=False)
+    spare_login: tuple[str | None, Password | None] | None = field(default=None, repr=False)
     client_name: str | None = None
     keepalive: bool = True
     timeout_s: float | None = None
     connect_timeout_s: float | None = None
+    provider_id: str | None = None
+    # Addresses that a cluster or a Sentinel announces, each with the tunnel that leads to it.
+    tunnels: tuple[tuple[Endpoint, Endpoint], ...] = ()
     # For the library's pool. The commands keep none.
     max_connections: int | None = None
     health_check_interval_s: float | None = None
+
+    @property
+    def provider(self) -> Provider | None:
+        return PROVIDERS.get(self.provider_id or "")
+
+    @property
+    def name(self) -> str:
+        """The host name that its owner knows it by, even through a tunnel."""
+        return (self.tls and self.tls.sni) or self.endpoints[0].host
+
+    def route(self, endpoint: Endpoint) -> Endpoint:
+        """Where to connect, to reach `endpoint`."""
+        return dict(self.tunnels).get(Endpoint(endpoint.host.lower(), endpoint.port), endpoint)
 
     def __str__(self) -> str:
         """The URL without its passwords."""
@@ -131,6 +149,28 @@ def _endpoint(text: str, default_port: int) -> Endpoint:
     return Endpoint(match[1] or match[2] or "127.0.0.1", int(match[3] or default_port))
 
 
+def parse_tunnels(text: str) -> tuple[tuple[Endpoint, Endpoint], ...]:
+    """Such as `10.0.0.2:6379=127.0.0.1:7002,10.0.0.3:6379=7003`."""
+    tunnels: dict[Endpoint, Endpoint] = {}
+    for pair in text.split(","):
+        far, _, near = (side.strip() for side in pair.lower().partition("="))
+        near = f":{near}" if near.isdigit() else near
+        try:
+            if not far or ":" not in near:
+                raise ValueError
+            announced, tunnel = _endpoint(far, 6379), _endpoint(near, 0)
+        except ValueError:
+            raise UsageError(
+                "a map is an announced address, =, and the tunnel that leads to it",
+                "It looks like 10.0.0.2:6379=127.0.0.1:7002.",
+            ) from None
+        if tunnels.setdefault(announced, tunnel) != tunnel:
+            raise UsageError(f"{announced} is mapped to two places")
+    if len(set(tunnels.values())) < len(tunnels):
+        raise UsageError("two addresses are mapped to one place", "Each needs a tunnel of its own.")
+    return tuple(tunnels.items())
+
+
 def _seconds(text: str) -> float:
     if not 0 <= float(text) <= 86_400:
         raise ValueError
@@ -167,6 +207,8 @@ _OPTIONS: _Options = {
     "socket_keepalive": ("keepalive", _switch),
     "max_connections": ("max_connections", int),
     "health_check_interval": ("health_check_interval_s", _seconds),
+    "provider": ("provider_id", _one_of({id_: id_ for id_ in PROVIDERS})),
+    "map": ("tunnels", parse_tunnels),
     # These hold already: no raw reply is returned, and nothing is retried.
     "decode_responses": (None, _switch),
     "protocol": (None, _one_of({"2": 2})),
@@ -196,6 +238,8 @@ def _options(
         field_name, read = known[name]
         try:
             value = read(text) if text else None
+        except UsageError:
+            raise
         except (KeyError, ValueError):
             raise UsageError(
                 f"cachectl cannot obey this value of '{name}' in the Redis URL"

@@ -25,6 +25,15 @@ def _is_ip(host: str) -> bool:
     return True
 
 
+def may_lie_beyond_a_tunnel(address: RedisAddress, endpoint: Endpoint) -> bool:
+    """Whether it was announced by a server that is reached on this machine, and is not mapped."""
+    if endpoint in address.endpoints or address.route(endpoint) != endpoint:
+        return False
+    host = address.endpoints[0].host
+    is_local = host == "localhost" or (_is_ip(host) and ipaddress.ip_address(host).is_loopback)
+    return is_local or bool(address.tunnels)
+
+
 def of_sentinel(address: RedisAddress) -> RedisAddress:
     """With its own login, or else none until it asks for one: often it shares the server's."""
     spare = None if address.sentinel_password else (address.username, address.password)
@@ -46,6 +55,16 @@ def primary_query(address: RedisAddress) -> tuple[bytes, bytes, str]:
     return b"SENTINEL", b"GET-MASTER-ADDR-BY-NAME", address.service or ""
 
 
+def verifying_context(
+    cafile: str | None, capath: str | None = None, cadata: str | None = None
+) -> ssl.SSLContext:
+    """It checks the chain, the dates and the name, alike on every version of Python."""
+    context = ssl.create_default_context(cafile=cafile, capath=capath, cadata=cadata)
+    # From 3.13 Python also wants extensions that Memorystore's and other authorities leave out.
+    context.verify_flags &= ~ssl.VERIFY_X509_STRICT
+    return context
+
+
 def tls_context(tls: Tls) -> ssl.SSLContext:
     """Made again when a file changes, since a service outlives its certificates."""
     paths = [Path(path) for path in (tls.cacert, tls.capath, tls.cert, tls.key) if path]
@@ -61,9 +80,7 @@ def _context(tls: Tls, _changed_at: tuple[int, ...]) -> ssl.SSLContext:
         raise UsageError("a TLS key needs its certificate")
     problem = "the TLS authority is not a readable PEM certificate"
     try:
-        context = ssl.create_default_context(
-            cafile=tls.cacert, capath=tls.capath, cadata=tls.cadata
-        )
+        context = verifying_context(tls.cacert, tls.capath, tls.cadata)
         context.check_hostname = tls.check_hostname and not tls.insecure
         context.verify_mode = ssl.CERT_NONE if tls.insecure else ssl.CERT_REQUIRED
         problem = "the TLS client files are not a PEM certificate and its key"

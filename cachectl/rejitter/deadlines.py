@@ -102,6 +102,7 @@ class Deadlines:
         for start in range(0, len(names), turn := self._turn(len(names))):
             encoded = bulk_strings(names[start : start + turn])
             with self.throttle.turn():
+                link.renew_login()
                 link.send(for_each(self._reader, encoded))
                 replies += link.read(len(encoded))
         try:
@@ -158,6 +159,7 @@ class Deadlines:
             # With no load limit, the server starts on the first while the rest are packed.
             first = b"".join(islice(calls, len(spans) // 4 if self.throttle.unlimited else None))
             with self.throttle.turn():
+                link.renew_login()
                 link.send(first)
                 link.send(b"".join(calls))
                 replies = link.read(len(spans))

@@ -9,7 +9,7 @@ _MOST_LISTED = 5000  # CLIENT LIST is one call, however many there are
 
 def client_list(node: Node) -> list[dict[str, str]] | str:
     """The fields of each, or why they cannot be had."""
-    if node.info.number("connected_clients") > _MOST_LISTED:
+    if (node.info.number("connected_clients") or 0) > _MOST_LISTED:
         return f"listing over {_MOST_LISTED:,} clients would block the server"
     reply = node.link.attempt("CLIENT", "LIST")
     if isinstance(reply, Refusal):

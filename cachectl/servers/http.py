@@ -15,6 +15,7 @@ from yarl import URL
 from cachectl import __version__
 from cachectl.errors import UsageError
 from cachectl.keynames.urls import shown_url
+from cachectl.protocol.connecting import verifying_context
 
 Header = tuple[str, str]
 _HEADER = re.compile(r"([!#$%&'*+.^_`|~0-9A-Za-z-]+)[ \t]*:([^\0-\x08\n-\x1f\x7f\ud800-\udfff]*)")
@@ -35,7 +36,7 @@ class HttpOptions:
 
     def tls(self) -> ssl.SSLContext | bool:
         try:
-            return not self.insecure and ssl.create_default_context(cafile=self.cacert)
+            return not self.insecure and verifying_context(self.cacert)
         except OSError as error:
             raise UsageError(f"cannot read a certificate from {self.cacert}") from error
 

@@ -1,7 +1,19 @@
 """The server's `name:value` and `name=value` texts."""
 
+import math
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, field
+
+from cachectl.errors import CannotFinish
+from cachectl.units import format_size
+
+# Some services write 0 for what they do not tell. No running server has these at 0.
+_NEVER_ZERO = ("run_id", "used_memory", "used_memory_rss", "total_system_memory", "process_id")
+
+
+class NotShown(CannotFinish):
+    """A figure that the server does not give."""
 
 
 @dataclass(frozen=True)
@@ -11,9 +23,13 @@ class Info:
     fields: dict[str, str] = field(default_factory=dict)
 
     @classmethod
-    def parse(cls, reply: bytes) -> "Info":
+    def parse(cls, reply: bytes, *, as_said: bool = False) -> "Info":
         lines = (line.partition(":") for line in reply.decode(errors="replace").splitlines())
-        return cls({name: value for name, colon, value in lines if colon})
+        fields = {name: value for name, colon, value in lines if colon}
+        for name in () if as_said else _NEVER_ZERO:
+            if not fields.get(name, "").strip("0"):
+                fields.pop(name, None)
+        return cls(fields)
 
     def __contains__(self, name: str) -> bool:
         return name in self.fields
@@ -21,9 +37,26 @@ class Info:
     def text(self, name: str) -> str:
         return self.fields.get(name, "")
 
-    def number(self, name: str) -> float:
-        """0 when missing. Use `in` where that differs from zero."""
-        return to_number(self.text(name))
+    def number(self, name: str) -> float | None:
+        try:
+            number = float(self.text(name).rstrip("%"))
+        except ValueError:
+            return None
+        return number if math.isfinite(number) else None
+
+    def need(self, name: str) -> float:
+        """For work that cannot go on without it. A rule that meets `NotShown` is not checked."""
+        if (number := self.number(name)) is None:
+            raise NotShown(f"this server's INFO has no {name}")
+        return number
+
+    def lacks(self, *names: str) -> str | None:
+        absent = [name for name in names if name not in self]
+        return f"this server's INFO has no {absent[0]}" if absent else None
+
+    def sum_of_shown(self, *names: str) -> float:
+        """For parts of a whole, where a server that does not name a part has none of it."""
+        return sum(self.number(name) or 0 for name in names)
 
     def record(self, name: str) -> dict[str, str]:
         """A value such as `keys=5,expires=2`."""
@@ -47,13 +80,13 @@ class Info:
     @property
     def buffer_bytes(self) -> float:
         names = ("clients_normal", "clients_slaves", "replication_backlog", "aof_buffer")
-        return sum(self.number(f"mem_{name}") for name in names)
+        return self.sum_of_shown(*(f"mem_{name}" for name in names))
 
     @property
     def main_cpu_s(self) -> float:
         """Of the thread that runs commands, where the server tells it apart."""
         thread = "_main_thread" if "used_cpu_sys_main_thread" in self else ""
-        return self.number(f"used_cpu_sys{thread}") + self.number(f"used_cpu_user{thread}")
+        return self.sum_of_shown(f"used_cpu_sys{thread}", f"used_cpu_user{thread}")
 
     @property
     def version(self) -> tuple[int, ...]:
@@ -65,6 +98,20 @@ class Info:
         if "valkey_version" in self:  # Valkey also reports a fixed redis_version
             return f"Valkey {self.text('valkey_version')}"
         return f"Redis {self.text('redis_version')}".strip()
+
+
+def total(infos: Iterable[Info], name: str) -> float | None:
+    """Over several servers. It is unknown if any of them does not say."""
+    numbers = [info.number(name) for info in infos]
+    return None if None in numbers else sum(filter(None, numbers))
+
+
+def memory_in_use(used_bytes: float | None, limit_bytes: float | None) -> str:
+    """Such as "5 MB of 1 GB"."""
+    used = "unknown" if used_bytes is None else format_size(used_bytes)
+    if limit_bytes is None:
+        return used if used_bytes is None else f"{used} of an unknown limit"
+    return f"{used} of {format_size(limit_bytes)}" if limit_bytes else f"{used} with no limit"
 
 
 def pairs(text: str, separator: str) -> dict[str, str]:

@@ -1,9 +1,11 @@
 """Command lines that reach the same server as this run. They never hold a password."""
 
 from dataclasses import dataclass
+from itertools import takewhile
 from urllib.parse import urlencode
 
 from cachectl.protocol.address import Endpoint, RedisAddress
+from cachectl.protocol.providers import Provider
 from cachectl.text import shell
 
 _BLOOM_ON_POSTGRES = (("bloom", "build"), ("bloom", "verify"))
@@ -15,10 +17,13 @@ class Pasteable:
     typed: bool = True  # otherwise the environment gives the address again
     config_path: str | None = None
     dsn: str | None = None  # if it was typed
+    reach_typed: bool = False  # --provider or --map
+    provider: Provider | None = None  # as it was recognised
 
     def cachectl(self, *words: str, operand: str | None = None) -> str:
         """`operand` is a pattern, which goes after `--` if it could be taken for an option."""
         options = ["-u", self._url(), *self._tls()] if self.typed else []
+        options += self._reach() if self.typed or self.reach_typed else []
         options += ["--config", self.config_path] if self.config_path else []
         if self.dsn and (words[0] in ("follow", "stale") or words[:2] in _BLOOM_ON_POSTGRES):
             options += ["--dsn", self.dsn]
@@ -28,12 +33,24 @@ class Pasteable:
         return shell("cachectl", words[0], *operands, *words[1:], *options)
 
     def redis_cli(self, node: Endpoint, *words: str) -> str:
+        """Or, for a command that the provider refuses, a comment that says so."""
+        if self.provider and self.provider.refuses(" ".join(words)):
+            command = " ".join(takewhile(str.isupper, words[:2]))
+            return f"# {self.provider.name} has no {command}: use its console, or ask its support."
+        node = self.address.route(node)
         where = ["-h", node.host, "-p", str(node.port)] if node.port else ["-s", node.host]
         where = where[2:] if node.host == "127.0.0.1" else where
         where += ["-n", str(self.address.db)] if self.address.db else []
         where += ["--user", self.address.username] if self.address.username else []
         where += ["--tls", *self._tls()] if self.address.tls else []
         return shell("redis-cli", *where, *words)
+
+    def _reach(self) -> list[str]:
+        address = self.address
+        words = ["--provider", address.provider_id] if address.provider_id else []
+        for announced, tunnel in address.tunnels:
+            words += ["--map", f"{announced}={tunnel}"]
+        return words
 
     def _url(self) -> str:
         """With the options that have no flag, and that it cannot connect without."""

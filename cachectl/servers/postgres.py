@@ -14,6 +14,7 @@ from psycopg import sql
 from psycopg.conninfo import conninfo_to_dict, make_conninfo
 
 from cachectl.errors import CachectlError, CannotFinish, UsageError
+from cachectl.protocol.faults import LoginFault
 
 Connection = psycopg.Connection[tuple[Any, ...]]
 
@@ -60,7 +61,8 @@ def open_connection(dsn: str, **changes: str) -> Connection:
         return psycopg.connect(make_conninfo(**settings), autocommit=True, prepare_threshold=None)
     except psycopg.Error as error:
         why = str(error).splitlines()[0].removeprefix("connection failed: ")
-        raise CannotFinish(
+        is_login = re.search("authentication failed|no password supplied", why)
+        raise (LoginFault if is_login else CannotFinish)(
             f"cannot connect to Postgres: {why}",
             "Check the address (--dsn or DATABASE_URL), and that the server is running.",
         ) from error

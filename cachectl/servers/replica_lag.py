@@ -43,5 +43,5 @@ class LagWatch:
         info, now = Info.parse(self._node.link.call("INFO", "replication")), time.monotonic()
         while self._offsets and now - self._offsets[0][0] >= self._max_lag_s:
             self._old_offset = self._offsets.popleft()[1]
-        self._offsets.append((now, info.number("master_repl_offset")))
+        self._offsets.append((now, info.number("master_repl_offset") or 0))
         return pause_reason(info, self._old_offset, self._max_lag_s)

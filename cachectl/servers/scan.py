@@ -71,6 +71,7 @@ def _pages(
     def ask() -> None:
         page: list[Argument] = ["SCAN", cursor, "COUNT", size]
         page += [] if match is None else ["MATCH", match]
+        link.renew_login()
         link.send(pack(*page) + (pack(*page, "TYPE", "string") if strings else b""))
 
     cursor, size, asked = b"0", _SMALLEST_BATCH, False
@@ -108,6 +109,7 @@ def random_names(link: Link, throttle: Throttle, wanted: int) -> Iterator[list[b
     while len(seen) < wanted and draws_left > 0:
         count = min(size, wanted - len(seen))
         draws_left -= count
+        link.renew_login()
         with throttle.turn():
             link.send(pack("RANDOMKEY") * count)
             replies = link.read(count)
@@ -147,10 +149,12 @@ def exchange(
             is_busy = len(waiting) == len(links)
             _, asked, sent = waiting.popleft() if is_busy else (link, [], (b"", 0))
             answered = asked, link.replies_to_packed(*sent)
+            link.renew_login()
             link.send(payload)
             waiting.append((link, names, (payload, count)))
             yield answered
         elif count:
+            link.renew_login()
             with throttle.turn():
                 link.send(payload)
                 answered = names, link.replies_to_packed(payload, count)

@@ -5,14 +5,20 @@ import re
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Self
 
 from cachectl.errors import CannotFinish, UsageError, did_you_mean
 from cachectl.protocol.address import Endpoint, RedisAddress
 from cachectl.protocol.cluster import SLOTS, announced, shards, slot_of
-from cachectl.protocol.connecting import of_member, of_sentinel, primary_query
-from cachectl.protocol.faults import ConnectionFault, Refusal
+from cachectl.protocol.connecting import (
+    may_lie_beyond_a_tunnel,
+    of_member,
+    of_sentinel,
+    primary_query,
+)
+from cachectl.protocol.faults import ConnectionFault, LoginFault, Refusal, Unreachable, how_to_map
+from cachectl.protocol.providers import Provider, recognise
 from cachectl.servers.info import Info
 from cachectl.servers.link import Link
 from cachectl.servers.redirects import Redirects
@@ -50,7 +56,11 @@ class Node:
         self.info_problem = reply.reason("INFO") if isinstance(reply, Refusal) else None
         self.info = Info() if self.info_problem else Info.parse(reply)
         self.info_read_at = time.monotonic()
-        server_s = self.info.number("server_time_usec") / 1e6 or time.time()
+        said = {} if self.info_problem else Info.parse(reply, as_said=True).fields
+        if provider := address.provider or recognise(address.name, said):
+            self.address = replace(address, provider_id=provider.id)
+            self.link.word_refusals_for(provider)
+        server_s = (self.info.number("server_time_usec") or 0) / 1e6 or time.time()
         self._clock_offset_s = server_s - asked_at
         if self.info.number("loading"):
             self.close()
@@ -71,6 +81,10 @@ class Node:
     @property
     def is_replica(self) -> bool:
         return self.info.text("role") in ("slave", "replica")
+
+    def lacks_figures(self, *names: str) -> str | None:
+        """Why those fields of INFO cannot all be had."""
+        return self.info_problem or self.info.lacks(*names)
 
     def open_link(self) -> Link:
         """Another connection, closed with the node."""
@@ -112,6 +126,10 @@ class Deployment:
     nodes: list[Node]
     unreachable: dict[Endpoint, str] = field(default_factory=dict)
     unassigned_slots: int = 0
+
+    @property
+    def provider(self) -> Provider | None:
+        return self.nodes[0].address.provider
 
     def require_writable(self) -> None:
         """For commands that change keys, which must reach every one of them."""
@@ -167,6 +185,9 @@ class Deployment:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
         for node in self.nodes:
             node.close()
 
@@ -190,6 +211,7 @@ def connect(address: RedisAddress, timeout_s: float | None = None) -> Deployment
     if isinstance(slots, Refusal) and mode != "cluster":
         return Deployment(address, "standalone", [node])
     node.close()
+    address = node.address  # with its provider
     if isinstance(slots, Refusal):
         raise CannotFinish(f"cannot find the cluster's shards: {slots.reason('CLUSTER SLOTS')}")
     return _join_cluster(address, slots, timeout_s)
@@ -225,17 +247,32 @@ def _join_cluster(address: RedisAddress, slots: list[Any], timeout_s: float) -> 
     # Together, so that several dead shards cost one timeout.
     with ThreadPoolExecutor(16) as pool:
         joining = {e: pool.submit(_member, address, e, timeout_s) for e in ranges}
+    faults: dict[Endpoint, ConnectionFault] = {}
     for endpoint, future in joining.items():
         try:
             node = future.result()
         except ConnectionFault as error:
+            faults[endpoint] = error
             deployment.unreachable[endpoint] = str(error)
         else:
             node.slots, node.replica_endpoints = ranges[endpoint], replicas[endpoint]
             deployment.nodes.append(node)
-    if not deployment.nodes:
+    beyond = [each for each in ranges if may_lie_beyond_a_tunnel(address, each)]
+    # One announced address that answers shows that the others are down, and not out of reach.
+    is_direct = any(address.route(n.endpoint) == n.endpoint for n in deployment.nodes)
+    if beyond and not is_direct and all(isinstance(faults[each], Unreachable) for each in beyond):
+        deployment.close()
         raise ConnectionFault(
-            f"no primary of the cluster answers: {next(iter(deployment.unreachable.values()))}",
+            f"the cluster at {address.endpoints[0]} announces addresses that cannot be reached "
+            f"from here: {faults[beyond[0]]}",
+            how_to_map(beyond),
+        )
+    if not deployment.nodes:
+        first = next(iter(faults.values()))
+        if isinstance(first, LoginFault):
+            raise first
+        raise ConnectionFault(
+            f"no primary of the cluster answers: {first}",
             "The addresses that the cluster announces must be reachable from here.",
         )
     deployment.join_receivers()
@@ -257,7 +294,7 @@ def _ask_sentinels(address: RedisAddress, timeout_s: float) -> Node:
         problems.append(
             ConnectionFault(f"{primary} is not a primary now", "A failover is under way.")
         )
-    raise ConnectionFault("; ".join(dict.fromkeys(map(str, problems))), problems[-1].hint)
+    raise type(problems[-1])("; ".join(dict.fromkeys(map(str, problems))), problems[-1].hint)
 
 
 def _primary_according_to(sentinel: Endpoint, address: RedisAddress, timeout_s: float) -> Endpoint:

@@ -8,6 +8,7 @@ from cachectl.audit.fixes import megabytes
 from cachectl.audit.judge import Audit
 from cachectl.errors import CannotFinish
 from cachectl.findings.fix_lines import undecided
+from cachectl.protocol.providers import Provider
 from cachectl.report.model import Block, Code, Document, Heading, Paragraph, Table
 from cachectl.traffic.curve.document import curve_blocks, curve_data
 from cachectl.traffic.curve.result import Curve
@@ -33,6 +34,7 @@ class Demand:
     kinds: dict[str, str] = field(default_factory=dict)  # by step
     shards: int = 1  # that there are already
     turns_eviction_on: bool = False  # a first limit would, under a policy that can do harm
+    provider: Provider | None = None
 
 
 @dataclass(frozen=True)
@@ -89,14 +91,16 @@ def from_numbers(keys: int, key_bytes: int, value_bytes: int) -> Demand:
 def from_server(audit: Audit) -> Demand:
     """Measured sizes already hold the allocator's rounding."""
     nodes, keyspace = audit.snapshot.nodes, audit.snapshot.keyspace
-    if problem := nodes[0].missing.get("info"):
-        raise CannotFinish(f"cannot measure the server: {problem}")
+    if problem := nodes[0].missing.get("info") or nodes[0].info.lacks("used_memory"):
+        raise CannotFinish(
+            f"cannot measure the server: {problem}", "Give --keys, --key-bytes and --value-bytes."
+        )
     if not keyspace.keys:
         raise CannotFinish(
             "this database holds no keys to measure", "Give --keys, --key-bytes and --value-bytes."
         )
     infos = [node.info for node in nodes]
-    used = sum(info.number("used_memory") - info.buffer_bytes for info in infos)
+    used = sum(info.need("used_memory") - info.buffer_bytes for info in infos)
     steps = [
         (stats.pattern, f"{stats.keys:,} × {stats.bytes / stats.keys:,.0f} B", float(stats.bytes))
         for stats in keyspace.families[:_MOST_FAMILIES]
@@ -107,6 +111,8 @@ def from_server(audit: Audit) -> Demand:
     steps += [("The rest", "other keys and databases, and Redis itself", total - listed)]
     notes = ["The families' sizes are from a sample."] * (keyspace.weight > 1)
     notes += [f"The total is whole, but not the families: {gap}." for gap in keyspace.gaps]
+    if problem := infos[0].lacks("maxmemory"):
+        notes.append(f"Today's limit is unknown, and may be enough: {problem}.")
     if any(info.number("evicted_keys") for info in infos):
         notes.append(
             "This server has evicted keys, so the application may want more than it holds."
@@ -121,8 +127,10 @@ def from_server(audit: Audit) -> Demand:
         kinds={stats.pattern: stats.family.kind for stats in keyspace.families},
         shards=len(nodes),
         turns_eviction_on=any(
-            not node.limit_bytes and not is_harmless(audit.snapshot, node.reach) for node in nodes
+            node.info.number("maxmemory") == 0 and not is_harmless(audit.snapshot, node.reach)
+            for node in nodes
         ),
+        provider=audit.snapshot.paste.provider,
     )
 
 
@@ -131,6 +139,8 @@ def _limits(audit: Audit) -> tuple[tuple[float, str], tuple[float, str]]:
     nodes = audit.snapshot.nodes
     in_use = len(nodes) * max(node.used_bytes for node in nodes)
     least = SLACK * in_use, f"{SLACK} × what is in use"
+    if any("maxmemory" not in node.info for node in nodes):
+        return least, least
     advice = [(f.limit_bytes, f.rule) for f in audit.findings if f.limit_bytes]
     if advice:
         limit, rule = max(advice)
@@ -184,6 +194,8 @@ def sizing_document(sizing: Sizing) -> Document:
         for step, how, size in _steps(sizing)
     ]
     limit = [f"maxmemory {megabytes(each)}"]
+    if provider := sizing.demand.provider:
+        limit = [provider.setting("maxmemory", megabytes(each))]
     if sizing.demand.turns_eviction_on:
         limit = undecided("A limit turns eviction on, so first follow cachectl audit. Then:", limit)
     blocks: list[Block] = [

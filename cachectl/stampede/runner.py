@@ -173,7 +173,7 @@ class _Trial:
         finally:
             with contextlib.suppress(CannotFinish):  # they all expire anyway
                 for start in range(0, len(names), BATCH):
-                    link.attempt("DEL", *names[start : start + BATCH])
+                    link.pipeline(("DEL", name) for name in names[start : start + BATCH])
             self._node.close_link(link)
 
     @contextlib.contextmanager
@@ -182,12 +182,11 @@ class _Trial:
         # The URL's tuning is this command's, and must not pass for the application's.
         own = self._node.address
         address = RedisAddress((endpoint,), own.db, own.username, own.password, own.tls)
+        route = own.route(endpoint)
         if self._scenario.name != "outage":
-            yield address, None
+            yield replace(address, tunnels=own.tunnels), None
             return
-        with FaultProxy(
-            (endpoint.host, endpoint.port) if endpoint.port else endpoint.host
-        ) as proxy:
+        with FaultProxy((route.host, route.port) if route.port else route.host) as proxy:
             tls = address.tls and replace(address.tls, sni=address.tls.sni or endpoint.host)
             yield replace(address, endpoints=(Endpoint(HOST, proxy.port),), tls=tls), proxy
 

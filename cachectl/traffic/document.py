@@ -43,7 +43,7 @@ def traffic_data(traffic: Traffic, show_key: ShowKey) -> dict[str, object]:
     def keys(each: FamilyTraffic, counts: tuple[tuple[bytes, int], ...]) -> list[dict[str, object]]:
         return [{"key": show_key(name, each.family.pattern), "count": n} for name, n in counts]
 
-    lookups = traffic.server_hits + traffic.server_misses
+    hits, lookups = traffic.server_hits, traffic.server_lookups
     return {
         "method": traffic.method,
         "seconds": round(traffic.seconds, 3),
@@ -73,7 +73,7 @@ def traffic_data(traffic: Traffic, show_key: ShowKey) -> dict[str, object]:
         "server": {
             "hits": traffic.server_hits,
             "misses": traffic.server_misses,
-            "hit_rate": traffic.server_hits / lookups if lookups else None,
+            "hit_rate": hits / lookups if lookups and hits is not None else None,
         },
         "check": traffic.check and asdict(traffic.check),
         "unseen_share": traffic.unseen_share,
@@ -121,7 +121,7 @@ def left_out(traffic: Traffic) -> str | None:
     if (unjudged := sum(each.unjudged for each in families)) > sum(e.judged for e in families):
         return f"Nothing tells whether {plural(unjudged, 'read')} hit."
     reached_redis = sum(each.reads - (each.local_hits or 0) for each in families)
-    lookups = traffic.server_hits + traffic.server_misses
+    lookups = traffic.server_lookups or 0
     if traffic.method == "counters" and lookups > _MOST_LOOKUPS_A_READ * (reached_redis + 10):
         return f"Most of the server's {lookups:,} lookups were not cachectl.client's."
     return "Some traffic was not seen." if traffic.gaps else None
@@ -130,7 +130,7 @@ def left_out(traffic: Traffic) -> str | None:
 def _headline(traffic: Traffic) -> Paragraph:
     reads, hits = sum(e.judged for e in traffic.families), sum(e.hits for e in traffic.families)
     if traffic.method == "info":
-        reads, hits = traffic.server_hits + traffic.server_misses, traffic.server_hits
+        reads, hits = traffic.server_lookups or 0, traffic.server_hits or 0
     span = f" in {format_duration(round(traffic.seconds, 1) or 0.1)}" if traffic.seconds else ""
     rate = reads and f"{format_percent(hits / reads)} of {plural(reads, 'read')}{span} were hits."
     if lead := left_out(traffic):

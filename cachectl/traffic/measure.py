@@ -12,7 +12,7 @@ from cachectl.errors import CachectlError, CannotFinish
 from cachectl.protocol.address import Endpoint
 from cachectl.protocol.connecting import of_member
 from cachectl.protocol.faults import Refusal
-from cachectl.servers.info import Info
+from cachectl.servers.info import Info, total
 from cachectl.servers.interrupts import deferred_interrupt
 from cachectl.servers.throttle import DEFAULT_MAX_LOAD
 from cachectl.servers.topology import Deployment, Node
@@ -21,7 +21,7 @@ from cachectl.traffic.commands import Commands
 from cachectl.traffic.counters import counted, read_reports
 from cachectl.traffic.departures import Departures
 from cachectl.traffic.observer import Observer
-from cachectl.traffic.permission import Ask, FlagChanges, agreed_flags, changes_for, lacks_room
+from cachectl.traffic.permission import Ask, FlagChanges, agreed_flags, changes_for, why_not_monitor
 from cachectl.traffic.probes import probe_hits
 from cachectl.traffic.result import Check, Traffic
 from cachectl.traffic.tally import TrafficTally
@@ -33,6 +33,8 @@ from cachectl.units import format_duration, plural
 Wanted = Literal["best", "exact", "estimated", "counters"]
 _CAUSES = EVICTIONS | EXPIRIES
 _CHANCE_SHARE = 0.01  # a blocked command, for one, looks its key up again when it wakes
+_LOOKUPS = ("keyspace_hits", "keyspace_misses")
+_LEAST_UNHEARD = 5
 _UNANNOUNCED = {
     "HGETEX": "The server counts no hit or miss for HGETEX, so its misses are estimated.",
     "HGETDEL": "The server counts no hit or miss for HGETDEL, so its reads are neither.",
@@ -92,18 +94,16 @@ def measure(deployment: Deployment, options: MeasureOptions, ask: Ask, session: 
             traffic = _monitor(deployment, nodes, options, ask, session, notes)
         if traffic is None:
             traffic = _counters_or_info(deployment, options, session, notes)
-        hits, misses, probes = (
-            now - then for now, then in zip(_lookups(nodes), before, strict=True)
-        )
-        if traffic.method == "info":
-            hits = max(hits - probes, 0)
+        if before and (after := _lookups(nodes)):
+            hits, misses, probes = (now - then for now, then in zip(after, before, strict=True))
+            if traffic.method == "info":
+                hits = max(hits - probes, 0)
+            traffic = replace(traffic, server_hits=hits, server_misses=misses)
     finally:
         for node in replicas:
             node.close()
     return replace(
         traffic,
-        server_hits=hits,
-        server_misses=misses,
         notes=tuple(notes),
         gaps=() if traffic.method == "counters" else (*gaps, *traffic.gaps),
     )
@@ -133,11 +133,13 @@ def _replicas(deployment: Deployment) -> tuple[list[Node], list[str]]:
     return [n for n in joined if isinstance(n, Node)], [n for n in joined if isinstance(n, str)]
 
 
-def _lookups(nodes: list[Node]) -> tuple[int, int, int]:
+def _lookups(nodes: list[Node]) -> tuple[int, int, int] | None:
     """Hits, misses, and those of the hits that were probes."""
     asked = (node.link.pipeline([("INFO", "stats"), ("INFO", "commandstats")]) for node in nodes)
     infos = [Info.parse(b"".join(r for r in replies if isinstance(r, bytes))) for replies in asked]
-    hits, misses = (sum(i.number(f"keyspace_{name}") for i in infos) for name in ("hits", "misses"))
+    hits, misses = (total(infos, name) for name in _LOOKUPS)
+    if hits is None or misses is None:
+        return None
     return int(hits), int(misses), int(sum(map(probe_hits, infos)))
 
 
@@ -150,7 +152,7 @@ def _monitor(
     notes: list[str],
 ) -> Traffic | None:
     try:
-        if problem := next(filter(None, map(lacks_room, nodes)), None):
+        if problem := next(filter(None, map(why_not_monitor, nodes)), None):
             raise NotAllowed(problem)
         if options.method != "estimated":
             try:
@@ -182,6 +184,8 @@ def _may_hear(node: Node) -> bool:
 
 def flag_changes(deployment: Deployment, *, causes: bool = True) -> FlagChanges:
     """What an exact measurement would have to change."""
+    if any(node.address.provider and why_not_monitor(node) for node in deployment.nodes):
+        return FlagChanges({}, frozenset())
     replicas, _ = _replicas(deployment)
     try:
         for flags in (MISSES | _CAUSES, MISSES)[not causes :]:
@@ -216,6 +220,8 @@ def _observe(
             session.began,
         )
         seen = observer.observe(session.watchdog, options.duration_s)
+    if exact and seen.check and not interrupt.is_set():
+        _require_every_miss(seen.check)
     for reason, count in seen.early_ends.items():
         notes.append(
             f"This is a sample of {format_duration(seen.seconds)}: {plural(count, 'window')} "
@@ -228,10 +234,13 @@ def _observe(
     notes += (_UNANNOUNCED[name] for name in sorted(seen.unannounced))
     # The server's count of misses leaves out those that it does not announce.
     may_reconcile = seen.all_checked and not exact and "HGETEX" not in seen.unannounced
-    total = seen.check.server_misses if seen.check and may_reconcile else None
-    families = tally.families(seen.seconds, total)
+    misses = seen.check.server_misses if seen.check and may_reconcile else None
+    families = tally.families(seen.seconds, misses)
     if seen.check and not exact:
         seen.check = replace(seen.check, seen_misses=sum(each.misses for each in families))
+    if exact and nodes[0].lacks_figures(*_LOOKUPS):
+        exact = False
+        notes.append("Not exact: the server has no totals to hold these counts against.")
     return Traffic(
         "exact" if exact else "estimated",
         seen.seconds,
@@ -244,6 +253,14 @@ def _observe(
         busiest_keys=tally.busiest_keys(),
         interrupted=interrupt.is_set(),
     )
+
+
+def _require_every_miss(check: Check) -> None:
+    """A server can take the flags and announce nothing, which would look like a perfect cache."""
+    if check.unheard_misses > max(_LEAST_UNHEARD, _CHANCE_SHARE * check.server_lookups):
+        raise NoNotifications(
+            f"the server counted {check.server_misses:,} misses and announced {check.seen_misses:,}"
+        )
 
 
 def _unexplained(check: Check | None, session: Session) -> Iterator[str]:
@@ -259,7 +276,7 @@ def _counters_or_info(
     earlier = read_reports(deployment)
     if not earlier and options.method == "counters":
         raise CannotFinish("no cachectl.client process publishes its counters in this database")
-    if not earlier and (problem := deployment.nodes[0].info_problem):
+    if not earlier and (problem := deployment.nodes[0].lacks_figures(*_LOOKUPS)):
         raise CannotFinish(f"nothing here shows hits and misses: {problem}", " ".join(notes))
     began = time.monotonic()
     with deferred_interrupt() as interrupt:

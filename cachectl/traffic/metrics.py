@@ -33,7 +33,8 @@ class HitRateMetrics(Collector):
                 counts = families.setdefault(label, Counter())
                 counts.update(each.miss_causes or {}, hits=each.hits, misses=each.misses)
         if traffic:
-            server.update(hits=traffic.server_hits, misses=traffic.server_misses)
+            if traffic.server_hits is not None and traffic.server_misses is not None:
+                server.update({"hits": traffic.server_hits, "misses": traffic.server_misses})
             server.update(milliseconds=round(traffic.seconds * 1000))
         self._state = families, server, traffic
 
@@ -48,7 +49,8 @@ class HitRateMetrics(Collector):
                 counter.add_metric([pattern], counts[event])
             yield counter
             about = f"The server's own count of {event} during the samples"
-            yield CounterMetricFamily(f"{_NAME}_server_{event}", about, server[event])
+            if event in server:
+                yield CounterMetricFamily(f"{_NAME}_server_{event}", about, server[event])
         about = "Sampled misses, by why the key was absent"
         causes = CounterMetricFamily(f"{_NAME}_miss_causes", about, labels=["family", "cause"])
         for pattern, counts in families.items():

@@ -15,11 +15,12 @@ from cachectl.traffic.miss_estimator import MissEstimator, Probe
 from cachectl.traffic.result import Check
 from cachectl.traffic.stream import Stream
 from cachectl.traffic.tally import TrafficTally
-from cachectl.traffic.tap import NotAllowed, Tap
+from cachectl.traffic.tap import DEAF, NotAllowed, Tap
 from cachectl.traffic.watchdog.flags import MISSES, Flags, channels
 from cachectl.traffic.watchdog.handle import Watchdog
 
 _PROBE_EVERY_S = 0.05
+_LOOKUPS = ("keyspace_hits", "keyspace_misses")
 
 
 class MonitorWindow(Tap):
@@ -68,6 +69,11 @@ class MonitorWindow(Tap):
     def count(self) -> None:
         self.stream.feed(self.take())
 
+    def require_subscription(self) -> None:
+        """Its confirmation comes before the first marker, unless the server ignored it."""
+        if (self.stream.counting or self.stream.ended) and not self.stream.subscribed:
+            raise NotAllowed(DEAF)
+
     def probe(self) -> None:
         estimator = self.stream.estimator
         if not estimator or self._probing or time.monotonic() < self._probe_at:
@@ -98,11 +104,11 @@ class MonitorWindow(Tap):
             probe = estimator.plan_probe()
             estimator.apply(probe, self._absent(probe, self._name))
         self.stream.finish()
-        if not self.stream.ended or "keyspace_hits" not in self._edges[0]:
+        self.require_subscription()
+        if not self.stream.ended or any(edge.lacks(*_LOOKUPS) for edge in self._edges):
             return None
         hits, misses = (
-            int(self._edges[1].number(name) - self._edges[0].number(name))
-            for name in ("keyspace_hits", "keyspace_misses")
+            int(self._edges[1].need(name) - self._edges[0].need(name)) for name in _LOOKUPS
         )
         stream = self.stream
         kinds = stream.reads, stream.probes, stream.reads_elsewhere

@@ -45,7 +45,7 @@ class _Load:
     def _read(self) -> tuple[float, ...]:
         replies = self._node.link.pipeline([("INFO", "cpu"), ("INFO", "stats")])
         info = Info.parse(b"".join(reply for reply in replies if isinstance(reply, bytes)))
-        counts = map(info.number, ("total_commands_processed", "evicted_keys"))
+        counts = map(info.sum_of_shown, ("total_commands_processed", "evicted_keys"))
         return time.monotonic(), info.main_cpu_s, *counts
 
     def since_last(self) -> tuple[float, float]:
@@ -153,6 +153,10 @@ class Observer:
                 window.probe()
             if time.monotonic() >= load_at:
                 load_at = time.monotonic() + _LOAD_EVERY_S
+                for window in windows:
+                    window.require_subscription()
+                if any(window.link.login_is_due for window in windows):
+                    return "it was time to log in again"
                 if any([load.exceeds(self.max_load) for load in loads]):  # noqa: C419
                     return "the server's load rose past --max-load"
         return None

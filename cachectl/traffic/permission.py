@@ -7,7 +7,7 @@ from cachectl.protocol.address import Endpoint
 from cachectl.protocol.faults import Refusal
 from cachectl.servers.policies import Reach, reach_of
 from cachectl.servers.topology import Node
-from cachectl.traffic.tap import NoNotifications
+from cachectl.traffic.tap import DEAF, NoNotifications
 from cachectl.traffic.watchdog.flags import Flags, lacking, read_flags, why_not_add
 from cachectl.units import format_size
 
@@ -26,19 +26,30 @@ Ask = Callable[[FlagChanges], bool]  # says whether they may be made
 
 def lacks_room(node: Node) -> str | None:
     """A server that cannot evict would refuse writes to make room for our connection's buffer."""
-    if node.info_problem:
-        return f"MONITOR is unsafe without knowing the free memory, and {node.info_problem}"
     limit, policy = node.info.number("maxmemory"), node.info.text("maxmemory_policy")
     expiring = any(record.get("expires") != "0" for record in node.info.records("db").values())
     reach = reach_of(policy)
-    if not limit or reach is Reach.ALL or (reach is Reach.EXPIRING and expiring):
+    if limit == 0 or reach is Reach.ALL or (reach is Reach.EXPIRING and expiring):
         return None
-    room = limit - node.info.number("used_memory")
+    if problem := node.lacks_figures("maxmemory", "used_memory"):
+        return f"MONITOR is unsafe without knowing the free memory, and {problem}"
+    limit = node.info.need("maxmemory")
+    room = limit - node.info.need("used_memory")
     if room >= max(_LEAST_ROOM_SHARE * limit, min(_LEAST_ROOM_BYTES, limit / 4)):
         return None
     free = format_size(max(room, 0))
     evicts = "cannot evict" if reach is not None else f"has the unknown policy '{policy}'"
     return f"{node.endpoint} {evicts} and has {free} free, too little for MONITOR's buffer"
+
+
+def why_not_monitor(node: Node) -> str | None:
+    """What is known before any setting is changed for it."""
+    provider = node.address.provider
+    if provider and provider.monitor_is_deaf:
+        return DEAF
+    if provider and provider.refuses("MONITOR"):
+        return f"{provider.name} has no MONITOR"
+    return lacks_room(node)
 
 
 def changes_for(nodes: Sequence[Node], flags: Flags) -> FlagChanges:

@@ -86,6 +86,11 @@ class Check:
     reads_elsewhere: int = 0  # in other databases
 
     @property
+    def unheard_misses(self) -> int:
+        """Those that were not announced, even if every lookup that was not a read missed."""
+        return max(self.server_misses - self.seen_misses - (self.server_lookups - self.reads), 0)
+
+    @property
     def unexplained(self) -> int:
         """Lookups by commands that were not understood."""
         return max(self.server_lookups - self.seen_lookups, 0)
@@ -96,8 +101,8 @@ class Traffic:
     method: Method
     seconds: float  # observed, which can be less than the duration
     families: tuple[FamilyTraffic, ...]  # busiest first
-    server_hits: int = 0  # by INFO, for all databases
-    server_misses: int = 0
+    server_hits: int | None = None  # by INFO, for all databases
+    server_misses: int | None = None
     check: Check | None = None
     notes: tuple[str, ...] = ()
     gaps: tuple[str, ...] = ()  # traffic that was not seen
@@ -107,6 +112,12 @@ class Traffic:
     # Only for `top`.
     activity: Activity | None = None
     busiest_keys: dict[bytes, Counts] = field(default_factory=dict, repr=False)
+
+    @property
+    def server_lookups(self) -> int | None:
+        if self.server_hits is None or self.server_misses is None:
+            return None
+        return self.server_hits + self.server_misses
 
     @property
     def unseen_share(self) -> float | None:

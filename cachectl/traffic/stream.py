@@ -79,7 +79,7 @@ class Stream:
         self._tracker = MissTracker(tally, replica=replica)
         self.estimator = None if exact else MissEstimator(self._tracker, tally)
         self.markers: dict[bytes, Callable[[], None]] = {start: self._begin, end: self._end}
-        self.counting = self.ended = False
+        self.counting = self.ended = self.subscribed = False
         self.lookups = self.miss_events = self.commands = 0
         self.reads = self.probes = self.reads_elsewhere = 0  # the last are in other databases
         self.unannounced: set[bytes] = set()  # the names of such commands that were seen
@@ -117,6 +117,8 @@ class Stream:
                     else:
                         self.miss_events += 1
                         missed.append(line[2])
+                elif type(line) is list and line[0] == b"subscribe":
+                    self.subscribed = True
                 continue
             parts = line.split(b'"', 4)
             if len(parts) < 5:

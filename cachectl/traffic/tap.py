@@ -18,6 +18,7 @@ MOST_BACKLOG_BYTES = 24 << 20
 _READ_BYTES = 1 << 17
 _BUFFER_SHARE = 0.005  # of maxmemory, so that overshoot stays near 1%
 _MOST_BUFFER_BYTES = 8 << 20
+DEAF = "it is safe only with SUBSCRIBE, and here a MONITOR connection takes no more commands"
 
 
 class NotAllowed(CannotFinish):
@@ -50,7 +51,7 @@ class Tap:
     ) -> None:
         node, link = self.node, self.link
         client_id = link.attempt("CLIENT", "ID")
-        limit = int(node.info.number("maxmemory") * _BUFFER_SHARE) or _MOST_BUFFER_BYTES
+        limit = int((node.info.number("maxmemory") or 0) * _BUFFER_SHARE) or _MOST_BUFFER_BYTES
         order = Order(
             node.endpoint,
             node.address,

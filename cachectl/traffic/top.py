@@ -11,7 +11,7 @@ from cachectl.keynames import globs
 from cachectl.keynames.masking import ShowKey
 from cachectl.keynames.shapes import pattern_of
 from cachectl.servers.clients import client_list
-from cachectl.servers.info import Info, to_number
+from cachectl.servers.info import Info, to_number, total
 from cachectl.servers.link import CLIENT_NAME
 from cachectl.servers.slowlog import SlowEntry, read_slowlog
 from cachectl.servers.topology import Deployment, Node
@@ -56,11 +56,11 @@ class ServerInterval:
     """By the server's own counters, for all databases and all of the interval."""
 
     seconds: float
-    used_memory: int
-    maxmemory: int
-    commands: int
-    evicted_keys: int
-    expired_keys: int
+    used_memory: int | None
+    maxmemory: int | None
+    commands: int | None
+    evicted_keys: int | None
+    expired_keys: int | None
     mean_command_seconds: float | None
     round_trip_seconds: float
 
@@ -238,8 +238,8 @@ def _command_times(nodes: Sequence[Node], later: Sequence[Info]) -> dict[str, li
             was: dict[str, Any] = node.info.record(f"cmdstat_{name}")
             calls, usec = (to_number(now.get(f)) - to_number(was.get(f)) for f in ("calls", "usec"))
             if calls > 0 and not _OURS.fullmatch(name):
-                total = times[name.partition("|")[0].upper()]
-                total[:] = total[0] + calls, total[1] + usec / 1e6
+                sums = times[name.partition("|")[0].upper()]
+                sums[:] = sums[0] + calls, sums[1] + usec / 1e6
     return dict(times)
 
 
@@ -263,18 +263,20 @@ def _commands(
 def _interval(
     nodes: Sequence[Node], later: Sequence[Info], times: dict[str, list[float]]
 ) -> ServerInterval:
-    def total(name: str) -> int:
-        return round(sum(info.number(name) for info in later))
+    def now(name: str) -> int | None:
+        number = total(later, name)
+        return None if number is None else round(number)
 
-    def added(name: str) -> int:
-        return max(total(name) - round(sum(node.info.number(name) for node in nodes)), 0)
+    def added(name: str) -> int | None:
+        after, before = now(name), total((node.info for node in nodes), name)
+        return None if after is None or before is None else max(after - round(before), 0)
 
     calls, seconds = (sum(each[place] for each in times.values()) for place in (0, 1))
     return ServerInterval(
         time.monotonic() - nodes[0].info_read_at,
-        total("used_memory"),
-        total("maxmemory"),
-        round(calls),
+        now("used_memory"),
+        now("maxmemory"),
+        round(calls) if all(info.records("cmdstat_") for info in later) else None,
         added("evicted_keys"),
         added("expired_keys"),
         seconds / calls if calls else None,

@@ -8,6 +8,7 @@ from rich.cells import cell_len, set_cell_size
 
 from cachectl.report.model import Block, Document, Heading, Paragraph, Table
 from cachectl.report.screen import Line
+from cachectl.servers.info import memory_in_use
 from cachectl.text import printable
 from cachectl.traffic.document import left_out
 from cachectl.traffic.top import Row, Slow, Top
@@ -58,20 +59,19 @@ def _notes(top: Top) -> list[str]:
 
 def _summary(top: Top) -> list[str]:
     server, families = top.server, top.traffic.families
-    limit = f"of {format_size(server.maxmemory)}" if server.maxmemory else "with no limit"
+
+    def rate(count: int | None, unit: str = "") -> str:
+        return "unknown" if count is None else f"{count / server.seconds:,.0f}{unit}/s"
+
     reads, misses = sum(each.judged for each in families), sum(each.misses for each in families)
     if top.traffic.method == "info":
-        misses, reads = (
-            top.traffic.server_misses,
-            top.traffic.server_hits + top.traffic.server_misses,
-        )
+        misses, reads = top.traffic.server_misses or 0, top.traffic.server_lookups or 0
     mean_s = server.mean_command_seconds
     return [
         *filter(None, [left_out(top.traffic)]),
-        f"Memory {format_size(server.used_memory)} {limit}. Evicted "
-        f"{server.evicted_keys / server.seconds:,.0f}/s, expired "
-        f"{server.expired_keys / server.seconds:,.0f}/s.",
-        f"{server.commands / server.seconds:,.0f} commands/s"
+        f"Memory {memory_in_use(server.used_memory, server.maxmemory)}. "
+        f"Evicted {rate(server.evicted_keys)}, expired {rate(server.expired_keys)}.",
+        ("Commands unknown" if server.commands is None else rate(server.commands, " commands"))
         + (f" of {format_duration(mean_s)} each" if mean_s else "")
         + f", round trip {format_duration(server.round_trip_seconds)}."
         + (f" Hits {1 - misses / reads:.1%} ({top.traffic.method})." if reads else ""),

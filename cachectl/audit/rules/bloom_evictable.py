@@ -2,7 +2,7 @@ from cachectl.audit import eviction, fixes
 from cachectl.audit.rule import Rule
 from cachectl.audit.snapshot import Snapshot
 from cachectl.findings import fix_lines
-from cachectl.findings.rule import Finding, Limits, Verdicts
+from cachectl.findings.rule import Finding, Limits, Unchecked, Verdicts
 from cachectl.servers.policies import Reach
 
 
@@ -18,6 +18,8 @@ def check(snapshot: Snapshot, limits: Limits) -> Verdicts:
             "Does every cache key have a TTL yet? Then:", fix_lines.merged(volatile)
         )
     for health in snapshot.filters:
+        if health.evictable is None:
+            yield Unchecked("the server does not show what it may evict")
         if health.evictable:
             policy = evicting[0].policy
             yield Finding(

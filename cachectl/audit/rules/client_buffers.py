@@ -14,7 +14,7 @@ def check_node(node: NodeSnapshot, snapshot: Snapshot, limits: Limits) -> Verdic
     if slow:
         held = sum(client.output_bytes for client in slow)
         yield Finding(
-            "critical" if 0 < node.limit_bytes < 4 * held else "warning",
+            "critical" if 0 < (node.info.number("maxmemory") or 0) < 4 * held else "warning",
             f"{format_size(held)} of replies wait for {plural(len(slow), 'slow client')}.",
             {"clients": len(slow), "output_bytes": held},
             "This counts towards maxmemory, and evicts keys. To disconnect them:",

@@ -10,14 +10,18 @@ def check_node(node: NodeSnapshot, snapshot: Snapshot, limits: Limits) -> Verdic
     if not most:
         yield Unchecked("neither INFO nor CONFIG shows maxclients")
         return
-    connected = int(node.info.number("connected_clients"))
-    rejected = int(node.info.number("rejected_connections"))
+    connected = int(node.info.need("connected_clients"))
+    rejected = node.info.number("rejected_connections")
+    turned_away = "" if rejected is None else f", and {rejected:,.0f} have been turned away"
     if rejected or connected >= limits["share"] * most:
         yield Finding(
             "critical" if connected >= limits["critical_share"] * most else "warning",
-            f"{connected:,} of {most:,} connections are in use, and {rejected:,} have been "
-            "turned away.",
-            {"connected_clients": connected, "maxclients": most, "rejected": rejected},
+            f"{connected:,} of {most:,} connections are in use{turned_away}.",
+            {
+                "connected_clients": connected,
+                "maxclients": most,
+                "rejected": rejected and int(rejected),
+            },
             "Bound each application's pool. Until then:",
             fixes.configure(node, snapshot, maxclients=2 * most),
         )

@@ -10,9 +10,7 @@ def check(snapshot: Snapshot, limits: Limits) -> Verdicts:
     if snapshot.mode != "cluster":
         return
     states = [node.cluster for node in snapshot.nodes]
-    failed = int(
-        max(s.number("cluster_slots_fail") + s.number("cluster_slots_pfail") for s in states)
-    )
+    failed = int(max(s.sum_of_shown("cluster_slots_fail", "cluster_slots_pfail") for s in states))
     down = [str(endpoint) for endpoint in snapshot.unreachable]
     problems = [
         *([f"{', '.join(down)} cannot be reached"] if down else []),

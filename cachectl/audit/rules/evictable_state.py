@@ -35,7 +35,7 @@ def check(snapshot: Snapshot, limits: Limits) -> Verdicts:
     by_words_alone = not any(resident.family.certain for resident in exposed)
     when = "" if node.limit_bytes else ", once a limit is set"
     rate = sum(each.evictions_per_s for each in snapshot.nodes)
-    so_far = _so_far(rate, snapshot.total("evicted_keys"))
+    so_far = _so_far(rate, evicted)
     verb = "is evicting now, from among" if rate else "can evict"
     headline = (
         f"{node.policy} {verb} keys of {{families}} that are not known to be cache{when}.{so_far}"
@@ -55,7 +55,7 @@ def check(snapshot: Snapshot, limits: Limits) -> Verdicts:
                 "role": family.role.value,
                 "kind_evidence": family.evidence,
                 "evictable_keys": keys,
-                "evicted_keys": int(snapshot.total("evicted_keys")),
+                "evicted_keys": evicted and int(evicted),
                 "evictions_per_second": round(rate, 1),
             },
             advice,
@@ -69,7 +69,7 @@ def check(snapshot: Snapshot, limits: Limits) -> Verdicts:
     yield from eviction.unjudged(snapshot)
 
 
-def _so_far(rate: float, evicted: float) -> str:
+def _so_far(rate: float, evicted: float | None) -> str:
     if rate:
         return f" The server drops {plural(max(round(rate), 1), 'key')} a second."
     return f" The server has already dropped {plural(evicted, 'key')}." if evicted else ""

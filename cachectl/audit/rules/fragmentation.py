@@ -12,17 +12,15 @@ def check_node(node: NodeSnapshot, snapshot: Snapshot, limits: Limits) -> Verdic
 
     def waste(figure: str) -> float:
         readings = node.memory_readings
-        ratio, wasted = (
-            min(i.number(f"{figure}_{n}") for i in readings) for n in ("ratio", "bytes")
-        )
+        ratio, wasted = (min(i.need(f"{figure}_{n}") for i in readings) for n in ("ratio", "bytes"))
         return wasted if ratio >= limits["ratio"] and wasted >= limits["bytes"] else 0
 
     def finding(figure: str, where: str, advice: str, fix: list[str]) -> Finding:
-        ratio = info.number(f"{figure}_ratio")
+        ratio = info.need(f"{figure}_ratio")
         evidence = {
             "wasted_bytes": int(waste(figure)),
             f"{figure}_ratio": ratio,
-            "mem_fragmentation_ratio": info.number("mem_fragmentation_ratio"),
+            "mem_fragmentation_ratio": info.need("mem_fragmentation_ratio"),
         }
         message = f"{format_size(waste(figure))} is {where} ({figure}_ratio {ratio:.2f})."
         return Finding("warning", message, evidence, advice, fix)

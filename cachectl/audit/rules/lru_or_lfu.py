@@ -7,7 +7,7 @@ from cachectl.units import format_percent, plural
 
 
 def check_node(node: NodeSnapshot, snapshot: Snapshot, limits: Limits) -> Verdicts:
-    evicted, rate = int(node.info.number("evicted_keys")), node.hit_rate
+    evicted, rate = int(node.info.need("evicted_keys")), node.hit_rate
     if not node.policy.endswith("lru") or evicted < limits["evicted_keys"] or rate is None:
         return
     # LFU drops the newest keys first, which a lock or a login often is.

@@ -15,12 +15,13 @@ def check_node(node: NodeSnapshot, snapshot: Snapshot, limits: Limits) -> Verdic
         yield Unchecked("CONFIG does not show maxmemory-samples")
         return
     samples, rate = int(node.config["maxmemory-samples"]), node.hit_rate
-    hurting = node.info.number("evicted_keys") and rate is not None and rate < limits["hit_rate"]
+    evicted = node.info.number("evicted_keys")
+    hurting = evicted and rate is not None and rate < limits["hit_rate"]
     if samples < _DEFAULT or (samples < _NEAR_EXACT and hurting):
         yield Finding(
             "warning" if samples < _DEFAULT else "info",
             f"Each eviction chooses among only {plural(samples, 'key')}, so some hot ones go.",
-            {"maxmemory_samples": samples, "evicted_keys": int(node.info.number("evicted_keys"))},
+            {"maxmemory_samples": samples, "evicted_keys": evicted and int(evicted)},
             "Ten come close to exact, for a little more CPU:",
             fixes.configure(node, snapshot, maxmemory_samples=_NEAR_EXACT),
         )

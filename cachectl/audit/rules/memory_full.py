@@ -15,11 +15,14 @@ def check_node(node: NodeSnapshot, snapshot: Snapshot, limits: Limits) -> Verdic
         return  # eviction-policy reports it
     fill = node.used_bytes / node.limit_bytes
     if fill >= limits["fill"]:
-        refused = int(to_number(node.info.record("errorstat_OOM").get("count")))
+        refused = int(to_number(node.info.record("errorstat_OOM").get("count"))) or None
+        so_far = f" It has refused {refused:,} so far." if refused else ""
+        if refused is None and "total_error_replies" in node.info:
+            refused = 0
         yield Finding(
             "critical" if fill >= limits["critical_fill"] else "warning",
             f"Memory is {format_percent(fill)} full, and at {format_size(node.limit_bytes)} "
-            f"noeviction refuses writes. It has refused {refused:,} so far.",
+            f"noeviction refuses writes.{so_far}",
             {"fill": round(fill, 3), "maxmemory": int(node.limit_bytes), "refused": refused},
             "It may hold state, so do not let it evict. Raise the limit:",
             eviction.raise_limit(node, snapshot),

@@ -22,7 +22,7 @@ def check_node(node: NodeSnapshot, snapshot: Snapshot, limits: Limits) -> Verdic
         )
         exposed = eviction.at_risk(snapshot, reach_of(policy))
         asks = [resident.stats for resident in exposed if not resident.family.role.marked]
-    critical = 0 < limits["critical_share"] * node.ram_bytes <= node.used_bytes
+    critical = node.ram_bytes and limits["critical_share"] * node.ram_bytes <= node.used_bytes
     yield Finding(
         "critical" if critical else "warning",
         f"There is no memory limit, and {format_size(node.used_bytes)} is in use.",

@@ -1,3 +1,4 @@
+from cachectl.audit import fixes
 from cachectl.audit.rule import Rule
 from cachectl.audit.snapshot import NodeSnapshot, Snapshot
 from cachectl.findings import fix_lines
@@ -20,7 +21,9 @@ def check_node(node: NodeSnapshot, snapshot: Snapshot, limits: Limits) -> Verdic
         overridden = node.config["bind"] and node.info.text("redis_version").startswith("6.")
         if private or (node.config.get("protected-mode") == "yes" and not overridden):
             return
-    require = snapshot.paste.redis_cli(node.endpoint, "CONFIG", "SET", "requirepass")
+    (require,) = fixes.configure(node, snapshot, requirepass="PASSWORD")
+    if require.startswith("redis-cli"):
+        require = require.removesuffix("PASSWORD") + '"${REDIS_PASSWORD:?}"'
     yield Finding(
         "warning",
         "The server answers other machines without a password.",
@@ -28,7 +31,7 @@ def check_node(node: NodeSnapshot, snapshot: Snapshot, limits: Limits) -> Verdic
         "Whoever reaches the port can read or poison the cache.",
         fix_lines.undecided(
             "Does every application and replica send the password yet? If so:",
-            [require + ' "${REDIS_PASSWORD:?}"'],
+            [require],
         ),
     )
 

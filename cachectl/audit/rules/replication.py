@@ -36,12 +36,12 @@ def check_node(node: NodeSnapshot, snapshot: Snapshot, limits: Limits) -> Verdic
             "They serve stale keys, and a failover would bring evicted ones back.",
             show,
         )
-    if (failed := int(info.number("sync_partial_err"))) >= limits["resyncs"]:
-        backlog = fixes.megabytes(max(4 * info.number("repl_backlog_size"), 64 << 20))
+    if (failed := int(info.sum_of_shown("sync_partial_err"))) >= limits["resyncs"]:
+        backlog = fixes.megabytes(max(4 * info.need("repl_backlog_size"), 64 << 20))
         yield Finding(
             "warning",
             f"Replicas needed a full copy {plural(failed, 'time')} because they could not resume.",
-            {"sync_partial_err": failed, "backlog_bytes": int(info.number("repl_backlog_size"))},
+            {"sync_partial_err": failed, "backlog_bytes": int(info.need("repl_backlog_size"))},
             "Each copy forks the server. A longer backlog lets them resume:",
             fixes.configure(node, snapshot, repl_backlog_size=backlog),
         )

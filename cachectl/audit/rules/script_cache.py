@@ -7,9 +7,9 @@ from cachectl.units import format_size, plural
 
 
 def check_node(node: NodeSnapshot, snapshot: Snapshot, limits: Limits) -> Verdicts:
-    scripts = int(node.info.number("number_of_cached_scripts"))
+    scripts = int(node.info.need("number_of_cached_scripts"))
     if scripts >= limits["scripts"]:
-        size = node.info.number("used_memory_scripts") + node.info.number("used_memory_lua")
+        size = node.info.need("used_memory_scripts") + node.info.sum_of_shown("used_memory_lua")
         yield Finding(
             "warning",
             f"{plural(scripts, 'script')} are cached, in {format_size(size)}.",

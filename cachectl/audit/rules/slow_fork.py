@@ -6,7 +6,7 @@ from cachectl.units import format_duration
 
 
 def check_node(node: NodeSnapshot, snapshot: Snapshot, limits: Limits) -> Verdicts:
-    took_s = node.info.number("latest_fork_usec") / 1e6
+    took_s = node.info.need("latest_fork_usec") / 1e6
     if took_s >= limits["duration"]:
         yield Finding(
             "warning",

@@ -11,20 +11,21 @@ _UNTOUCHED = ("mem_replication_backlog", "mem_clients_slaves", "mem_clients_norm
 
 def check_node(node: NodeSnapshot, snapshot: Snapshot, limits: Limits) -> Verdicts:
     def shortfall(info: Info) -> tuple[float, float]:
-        needed = info.number("used_memory") - sum(map(info.number, _UNTOUCHED))
-        return needed - info.number("used_memory_rss"), needed
+        needed = info.need("used_memory") - info.sum_of_shown(*_UNTOUCHED)
+        return needed - info.need("used_memory_rss"), needed
 
     absent, needed = min(map(shortfall, node.memory_readings))
     resident = needed - absent
     if 0 < resident < limits["resident"] * needed and absent >= limits["bytes"]:
-        process = int(node.info.number("process_id"))
+        # Nobody has a shell on a provider's machine.
+        process = None if snapshot.paste.provider else node.info.number("process_id")
         yield Finding(
             "critical",
             f"Only {format_size(resident)} of {format_size(needed)} is in RAM, so the rest is "
             "probably swapped out.",
             {"used_memory_rss": int(resident), "needed_bytes": int(needed)},
             "Confirm it on the server's machine; then add RAM or lower maxmemory.",
-            [f"grep VmSwap /proc/{process}/status"],
+            [f"grep VmSwap /proc/{process:.0f}/status"] if process else [],
         )
 
 

@@ -24,7 +24,7 @@ def judge(evidence: Evidence) -> Iterator[Verdict]:
     # Beside its pool, a client has one connection for renewals and one for the bus.
     pools = [report.settings for report in snapshot.reports] or list(filter(None, [evidence.app]))
     wanted = sum(settings.max_connections + 2 for settings in pools)
-    allowed = min(node.max_clients for node in snapshot.nodes)
+    allowed = min(node.max_clients or 0 for node in snapshot.nodes)
     if 0 < allowed < wanted:
         reason = f"The pools can open {wanted:,} connections, and the server takes {allowed:,}."
         yield Verdict("fail", "clients", reason, "Lower max_connections, or raise maxclients.")

@@ -18,7 +18,8 @@ def judge(evidence: Evidence) -> Iterator[Verdict]:
         reason = "No family is known to be either cache or state."
         yield Verdict("unknown", "keyspace", reason, "Say what they are: cachectl init asks.")
     held = " and ".join(sorted(kinds)).replace("unknown", "keys of unknown kind")
-    yield Verdict("pass", "server", f"{policies} suits {held}.")
+    if policies:
+        yield Verdict("pass", "server", f"{policies} suits {held}.")
 
 
 GATE = Gate(

@@ -18,9 +18,9 @@ def judge(evidence: Evidence) -> Iterator[Verdict]:
         ram = node.ram_bytes
         if not ram:
             yield Verdict("unknown", "server", "The server does not say how much RAM it has.")
-        elif node.limit_bytes:
+        elif node.info.number("maxmemory"):
             # The headroom allows for a replication backlog of up to a tenth of the limit.
-            backlog = max(node.info.number("repl_backlog_size") - node.limit_bytes / 10, 0)
+            backlog = max(node.info.sum_of_shown("repl_backlog_size") - node.limit_bytes / 10, 0)
             needed = node.limit_bytes * HEADROOM + backlog
             reason = (
                 f"A limit of {format_size(node.limit_bytes)} needs {format_size(needed)} of RAM, "

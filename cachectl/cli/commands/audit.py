@@ -31,7 +31,10 @@ _LIGHT_SAMPLE, _EVERY_S = 20_000, 300
 )
 @click.option("--full", is_flag=True, help="Examine every key, not a sample.")
 @click.option(
-    "--sample", type=options.COUNT, help="Keys to examine.  [default: 250,000; 20,000 with --serve]"
+    "--sample",
+    type=options.COUNT,
+    help="Keys to examine.  [default: 250,000; 20,000 with --serve; "
+    "2,000 where commands are billed]",
 )
 @options.fail_on_option
 @click.option(
@@ -74,7 +77,7 @@ def command(
     from cachectl.audit.judge import judge
     from cachectl.audit.rule import rules_for
     from cachectl.audit.saved import read_saved
-    from cachectl.cli import serving
+    from cachectl.cli import billing, serving
     from cachectl.cli.collect import Observing, take_dump_snapshot, take_snapshot
     from cachectl.cli.invocation import Invocation
     from cachectl.findings.suite import suite_of
@@ -88,17 +91,20 @@ def command(
         raise UsageError("--output would overwrite the dump")
     if serve and (saved or fail_on):
         raise UsageError("--serve goes with neither --compare nor --fail-on")
-    sample = None if full else sample or (_LIGHT_SAMPLE if serve else DEFAULT_SAMPLE)
     observing = Observing(run, observe) if observe else None
     if serve:
-        _serve(run, sample, observing, serve, every or _EVERY_S)
+        is_billed = billing.bills(run.provider)
+        sample = None if full else sample or (billing.SAMPLE if is_billed else _LIGHT_SAMPLE)
+        _serve(run, sample, observing, serve, every or (billing.EVERY_S if is_billed else _EVERY_S))
     old = read_saved(Path(saved)) if saved else None
     if rdb is not None:
-        snapshot = take_dump_snapshot(run, Path(rdb), sample)
+        snapshot = take_dump_snapshot(run, Path(rdb), None if full else sample or DEFAULT_SAMPLE)
     else:
         with run.connect() as deployment:
             observed = observing.with_curve(deployment) if observing else (None, None)
-            snapshot = take_snapshot(run, deployment, sample, *observed)
+            snapshot = take_snapshot(
+                run, deployment, None if full else sample or "usual", *observed
+            )
     audit = judge(snapshot, run.config, datetime.date.today())
     data, changes = audit_data(audit, run.show_key), []
     if old:
@@ -153,4 +159,4 @@ def _serve(
         rates.add(None)
 
     metrics, rates = AuditMetrics(), HitRateMetrics()
-    serve_forever(where, [metrics, rates] if observing else [metrics], every_s, look, failed)
+    serve_forever(run, where, [metrics, rates] if observing else [metrics], every_s, look, failed)

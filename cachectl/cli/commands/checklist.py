@@ -58,15 +58,15 @@ def command(
     from cachectl.checklist.gate import all_gates, check
     from cachectl.cli.collect import Observing, take_whole_snapshot
     from cachectl.cli.invocation import Invocation
-    from cachectl.keyspace.survey import DEFAULT_SAMPLE
     from cachectl.report.progress import ProgressLine
 
     run, today = Invocation(), datetime.date.today()
     config, dsn = run.config, dsn_of(run)
     with run.connect() as deployment:
-        sample = None if strict or full else DEFAULT_SAMPLE
         traffic = Observing(run, observe)(deployment) if observe else None
-        snapshot = take_whole_snapshot(run, deployment, sample, traffic)
+        snapshot = take_whole_snapshot(
+            run, deployment, None if strict or full else "usual", traffic
+        )
         evidence = Evidence(judge(snapshot, config, today), config, run.writes_a_file)
         wants_postgres = config.critical_tables or (dsn and config.critical_tables is None)
         gates = set(only or GATE_IDS)

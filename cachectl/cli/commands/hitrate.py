@@ -118,4 +118,4 @@ def _serve(
         return " ".join([f"Method: {traffic.method}.", *traffic.notes])
 
     metrics = HitRateMetrics()
-    serve_forever(where, [metrics], every_s, sample, lambda: metrics.add(None))
+    serve_forever(run, where, [metrics], every_s, sample, lambda: metrics.add(None))

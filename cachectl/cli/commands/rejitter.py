@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 import click
 
 from cachectl import units
-from cachectl.cli import options
+from cachectl.cli import billing, options
 from cachectl.cli.command import Command
 from cachectl.errors import CannotFinish, Exit, UsageError
 
@@ -179,7 +179,8 @@ def _rejitter(
         if plan.idle:
             run.emit(data, lambda: document.plan_document(plan))
             return Exit.DONE
-        if not run.consent("Change these keys?", data, document.plan_document(plan)):
+        cost = billing.cost(deployment.provider, billing.FOR_A_NEW_TTL * plan.matched)
+        if not run.consent("Change these keys?", data, document.plan_document(plan), cost):
             return Exit.DONE
         path = Path(named).absolute() if named else default_path()
         with (
@@ -213,7 +214,8 @@ def _undo(run: "Invocation", path: Path, max_lag_s: float) -> Exit:
             "those that still have the one that rejitter gave them, and would not expire at once."
         )
         plan = Document(f"Plan to undo on {deployment.address}", [intent])
-        if not run.consent("Restore them?", result_data(Result(keys), path), plan):
+        cost = billing.cost(deployment.provider, billing.FOR_A_NEW_TTL * keys)
+        if not run.consent("Restore them?", result_data(Result(keys), path), plan, cost):
             return Exit.DONE
         with ProgressLine("Restoring") as progress:
             result = undo(deployment, nodes, journal, keys, max_lag_s, progress)

@@ -84,7 +84,7 @@ def command(
     """
     from dataclasses import asdict, replace
 
-    from cachectl.cli import serving
+    from cachectl.cli import billing, serving
     from cachectl.cli.invocation import Invocation
     from cachectl.config import StaleCheck
     from cachectl.stale.document import plan_document
@@ -106,6 +106,8 @@ def command(
         replace(each, ignore_fields=(*each.ignore_fields, *ignored), settle=settle or each.settle)
         for each in checks
     )
+    if billing.bills(run.provider):
+        sample, every = sample or billing.SAMPLE, every or billing.EVERY_S
     chosen = CheckOptions(
         None if full else sample or DEFAULT_OPTIONS.sample,
         DEFAULT_OPTIONS.settle_s,
@@ -115,7 +117,9 @@ def command(
     )
     with Runner(dsn_of(run), chosen, query_timeout or DEFAULT_TIMEOUT_S) as runner:
         data = {"command": "stale", "checks": list(map(asdict, checks))}
-        if not run.consent("Go ahead?", data, plan_document(checks, chosen, runner.timeout_s)):
+        plan, each = plan_document(checks, chosen, runner.timeout_s), billing.FOR_A_COMPARISON
+        commands = each * chosen.sample * len(checks) if chosen.sample else f"{each} for each key"
+        if not run.consent("Go ahead?", data, plan, billing.cost(run.provider, commands)):
             return Exit.DONE
         if app and not run.names_a_server:
             run.address = runner.function(checks[0]).address
@@ -190,4 +194,4 @@ def _serve(
             raise errors[0]
 
     metrics = StaleMetrics([each.name for each in checks])
-    serve_forever(where, [metrics], every_s, look, lambda: None)
+    serve_forever(run, where, [metrics], every_s, look, lambda: None)

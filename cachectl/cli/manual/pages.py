@@ -26,6 +26,7 @@ _EXIT_STATUS = [
 _ENVIRONMENT = [
     ("url", "REDIS_URL", "The Redis to use, unless an option names one."),
     ("url", "REDISCLI_AUTH", "Its password, unless the URL or an option has one."),
+    ("url", "CACHECTL_PASSWORD_COMMAND", "As --password-command. It comes before REDISCLI_AUTH."),
     ("dsn", "DATABASE_URL", "The Postgres to use, unless --dsn names one; then libpq's PG* apply."),
     ("journal", "XDG_STATE_HOME", "Where journals go."),
     ("keep", "CACHECTL_SANDBOX_REDIS", "A conda-forge package to run, such as valkey-server."),

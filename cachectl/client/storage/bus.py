@@ -11,7 +11,7 @@ from cachectl.client.runtime import Runtime, Signal
 from cachectl.client.storage.local import LocalState
 from cachectl.client.telemetry import Telemetry, describe
 from cachectl.client.transport.connections import RedisConnection, refusal
-from cachectl.client.transport.pool import Pool
+from cachectl.client.transport.pool import NOT_PASSED_ON, Pool
 from cachectl.client.transport.router import Router
 from cachectl.protocol import bus, names
 from cachectl.protocol.faults import ConnectionFault, Refusal, SetupFault
@@ -19,9 +19,15 @@ from cachectl.protocol.settings import Settings
 
 _POLL_S = 0.05
 _RECONNECT_S = 0.2
+_AFTER_A_SETUP_FAULT_S = 2  # each try may ask for a token
 
 
-def bus_denied() -> SetupFault:
+def bus_denied(refusal: Refusal) -> SetupFault:
+    if refusal.code != "NOPERM" and refusal.is_unknown_command:
+        return SetupFault(
+            "the server, or a proxy before it, has no pub/sub for the bus",
+            "Set bus=False and local_ttl=0.",
+        )
     return SetupFault("the ACL denies the bus", f"Set bus=False, or {names.BUS_GRANT}.")
 
 
@@ -38,6 +44,9 @@ class Subscription:
 
     async def __aenter__(self) -> Self:
         self.connection = await self._pool.dial()
+        if self._pool.takes_only_keys:
+            await self.connection.close()
+            raise bus_denied(NOT_PASSED_ON)
         return self
 
     async def __aexit__(self, *_: object) -> None:
@@ -45,6 +54,8 @@ class Subscription:
 
     def is_live(self) -> bool:
         pool = self._pool
+        if self.connection.renew_at <= perf_counter():  # a subscriber can send no AUTH
+            return False
         return not (pool.closed or pool.generation != self._generation or self._stop.is_set)
 
     async def receive(self, timeout_s: float) -> Any:
@@ -88,12 +99,15 @@ class Bus:
     async def listen(self, router: Router, stop: Signal) -> None:
         at_home = True
         while True:
+            pause_s = _RECONNECT_S
             if pool := await router.pool_to_subscribe_on(self.channel, at_home=at_home):
                 try:
                     async with Subscription(pool, self._settings, stop) as subscription:
                         await self._subscribe(subscription)
                 except Exception as error:
                     fault = pool.explain(error, answered=self.connected)
+                    if isinstance(fault, SetupFault):
+                        pause_s = _AFTER_A_SETUP_FAULT_S
                     if self._settings.local_ttl:
                         self._telemetry.warn(f"The in-process tier is off for now: {fault}")
                 finally:
@@ -101,13 +115,15 @@ class Bus:
                     at_home = self.connected or not at_home
                     self.connected, self.has_unread = False, _nothing_unread
             self.tried.set()
-            if await stop.wait(_RECONNECT_S):
+            if await stop.wait(pause_s):
                 return
 
     async def _subscribe(self, subscription: Subscription) -> None:
         (reply,) = await subscription.connection.exchange([(b"SUBSCRIBE", self.channel)])
         if isinstance(reply, Refusal):
-            raise bus_denied() if reply.barred("SUBSCRIBE") else ConnectionFault(describe(reply))
+            raise (
+                bus_denied(reply) if reply.barred("SUBSCRIBE") else ConnectionFault(describe(reply))
+            )
         self.has_unread = subscription.connection.unread_check()
         self._local.reset(trusted=True)
         self.connected = True

@@ -1,6 +1,7 @@
 """One redis-py connection, blocking or asyncio, behind one awaitable interface."""
 
 import asyncio
+import math
 import re
 import sys
 from collections.abc import Callable, Sequence
@@ -30,6 +31,7 @@ _CODES: dict[type, str] = {
 
 class RedisConnection(Protocol):
     refused: bool  # whether the last exchange had an error reply
+    renew_at: float  # by `perf_counter`, when its login needs a new token
 
     async def open(self) -> None: ...
 
@@ -82,6 +84,7 @@ def _descriptor_of(socket: Any) -> int:
 
 class BlockingConnection:
     refused = False
+    renew_at = math.inf
     _reading = True  # false only while a subscriber has dealt with all that it has read
 
     def __init__(self, connection: Any) -> None:
@@ -143,6 +146,7 @@ class AsyncConnection:
     """
 
     refused = False
+    renew_at = math.inf
 
     def __init__(self, connection: Any) -> None:
         self._connection = connection

@@ -1,9 +1,11 @@
 """Opens redis-py connections by the rules in `protocol`, and says plainly why one failed."""
 
+import contextlib
 import inspect
 import ssl
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from time import perf_counter
 from typing import Any
 
 import redis
@@ -16,10 +18,11 @@ from cachectl.client.transport.connections import (
     is_fault,
     refusal,
 )
+from cachectl.client.transport.logins import token_from
 from cachectl.errors import UsageError
-from cachectl.protocol import connecting, faults
+from cachectl.protocol import connecting, faults, tokens
 from cachectl.protocol.address import Endpoint, RedisAddress
-from cachectl.protocol.faults import ConnectionFault, SetupFault
+from cachectl.protocol.faults import ConnectionFault, LoginFault, SetupFault
 
 # Leaves out CLIENT SETINFO, which older servers count as an error.
 _NO_SETINFO = dict.fromkeys(
@@ -64,7 +67,10 @@ class Dialer:
     async def dial(self, endpoint: Endpoint, timeout_s: float) -> RedisConnection:
         address: RedisAddress | None = self._accepted
         while address:
-            connection = self._build(address, endpoint, timeout_s)
+            password = await self._password(address, endpoint)
+            connection = self._build(address, password, endpoint, timeout_s)
+            if password and callable(address.password):
+                connection.renew_at = perf_counter() + tokens.renew_after_s(password)
             try:
                 await connection.open()
                 if address.spare_login:  # only a command shows whether it wants a password
@@ -79,6 +85,20 @@ class Dialer:
                 self._accepted = address
                 return connection
         raise fault
+
+    async def _password(self, address: RedisAddress, endpoint: Endpoint) -> str | None:
+        if not callable(address.password):
+            return address.password
+        return await token_from(address.password, endpoint, asynchronous=self.asynchronous)
+
+    async def log_in_again(self, connection: RedisConnection, endpoint: Endpoint) -> None:
+        """If that fails the old login may still hold. When it ends, the next dial says why."""
+        connection.renew_at, address = perf_counter() + tokens.RETRY_S, self._accepted
+        with contextlib.suppress(LoginFault, redis.AuthenticationError):
+            if token := await self._password(address, endpoint):
+                await connection.exchange([(b"AUTH", *filter(None, [address.username]), token)])
+                if not connection.refused:
+                    connection.renew_at = perf_counter() + tokens.renew_after_s(token)
 
     def explain(
         self, error: Exception, where: Endpoint, timeout_s: float, *, answered: bool
@@ -98,15 +118,20 @@ class Dialer:
         return faults.explain(cause, where, self.address, timeout_s, answered)
 
     def _build(
-        self, address: RedisAddress, endpoint: Endpoint, timeout_s: float
+        self, address: RedisAddress, password: str | None, endpoint: Endpoint, timeout_s: float
     ) -> RedisConnection:
         api: Any = redis.asyncio if self.asynchronous else redis
-        login = {name: getattr(address, name) for name in ("username", "password", "client_name")}
+        login = {
+            "username": address.username,
+            "password": password,
+            "client_name": address.client_name,
+        }
         kind, options = api.UnixDomainSocketConnection, {**login, "db": address.db}
         place: dict[str, Any] = {"path": endpoint.host}
         if endpoint.port:
             kind = (_AsyncTls if self.asynchronous else _Tls) if address.tls else api.Connection
-            place = {"host": endpoint.host, "port": endpoint.port}
+            route = address.route(endpoint)
+            place = {"host": route.host, "port": route.port}
             place["socket_keepalive"] = address.keepalive
         ours = {
             "socket_timeout": timeout_s,

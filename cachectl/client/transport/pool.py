@@ -15,7 +15,7 @@ from cachectl.client.telemetry import Telemetry
 from cachectl.client.transport.connections import Command, RedisConnection, is_fault
 from cachectl.client.transport.dialer import Dialer
 from cachectl.protocol.address import Endpoint
-from cachectl.protocol.faults import ConnectionFault, Refusal, SetupFault
+from cachectl.protocol.faults import ConnectionFault, HungUp, Refusal, SetupFault
 from cachectl.protocol.settings import Settings
 
 log = logging.getLogger("cachectl.client")
@@ -25,6 +25,9 @@ log = logging.getLogger("cachectl.client")
 # The patient lane is for data that no loader can bring back. It sits out a stall, ignores the
 # breaker, and never sends a command twice.
 Lane = Literal["normal", "eviction", "renewal", "patient"]
+_HISTORY = (b"INFO", b"replication")
+NOT_PASSED_ON = Refusal("ERR unknown command")
+_WITHOUT_A_KEY = frozenset({b"CLUSTER", b"INFO", b"PUBLISH", b"SCAN", b"SUBSCRIBE", b"TIME"})
 
 
 def has_code(reply: object, code: str) -> bool:
@@ -62,6 +65,7 @@ class Pool:
         self._eviction_trying = False
         self._on_new_server = on_new_server
         self._history: bytes | None = None  # the server's replication id; empty if it will not say
+        self.takes_only_keys = False  # it is a proxy that hangs up on any other command
         self._lost = False  # a connection, since that was read
 
     async def dial(self) -> RedisConnection:
@@ -69,13 +73,16 @@ class Pool:
         if self._on_new_server is None:
             return connection
         try:
-            asks = self._history != b""
-            (info,) = await connection.exchange([(b"INFO", b"replication")]) if asks else [None]
+            asks = self._history != b"" and not self.takes_only_keys
+            (info,) = await connection.exchange([_HISTORY]) if asks else [None]
         except BaseException as error:
             await connection.close()
             if not is_fault(error):
                 raise
-            raise self.explain(error, answered=False) from None
+            fault = self.explain(error, answered=False)
+            if isinstance(fault, HungUp) and await self._hangs_up_only_on(_HISTORY):
+                return await self.dial()
+            raise fault from None
         # It changes with a restart or a promotion, either of which may have undone writes.
         found = isinstance(info, bytes) and re.search(rb"master_replid:(\w+)", info)
         history = found[1] if found else b""
@@ -84,6 +91,24 @@ class Pool:
                 self._on_new_server()
             self._history, self._lost = history, False
         return connection
+
+    async def _hangs_up_only_on(self, command: Command) -> bool:
+        """twemproxy refuses a command by closing the connection, as a dying server would."""
+        if self._history:
+            return False
+        connection, answers = None, False
+        try:
+            connection = await self._dialer.dial(self.endpoint, self._settings.redis_timeout)
+            answers = await connection.exchange([(b"PING",)]) == [b"PONG"]
+            await connection.exchange([command])
+        except redis.ConnectionError:
+            self.takes_only_keys = answers
+        except (ConnectionFault, redis.RedisError, OSError):
+            pass
+        finally:
+            if connection:
+                await connection.close()
+        return self.takes_only_keys
 
     def explain(self, error: Exception, *, answered: bool) -> ConnectionFault:
         self._lost = True
@@ -98,6 +123,10 @@ class Pool:
         """A reply, a `Refusal` or a `ConnectionFault` for each command."""
         if lane == "patient":
             return await self._patient().execute(commands)
+        if self.takes_only_keys and any(each[0] in _WITHOUT_A_KEY for each in commands):
+            taken = [each for each in commands if each[0] not in _WITHOUT_A_KEY]
+            answers = iter(await self.execute(taken, lane) if taken else ())
+            return [NOT_PASSED_ON if c[0] in _WITHOUT_A_KEY else next(answers) for c in commands]
         trial = False
         if self.breaker_open and lane == "eviction":
             with STATE_LOCK:
@@ -112,10 +141,39 @@ class Pool:
 
     async def probe(self) -> None:
         """The health check, and the half-open probe, which therefore delays no reader."""
+        await self._renew_logins()
         settings = self._settings
         rest_s = settings.breaker_cooldown if self.breaker_open else settings.health_check_interval
         if rest_s and perf_counter() - self._last_call_at >= rest_s:
             await self._pooled([(b"PING",)], self._slots, trial=True)
+
+    async def _renew_logins(self) -> None:
+        """Of idle connections, so that no caller waits for a token."""
+        if self._patient_pool:
+            await self._patient_pool._renew_logins()
+        for connection in [each for each in self._idle if each.renew_at <= perf_counter()]:
+            try:
+                self._idle.remove(connection)
+            except ValueError:  # a caller has taken it
+                continue
+            generation = self.generation
+            if await self._logs_in_again(connection):
+                if generation == self.generation and not self.closed:
+                    self._idle.insert(0, connection)
+                else:
+                    await connection.close()
+
+    async def _logs_in_again(self, connection: RedisConnection) -> bool:
+        """Whether it is still open."""
+        try:
+            await self._dialer.log_in_again(connection, self.endpoint)
+        except BaseException as error:
+            await connection.close()
+            if not is_fault(error):
+                raise
+            self._lost = True
+            return False
+        return True
 
     async def close(self) -> None:
         self.closed = True
@@ -162,6 +220,9 @@ class Pool:
                 connection, reused = await self.dial(), False
             except ConnectionFault as fault:
                 return [self._failed(fault, False)] * len(commands)
+        is_due = reused and connection.renew_at < self._last_call_at  # it is never idle for long
+        if is_due and not await self._logs_in_again(connection):
+            return await self._exchange(commands)
         if reused and self._is_patient and connection.has_ended():
             await connection.close()
             return await self._exchange(commands)
@@ -177,6 +238,10 @@ class Pool:
             closed_while_idle = reused and isinstance(error, redis.ConnectionError)
             if closed_while_idle and not self._is_patient:
                 return await self._exchange(commands)
+            keyless = next((each for each in commands if each[0] in _WITHOUT_A_KEY), None)
+            is_hang_up = isinstance(error, redis.ConnectionError) and not self._is_patient
+            if keyless and is_hang_up and await self._hangs_up_only_on(keyless):
+                return [NOT_PASSED_ON] * len(commands)
             return [self._failed(error, reused)] * len(commands)
         # After a failover behind one address, old connections still lead to the old primary.
         demoted = connection.refused and any(map(is_read_only, replies))

@@ -18,7 +18,7 @@ from cachectl.client.storage.policy import EvictionPolicy
 from cachectl.client.storage.store import SCRIPT
 from cachectl.client.telemetry import Telemetry, describe
 from cachectl.client.transport.connections import Command
-from cachectl.client.transport.pool import Lane, has_code
+from cachectl.client.transport.pool import Lane
 from cachectl.client.transport.router import Router
 from cachectl.errors import InvalidationFailed
 from cachectl.protocol import bus, names
@@ -258,9 +258,10 @@ class Invalidator:
         if deleted:
             message = bus.message("evict", deleted, self._bus.origin)
             reply = await self._router.publish(self._bus.channel, message, deleted[0].encode())
-            if has_code(reply, "NOPERM"):  # nor can this user subscribe, so it keeps no copies
+            # If it cannot publish it cannot subscribe either, so it keeps no copies.
+            if isinstance(reply, Refusal) and reply.barred("PUBLISH"):
                 if self._settings.bus:
-                    self._telemetry.setup_failed(bus_denied())
+                    self._telemetry.setup_failed(bus_denied(reply))
             elif isinstance(reply, Exception):
                 faults.update(dict.fromkeys(deleted, reply))
         return faults

@@ -61,12 +61,12 @@ class NodeEstimate:
     def __init__(self, node: Node, evictions_per_s: float, max_load: float) -> None:
         info, by_db = node.info, keys_by_db(node.info)
         self.keys = sum(by_db.values())
-        used = info.number("used_memory")
-        self.limit_bytes = info.number("maxmemory") or used
+        used = info.need("used_memory")
+        self.limit_bytes = info.need("maxmemory") or used
         self._policy = info.text("maxmemory_policy")
-        fixed = info.number("used_memory_startup") + info.buffer_bytes
+        fixed = info.sum_of_shown("used_memory_startup") + info.buffer_bytes
         self._data_bytes = max(used - fixed, 1)
-        fixed -= info.number("mem_not_counted_for_evict")
+        fixed -= info.sum_of_shown("mem_not_counted_for_evict")
         self._shares = {
             f: (f * self.limit_bytes - fixed) / self._data_bytes for f in FACTORS if f < 1
         }

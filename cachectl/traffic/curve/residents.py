@@ -203,7 +203,7 @@ class Residents:
     def _names(self, link: Link) -> Iterator[list[bytes]]:
         while True:
             # In a cluster SCAN goes slot by slot, which is no fair sample.
-            if self._node.slots and self._node.info.number("expired_stale_perc") < 25:
+            if self._node.slots and (self._node.info.number("expired_stale_perc") or 0) < 25:
                 yield from scan.random_names(link, self._throttle, BATCH)
             else:
                 yield from scan.scan(link, self._throttle, most=BATCH // 4)
@@ -212,6 +212,7 @@ class Residents:
     def _ask(self, link: Link, names: list[bytes], *commands: str) -> list[list[Any]]:
         encoded = scan.bulk_strings(names)
         with self._throttle.turn():
+            link.renew_login()
             link.send(b"".join(scan.for_each(command, encoded) for command in commands))
             columns = [link.read(len(names)) for _ in commands]
         for command, replies in zip(commands, columns, strict=True):

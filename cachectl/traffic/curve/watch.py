@@ -48,8 +48,8 @@ class _Reading:
     def of(cls, node: Node) -> "_Reading":
         replies = node.link.pipeline([("INFO", "stats"), ("INFO", "cpu")])
         info = Info.parse(b"".join(node.link.expect("INFO", reply) for reply in replies))
-        hits, misses = info.number("keyspace_hits"), info.number("keyspace_misses")
-        return cls(time.monotonic(), hits, misses, info.number("evicted_keys"), info.main_cpu_s)
+        hits, misses = info.need("keyspace_hits"), info.need("keyspace_misses")
+        return cls(time.monotonic(), hits, misses, info.need("evicted_keys"), info.main_cpu_s)
 
 
 class _NodeWatch:
@@ -80,7 +80,8 @@ class _NodeWatch:
 
     def listen(self, watchdog: Watchdog, *, consent: bool) -> None:
         """Also after the watchdog has cut the connection."""
-        if self.deaf or (self.tap and self.tap.open) or time.monotonic() < self._retry_at:
+        is_listening = self.tap and self.tap.open and not self.tap.link.login_is_due
+        if self.deaf or is_listening or time.monotonic() < self._retry_at:
             return
         self.close()
         self.tap, self._reader = Tap(self.node), hiredis.Reader()
@@ -128,6 +129,13 @@ class _NodeWatch:
         self.tap = None
 
 
+def why_no_curve(deployment: Deployment) -> str | None:
+    if (provider := deployment.provider) and provider.bills_commands:
+        return f"{provider.name} bills each command, and a curve takes thousands a second"
+    figures = ("used_memory", "maxmemory", "keyspace_hits", "keyspace_misses", "evicted_keys")
+    return next(filter(None, (node.lacks_figures(*figures) for node in deployment.nodes)), None)
+
+
 def watch_curve(
     deployment: Deployment,
     duration_s: float,
@@ -136,7 +144,7 @@ def watch_curve(
     stopped: Callable[[], bool],
 ) -> Curve:
     nodes = deployment.nodes
-    if problem := next(filter(None, (node.info_problem for node in nodes)), None):
+    if problem := why_no_curve(deployment):
         raise CannotFinish(f"cannot measure the server: {problem}")
     consent, deaf = False, next(filter(None, map(lacks_room, nodes)), None)
     try:

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from cachectl import units
+from cachectl.cli import billing
 from cachectl.cli.commands.stampede_test.load import Load, check_size, write_histograms
 from cachectl.cli.invocation import Invocation
 from cachectl.cli.postgres_options import dsn_of
@@ -31,7 +32,7 @@ def drive_library(
         raise UsageError("--origin-latency is for the simulated origin, not for --query")
     pool, timeout_s = load["origin_pool"], load["origin_timeout"]
     rig = Rig(load["processes"], load["concurrency"], load["seed"], pool, timeout_s, app or "")
-    if not _agreed(run, rig, pairs, query):
+    if not _agreed(run, rig, pairs, query, sandbox):
         return Exit.DONE
     with (
         _redis(run, sandbox) as deployment,
@@ -92,10 +93,14 @@ def _setup(rig: Rig, pairs: list[tuple[Scenario, Strategy]], *, real: bool) -> s
 
 
 def _agreed(
-    run: Invocation, rig: Rig, pairs: list[tuple[Scenario, Strategy]], query: str | None
+    run: Invocation,
+    rig: Rig,
+    pairs: list[tuple[Scenario, Strategy]],
+    query: str | None,
+    sandbox: bool,
 ) -> bool:
-
-    if not (query or run.options.dry_run):
+    provider = None if sandbox else run.provider
+    if not (query or run.options.dry_run or billing.bills(provider)):
         return True
     most = round(
         sum(each.rate * each.duration_s or rig.processes * rig.callers for each, _ in pairs)
@@ -111,7 +116,9 @@ def _agreed(
         intent = f"Each miss runs this read-only, on one of {rig.pool} connections to {where}:"
         blocks += [Paragraph(intent), Code(checked_query(dsn_of(run), query)[0].splitlines())]
     data = {"command": "stampede-test", "runs": [], "planned_requests": most}
-    return run.consent("Put this load on the database?", data, Document("Plan", blocks))
+    question = "Put this load on the database?" if query else "Go ahead?"
+    cost = billing.cost(provider, billing.FOR_A_REQUEST * most)
+    return run.consent(question, data, Document("Plan", blocks), cost)
 
 
 @contextmanager
