@@ -2,7 +2,7 @@
 
 import datetime
 import importlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from cachectl.checklist.evidence import Evidence, Status, Verdict

@@ -93,16 +93,18 @@ class Link:
         """If its token is getting old. `pipeline` does this; before `send`, the caller does."""
         if not self.login_is_due or self._has_subscribed:
             return
-        now = time.monotonic()
-        if now >= self._lapses_at:  # it lay idle, and the server may have ended it
+        if time.monotonic() >= self._lapses_at:  # it lay idle, and the server may have ended it
             self.socket.close()
             self._open()
             self.pipeline(self._lasting)
             return
         # If this fails the old login may still hold. When it ends, the next connection says why.
-        self._renew_at, self._lapses_at = now + tokens.RETRY_S, math.inf
+        self.put_off_login()
         with contextlib.suppress(LoginFault):
             self._authenticate(self._address)
+
+    def put_off_login(self) -> None:
+        self._renew_at, self._lapses_at = time.monotonic() + tokens.RETRY_S, math.inf
 
     def close(self) -> None:
         self.socket.close()

@@ -35,6 +35,7 @@ def check(snapshot: Snapshot, limits: Limits) -> Verdicts:
     by_words_alone = not any(resident.family.certain for resident in exposed)
     when = "" if node.limit_bytes else ", once a limit is set"
     rate = sum(each.evictions_per_s for each in snapshot.nodes)
+    evicted = snapshot.total_if_shown("evicted_keys")
     so_far = _so_far(rate, evicted)
     verb = "is evicting now, from among" if rate else "can evict"
     headline = (
