@@ -90,7 +90,7 @@ class Evictor:
             self._mark()
 
     def _require_mark(self, node: Node) -> None:
-        """A proxy that hides which process answers can also hide a failover, by staying connected."""
+        """A proxy that hides which process answers can also stay connected through a failover."""
         if (marked := self._marked.get(node)) and self._read_mark(node) < marked:
             raise CannotFinish(f"{node.endpoint} has lost writes")
 

@@ -92,6 +92,8 @@ class TopReader:
                 )
         traffic = observe(deployment)
         later = [_info(node) for node in nodes]
+        if problem := later[0].lacks("used_memory", "maxmemory", "evicted_keys", "expired_keys"):
+            notes.append(f"Some figures are unknown: {problem}.")
         activity = traffic.activity or Activity()
         names |= activity.names | _client_names(nodes, [])
         family_of = _family_finder(traffic)

@@ -13,6 +13,7 @@ MIB = 1 << 20
 HEALTHY_INFO = {
     "redis_version": "8.0.0",
     "role": "master",
+    "process_id": 42,
     "maxmemory": 1000 * MIB,
     "maxmemory_policy": "allkeys-lru",
     "used_memory": 990 * MIB,

@@ -1,4 +1,4 @@
-"""Each service's ways, from its own documents: the sources are in cachectl/protocol/providers.py."""
+"""Each service's ways, from the documents that cachectl/protocol/providers.py lists."""
 
 import subprocess
 from dataclasses import replace

@@ -9,11 +9,12 @@ from cachectl.units import format_size, plural
 def check_node(node: NodeSnapshot, snapshot: Snapshot, limits: Limits) -> Verdicts:
     scripts = int(node.info.need("number_of_cached_scripts"))
     if scripts >= limits["scripts"]:
-        size = node.info.need("used_memory_scripts") + node.info.sum_of_shown("used_memory_lua")
+        size = int(node.info.sum_of_shown("used_memory_scripts", "used_memory_lua")) or None
+        taken = f", in {format_size(size)}" if size else ""
         yield Finding(
             "warning",
-            f"{plural(scripts, 'script')} are cached, in {format_size(size)}.",
-            {"scripts": scripts, "bytes": int(size)},
+            f"{plural(scripts, 'script')} are cached{taken}.",
+            {"scripts": scripts, "bytes": size},
             "Something writes values into its scripts; pass them as arguments.",
             fix_lines.undecided(
                 "Does every client load its scripts again after NOSCRIPT? If so:",
