@@ -10,7 +10,9 @@ from cachectl.protocol.providers import Provider
 
 _DENIED = re.compile(r"^NOPERM|no permissions? to|executing the script can't|ACL failure")
 _DENIED_COMMAND = re.compile(r"to run the '([\w|-]+)' command")
-_UNKNOWN = re.compile(r"unknown|unsupported command|not (available|supported)", re.IGNORECASE)
+_UNKNOWN = re.compile(
+    r"unknown|unsupported command|command (is )?not (available|supported)", re.IGNORECASE
+)
 _NO_SCRIPTS = re.compile(r"scripting (support )?(is )?disabled", re.IGNORECASE)
 _OVER_THE_PLAN = re.compile(r"max (daily )?requests? limit exceeded")
 _TOKENS = "A token that expires needs --password-command, or password= in the library."
@@ -90,6 +92,8 @@ def turned_away(text: str, where: Endpoint) -> ConnectionFault | None:
             f"{where} rejected the user name or password",
             f"In a URL a password follows a colon. The command also takes REDISCLI_AUTH. {_TOKENS}",
         )
+    if "Authentication service is not available" in text:  # AWS's, for a moment now and then
+        return ConnectionFault(f"{where} cannot check a token now: its IAM service is down")
     if re.search("NOAUTH|authentication required", text, re.IGNORECASE):
         return LoginFault(
             f"{where} needs a password",

@@ -145,6 +145,7 @@ _ALL = (
         "Azure Cache for Redis",
         "https://learn.microsoft.com/azure/azure-cache-for-redis/cache-configure",
         host=r"\.redis\.cache\.(windows\.net|chinacloudapi\.cn|usgovcloudapi\.net)",
+        marks={"maxfragmentationmemory_reservation": ".+"},
         lacks=(*_ADMINISTRATION, "CONFIG", "ACL"),
         settings={
             "maxmemory-policy": f"az redis update --name {_AZURE_CACHE} "

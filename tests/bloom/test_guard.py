@@ -17,11 +17,6 @@ from tests.support import calls
 DECLARED = BloomGuard("users", adds_every_id=True)
 
 
-@dataclass
-class User:
-    id: int
-
-
 @pytest.fixture(params=[Cache, OnALoop], ids=["threads", "asyncio"])
 def open_cache(request, shop):
     opened = []

@@ -43,7 +43,9 @@ SERVICES = {
     "Memorystore for Valkey": Ways(
         f"{_RUNNING} config monitor client|no-touch", NOPERM, provider="memorystore-valkey"
     ),
-    "Azure Cache for Redis": Ways(f"{_RUNNING} config acl", provider="azure-cache"),
+    "Azure Cache for Redis": Ways(
+        f"{_RUNNING} config acl", info={"maxfragmentationmemory_reservation": "30000000"}
+    ),
     "Azure Managed Redis": replace(_REDIS_SOFTWARE, provider="azure-managed"),
     "Redis Cloud": replace(_REDIS_SOFTWARE, provider="redis-cloud"),
     "Active-Active": replace(_REDIS_SOFTWARE, one_slot="del unlink", provider="redis-cloud"),

@@ -101,7 +101,7 @@ def test_a_fix_names_the_providers_setting(full_of_cache, cachectl, name, change
 
 
 def test_where_commands_are_billed(shop, cachectl):
-    fill(shop.redis, numbered("user:%d", 6000), value='{"id": 1}', ex=900)
+    fill(shop.redis, numbered("user:%d", 3000), value='{"id": 1}', ex=900)
     check = (
         "--key",
         "user:{id}",
@@ -122,10 +122,9 @@ def test_where_commands_are_billed(shop, cachectl):
 
         for words, most in (
             (["audit"], 7000),
-            (["audit", "--full"], 20_000),
-            (["init"], 7000),
+            (["audit", "--full"], 10_000),
             (["stale", *check, "--max-load", 100, "-y"], 12_000),
-            (["rejitter", "user:*", "--window", "5m", "--include-unknown", "-y"], 50_000),
+            (["rejitter", "user:*", "--window", "5m", "--include-unknown", "-y"], 20_000),
         ):
             sent, planned = sent_and_planned(*words)
             assert planned / 4 < sent <= planned <= most, words

@@ -15,7 +15,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cachectl.client import AsyncCache, Cache, CacheUsageError, SetupError
+from cachectl.client import AsyncCache, Cache, CacheUsageError, RedisUnavailable, SetupError
 from cachectl.errors import CannotFinish
 from cachectl.follow.applier import FollowOptions
 from cachectl.follow.service import Service
@@ -190,6 +190,14 @@ def test_what_the_library_takes_for_a_password(service, server):
             Cache(where, password=password)
 
 
+def test_an_outage_of_the_login_service_is_no_wrong_password(server, cachectl):
+    with StandIn(server, Ways("auth", "ERR IAM Authentication service is not available.")) as down:
+        result = cachectl("audit", "-u", down.url, "--password-command", "echo token")
+        with pytest.raises(RedisUnavailable, match="its IAM service is down"):
+            Cache(down.url, password=lambda: "token", **CALM).check()
+    assert (result.code, "its IAM service is down" in result.err) == (3, True)
+
+
 def test_djangos_options_take_a_function(service):
     from cachectl.django.options import cache_for
 
@@ -292,15 +300,16 @@ def test_patience(monkeypatch):
         fails(1, LoginFault)
 
 
-def test_the_documented_password_file_gives_postgres_each_new_token(shop, monkeypatch):
-    role = shop.role()
-    name = postgres.parameters(role)["user"]
+def test_the_documented_password_file_gives_postgres_each_new_token(sandbox, monkeypatch):
+    server = sandbox.postgres()
+    admin, role = postgres.open_connection(server.dsn), postgres.without_password(server.dsn)
     script = next(each for each in blocks("managed.md", "sh") if "PGPASSFILE" in each)
     monkeypatch.setenv("PGPASSFILE", str(Path("pgpass").absolute()))
     for token in ("db:5432/?Action=connect&X=a%2F1", "db:5432/?Action=connect&X=a%2F2"):
-        shop.sql(f"ALTER ROLE {name} PASSWORD '{token}'")
+        admin.execute(f"ALTER ROLE postgres PASSWORD '{token}'")
         with pytest.raises(LoginFault):
-            postgres.open_connection(postgres.without_password(role))
+            postgres.open_connection(role)
         getting = f"get-token() {{ echo {shlex.quote(token)}; }}\n"
         subprocess.run(["bash", "-c", getting + script], check=True)
-        postgres.open_connection(postgres.without_password(role)).close()
+        postgres.open_connection(role).close()
+    admin.close()

@@ -8,42 +8,45 @@ import pytest
 from cachectl.client import Cache, RedisUnavailable
 from cachectl.errors import UsageError
 from cachectl.protocol.address import Endpoint, parse_tunnels
-from cachectl.sandbox.processes import HOST, wait_until
+from cachectl.sandbox.processes import HOST, free_port, wait_until
 from tests.client.support import CALM, OnALoop, never
 from tests.support import numbered
 
 pytestmark = pytest.mark.xdist_group("tunnels")
-FAR = "127.0.0.2"  # on loopback, but the servers do not listen there
+FAR = "127.0.0.2"  # also on loopback
 KEYS = numbered("row:%d", 30)
 
 
 @pytest.fixture(scope="module")
 def far_cluster(shared_sandbox):
-    cluster = shared_sandbox.cluster(shards=2)
+    """Its nodes reach each other at FAR, and announce a port there that nobody listens on."""
+    cluster = shared_sandbox.cluster(f"bind {HOST} {FAR}", shards=2)
     for node in cluster.primaries:
+        node.far_port = free_port()
         node.client().config_set("cluster-announce-ip", FAR)
-        node.client().config_set("cluster-node-timeout", 3_600_000)  # nor can they reach each other
+        node.client().config_set("cluster-announce-port", node.far_port)
 
     def announced(node):
-        return str(node.client().execute_command("CLUSTER", "SLOTS")).count(FAR)
+        slots = node.client().execute_command("CLUSTER", "SLOTS")
+        return sum(f"{FAR}', {each.far_port}" in str(slots) for each in cluster.primaries)
 
     wait_until(lambda: all(announced(node) == 2 for node in cluster.primaries), "new addresses")
     return cluster
 
 
 def mapping(*nodes):
-    return ",".join(f"{FAR}:{node.port}={node.port}" for node in nodes)
+    return ",".join(f"{FAR}:{node.far_port}={node.port}" for node in nodes)
 
 
 def test_it_names_each_address_to_map(far_cluster, cachectl):
     first, second = far_cluster.primaries
     result = cachectl("audit", "-u", far_cluster.url)
     assert result.code == 3
-    assert f"--map {FAR}:{first.port}=127.0.0.1:7001,{FAR}:{second.port}=" in result.words
+    assert f"--map {FAR}:{first.far_port}=127.0.0.1:7001,{FAR}:{second.far_port}=" in result.words
     # Half a map is no reason to report a broken cluster.
     result = cachectl("audit", "-u", far_cluster.url, "--map", mapping(first))
     assert (result.code, result.out) == (3, "")
-    assert f"--map {FAR}:{second.port}=" in result.words
+    assert f"--map {FAR}:{second.far_port}=" in result.words
     with pytest.raises(RedisUnavailable, match="map="):
         Cache(far_cluster.url, **CALM).check()
 
@@ -51,8 +54,8 @@ def test_it_names_each_address_to_map(far_cluster, cachectl):
 def test_it_does_not_wait_out_the_timeout_for_addresses_that_drop_packets(far_cluster, cachectl):
     with contextlib.ExitStack() as closing:
         for node in far_cluster.primaries:  # a full backlog drops them
-            closing.enter_context(socket.create_server((FAR, node.port), backlog=0))
-            closing.enter_context(socket.create_connection((FAR, node.port)))
+            closing.enter_context(socket.create_server((FAR, node.far_port), backlog=0))
+            closing.enter_context(socket.create_connection((FAR, node.far_port)))
         result = cachectl("audit", "-u", far_cluster.url, "--timeout", "1h")
     assert "timed out" in result.words
     assert "--map" in result.words
@@ -80,6 +83,7 @@ def test_a_mapped_cluster_works(far_cluster, cachectl):
 
 def test_a_sentinel(sandbox, cachectl):
     group = sandbox.sentinel()
+    group.primary.far_port = group.primary.port
     watch = ("SENTINEL", "MONITOR", "far", FAR, group.primary.port, 1)
     group.sentinel.client().execute_command(*watch)
     url = group.url.replace("/cache/", "/far/")

@@ -9,6 +9,8 @@ def check_node(node: NodeSnapshot, snapshot: Snapshot, limits: Limits) -> Verdic
     latencies = node.latencies()
     if not node.info.records("latency_percentiles_"):
         yield Unchecked("latency percentiles need Redis 7 or Valkey, with latency-tracking on")
+    elif not node.info.records("cmdstat_"):
+        yield Unchecked("this server's INFO has no command statistics")
     slow = [
         each
         for each in latencies

@@ -3,7 +3,7 @@ from cachectl.audit import fixes
 from cachectl.audit.rule import Rule
 from cachectl.audit.snapshot import NodeSnapshot, Snapshot
 from cachectl.findings import fix_lines
-from cachectl.findings.rule import Finding, Limits, Threshold, Verdicts
+from cachectl.findings.rule import Finding, Limits, Threshold, Unchecked, Verdicts
 from cachectl.units import format_size
 
 
@@ -37,6 +37,8 @@ def check_node(node: NodeSnapshot, snapshot: Snapshot, limits: Limits) -> Verdic
                     [snapshot.paste.redis_cli(node.endpoint, "FAILOVER")],
                 ),
             )
+        elif "mem_allocator" not in info or "jemalloc" in info.text("mem_allocator"):
+            yield Unchecked("this server's INFO has no figures of its allocator")
         return
     if waste("allocator_frag"):
         floor = fixes.megabytes(min(waste("allocator_frag") / 4, 100 << 20))

@@ -33,7 +33,7 @@ RULE = Rule(
     "and only a trial can tell which holds.",
     fix="Switch to the matching LFU policy, which needs no restart, and compare hit rates.",
     check_node=check_node,
-    fields=("maxmemory_policy", "evicted_keys", "keyspace_hits"),
+    fields=("maxmemory_policy", "evicted_keys", "keyspace_hits", "keyspace_misses"),
     thresholds={
         "evicted_keys": Threshold("1000", units.parse_count, "fewest evictions that count"),
         "hit_rate": Threshold("90%", units.parse_percent, "reported below this"),
