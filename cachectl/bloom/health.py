@@ -9,9 +9,9 @@ from typing import Literal
 from cachectl.bloom.store import FilterStore, indexed_names
 from cachectl.errors import UsageError
 from cachectl.protocol.filters.layout import NO_CAPTURE, PREFIX, Filter, FilterKeys, Unusable
-from cachectl.servers.info import Info
+from cachectl.servers.info import Info, total
 from cachectl.servers.policies import Reach, reach_of
-from cachectl.servers.scan import scan
+from cachectl.servers.scan import scan, why_no_scan
 from cachectl.servers.throttle import Throttle
 from cachectl.servers.topology import Deployment
 
@@ -98,9 +98,10 @@ def list_filters(deployment: Deployment, also: Iterable[str] = ()) -> list[Filte
 
 
 def scanned_names(deployment: Deployment, max_load: float) -> set[str]:
-    """The filters on servers that have evicted keys, as they may have the index of names."""
+    """The filters on servers that may have evicted keys, and so the index of names."""
     names: set[str] = set()
-    if any(node.info.number("evicted_keys") != 0 for node in deployment.nodes):
+    evicted = total((node.info for node in deployment.nodes), "evicted_keys")
+    if evicted or (evicted is None and not why_no_scan(deployment.nodes[0].link)):
         for node in deployment.nodes:
             throttle = Throttle(max_load, node.round_trips_s[0])
             for batch in scan(node.open_link(), throttle, PREFIX.encode() + b"*"):

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from cachectl.edge.caches import CACHES, RFC, KeptCopy, SharedCache
-from cachectl.edge.page import Page
+from cachectl.edge.page import Page, mostly_unseen
 from cachectl.edge.rule import named
 from cachectl.findings.assessment import Assessment
 from cachectl.findings.data import assessment_data
@@ -53,9 +53,17 @@ def _cache_data(page: Page, cache: SharedCache) -> dict[str, object]:
     }
 
 
+def _headline(pages: Sequence[Page], assessment: Assessment) -> Paragraph:
+    verdict = verdict_block(assessment)
+    if not (lead := mostly_unseen(pages)):
+        return verdict
+    text = f"{lead}. In what came back: {verdict.text[0].lower()}{verdict.text[1:]}"
+    return Paragraph(text, "critical" if assessment.reaches("critical") else "warning")
+
+
 def edge_document(pages: Sequence[Page], assessment: Assessment, *, everything: bool) -> Document:
     blocks: list[Block] = [
-        verdict_block(assessment),
+        _headline(pages, assessment),
         *finding_blocks(assessment, everything),
         *waiver_blocks(assessment),
     ]

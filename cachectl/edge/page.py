@@ -8,6 +8,7 @@ from typing import Literal
 from cachectl.edge import front
 from cachectl.edge.caches import CACHES, SharedCache
 from cachectl.edge.reply import Reply
+from cachectl.units import plural
 
 # "unsteady": it differs from one request to the next, which can hide any other difference.
 Effect = Literal["same", "differs", "unsteady", "cut short"]
@@ -106,3 +107,13 @@ class Page:
         if self.redirect:
             return f"it redirects to {self.redirect}, and no redirect is followed"
         return None if 200 <= self.reply.status < 300 else f"it answers {self.reply.status}"
+
+
+def mostly_unseen(pages: Sequence[Page]) -> str | None:
+    """Why finding nothing in these would prove little."""
+    unseen = [p for p in pages if p.failure or p.withheld or (p.not_the_page and not p.logins)]
+    if len(unseen) <= len(pages) / 2:
+        return None
+    first = unseen[0]
+    why = first.failure or first.not_the_page or "your headers were not sent"
+    return f"{len(unseen):,} of {plural(len(pages), 'page')} could not be seen ({first.url}: {why})"

@@ -245,4 +245,4 @@ def status_document(status: Status) -> Document:
             blocks.append(Paragraph(text, "quiet"))
     verdicts = [Paragraph(f"Unhealthy: {problem}.", "critical") for problem in status.problems]
     summary = [Facts(facts)] if blocks else []
-    return Document("", [*summary, *blocks, *(verdicts or [Paragraph("Healthy.", "good")])])
+    return Document("", [*(verdicts or [Paragraph("Healthy.", "good")]), *summary, *blocks])

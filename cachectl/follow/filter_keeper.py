@@ -12,7 +12,7 @@ from cachectl.follow.metrics import FollowerMetrics
 from cachectl.follow.rebuilds import Rebuilder
 from cachectl.follow.removals import Removals
 from cachectl.follow.state import SQL, Followed, Installation, KeptFilter
-from cachectl.protocol.filters.commands import Generations
+from cachectl.protocol.filters.commands import Generations, milliseconds
 from cachectl.protocol.filters.layout import Filter, FilterKeys
 from cachectl.servers.link import pack
 from cachectl.servers.postgres import Connection
@@ -172,5 +172,4 @@ class FilterKeeper:
         return self._stores[name]
 
     def _redis_time_ms(self, filter_name: str) -> int:
-        seconds, microseconds = self._store(filter_name).node.link.call("TIME")
-        return int(seconds) * 1000 + int(microseconds) // 1000
+        return milliseconds(self._store(filter_name).node.link.call("TIME"))

@@ -17,6 +17,7 @@ from cachectl.follow.wal.slot import Slot
 from cachectl.protocol.filters.layout import FilterKeys
 from cachectl.servers.postgres import Connection, scalar
 from cachectl.servers.postgres_catalog import Relation, describe
+from cachectl.servers.scan import why_no_scan
 from cachectl.servers.topology import Deployment
 from cachectl.units import format_duration, format_size
 
@@ -120,6 +121,8 @@ def read_status(db: Connection, deployment: Deployment, names: Sequence[str] = (
     if found.uses_wal:
         problems += _wal_problems(db, own, found, running)
     sweeps = scalar(db, SQL["count_sweeps"])
+    if sweeps and (why := why_no_scan(deployment.nodes[0].link)):
+        problems.append(f"keys wait for a sweep, which cannot run: {why}")
     counts = found.silent_s, backlog, lag_s, sweeps
     slot_statuses = _slot_status(own) if own else None, abandoned
     return Status(

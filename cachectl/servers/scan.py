@@ -8,9 +8,10 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from cachectl.protocol.faults import Refusal
+from cachectl.errors import CannotFinish
+from cachectl.protocol.faults import BEHIND_A_PROXY, Refusal
 from cachectl.servers.link import Argument, Link, pack
-from cachectl.servers.throttle import Throttle
+from cachectl.servers.throttle import DEFAULT_MAX_LOAD, Throttle
 from cachectl.servers.topology import Node
 
 BATCH = 1000
@@ -80,7 +81,11 @@ def _pages(
             if not asked:
                 ask()
             reply, *typed = link.read(2 if strings else 1)
-        cursor, names = link.expect("SCAN", reply)
+        if len(link.expect("SCAN", reply)) != 2:  # Envoy joins the answers of all its shards
+            raise CannotFinish(
+                f"{link.endpoint} has no SCAN that walks all its shards", BEHIND_A_PROXY
+            )
+        cursor, names = reply
         if strings:
             found = [] if isinstance(typed[0], Refusal) else typed[0][1]
             strings(found)
@@ -92,6 +97,14 @@ def _pages(
         yield names
         if cursor == b"0":
             return
+
+
+def why_no_scan(link: Link) -> str | None:
+    try:
+        next(_pages(link, Throttle(DEFAULT_MAX_LOAD, 0), None, 1, None))
+    except CannotFinish as error:
+        return str(error)
+    return None
 
 
 def thinned(batches: Iterable[list[bytes]], share: float) -> Iterator[list[bytes]]:

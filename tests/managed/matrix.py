@@ -215,6 +215,8 @@ class Trial:
             return "loaded"
 
         rows = [row(1), row(STRANGER)]
+        if rows[1] and (fault := cache.stats().setup_fault):  # the guard cannot ask
+            self._said, rows = [*self._said, fault], None
         errors = cache.stats().total.redis_errors + other.stats().total.redis_errors
         cache.close()
         other.close()

@@ -69,9 +69,11 @@ SERVICES = {
         answers={"object|idletime": 0},
     ),
     "Envoy": Ways(
-        "client cluster command config dbsize info memory monitor object randomkey scan script "
-        "select slowlog subscribe",
-        "ERR unsupported command '{}'",
+        "cluster command dbsize memory monitor randomkey script select subscribe",
+        "ERR unknown command '{}', with args beginning with: ",
+        # As Envoy 1.40 answers before two shards.
+        sections="server clients memory stats",
+        answers={"info|all": b"", "scan|0": [b"6", [b"a"], b"2", [b"b"]]},
     ),
 }
 

@@ -88,7 +88,7 @@ def test_every_command_on_twemproxy(backend, sandbox, hold_to_the_rule, tmp_path
         f'cache:\n  listen: {HOST}:{port}\n  redis: true\n  hash_tag: "{{}}"\n'
         f"  servers:\n   - {HOST}:{backend.port}:1\n"
     )
-    stats = ("-a", HOST, "-s", str(free_port()))
+    stats = ("-a", HOST, "-s", str(free_port()), "-o", str(tmp_path / "log"))
     sandbox.spawn(["nutcracker", "-c", str(config), *stats], os.environ)
 
     def listens():

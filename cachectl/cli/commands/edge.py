@@ -59,6 +59,7 @@ def command(
     from cachectl.cli.invocation import Invocation
     from cachectl.edge.document import edge_data, edge_document, risk_document
     from cachectl.edge.judge import judge_pages
+    from cachectl.edge.page import mostly_unseen
     from cachectl.edge.probe import probe_all
     from cachectl.edge.rule import edge_rules
     from cachectl.findings.suite import suite_of
@@ -82,4 +83,8 @@ def command(
     )
     if failed := next((page for page in pages if page.failure), None):
         raise CannotFinish(f"the report is partial: {failed.url}: {failed.failure}")
-    return Exit.GATE_FAILED if fail_on and assessment.reaches(fail_on) else Exit.DONE
+    if fail_on and assessment.reaches(fail_on):
+        return Exit.GATE_FAILED
+    if fail_on and (why := mostly_unseen(pages)):
+        raise CannotFinish(f"this is no all-clear: {why}")
+    return Exit.DONE

@@ -235,11 +235,9 @@ class Guards:
             commands.lookup_command(known.keys.live, live, spelled[share])
             for share in commands.chunks(len(spelled) or 1, [live])
         ]
-        *replies, (seconds, microseconds) = map(
-            _confirmed, await self._router.execute([*lookups_asked, (b"TIME",)])
-        )
+        *replies, time = map(_confirmed, await self._router.execute([*lookups_asked, (b"TIME",)]))
         lookups = [each for reply in replies if (each := commands.parse_lookup(live, reply))]
-        now_ms = int(seconds) * 1000 + int(microseconds) // 1000
+        now_ms = commands.milliseconds(time)
         return (lookups, now_ms) if len(lookups) == len(replies) else None
 
     async def _trusted(

@@ -44,7 +44,7 @@ class Subscription:
 
     async def __aenter__(self) -> Self:
         self.connection = await self._pool.dial()
-        if self._pool.takes_only_keys:
+        if self._pool.hangs_up:
             await self.connection.close()
             raise bus_denied(NOT_PASSED_ON)
         return self

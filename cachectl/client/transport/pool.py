@@ -27,7 +27,9 @@ log = logging.getLogger("cachectl.client")
 Lane = Literal["normal", "eviction", "renewal", "patient"]
 _HISTORY = (b"INFO", b"replication")
 NOT_PASSED_ON = Refusal("ERR unknown command")
-_WITHOUT_A_KEY = frozenset({b"CLUSTER", b"INFO", b"PUBLISH", b"SCAN", b"SUBSCRIBE", b"TIME"})
+_BEYOND_TWEMPROXY = frozenset(
+    {b"BITFIELD_RO", b"CLUSTER", b"INFO", b"PUBLISH", b"SCAN", b"SUBSCRIBE", b"TIME"}
+)
 
 
 def has_code(reply: object, code: str) -> bool:
@@ -65,7 +67,7 @@ class Pool:
         self._eviction_trying = False
         self._on_new_server = on_new_server
         self._history: bytes | None = None  # the server's replication id; empty if it will not say
-        self.takes_only_keys = False  # it is a proxy that hangs up on any other command
+        self.hangs_up = False  # on a command that it lacks, so those are not sent
         self._lost = False  # a connection, since that was read
 
     async def dial(self) -> RedisConnection:
@@ -73,7 +75,7 @@ class Pool:
         if self._on_new_server is None:
             return connection
         try:
-            asks = self._history != b"" and not self.takes_only_keys
+            asks = self._history != b"" and not self.hangs_up
             (info,) = await connection.exchange([_HISTORY]) if asks else [None]
         except BaseException as error:
             await connection.close()
@@ -102,13 +104,13 @@ class Pool:
             answers = await connection.exchange([(b"PING",)]) == [b"PONG"]
             await connection.exchange([command])
         except redis.ConnectionError:
-            self.takes_only_keys = answers
+            self.hangs_up = answers
         except (ConnectionFault, redis.RedisError, OSError):
             pass
         finally:
             if connection:
                 await connection.close()
-        return self.takes_only_keys
+        return self.hangs_up
 
     def explain(self, error: Exception, *, answered: bool) -> ConnectionFault:
         self._lost = True
@@ -123,10 +125,10 @@ class Pool:
         """A reply, a `Refusal` or a `ConnectionFault` for each command."""
         if lane == "patient":
             return await self._patient().execute(commands)
-        if self.takes_only_keys and any(each[0] in _WITHOUT_A_KEY for each in commands):
-            taken = [each for each in commands if each[0] not in _WITHOUT_A_KEY]
+        if self.hangs_up and any(each[0] in _BEYOND_TWEMPROXY for each in commands):
+            taken = [each for each in commands if each[0] not in _BEYOND_TWEMPROXY]
             answers = iter(await self.execute(taken, lane) if taken else ())
-            return [NOT_PASSED_ON if c[0] in _WITHOUT_A_KEY else next(answers) for c in commands]
+            return [NOT_PASSED_ON if c[0] in _BEYOND_TWEMPROXY else next(answers) for c in commands]
         trial = False
         if self.breaker_open and lane == "eviction":
             with STATE_LOCK:
@@ -238,9 +240,9 @@ class Pool:
             closed_while_idle = reused and isinstance(error, redis.ConnectionError)
             if closed_while_idle and not self._is_patient:
                 return await self._exchange(commands)
-            keyless = next((each for each in commands if each[0] in _WITHOUT_A_KEY), None)
+            unusual = next((each for each in commands if each[0] in _BEYOND_TWEMPROXY), None)
             is_hang_up = isinstance(error, redis.ConnectionError) and not self._is_patient
-            if keyless and is_hang_up and await self._hangs_up_only_on(keyless):
+            if unusual and is_hang_up and await self._hangs_up_only_on(unusual):
                 return [NOT_PASSED_ON] * len(commands)
             return [self._failed(error, reused)] * len(commands)
         # After a failover behind one address, old connections still lead to the old primary.

@@ -265,5 +265,7 @@ ON_A_REPLICA = SetupFault("the address leads to a replica", "Use the primary's."
 
 def setup_fault(command: Command, reply: object) -> SetupFault | None:
     assert isinstance(command[0], bytes)
+    if command[0] == b"INFO":  # the library does without
+        return None
     why = reply.barred(command[0].decode()) if isinstance(reply, Refusal) else None
     return SetupFault(why) if why else None

@@ -110,3 +110,9 @@ def add_arguments(seen: Generations, offsets: Mapping[int, Sequence[int]]) -> li
         for each in (seen.live, seen.draft)
     )
     return [token(seen.live), token(seen.draft), len(live), len(draft), *live, *draft]
+
+
+def milliseconds(time: list[bytes]) -> int:
+    """From the reply to TIME. Envoy's microseconds are since 1970, and not since the second."""
+    seconds, microseconds = map(int, time)
+    return seconds * 1000 + microseconds % 1_000_000 // 1000

@@ -17,7 +17,7 @@ from cachectl.bloom.source import Source
 from cachectl.bloom.store import FilterStore
 from cachectl.cli.invocation import Invocation
 from cachectl.cli.postgres_options import dsn_of
-from cachectl.errors import Exit, UsageError
+from cachectl.errors import CannotFinish, Exit, UsageError
 from cachectl.follow.handover import await_takeover, handover, keeper_of, visible_setup
 from cachectl.keynames.ids import KIND_NAMES
 from cachectl.protocol.filters.layout import Filter, FilterKeys
@@ -229,6 +229,8 @@ def verify(name: str, asked: Rows) -> Exit:
         health = health_of(store)
     count, origin = f"{verdict.rows:,}", rows.origin
     outcome = Paragraph(f"All {count} rows of {origin} are in the filter {name}.", "good")
+    if not verdict.rows:
+        outcome = Paragraph(f"Nothing was verified: {origin} has no rows.", "warning")
     if verdict.missing:
         examples = f", such as {', '.join(verdict.examples)}" if verdict.examples else ""
         text = f"The filter {name} lacks {verdict.missing:,} of the {count} rows of {origin}"
@@ -236,4 +238,9 @@ def verify(name: str, asked: Rows) -> Exit:
     blocks = [outcome, *document.keeper_blocks(health, run.pasteable.cachectl)]
     data = {"name": name, "rows": verdict.rows, "missing": verdict.missing}
     run.emit(data | {"kept_current_by": health.keeper}, lambda: Document("", blocks))
+    if live.entries and not verdict.rows:
+        raise CannotFinish(
+            f"this is no all-clear: the filter has {live.entries:,} entries, and no row was found",
+            "Is this the database that it was built from?",
+        )
     return Exit.GATE_FAILED if verdict.missing else Exit.DONE
