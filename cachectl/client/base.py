@@ -2,10 +2,11 @@
 
 import asyncio
 import contextlib
+import functools
 import inspect
 import random
 import weakref
-from collections.abc import Callable, Collection, Coroutine, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Coroutine, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, TypeVar, Unpack
 
@@ -34,7 +35,7 @@ from cachectl.client.values.forms import Forms
 from cachectl.client.values.not_found import NotFound, checked_not_found
 from cachectl.client.values.records import field_names
 from cachectl.client.writes.writing import Write, WrittenEntry, open_writes
-from cachectl.errors import CacheUsageError, EncodeError
+from cachectl.errors import CacheUsageError, EncodeError, NoKey
 from cachectl.protocol.address import RedisAddress
 from cachectl.protocol.reports import Stats
 from cachectl.protocol.settings import Duration, SettingChanges, Settings, seconds
@@ -190,6 +191,12 @@ class BaseCache(Generic[ServerT]):
         core.telemetry.named(recipe.template.family).count_turned_away()
         return True
 
+    def _without_a_key(
+        self, recipe: Recipe, args: Sequence[Any], kwargs: Mapping[str, Any], why: NoKey
+    ) -> Coroutine[Any, Any, Any]:
+        call = functools.partial(recipe.function, *args, **kwargs)
+        return self._running_core().reader.without_a_key(call, recipe.template.family, str(why))
+
     def _again_s(self, again_after: Duration | None) -> float:
         if again_after is None:
             return self._settings.invalidate_again_after
@@ -334,10 +341,11 @@ class BaseCache(Generic[ServerT]):
                 known = written.value.__class__ if field_names(written.value.__class__) else Any
                 form = self._forms.of_type(known if type is None else type)
             try:
-                entry = core.loader.entry(written.value, form, ttl_s)._replace(tags=versions)
+                content = form.content(written.value)
             except EncodeError as error:
                 core.loader.cannot_store(core.telemetry.family_for(key, spec.family), error)
                 return
+            entry = core.loader.entry(content, form, ttl_s)._replace(tags=versions)
             if entry.fresh_s and not await has_written(asynchronous=self._asynchronous):
                 write.stores[str(key)] = core.store.stored(entry._replace(token=write.token))
 

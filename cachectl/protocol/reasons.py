@@ -8,6 +8,7 @@ class Reason(StrEnum):
     """The keys of `FamilyStats.not_stored`."""
 
     UNSTORABLE = "unstorable"
+    NO_KEY = "no_key"
     ODD_ID = "odd_id"
     MISSING_CONTEXT = "missing_context"
     TOO_MANY_TAGS = "too_many_tags"
@@ -36,13 +37,18 @@ EXPLANATIONS: dict[str, Explanation] = {
         "The value cannot be stored.",
         "Return plain data, annotate its type, or use codec=PickleCodec(secret).",
     ),
+    Reason.NO_KEY: Explanation(
+        "The call, or a cached call in its loader, has no key.",
+        "If such calls are common, key them by plain arguments, or give the context a default.",
+    ),
     Reason.ODD_ID: Explanation(
         "The id is spelled like 007 or an upper-case uuid, which evictions would miss.",
         "Annotate the parameter as int or UUID, or digits that are text as str.",
     ),
     Reason.MISSING_CONTEXT: Explanation(
         "A cached call in the loader has a context= field that this key lacks.",
-        "Put that field in this key too, or make the call through .uncached.",
+        "Make the loader a @cached function with that field in its own context=. "
+        "If it sets that value itself, make the inner call through .uncached.",
     ),
     Reason.TOO_MANY_TAGS: Explanation(
         "The cached calls in the loader have over 10,000 tags.",

@@ -3,6 +3,7 @@
 import datetime
 import decimal
 import functools
+import http
 import math
 from typing import Any
 
@@ -118,3 +119,26 @@ async def asynchronous(): ...
 def test_bad_input_names_its_cause(open_sync, call, complaint):
     with pytest.raises(CacheUsageError, match=complaint):
         call(open_sync())
+
+
+def test_a_fixed_offset_keeps_its_name(open_sync):
+    zone = datetime.timezone(datetime.timedelta(hours=1), "CET")
+    times = [datetime.datetime(2026, 1, 1, tzinfo=zone), datetime.time(9, tzinfo=zone)]
+    for load in (lambda: times, never):
+        assert repr(open_sync().get_or_load("k", load, 900)) == repr(times)
+
+
+def test_a_value_whose_check_fails_is_returned(open_sync):
+    class Nameless(datetime.tzinfo):  # its `tzname` raises
+        def utcoffset(self, _):
+            return datetime.timedelta(0)
+
+    value, cache = [datetime.time(9, tzinfo=Nameless())], open_sync()
+    assert cache.get_or_load("k", lambda: value, 900) is value
+    assert cache.stats().total.not_stored == {"unstorable": 1}
+
+
+def test_keys_that_are_text_stay_text_whatever_the_annotation(open_sync):
+    for load in (lambda: {"GET": 1}, never):
+        found = open_sync().get_or_load("k", load, 900, type=dict[http.HTTPMethod, int])
+        assert [*map(type, found)] == [str]

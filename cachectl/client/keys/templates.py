@@ -2,24 +2,25 @@
 
 import contextlib
 import datetime
-import functools
 import itertools
 import re
 import typing
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
+from inspect import Parameter
 from typing import Any
 from uuid import UUID
 
 import msgspec
 
-from cachectl.client.keys.arguments import spelled_out
+from cachectl.client.keys.arguments import checked_text, spelled_out
 from cachectl.client.keys.context import Getters, with_context
-from cachectl.client.keys.coverage import THE_REST, Path, left_out
+from cachectl.client.keys.coverage import IDS, THE_REST, Path, left_out
+from cachectl.client.keys.rows import IdField
 from cachectl.client.storage.tags import tag_part
 from cachectl.client.values.annotations import resolved, signature_of
 from cachectl.client.values.forms import digest
-from cachectl.errors import CacheUsageError, did_you_mean
+from cachectl.errors import CacheUsageError, NoKey, did_you_mean
 from cachectl.keynames import ids
 from cachectl.keynames.templates import (
     DIGEST_MARK,
@@ -37,6 +38,12 @@ _ONE_TYPE = (int, str, "int", "str", int | None, str | None, "int | None", "str 
 _KINDS = {int: "i", UUID: "u", str: "t"}
 PLAIN = frozenset([int, str, bool, type(None)])
 _DIGEST = bytes(16)
+_BY_NAME = (Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY)
+
+
+@dataclass(frozen=True)
+class _NoObject:
+    """`{user.id}` of None. A function can tell that from an anonymous user, whose id is None."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,16 +58,30 @@ class _Field:
     def value(self, arguments: Mapping[str, Any]) -> Any:
         if self.parameter not in arguments:
             raise TypeError(f"missing the argument '{self.parameter}', which the key needs")
-        value = functools.reduce(getattr, self.attributes, arguments[self.parameter])
+        value = arguments[self.parameter]
+        for name in self.attributes:
+            if value is None:
+                return _NoObject()
+            try:
+                value = getattr(value, name)
+            except AttributeError as error:
+                raise NoKey(f"{value.__class__.__name__} has no attribute '{name}'") from error
         if self.kind in ("i", "u") and (usual := ids.spell(self.kind, [value])):
             return int(usual) if self.kind == "i" else usual.decode()
         return value
 
+    def plain_value(self, arguments: Mapping[str, Any]) -> Any:
+        """For a tag or a filter, to which no object is the same as no id."""
+        value = self.value(arguments)
+        return None if type(value) is _NoObject else value
+
     def text(self, value: Any, *, exact: bool = True) -> str:
         """Unless `exact`, equal values have one text, whatever their order or time zone."""
-        if not isinstance(value, SCALARS):
+        if isinstance(value, str):
+            value = value if type(value) is str else checked_text(value)
+        elif not isinstance(value, SCALARS):
             return DIGEST_MARK + digest(spelled_out(value, in_order=exact), _DIGEST).hex()
-        if exact and isinstance(value, datetime.datetime) and (zone := _zone_of(value)):
+        elif exact and isinstance(value, datetime.datetime) and (zone := _zone_of(value)):
             value = f"{value}[{zone}]"
         return key_part(value, self.separator, mixed_types=self.mixed_types)
 
@@ -89,10 +110,7 @@ def _read_back(part: str, hint: Any) -> Any:
 
 def _annotation(function: Any, name: str) -> Any:
     """Without None or `Annotated`."""
-    try:
-        hint = resolved(function, name)
-    except (NameError, TypeError):
-        return Any
+    hint = resolved(function, name)
     while True:
         hint = getattr(hint, "__supertype__", hint)
         inner = [each for each in typing.get_args(hint) if each is not type(None)]
@@ -131,14 +149,17 @@ class KeyTemplate:
         self.example_key = "0".join(literals)
         plain = all(each.kind <= each.POSITIONAL_OR_KEYWORD for each in parameters.values())
         self._positional = tuple(parameters) if plain else None
+        named = [each for each in parameters.values() if each.kind in _BY_NAME]
+        self._named = frozenset(parameters) if len(named) == len(parameters) else None
+        self._first = [each.name for each in named if each.kind == each.POSITIONAL_OR_KEYWORD]
         # For the commonest call: whole numbers, by position.
         self._numbered = [(f.before, [*parameters].index(f.parameter)) for f in self._fields]
         simple = plain and not any(field.attributes for field in self._fields)
         self._arity = len(parameters) if simple else -1
 
         ignored = {ignore} if isinstance(ignore, str) else set(ignore)
-        self.in_keys = frozenset(field.parameter for field in self._fields)
-        self._ignored = [name for name in parameters if name in ignored - self.in_keys]
+        in_keys = {field.parameter for field in self._fields}
+        self._ignored = [name for name in parameters if name in ignored - in_keys]
         self.is_method = next(iter(parameters), None) in ("self", "cls")
         covered: dict[str, set[Path]] = {}
         for name, *attributes in (path.split(".") for path in [*self.paths, *ignored]):
@@ -149,11 +170,18 @@ class KeyTemplate:
             if name not in covered:
                 raise self._leaves_out("parameter", name)
         # The objects of which the key holds only some fields.
-        self._partly = {name: paths for name, paths in covered.items() if () not in paths}
+        self._partly = {
+            name: paths for name, paths in covered.items() if paths.isdisjoint([(), *IDS])
+        }
         self._partly.pop("cls", None)
         for name in self._partly:
             if isinstance(cls := self._type_of(name), type):
                 self._require_every_field(name, cls)
+        self._ids = [
+            IdField(field.parameter, field.attributes, covered[field.parameter])
+            for field in self._fields
+            if field.attributes[-1:] in IDS
+        ]
         first = next(iter(parameters), "")
         self.minds_class = self.is_method and f"{first}.__class__" not in ignored
         self.takes_objects = bool(self._partly) or not all(field.kind for field in self._fields)
@@ -193,7 +221,9 @@ class KeyTemplate:
             arguments = self._bind(args, kwargs) if has_fields else {}
             return tuple(
                 tag_key(
-                    "".join([prefix, *(t + tag_part(f.value(arguments)) for t, f in each), end])
+                    "".join(
+                        [prefix, *(t + tag_part(f.plain_value(arguments)) for t, f in each), end]
+                    )
                 )
                 for each, end in parts
             )
@@ -248,6 +278,10 @@ class KeyTemplate:
     def _bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Mapping[str, Any]:
         if not kwargs and self._positional is not None and len(args) == len(self._positional):
             return dict(zip(self._positional, args, strict=True))
+        # FastAPI and `context=` pass keywords, and `inspect` takes longer than the rest of a hit.
+        arguments = {**dict(zip(self._first, args, strict=False)), **kwargs}
+        if len(arguments) == len(args) + len(kwargs) and arguments.keys() == self._named:
+            return arguments
         bound = self._signature.bind_partial(*args, **kwargs)
         bound.apply_defaults()
         return bound.arguments
@@ -255,13 +289,8 @@ class KeyTemplate:
     def fields(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
         """The value of each of `paths`."""
         arguments = self._bind(args, kwargs)
-        return {path: f.value(arguments) for path, f in zip(self.paths, self._fields, strict=True)}
-
-    def context_parts(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, str]:
-        """How the key spells each field of `context`."""
-        arguments = self._bind(args, kwargs)
-        own = (field for field in self._fields if field.parameter in self.context)
-        return {field.parameter: field.text(field.value(arguments)) for field in own}
+        pairs = zip(self.paths, self._fields, strict=True)
+        return {path: field.plain_value(arguments) for path, field in pairs}
 
     def place_of(self, paths: Sequence[str]) -> tuple[int, int] | None:
         """If they are one parameter: its place in a call with no keywords, and of how many."""
@@ -291,11 +320,16 @@ class KeyTemplate:
         is_whole = len(args) == self._arity and not kwargs
         return not (is_whole and PLAIN.issuperset(map(type, args)))
 
-    def require_every_field(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
-        if self._partly:
-            arguments = self._bind(args, kwargs)
-            for name in self._partly:
-                self._require_every_field(name, arguments[name])
+    def require_every_field(
+        self, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> list[tuple[str, str]]:
+        """Returns the rows that only an id stands for: each one's path, and its table."""
+        if not (self._partly or self._ids):
+            return []
+        arguments = self._bind(args, kwargs)
+        for name in self._partly:
+            self._require_every_field(name, arguments[name])
+        return [(each.path, table) for each in self._ids if (table := each.table(arguments))]
 
     def objects(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[tuple[str, Any]]:
         """The fields whose values are not plain, and whose annotations do not settle their type."""

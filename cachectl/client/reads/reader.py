@@ -87,6 +87,16 @@ class Reader:
             raise value.error
         return value
 
+    async def without_a_key(self, call: Callable[[], Any], pattern: str, why: str) -> Any:
+        """The function's own answer. No eviction could reach what is built from it."""
+        for load in enclosing_loads():
+            load.made_a_call_without_a_key = True
+        if self._settings.enabled:
+            family = self._telemetry.named(pattern)
+            family.misses += 1
+            self._telemetry.not_stored(family, Reason.NO_KEY, f"Here, {why}.")
+        return await self._runtime.call(call, math.inf)
+
     def _read(self, keys: Sequence[str], read: _Read) -> Awaitable[dict[str, Any]]:
         if BYPASS.get() or not self._settings.enabled:
             return self._load_directly(keys, read.request)
@@ -115,7 +125,7 @@ class Reader:
             await self.start()
         if read.outer:
             for key in keys:
-                pass_on_context(read.outer, request.spec_of(key).context or {})
+                pass_on_context(read.outer, request.spec_of(key).context)
             if any(o.loader is self._loader and not o.keys.isdisjoint(keys) for o in read.outer):
                 if request.always_answers:
                     return await self._load_directly(keys, request)
@@ -166,8 +176,7 @@ class Reader:
                 now, looks_up = perf_counter(), True
         if read.due and not read.writing:
             refreshed = await self._refresher.refresh(read.due, request, read.deadline)
-            for flight, entry in refreshed.items():
-                self._take_own(flight, entry, read)
+            read.values.update((flight.key, flight.value) for flight in refreshed)
         return read.values
 
     def _take(self, flight: Flight, leads: bool, read: _Read) -> bool:
@@ -181,8 +190,8 @@ class Reader:
             raise flight.error
         if entry is None or not (leads or read.began < flight.true_at):
             return False
-        if leads and flight.value is not NOT_LOADED:
-            self._take_own(flight, entry, read)
+        if leads and flight.value is not NOT_LOADED and entry.fresh_s >= 0:
+            read.values[key], read.not_stored = flight.value, flight.not_stored or read.not_stored
         elif not self._decode(key, entry, flight.spec, family, read):
             return False
         if key not in read.missed:
@@ -193,15 +202,10 @@ class Reader:
             pass_on_tags(read.outer, None)  # nothing vouches for the load that it shared
         return True
 
-    def _take_own(self, flight: Flight, entry: Entry, read: _Read) -> None:
-        """A copy, as a hit would give. Failing that, the loader's value itself."""
-        read.not_stored = flight.not_stored or read.not_stored
-        if entry.kind == EMPTY or not self._decode(
-            flight.key, entry, flight.spec, flight.family, read
-        ):
-            read.values[flight.key] = flight.value
-
     async def _load_directly(self, keys: Sequence[str], request: Request) -> dict[str, Any]:
+        if outer := enclosing_loads():  # of another cache, which is on
+            for key in keys:
+                pass_on_context(outer, request.spec_of(key).context)
         loader = partial(request.loader, list(keys)) if request.batch else request.loader
         value = await self._runtime.call(loader, math.inf) if keys else {}
         return {key: value.get(key) for key in keys} if request.batch else {keys[0]: value}

@@ -70,6 +70,10 @@ class Pool:
         self.hangs_up = False  # on a command that it lacks, so those are not sent
         self._lost = False  # a connection, since that was read
 
+    @property
+    def has_a_history(self) -> bool:
+        return bool(self._history)
+
     async def dial(self) -> RedisConnection:
         connection = await self._dialer.dial(self.endpoint, self._settings.redis_timeout)
         if self._on_new_server is None:
