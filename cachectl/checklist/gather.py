@@ -14,6 +14,7 @@ from cachectl.errors import UsageError
 from cachectl.keynames.kinds import Family, Role
 from cachectl.keyspace.survey import Progress
 from cachectl.servers.topology import Deployment
+from cachectl.stale.inspection import CheckOptions
 
 PROBE_PROCESSES, PROBE_CALLERS = 2, 25
 _BY_FAMILY = re.compile(rb"^\w*hits\w*\{[^\n]*\b(?:family|prefix)=", re.MULTILINE)
@@ -62,12 +63,12 @@ def with_follower(evidence: Evidence, deployment: Deployment, dsn: str) -> Evide
 
 
 def with_stale_checks(
-    evidence: Evidence, deployment: Deployment, dsn: str, max_load: float, progress: Progress
+    evidence: Evidence, deployment: Deployment, dsn: str, options: CheckOptions, progress: Progress
 ) -> Evidence:
-    from cachectl.stale.runner import DEFAULT_OPTIONS, Runner
+    from cachectl.stale.runner import Runner
 
     outcomes = []
-    with Runner(dsn, replace(DEFAULT_OPTIONS, max_load=max_load)) as runner:
+    with Runner(dsn, options) as runner:
         for each in evidence.config.stale_checks:
             outcomes.append(runner.run(deployment, each, progress).outcome)
             if outcomes[-1].interrupted:

@@ -5,6 +5,7 @@ from cachectl.protocol.providers import Provider
 # About 6,000 commands, where the usual sample would use up a free month and half of the next.
 SAMPLE = 2000
 EVERY_S = 86_400
+OBSERVE_EVERY_S = 3600
 FOR_A_PROBE = 3  # commands, for each key that an audit examines
 FOR_A_COMPARISON = 5
 FOR_A_NEW_TTL = 6

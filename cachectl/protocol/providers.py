@@ -73,7 +73,7 @@ _ALL = (
         ),
         settings={
             "maxmemory-policy": "# {provider} always uses volatile-lru. {value} needs nodes.",
-            "maxmemory": "# On {provider}, set the usage limit for data storage to {value}.",
+            "maxmemory": "# On {provider}, the usage limit for data storage must hold {value}.",
             "requirepass": "# On {provider}, give the cache a user group.",
         },
     ),
@@ -175,7 +175,7 @@ _ALL = (
         settings={
             "maxmemory-policy": "# In the console of {provider}, set the data eviction policy "
             "to {value}.",
-            "maxmemory": "# In the console of {provider}, set the dataset size to {value}.",
+            "maxmemory": "# In the console of {provider}, the dataset size must hold {value}.",
             "requirepass": "# In the console of {provider}, give the default user a password.",
         },
     ),

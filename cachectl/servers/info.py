@@ -23,10 +23,9 @@ class Info:
     fields: dict[str, str] = field(default_factory=dict)
 
     @classmethod
-    def parse(cls, reply: bytes, *, as_said: bool = False) -> "Info":
-        lines = (line.partition(":") for line in reply.decode(errors="replace").splitlines())
-        fields = {name: value for name, colon, value in lines if colon}
-        for name in () if as_said else _NEVER_ZERO:
+    def parse(cls, reply: bytes) -> "Info":
+        fields = fields_in(reply)
+        for name in _NEVER_ZERO:
             if not fields.get(name, "").strip("0"):
                 fields.pop(name, None)
         return cls(fields)
@@ -98,6 +97,11 @@ class Info:
         if "valkey_version" in self:  # Valkey also reports a fixed redis_version
             return f"Valkey {self.text('valkey_version')}"
         return f"Redis {self.text('redis_version')}".strip()
+
+
+def fields_in(reply: bytes) -> dict[str, str]:
+    lines = (line.partition(":") for line in reply.decode(errors="replace").splitlines())
+    return {name: value for name, colon, value in lines if colon}
 
 
 def total(infos: Iterable[Info], name: str) -> float | None:

@@ -19,7 +19,7 @@ from cachectl.protocol.connecting import (
 )
 from cachectl.protocol.faults import ConnectionFault, LoginFault, Refusal, Unreachable, how_to_map
 from cachectl.protocol.providers import Provider, recognise
-from cachectl.servers.info import Info
+from cachectl.servers.info import Info, fields_in
 from cachectl.servers.link import Link
 from cachectl.servers.redirects import Redirects
 
@@ -56,7 +56,7 @@ class Node:
         self.info_problem = reply.reason("INFO") if isinstance(reply, Refusal) else None
         self.info = Info() if self.info_problem else Info.parse(reply)
         self.info_read_at = time.monotonic()
-        said = {} if self.info_problem else Info.parse(reply, as_said=True).fields
+        said = {} if self.info_problem else fields_in(reply)
         if provider := address.provider or recognise(address.name, said):
             self.address = replace(address, provider_id=provider.id)
             self.link.word_refusals_for(provider)

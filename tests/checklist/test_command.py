@@ -48,7 +48,7 @@ def test_an_unreachable_server_exits_3(server, cachectl):
 
 
 def test_strict_examines_every_key(sandbox, cachectl, monkeypatch):
-    monkeypatch.setattr("cachectl.keyspace.survey.DEFAULT_SAMPLE", 10)
+    monkeypatch.setattr("cachectl.cli.collect.DEFAULT_SAMPLE", 10)
     server = sandbox.redis(*HEALTHY)
     fill(server.client(), numbered("a:%d", 400), ex=900)
     server.client().set("rare:1", 1)

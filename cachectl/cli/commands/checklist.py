@@ -3,7 +3,7 @@ from typing import TYPE_CHECKING
 import click
 
 from cachectl.checklist.names import GATE_IDS
-from cachectl.cli import options
+from cachectl.cli import billing, options
 from cachectl.cli.command import Command
 from cachectl.cli.postgres_options import dsn_of, postgres_options
 from cachectl.errors import CannotFinish, Exit
@@ -122,11 +122,12 @@ def _with_stale_checks(
     from cachectl.stale.document import plan_document
     from cachectl.stale.runner import DEFAULT_OPTIONS, DEFAULT_TIMEOUT_S
 
-    max_load = run.options.max_load
-    limits = replace(DEFAULT_OPTIONS, max_load=max_load), DEFAULT_TIMEOUT_S
+    sample = billing.SAMPLE if billing.bills(deployment.provider) else DEFAULT_OPTIONS.sample
+    chosen = replace(DEFAULT_OPTIONS, sample=sample, max_load=run.options.max_load)
+    limits = chosen, DEFAULT_TIMEOUT_S
     if not (
         run.options.yes or run.offer("Go ahead?", plan_document(run.config.stale_checks, *limits))
     ):
         return replace(evidence, stale_problem="they need your consent (--yes)")
     with ProgressLine("Comparing") as progress:
-        return gather.with_stale_checks(evidence, deployment, dsn_of(run), max_load, progress)
+        return gather.with_stale_checks(evidence, deployment, dsn_of(run), chosen, progress)

@@ -53,7 +53,7 @@ def command(
     why keys miss, also need notifications, which it turns on for the time being if you agree;
     otherwise it estimates. Where MONITOR is not allowed it reads what cachectl.client publishes.
     """
-    from cachectl.cli import serving
+    from cachectl.cli import billing, serving
     from cachectl.cli.collect import Observing
     from cachectl.cli.invocation import Invocation
 
@@ -66,7 +66,8 @@ def command(
     if run.options.dry_run:
         return observing.show_plan()
     if serve:
-        _serve(run, observing, serve, every or 20 * duration)
+        usual_s = billing.OBSERVE_EVERY_S if billing.bills(run.provider) else 20 * duration
+        _serve(run, observing, serve, every or usual_s)
     return _watch(run, observing) if watch else _report(run, observing)
 
 
