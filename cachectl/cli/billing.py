@@ -8,7 +8,7 @@ EVERY_S = 86_400
 OBSERVE_EVERY_S = 3600
 FOR_A_PROBE = 3  # commands, for each key that an audit examines
 FOR_A_COMPARISON = 5
-FOR_A_NEW_TTL = 6
+FOR_A_NEW_TTL = 10  # 6 from Redis 7, which reads a deadline with no script
 FOR_A_REQUEST = 4  # of a stampede, where most miss
 
 

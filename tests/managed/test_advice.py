@@ -124,7 +124,7 @@ def test_where_commands_are_billed(shop, cachectl):
             (["audit"], 7000),
             (["audit", "--full"], 10_000),
             (["stale", *check, "--max-load", 100, "-y"], 12_000),
-            (["rejitter", "user:*", "--window", "5m", "--include-unknown", "-y"], 20_000),
+            (["rejitter", "user:*", "--window", "5m", "--include-unknown", "-y"], 30_000),
         ):
             sent, planned = sent_and_planned(*words)
             assert planned / 4 < sent <= planned <= most, words

@@ -25,8 +25,14 @@ def far_cluster(shared_sandbox):
         node.far_port = free_port()
         node.client().config_set("cluster-announce-ip", FAR)
         node.client().config_set("cluster-announce-port", node.far_port)
+        node.client().config_rewrite()
+        node.client().execute_command("CLUSTER", "SAVECONFIG")
+        node.kill()  # Redis 6.2 takes up its own new port only when it starts
+        node.start()
 
     def announced(node):
+        if "cluster_state': 'ok" not in str(node.client().execute_command("CLUSTER INFO")):
+            return 0
         slots = node.client().execute_command("CLUSTER", "SLOTS")
         return sum(f"{FAR}', {each.far_port}" in str(slots) for each in cluster.primaries)
 
