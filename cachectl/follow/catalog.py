@@ -39,13 +39,13 @@ def any_rows(db: Connection, partitions: Iterable[Fact]) -> bool:
 
 
 @dataclass(frozen=True)
-class Probe:
+class CatalogProbe:
     """One query for the versions of all the catalog's rows that some fingerprints came from."""
 
     query: str
 
     @classmethod
-    def of(cls, found: Installation, taken: Mapping[str, Fingerprint]) -> "Probe":
+    def of(cls, found: Installation, taken: Mapping[str, Fingerprint]) -> "CatalogProbe":
         facts = [fact for fingerprint in taken.values() for fact in fingerprint.values()]
 
         def owners(*kinds: str) -> sql.Composed:

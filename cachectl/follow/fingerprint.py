@@ -36,7 +36,7 @@ class Gap(Enum):
 
 
 @dataclass(frozen=True)
-class Reason:
+class Disruption:
     """For a sweep."""
 
     text: str
@@ -58,22 +58,24 @@ _REASONS = {
 }
 
 
-def reasons(old: Fingerprint, new: Fingerprint, gap: Gap, source: SourceName) -> Iterator[Reason]:
+def reasons(
+    old: Fingerprint, new: Fingerprint, gap: Gap, source: SourceName
+) -> Iterator[Disruption]:
     """Either may leave out the facts in which they agree."""
     rewritten = [was for key, was in old.items() if was.kind == "file" and new.get(key, was) != was]
     for key, was in old.items():
         if was.kind in _REASONS and _differs(was, new.get(key), gap, bool(rewritten)):
             text = _REASONS[was.kind].format(was.name)
-            yield Reason(text, rows_came_or_went=was.kind in _NEVER_GOES)
+            yield Disruption(text, rows_came_or_went=was.kind in _NEVER_GOES)
     # The WAL tells of a partition's TRUNCATE, but its parent's trigger does not.
     if source == "outbox" and any(file.settings == "partition" for file in rewritten):
-        yield Reason("a partition was truncated or rewritten")
+        yield Disruption("a partition was truncated or rewritten")
     if added(old, new, "table"):
-        yield Reason("the table is back")
+        yield Disruption("the table is back")
     if gap is not Gap.NOTED:
         unseen = [each for each in added(old, new, "dropped") if f"column {each.id}" not in old]
         if unseen or (gap is Gap.LONG and rewritten and added(old, new, "column")):
-            yield Reason("a new column may have changed unseen", rows_came_or_went=False)
+            yield Disruption("a new column may have changed unseen", rows_came_or_went=False)
 
 
 def _differs(was: Fact, now: Fact | None, gap: Gap, rewritten: bool) -> bool:

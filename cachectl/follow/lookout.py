@@ -10,9 +10,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from cachectl.follow import catalog, fingerprint, keys, seen, state, sweeps, table_health
-from cachectl.follow.catalog import Probe, Versions
+from cachectl.follow.catalog import CatalogProbe, Versions
 from cachectl.follow.changes import Batch, Note, Tables
-from cachectl.follow.fingerprint import Fingerprint, Gap, Reason
+from cachectl.follow.fingerprint import Disruption, Fingerprint, Gap
 from cachectl.follow.seen import Seen
 from cachectl.follow.state import SQL, Followed, Installation
 from cachectl.follow.wal import health as wal_health
@@ -23,7 +23,7 @@ from cachectl.servers.postgres_catalog import Relation, describe
 log = logging.getLogger("cachectl.follow")
 
 _SHORT_GAP_S = 2
-_GAINED_ROWS = Reason("it gained a partition with rows")
+_GAINED_ROWS = Disruption("it gained a partition with rows")
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class Lookout:
 
     def __init__(self, db: Connection) -> None:
         self._db = db
-        self._probe: Probe | None = None
+        self._probe: CatalogProbe | None = None
         self._history = "", ""  # and the start of Postgres that it was read after
         self.forget()
 
@@ -69,7 +69,7 @@ class Lookout:
             taken = catalog.fingerprints(db)
             to_mend = frozenset(self._review(found, tables, taken, batches))
             look = Look(state.read(db), tables, to_mend)  # with any new epoch of a filter
-            if (probe := Probe.of(found, taken)) != self._probe:
+            if (probe := CatalogProbe.of(found, taken)) != self._probe:
                 self._probe, versions = probe, None  # so the next call looks again
         self._last, self._versions, self._looked_at = look, versions, time.monotonic()
         return look
@@ -115,9 +115,11 @@ class Lookout:
             if table and table_health.can_be_mended(followed, table, found, now.mendable):
                 yield followed
 
-    def _reasons(self, was: Seen, now: Seen, notes: Sequence[Note]) -> Iterator[Reason]:
+    def _reasons(self, was: Seen, now: Seen, notes: Sequence[Note]) -> Iterator[Disruption]:
         if was.history and was.history != now.history:
-            yield Reason("Postgres has crashed, failed over or been restored, and may lack commits")
+            yield Disruption(
+                "Postgres has crashed, failed over or been restored, and may lack commits"
+            )
         old, new = was.fingerprint, now.fingerprint
         if was.source != now.source:  # `install` has judged the source that it left
             left = fingerprint.of_its_source(old)
@@ -136,9 +138,9 @@ class Lookout:
             for column in fingerprint.added(before, after, "column"):
                 if now.dropped_columns.get(column.name, column.id) < column.id:
                     text = f"the column '{column.name}' was replaced"
-                    yield Reason(text, rows_came_or_went=False)
+                    yield Disruption(text, rows_came_or_went=False)
         if now.whole and not was.whole:
-            yield Reason("its changes were not all recorded until now")
+            yield Disruption("its changes were not all recorded until now")
 
     def _may_stream_too_little(self, was: Seen, now: Seen, notes: Sequence[Note]) -> bool:
         """Once Postgres 14 has decoded a change of a table that was no partition, it leaves out
@@ -160,7 +162,7 @@ class Lookout:
             return Gap.NOTED
         return Gap.SHORT if time.monotonic() - self._looked_at < _SHORT_GAP_S else Gap.LONG
 
-    def _start_over(self, followed: Followed, reasons: Sequence[Reason]) -> None:
+    def _start_over(self, followed: Followed, reasons: Sequence[Disruption]) -> None:
         outcome = ", so all of its keys are evicted" if followed.evict else ""
         log.warning("%s: %s%s", followed.label, reasons[0].text, outcome)
         sweeps.enqueue(self._db, sweeps.of_every_row(followed))
@@ -195,12 +197,12 @@ def _remembering(was: Seen, now: Seen, notes: Sequence[Note]) -> Seen:
 
 def _strangers(
     followed: Followed, table: Relation | None, batches: Sequence[Batch]
-) -> Iterator[Reason]:
+) -> Iterator[Disruption]:
     """The WAL does not say whose partition a table was, once that is gone."""
     if table and table.kind == "p" and (followed.source == "wal" or followed.leaving_wal):
         strangers = (columns for batch in batches for columns in batch.strangers)
         if any(columns.issuperset(followed.columns) for columns in strangers):
-            yield Reason("rows changed in what may have been one of its partitions")
+            yield Disruption("rows changed in what may have been one of its partitions")
 
 
 def _duties(found: Installation) -> list[object]:

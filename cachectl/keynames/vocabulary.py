@@ -29,7 +29,7 @@ def _in_frameworks() -> re.Pattern[bytes]:
     return re.compile("|".join(found).encode())
 
 
-class Vocabulary(dict[bytes, bytes]):
+class IdleWords(dict[bytes, bytes]):
     def __missing__(self, piece: bytes) -> bytes:
         if len(self) > _MOST_REMEMBERED:
             self.clear()

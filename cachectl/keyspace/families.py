@@ -9,7 +9,7 @@ from cachectl.keynames import globs
 from cachectl.keynames.kinds import Family, Role
 from cachectl.keynames.long_names import MAX_NAME_BYTES, MORE_WORDS, segments_of
 from cachectl.keynames.shapes import canonical, shape_of, squeeze, to_pattern
-from cachectl.keynames.vocabulary import Vocabulary
+from cachectl.keynames.vocabulary import IdleWords
 from cachectl.keynames.words import ID, OPEN, TEXT
 from cachectl.keyspace.classify import declared_family, named_family, role_of
 from cachectl.keyspace.grouping import coarsen, group
@@ -28,7 +28,7 @@ class OwnRoles(dict[bytes, Role]):
     """Squeezed name to the role that this one name shows, whatever family it is in."""
 
     def __init__(self) -> None:
-        self._vocabulary = Vocabulary()
+        self._vocabulary = IdleWords()
 
     def __missing__(self, squeezed: bytes) -> Role:
         if len(self) > _MAX_REMEMBERED:

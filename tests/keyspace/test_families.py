@@ -10,7 +10,7 @@ from cachectl.keynames import globs
 from cachectl.keynames.frameworks import conventions
 from cachectl.keynames.masking import mask
 from cachectl.keynames.shapes import pattern_of, shape_of
-from cachectl.keynames.vocabulary import Vocabulary
+from cachectl.keynames.vocabulary import IdleWords
 from cachectl.keyspace.classify import role_of
 from cachectl.keyspace.families import MAX_FAMILIES, FamilyIndex, group_names
 from tests.keyspace.keyspaces import STYLES, Names, make_keys
@@ -257,7 +257,7 @@ def test_masking_by_family(key, pattern, shown):
 
 
 def test_idle_words_do_not_change_a_role():
-    rng, vocabulary = random.Random(1), Vocabulary()
+    rng, vocabulary = random.Random(1), IdleWords()
     examples = [row.example.lower() for row in conventions()]
     telling = re.findall(
         "[a-z]+", " ".join(examples) + " rate limit api key oauth state next id tax"
