@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-system test-versions lint format generate picture lock bench
+.PHONY: demo test test-system test-versions lint format generate provider-table picture lock bench
 
 demo: $(VENV)/.demo
 	@$(BIN)/cachectl demo
@@ -22,6 +22,9 @@ bench: $(VENV)/.bench
 
 generate: $(VENV)/.dev
 	$(BIN)/python -m cachectl.cli.manual
+
+provider-table: $(VENV)/.system
+	PATH="$$PATH:$(abspath $(BIN))" CACHECTL_WRITE_TABLE=1 $(BIN)/pytest -q -m '' tests/managed/test_matrix.py
 
 picture: $(VENV)/.dev
 	$(BIN)/python docs/picture.py

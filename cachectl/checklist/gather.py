@@ -15,6 +15,7 @@ from cachectl.errors import CannotFinish, UsageError
 from cachectl.keynames.kinds import Family, Role
 from cachectl.keyspace.survey import Progress
 from cachectl.servers.topology import Deployment
+from cachectl.stale.inspection import CheckOptions
 
 if TYPE_CHECKING:
     from cachectl.discover.search import DiscoveryOptions
@@ -94,12 +95,12 @@ def with_discovery(
 
 
 def with_stale_checks(
-    evidence: Evidence, deployment: Deployment, dsn: str, max_load: float, progress: Progress
+    evidence: Evidence, deployment: Deployment, dsn: str, options: CheckOptions, progress: Progress
 ) -> Evidence:
-    from cachectl.stale.runner import DEFAULT_OPTIONS, Runner
+    from cachectl.stale.runner import Runner
 
     outcomes = []
-    with Runner(dsn, replace(DEFAULT_OPTIONS, max_load=max_load)) as runner:
+    with Runner(dsn, options) as runner:
         for each in evidence.config.stale_checks:
             outcomes.append(runner.run(deployment, each, progress).outcome)
             if outcomes[-1].interrupted:

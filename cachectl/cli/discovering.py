@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 
+from cachectl.cli import billing
 from cachectl.cli.invocation import Invocation
 from cachectl.discover.result import Discovery
 from cachectl.discover.search import DiscoveryOptions, discover
@@ -19,8 +20,13 @@ def options_of(
     timeout_s: float | None = None,
     ignored: Collection[str] = (),
 ) -> DiscoveryOptions:
-    limits = sample or DEFAULT_SAMPLE, run.options.max_load, timeout_s or DEFAULT_TIMEOUT_S
+    usual = billing.SAMPLE if billing.bills(run.provider) else DEFAULT_SAMPLE
+    limits = sample or usual, run.options.max_load, timeout_s or DEFAULT_TIMEOUT_S
     return DiscoveryOptions(*limits, run.config.families, ignored)
+
+
+def cost_of(run: Invocation, options: DiscoveryOptions, more_for_a_key: int = 0) -> str | None:
+    return billing.cost(run.provider, (billing.FOR_A_DISCOVERY + more_for_a_key) * options.sample)
 
 
 def discover_with(deployment: Deployment, db: Connection, options: DiscoveryOptions) -> Discovery:

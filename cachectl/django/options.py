@@ -46,6 +46,9 @@ def _new_cache(location: Any, options: Mapping[str, Any]) -> Cache:
                 f"OPTIONS has '{name}', which is neither a setting nor an option of a Redis URL",
                 did_you_mean(name, [*URL_OPTIONS, *Settings.__slots__]),
             )
+    if callable(options.get("password")):
+        options = dict(options)
+        settings["password"] = options.pop("password")
     if not settings.get("enabled", True):
         raise CacheUsageError("this backend cannot be turned off", "Use Django's DummyCache.")
     if settings.get("compress_over"):

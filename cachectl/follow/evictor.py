@@ -5,6 +5,7 @@ from collections.abc import Collection
 from itertools import compress, count
 from typing import AnyStr, Literal
 
+from cachectl.errors import CannotFinish
 from cachectl.follow.state import Installation
 from cachectl.protocol.faults import Refusal
 from cachectl.protocol.names import BUS_GRANT, OWN, TAG_PREFIX
@@ -24,6 +25,8 @@ class Evictor:
         self._marks = self._mark_keys()
         self.batches = 0
         self._warned = False
+        self._one_key_a_call = deployment.mode == "cluster"
+        self._marked: dict[Node, int] = {}  # the last mark that each took
 
     def evict(self, keys: Collection[str]) -> int:
         """How many existed. Announces only after deleting, or a listener could read them back."""
@@ -40,15 +43,24 @@ class Evictor:
         deleted = 0
         for start in range(0, len(names), _KEYS_PER_CALL):
             batch = names[start : start + _KEYS_PER_CALL]
-            for node, commands in self._deletions(batch).items():
-                replies = node.link.pipeline(commands)
-                deleted += sum(node.link.expect("UNLINK", reply) for reply in replies)
+            deleted += self._delete(batch)
             self._announce(texts[start : start + _KEYS_PER_CALL])
         return deleted
 
-    def _deletions(self, keys: list[AnyStr]) -> dict[Node, list[tuple[Argument, ...]]]:
-        if self._deployment.mode != "cluster":
-            return {self._deployment.nodes[0]: [("UNLINK", *keys)]}
+    def _delete(self, keys: list[AnyStr]) -> int:
+        if not self._one_key_a_call:
+            link = self._deployment.nodes[0].link
+            reply = link.attempt("UNLINK", *keys)
+            if not (isinstance(reply, Refusal) and "CROSSSLOT" in str(reply)):
+                return int(link.expect("UNLINK", reply))
+            self._one_key_a_call = True  # shards behind one address, as in Active-Active
+        return sum(
+            node.link.expect("UNLINK", reply)
+            for node, commands in self._by_node(keys).items()
+            for reply in node.link.pipeline(commands)
+        )
+
+    def _by_node(self, keys: list[AnyStr]) -> dict[Node, list[tuple[Argument, ...]]]:
         shares: dict[Node, list[tuple[Argument, ...]]] = {}
         for key in keys:
             node = self._deployment.node_for(key.encode() if isinstance(key, str) else key)
@@ -69,11 +81,22 @@ class Evictor:
         self._deployment.refresh()
         for node in self._deployment.nodes:
             node.link.call("PING")
+            if "run_id" not in node.info:
+                self._require_mark(node)
         if (marks := self._mark_keys()) != self._marks:  # after a reshard
             for key in set(self._marks.values()) - set(marks.values()):
                 self._deployment.node_for(key).link.attempt("UNLINK", key)
-            self._marks = marks
+            self._marks, self._marked = marks, {}
             self._mark()
+
+    def _require_mark(self, node: Node) -> None:
+        """A proxy that hides which process answers can also stay connected through a failover."""
+        if (marked := self._marked.get(node)) and self._read_mark(node) < marked:
+            raise CannotFinish(f"{node.endpoint} has lost writes")
+
+    def _read_mark(self, node: Node) -> int:
+        stored = node.link.call("GET", self._marks[node]) or b""
+        return int(stored) if stored.isdigit() else 0
 
     @property
     def servers(self) -> list[str]:
@@ -88,16 +111,16 @@ class Evictor:
 
     def _mark(self) -> None:
         for node, key in self._marks.items():
-            node.link.attempt("SET", key, self.batches)
+            if not isinstance(node.link.attempt("SET", key, self.batches), Refusal):
+                self._marked[node] = self.batches
 
     def who_went_back(self, found: Installation) -> Literal["Redis", "Postgres"] | None:
         """Which of them lacks batches that the other knows of. Counts on from the highest mark."""
         self._installation = found.installation
         self._marks = self._mark_keys()
         forgot, self.batches = False, found.batches
-        for node, key in self._marks.items():
-            stored = node.link.call("GET", key) or b""
-            mark = int(stored) if stored.isdigit() else 0
+        for node in self._marks:
+            mark = self._marked[node] = self._read_mark(node)
             # In the same process, a mark can only have been evicted.
             same = bool(node.info.text("run_id")) and _identity(node) in found.servers
             forgot |= mark < found.batches and not same

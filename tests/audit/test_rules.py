@@ -198,10 +198,10 @@ def test_a_sample_clears_no_rule_that_one_key_can_break():
 
 def test_without_config_the_fix_is_a_setting():
     (finding,) = audit(
-        snapshot(maxmemory=0, missing={"config": "the server has no CONFIG"})
+        snapshot(maxmemory=0, missing={"config": "the server has no CONFIG"}, takes_settings=False)
     ).findings
     assert finding.fix == ["maxmemory 1980mb"]
-    assert "no CONFIG here" in finding.advice
+    assert "CONFIG SET is not allowed here" in finding.advice
 
 
 def test_shards_with_one_fault_share_a_finding():

@@ -33,7 +33,7 @@ def command(sample: int | None, query_timeout: float | None) -> Exit:
     those rows with the values. It only reads, and shows no value. A family that holds nothing but
     its row gets the command that keeps it fresh. One that may be state gets a question.
     """
-    from cachectl.cli.discovering import discover_with, options_of
+    from cachectl.cli.discovering import cost_of, discover_with, options_of
     from cachectl.cli.invocation import Invocation
     from cachectl.discover import document
     from cachectl.servers import postgres
@@ -41,7 +41,7 @@ def command(sample: int | None, query_timeout: float | None) -> Exit:
     run = Invocation()
     chosen, dsn = options_of(run, sample=sample, timeout_s=query_timeout), dsn_of(run)
     plan = {"command": "discover", "plan": dict(document.plan_rows(chosen))}
-    if not run.consent("Go ahead?", plan, document.plan_document(chosen)):
+    if not run.consent("Go ahead?", plan, document.plan_document(chosen), cost_of(run, chosen)):
         return Exit.DONE
     with run.connect() as deployment, postgres.connect(dsn) as db:
         found = discover_with(deployment, db, chosen)

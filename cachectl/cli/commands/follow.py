@@ -251,6 +251,7 @@ def _release(
 )
 @click.option("--metrics", type=options.LISTEN, help="Serve metrics here; the host is 127.0.0.1.")
 @click.option("--allow-eviction", is_flag=True, help="Build filters even if Redis must evict keys.")
+@options.give_up_option
 @options.max_load_option
 @options.shared("-y", "--yes", is_flag=True, hidden=True)
 @both_servers
@@ -263,7 +264,8 @@ def run_service(
 ) -> Exit:
     """Apply changes to Redis until SIGTERM, reconnecting to either server as needed.
 
-    It builds filters that are missing, overfull or invalid. A second follower stands by.
+    It builds filters that are missing, overfull or invalid. A second follower stands by. It exits
+    3 when it can no longer log in or make progress, for its supervisor to start it again.
     """
     import signal
 
@@ -276,7 +278,7 @@ def run_service(
     if lease < 2 * poll:
         raise UsageError("--lease must be at least twice --poll")
     chosen = FollowOptions(poll, lease, run.options.max_load, allow_eviction, sweep_rate)
-    service = Service(dsn_of(run), run.connect, chosen)
+    service = Service(dsn_of(run), run.connect, chosen, run.options.give_up_after)
     if metrics:
         serve_metrics(service.metrics.registry, *metrics)
     return Exit.INTERRUPTED if run_in_foreground(service) == signal.SIGINT else Exit.DONE

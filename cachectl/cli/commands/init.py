@@ -116,13 +116,13 @@ def _discovery(run: "Invocation") -> "Discovery | None":
     """An address that only the environment gives is an offer, and --dsn is a request."""
     if not (dsn := dsn_of(run)):
         return None
-    from cachectl.cli.discovering import discover_with, options_of
+    from cachectl.cli.discovering import cost_of, discover_with, options_of
     from cachectl.discover.document import plan_document
     from cachectl.servers import postgres
 
     chosen = options_of(run)
     if run.options.dsn:
-        run.consent("Go ahead?", {"command": "init"}, plan_document(chosen))
+        run.consent("Go ahead?", {"command": "init"}, plan_document(chosen), cost_of(run, chosen))
     elif not (run.options.yes or run.offer("Go ahead?", plan_document(chosen))):
         return None
     with run.connect() as deployment, postgres.connect(dsn) as db:

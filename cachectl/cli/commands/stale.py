@@ -88,7 +88,7 @@ def command(
     """
     from dataclasses import asdict, replace
 
-    from cachectl.cli import serving
+    from cachectl.cli import billing, serving
     from cachectl.cli.invocation import Invocation
     from cachectl.config import StaleCheck
     from cachectl.stale.document import plan_document
@@ -110,6 +110,8 @@ def command(
         replace(each, ignore_fields=(*each.ignore_fields, *ignored), settle=settle or each.settle)
         for each in checks
     )
+    if billing.bills(run.provider):
+        sample, every = sample or billing.SAMPLE, every or billing.EVERY_S
     chosen = CheckOptions(
         None if full else sample or DEFAULT_OPTIONS.sample,
         DEFAULT_OPTIONS.settle_s,
@@ -122,7 +124,9 @@ def command(
             runner.options = replace(chosen, settle_s=settle or chosen.settle_s)
             return _whole_cache(run, runner, ignored, evict, strict, serve, every or _EVERY_S)
         data = {"command": "stale", "checks": list(map(asdict, checks))}
-        if not run.consent("Go ahead?", data, plan_document(checks, chosen, runner.timeout_s)):
+        plan, each = plan_document(checks, chosen, runner.timeout_s), billing.FOR_A_COMPARISON
+        commands = each * chosen.sample * len(checks) if chosen.sample else f"{each} for each key"
+        if not run.consent("Go ahead?", data, plan, billing.cost(run.provider, commands)):
             return Exit.DONE
         if app and not run.names_a_server:
             run.address = runner.function(checks[0]).address
@@ -163,7 +167,8 @@ def _whole_cache(
     serve: tuple[str, int] | None,
     every_s: float,
 ) -> Exit:
-    from cachectl.cli.discovering import discover_with, options_of
+    from cachectl.cli import billing
+    from cachectl.cli.discovering import cost_of, discover_with, options_of
     from cachectl.discover.document import plan_document
     from cachectl.discover.whole_cache import WholeCache, check_all
     from cachectl.discover.whole_document import whole_data, whole_document
@@ -174,7 +179,10 @@ def _whole_cache(
     chosen = options_of(run, timeout_s=runner.timeout_s, ignored=ignored)
     then = f"Compare each family that it maps. {limits_of(runner.options, runner.timeout_s)}."
     data = {"command": "stale", "checks": [], "discover": True}
-    if not run.consent("Go ahead?", data, plan_document(chosen, ("Then", then))):
+    cost = cost_of(run, chosen, billing.FOR_A_COMPARISON)
+    if runner.options.sample is None:
+        cost = billing.cost(run.provider, f"{billing.FOR_A_COMPARISON} for each key")
+    if not run.consent("Go ahead?", data, plan_document(chosen, ("Then", then)), cost):
         return Exit.DONE
 
     def look() -> WholeCache:
@@ -189,7 +197,7 @@ def _whole_cache(
         return whole
 
     if serve:
-        _serve_whole_cache(look, serve, every_s)
+        _serve_whole_cache(run, look, serve, every_s)
     whole = look()
     shown = whole, run.show_key, run.pasteable
     run.emit(whole_data(*shown), lambda: whole_document(*shown, everything=run.writes_a_file))
@@ -224,7 +232,7 @@ def _exit(
 
 
 def _serve_whole_cache(
-    check: Callable[[], "WholeCache"], where: tuple[str, int], every_s: float
+    run: "Invocation", check: Callable[[], "WholeCache"], where: tuple[str, int], every_s: float
 ) -> None:
     from cachectl.cli.serving import serve_forever
     from cachectl.errors import CachectlError
@@ -244,7 +252,7 @@ def _serve_whole_cache(
         metrics.checked_share = whole.checked_share
 
     metrics = StaleMetrics([])
-    serve_forever(where, [metrics], every_s, look, lambda: None)
+    serve_forever(run, where, [metrics], every_s, look, lambda: None)
 
 
 def _serve(
@@ -276,4 +284,4 @@ def _serve(
             raise errors[0]
 
     metrics = StaleMetrics([each.name for each in checks])
-    serve_forever(where, [metrics], every_s, look, lambda: None)
+    serve_forever(run, where, [metrics], every_s, look, lambda: None)
