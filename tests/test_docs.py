@@ -35,7 +35,7 @@ def test_the_readmes_commands_and_program(server, postgres, cachectl, monkeypatc
             codes[words[0]] = cachectl(*words, *["--yes"] * (words[0] != "edge")).code
     # It lists them as --help does.
     assert [name for name in cli.list_commands(None) if name in codes] == list(codes)
-    assert len(codes) == 11
+    assert len(codes) == 12
     # This server has no memory limit, and no follower runs.
     assert codes == dict.fromkeys(codes, 0) | {"checklist": 1}
     subprocess.run([sys.executable, "-c", block("README.md", "python", "Cache")], check=True)
