@@ -80,7 +80,9 @@ class AsyncCache(BaseCache[AsyncServer]):
         tagged = tag_keys(tags, self._settings.prefix) if tags else ()
         value: T = self._cores.copy_of(key, form, ttl, tagged) if key.__class__ is str else NO_COPY
         if value is NO_COPY:
-            spec = spec_for(key, Spec(form, tagged, family, one_id(guard)), self._settings.prefix)
+            spec = Spec(form, tagged, family, None if guard is None else one_id(guard))
+            if key.__class__ is not str:
+                spec = spec_for(key, spec, self._settings.prefix)
             request = self._request(loader, spec, ttl, timeout)
             value = await self._cores.here().reader.read_one(checked_key(key), request)
         return value

@@ -52,9 +52,7 @@ _NOWHERE = "unix:///dev/null"
 LIVE_CACHES: "weakref.WeakSet[BaseCache[Any]]" = weakref.WeakSet()
 
 
-def one_id(guard: GuardedId | None) -> Callable[[str], GuardedId] | None:
-    if guard is None:
-        return None
+def one_id(guard: GuardedId) -> Callable[[str], GuardedId]:
     (checked,) = checked_ids([guard])
     return lambda _: checked
 

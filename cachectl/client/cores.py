@@ -41,11 +41,19 @@ _MADV_WIPEONFORK = 18  # Linux's; Python has no name for it
 def _wiped_by_a_fork() -> mmap.mmap | None:
     """Memory that reads as zero in a child. Reading it takes a tenth of the time of `getpid`."""
     page = mmap.mmap(-1, 1, flags=mmap.MAP_PRIVATE)
-    try:
-        page.madvise(_MADV_WIPEONFORK)
-    except OSError:
+
+    def takes(advice: int) -> bool:
+        try:
+            page.madvise(advice)
+        except OSError:
+            return False
+        return True
+
+    # QEMU takes any advice, even one that does not exist, and follows none.
+    if sys.platform != "linux" or takes(-1) or not takes(_MADV_WIPEONFORK):
         return None
-    return page if sys.platform == "linux" else None
+    page[0] = 1
+    return page
 
 
 class Cores:
@@ -65,20 +73,19 @@ class Cores:
         self._shared = Shared(Telemetry(), counters)
         self._by_loop: dict[Loop | None, Core] = {}
         self._pid, self._lock_type = getpid(), threading.Lock
-        # The core of the last call, whose copies may be used while the first byte is not zero.
-        self._recent: Core | None = None
+        self._recent: Core | None = None  # of the last call
+        # Where there is no such page, each call asks `getpid`.
         self._page = _wiped_by_a_fork()
         self._is_same_process = self._page or b"\0"
 
     def here(self) -> Core:
-        if self._pid != getpid() or self._lock_type is not threading.Lock:
+        is_a_child = not self._is_same_process[0] and self._pid != getpid()
+        if is_a_child or self._lock_type is not threading.Lock:
             self._start_afresh()
         loop = get_running_loop() if self._asynchronous else None
         core = self._recent = self._by_loop.get(loop) or self._add(loop)
         if loop:
             core.loop_thread = get_ident()
-        if self._page:
-            self._page[0] = 1
         return core
 
     def recent_or_here(self) -> Core:
@@ -175,12 +182,14 @@ class Cores:
             if self._pid != getpid():
                 _PARENT_CORES.extend(self._by_loop.values())
                 self._shared = self._shared.for_a_child()
-                self._by_loop = {}
+                self._by_loop, self._recent = {}, None
             elif self._lock_type is not threading.Lock and not self._asynchronous:
                 for core in self._by_loop.values():
                     core.stop.set()
                 self._by_loop = {}
             self._pid, self._lock_type = getpid(), threading.Lock
+            if self._page:
+                self._page[0] = 1
 
 
 def _is_open(loop: Loop | None) -> bool:

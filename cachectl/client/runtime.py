@@ -121,12 +121,13 @@ class _ThreadSlots:
         self._returned: queue.SimpleQueue[None] = queue.SimpleQueue()
 
     async def take(self, timeout_s: float) -> bool:
-        with STATE_LOCK:
-            if self._unused:
-                self._unused -= 1
-                return True
+        if self._unused:
+            with STATE_LOCK:
+                if self._unused:
+                    self._unused -= 1
+                    return True
         try:
-            self._returned.get(timeout=max(timeout_s, 0))
+            self._returned.get(True, timeout_s if timeout_s > 0 else 0)
         except queue.Empty:
             return False
         return True

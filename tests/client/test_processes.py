@@ -112,10 +112,12 @@ def test_a_fork_inside_a_loader_shares_no_connection(program):
     assert output(program(forking)) == ["7", "True"]
 
 
-def test_a_fork_that_runs_no_hooks_shares_no_connection(program):
-    forking = """
-        import ctypes
-        read = lambda n: cache.get_or_load(f"k:{n}", lambda: n, 900)
+@pytest.mark.parametrize("advice", ["18", "-1"], ids=["as on Linux", "as elsewhere"])
+def test_a_fork_that_runs_no_hooks_shares_no_connection(program, advice):
+    forking = f"""
+        import ctypes, cachectl.client.cores
+        cachectl.client.cores._MADV_WIPEONFORK = {advice}
+        read = lambda n: cache.get_or_load(f"k:{{n}}", lambda: n, 900)
         cache = cache.clone(local_ttl=0, bus=False, publish_interval=0)
         read(0)
         child = ctypes.PyDLL(None).fork() == 0  # as uWSGI does

@@ -16,7 +16,13 @@ from typing import Any
 from cachectl.client.guard.bloom_guard import GuardedId, checked_ids
 from cachectl.client.guard.lookup import Guards
 from cachectl.client.reads.loader import Loader
-from cachectl.client.reads.loads import BYPASS, enclosing_loads, pass_on_context, pass_on_tags
+from cachectl.client.reads.loads import (
+    BYPASS,
+    LOADS,
+    enclosing_loads,
+    pass_on_context,
+    pass_on_tags,
+)
 from cachectl.client.reads.refresh import Due, Refresher
 from cachectl.client.reads.request import Request, Spec
 from cachectl.client.reads.slots import function_of
@@ -45,7 +51,7 @@ class _Read:
         self.request = request
         self.began = perf_counter()
         self.deadline = self.began + request.timeout_s
-        self.outer = enclosing_loads()
+        self.outer = enclosing_loads() if LOADS.get() else ()
         # Inside an `invalidating` block, a loader may see rows that are not yet committed.
         self.writing = bool(WRITES.get() and open_writes())
         self.values: dict[str, Any] = {}
@@ -100,11 +106,9 @@ class Reader:
     def _read(self, keys: Sequence[str], read: _Read) -> Awaitable[dict[str, Any]]:
         if BYPASS.get() or not self._settings.enabled:
             return self._load_directly(keys, read.request)
-        return (
-            self._traced(keys, read)
-            if self._telemetry.tracing.is_on()
-            else self._values(keys, read)
-        )
+        if self._telemetry.tracing.is_on():
+            return self._traced(keys, read)
+        return self._values(keys, read)
 
     async def _traced(self, keys: Sequence[str], read: _Read) -> dict[str, Any]:
         family_for, spec_of = self._telemetry.family_for, read.request.spec_of
@@ -133,7 +137,9 @@ class Reader:
         elif self._guards.copies:
             keys = self._past_filter_copies(keys, read)
         now, looks_up = read.began, not request.has_missed
-        patience_s = max(request.timeout_s, self._settings.load_timeout)
+        patience_s = self._settings.load_timeout
+        if request.timeout_s > patience_s:
+            patience_s = request.timeout_s
         while keys:
             joined: list[tuple[Flight, bool]] = []
             led: list[Flight] = []
@@ -271,15 +277,19 @@ class Reader:
         asked: list[Flight] = []
         lockable: list[Flight] = []
         uncached: list[Flight] = []
+        distrusted = self._local.distrusted
         for flight in flights:
-            (uncached if flight.key in self._local.distrusted else asked).append(flight)
-        for flight in uncached:
-            flight.not_stored = Reason.REDIS_FAILED
+            if flight.key in distrusted:
+                flight.not_stored = Reason.REDIS_FAILED
+                uncached.append(flight)
+            else:
+                asked.append(flight)
         if not (asks_redis and asked):
             return asked, uncached
         asked_at = perf_counter()
-        for flight, entry in zip(asked, await self._store.read(asked), strict=True):
-            if isinstance(entry, Exception) or flight.key in self._local.distrusted:
+        for place, entry in enumerate(await self._store.read(asked)):
+            flight = asked[place]
+            if isinstance(entry, Exception) or flight.key in distrusted:
                 flight.not_stored = Reason.REDIS_FAILED
                 uncached.append(flight)
             elif entry and entry.fresh_s > 0 and entry.token != read.replacing.get(flight.key):

@@ -75,8 +75,9 @@ class Store:
         """None where there is nothing, or nothing readable; an exception where Redis failed."""
         commands: list[Command] = []
         tags: dict[str, None] = {}
+        prefix = self._settings.prefix
         for flight in flights:
-            name = self._name(flight.key)
+            name = (prefix + flight.key).encode()
             commands += (b"GET", name), (b"PTTL", name)
             if flight.spec.tags:
                 tags |= dict.fromkeys(flight.spec.tags)
@@ -88,13 +89,19 @@ class Store:
         found: list[Entry | Exception | None] = []
         for index, flight in enumerate(flights):
             raw, pttl_ms = replies[2 * index], replies[2 * index + 1]
-            fault = raw if isinstance(raw, Exception) else pttl_ms
-            if isinstance(fault, Exception) and not has_code(raw, "WRONGTYPE"):
-                self._telemetry.redis_failed(flight.family, fault)
-                found.append(fault)
-                continue
+            if type(raw) is bytes and type(pttl_ms) is int:
+                entry = (
+                    _entry_in(raw, pttl_ms, flight)
+                    if flight.spec.form.bare
+                    else parse(raw, pttl_ms)
+                )
+            else:
+                entry, fault = None, raw if isinstance(raw, Exception) else pttl_ms
+                if isinstance(fault, Exception) and not has_code(raw, "WRONGTYPE"):
+                    self._telemetry.redis_failed(flight.family, fault)
+                    found.append(fault)
+                    continue
             flight.family.redis_latency.add(took_s)
-            entry = _entry_in(raw, pttl_ms, flight) if isinstance(raw, bytes) else None
             if entry is None and raw is not None:
                 flight.family.unreadable += 1
                 if isinstance(raw, bytes):

@@ -3,7 +3,7 @@
 import logging
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Coroutine, Sequence
 from dataclasses import replace
 from time import perf_counter
 from typing import Any, Literal
@@ -125,8 +125,15 @@ class Pool:
             self._telemetry.setup_failed(error, self.endpoint)
         return error
 
-    async def execute(self, commands: Sequence[Command], lane: Lane = "normal") -> list[Any]:
+    def execute(
+        self, commands: Sequence[Command], lane: Lane = "normal"
+    ) -> Coroutine[Any, Any, list[Any]]:
         """A reply, a `Refusal` or a `ConnectionFault` for each command."""
+        if lane == "normal" and not self.hangs_up:
+            return self._pooled(commands, self._slots, trial=False)
+        return self._in_a_lane(commands, lane)
+
+    async def _in_a_lane(self, commands: Sequence[Command], lane: Lane) -> list[Any]:
         if lane == "patient":
             return await self._patient().execute(commands)
         if self.hangs_up and any(each[0] in _BEYOND_TWEMPROXY for each in commands):
