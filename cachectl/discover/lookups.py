@@ -1,6 +1,5 @@
 """Looks ids up in unique indexes: read-only, with a timeout, and resting in between."""
 
-import time
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,13 +10,13 @@ from psycopg.types.json import set_json_loads
 from cachectl.discover.candidates import Ids
 from cachectl.discover.catalog import INTEGER_TYPES, LOCK_TIMEOUT, Index, TypedColumn
 from cachectl.errors import CannotFinish
-from cachectl.servers.postgres import Connection, transaction
+from cachectl.servers.postgres import Connection, transaction, waiting_of_a_batch_s
 from cachectl.servers.throttle import Throttle
 from cachectl.stale.query import MARKS, marked
 from cachectl.values import from_json
 
 MOST_IDS = 1000  # of one transaction
-_MOST_OF_A_TRANSACTION, _ROUND_TRIPS_OF_A_BATCH = 25, 4
+_MOST_OF_A_TRANSACTION = 25
 _MOST_TIMEOUTS = 5
 _TIMES_OF_PYTHON = "'0001-01-01' AND '9999-12-31 23:59:59.999999'"
 _LARGEST_UNNAMED_BYTES = 1 << 16
@@ -85,17 +84,11 @@ class RowFinder:
             "row_security": "off",
             "extra_float_digits": 1,
         }
-        round_trip_s = min(self._ping_s() for _ in range(3))
-        self._throttle = Throttle(max_load, _ROUND_TRIPS_OF_A_BATCH * round_trip_s)
+        self._throttle = Throttle(max_load, waiting_of_a_batch_s(db))
         self._timeouts = 0
         self.queries = self.ids = 0
         self.failures: dict[Index, str] = {}
         set_json_loads(from_json, db)
-
-    def _ping_s(self) -> float:
-        began = time.monotonic()
-        self._db.execute("SELECT 1")
-        return time.monotonic() - began
 
     def fetch(
         self, lookups: Sequence[IndexLookup]

@@ -9,7 +9,7 @@ from cachectl.discover.matching import WHOLE
 from cachectl.discover.result import Discovery, Mapped
 from cachectl.keyspace.survey import Progress
 from cachectl.servers.pasteable import Pasteable
-from cachectl.servers.postgres import Connection
+from cachectl.servers.postgres import Connection, waiting_of_a_batch_s
 from cachectl.servers.topology import Deployment
 from cachectl.stale.inspection import (
     Access,
@@ -132,7 +132,8 @@ def check_all(
     progress: Progress,
 ) -> WholeCache:
     options, checks = runner.options, []
-    access, are_all = Access(deployment, options.max_load), found.weight == 1
+    access = Access(deployment, options.max_load, waiting_of_a_batch_s(db))
+    are_all = found.weight == 1
     for family in found.families:
         if family.why_unchecked:
             continue

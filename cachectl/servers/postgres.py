@@ -3,6 +3,7 @@
 import logging
 import os
 import re
+import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from functools import cache
@@ -15,6 +16,8 @@ from psycopg.conninfo import conninfo_to_dict, make_conninfo
 
 from cachectl.errors import CachectlError, CannotFinish, UsageError
 from cachectl.protocol.faults import LoginFault
+
+_ROUND_TRIPS_OF_A_BATCH = 4
 
 Connection = psycopg.Connection[tuple[Any, ...]]
 
@@ -114,6 +117,16 @@ def transaction(
     with db.transaction():
         db.execute(sql.SQL("; ").join(statements))
         yield
+
+
+def waiting_of_a_batch_s(db: Connection) -> float:
+    """The time that a `transaction` with one pipeline of queries spends on the network."""
+    round_trips_s = []
+    for _ in range(3):
+        began = time.monotonic()
+        db.execute("SELECT 1")
+        round_trips_s.append(time.monotonic() - began)
+    return _ROUND_TRIPS_OF_A_BATCH * min(round_trips_s)
 
 
 def scalar(db: Connection, query: str | sql.Composed, *arguments: object) -> Any:

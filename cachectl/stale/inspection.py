@@ -115,9 +115,10 @@ class _Suspect:
 class Access:
     """The reader and the rests, which checks that run together share."""
 
-    def __init__(self, deployment: Deployment, max_load: float) -> None:
+    def __init__(self, deployment: Deployment, max_load: float, waiting_s: float = 0) -> None:
+        """`waiting_s` is the part of each call to the truth that is spent on the network."""
         self.deployment, self.reader = deployment, ValueReader(deployment, max_load)
-        self.throttle, self.ready_at_s = Throttle(max_load), 0.0
+        self.throttle, self.ready_at_s = Throttle(max_load, waiting_s), 0.0
 
 
 @dataclass(frozen=True)

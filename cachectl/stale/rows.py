@@ -1,8 +1,10 @@
 """Compares one cached value with the rows of its query. It does no I/O."""
 
 import datetime
+import itertools
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from decimal import Decimal
 from typing import Any
@@ -222,20 +224,41 @@ class RowComparer:
             return Judgement(unknown="it is a list of values with no names")
         if len(values) != len(rows):
             return Judgement("differs", differences={"(rows)": (len(values), len(rows))})
-        left = list(rows)
+        left, likeliest = dict(enumerate(rows)), self._finder(values[0], rows)
         compared, left_out = dict[str, None](), dict[str, None]()
         for value in values:
             verdicts = []
-            for row in left:
-                verdicts.append(verdict := self._row(value, row))
+            for place in itertools.chain(likeliest(value), left):
+                if place not in left:
+                    continue
+                verdicts.append(verdict := self._row(value, left[place]))
                 if not verdict.stale and not verdict.unknown:
-                    del left[len(verdicts) - 1]
+                    del left[place]
                     compared |= dict.fromkeys(verdict.compared)
                     left_out |= dict.fromkeys(verdict.left_out)
                     break
             else:
                 return min(verdicts, key=lambda each: len(each.differences))
         return Judgement(compared=list(compared), left_out=list(left_out))
+
+    def _finder(self, first: Any, rows: Sequence[Row]) -> Callable[[Any], Sequence[int]]:
+        """Gives the places of the rows to try first, by the field that best tells rows apart."""
+        places: dict[tuple[str | None, str], list[int]] = defaultdict(list)
+        names = [*first] if isinstance(first, dict) else [None]
+        for name in names:
+            column = 0 if name is None else self._places.get(folded(name))
+            for place, row in enumerate(rows):
+                if self._as_object and isinstance(row[0], dict):
+                    places[name, str(row[0].get(name))].append(place)
+                elif column is not None:
+                    places[name, str(row[column])].append(place)
+
+        def likeliest(value: Any) -> Sequence[int]:
+            fields = value.items() if isinstance(value, dict) else [(None, value)]
+            found = (places.get((name, str(each))) for name, each in fields)
+            return min(filter(None, found), key=len, default=())
+
+        return likeliest
 
 
 def _kind(value: Any) -> type:

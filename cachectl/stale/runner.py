@@ -62,7 +62,8 @@ class Runner:
                 db, wanted.key or "", wanted.query or "", wanted.ignore_fields, self.timeout_s
             )
             notes, following = standby_notes(db), truth.following()
-            check = Inspection(Access(deployment, options.max_load), truth, options)
+            access = Access(deployment, options.max_load, postgres.waiting_of_a_batch_s(db))
+            check = Inspection(access, truth, options)
             check.outcome.followed = is_followed(db, check.outcome.family)
             run_together([check], progress)
         check.outcome.notes += notes

@@ -18,6 +18,7 @@ from cachectl.servers.topology import Deployment, Node
 from cachectl.units import format_size
 
 MOST_BYTES = 1 << 20  # of one value, and of one call's replies
+_MOST_TAGS = 1000  # whose records one call reads
 _BYTES_OF_A_FIELD = 1000  # assumed, where the server gives no sizes
 DENIED = "the ACL denies it"
 TOUCHES = "Without CLIENT NO-TOUCH (Redis 7.2), reading a key counts as a use of it."
@@ -55,11 +56,16 @@ class ValueReader:
         for key in keys:
             shares.setdefault(self._deployment.node_for(key), []).append(key)
         found = {k: v for node, share in shares.items() for k, v in self._read_from(node, share)}
-        tags = list({tag for each in found.values() if each.entry for tag in each.entry.tags})
-        versions = {
-            tag: self._links[self._deployment.node_for(tag.encode())].attempt("GET", tag)
-            for tag in tags
-        }
+        tags: dict[Node, list[str]] = {}
+        for tag in {tag for each in found.values() if each.entry for tag in each.entry.tags}:
+            tags.setdefault(self._deployment.node_for(tag.encode()), []).append(tag)
+        versions: dict[str, Any] = {}
+        for node, named in tags.items():
+            for start in range(0, len(named), _MOST_TAGS):
+                batch = named[start : start + _MOST_TAGS]
+                versions.update(
+                    zip(batch, self._ask(node, [("GET", t) for t in batch]), strict=True)
+                )
         return {key: each for key, each in found.items() if _is_served(each.entry, versions)}
 
     def _ask(self, node: Node, commands: Sequence[tuple[Argument, ...]]) -> list[Any]:

@@ -215,3 +215,14 @@ def test_a_query_of_one_column(raw, column, expected):
 )
 def test_ways_to_say_that_there_is_no_row(value, expected):
     assert judged(value, columns=["value"]) == expected
+
+
+@pytest.mark.parametrize("as_object", [False, True])
+def test_a_list_in_another_order_takes_one_comparison_a_row(monkeypatch, as_object):
+    rows = [{"plan": "free", "id": n} for n in range(200)]
+    comparer = RowComparer(["row"] if as_object else ["plan", "id"], [], [], as_object=as_object)
+    calls, compare = [], comparer._row
+    monkeypatch.setattr(comparer, "_row", lambda *pair: calls.append(pair) or compare(*pair))
+    stored = Stored(9, json.dumps(rows[::-1]).encode())
+    verdict = comparer.judge(stored, [[row] if as_object else [*row.values()] for row in rows])
+    assert (verdict.stale, verdict.unknown, len(calls)) == (None, None, 200)
