@@ -17,7 +17,7 @@ test-versions:
 	.ci/versions
 
 bench: $(VENV)/.bench
-	for name in $(or $(ONLY),audit rejitter hitrate curve stale stampede service checklist client shapes applications bloom follow); do \
+	for name in $(or $(ONLY),audit rejitter hitrate curve cold_start stale stampede service checklist client shapes applications bloom follow); do \
 		echo "== $$name"; $(BIN)/python -m benchmarks.$$name || exit; done
 
 generate: $(VENV)/.dev

@@ -103,6 +103,13 @@ def format_duration(seconds: float) -> str:
     return f"{whole}s"
 
 
+def format_number(number: float) -> str:
+    """A rate or a mean, with decimals only where it is small. It never rounds a little to 0."""
+    if 0 < number < 0.01:
+        return "<0.01"
+    return f"{number:,.{0 if number >= 10 or not number else 1 if number >= 1 else 2}f}"
+
+
 def format_percent(share: float) -> str:
     """Never rounds a few to 0% or nearly all to 100%."""
     if 0 < share < 0.001:

@@ -42,12 +42,17 @@ def audit_exporter(server):
     words = ("--serve", 0, "--every", 0.2, "--observe", 0.2, "-y")
     process = spawn("audit", "-u", server.url, *words)
     scrape = scraper(process)
-    with Load(lambda: client.get("page:500")):
+
+    def miss_and_fill():
+        client.get("page:500")
+        client.pipeline().set("page:500", 1).delete("page:500").execute()
+
+    with Load(miss_and_fill):
         wait_until(
             lambda: samples(scrape()).get(("cachectl_hitrate_ratio", "page:*")) == 0, "an audit"
         )
         wait_until(lambda: samples(scrape())["cachectl_audit_up",], "its metrics")
-    yield scrape
+        yield scrape
     process.terminate()
     assert finish(process).code == 0
 

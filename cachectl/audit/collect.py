@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+from cachectl.audit.languages import other_languages
 from cachectl.audit.refills import refilled_by
 from cachectl.audit.snapshot import Client, NodeSnapshot, SlowCall, Snapshot
 from cachectl.bloom.health import FilterHealth, list_filters
@@ -75,7 +76,8 @@ def collect(
     )
     if observed and finished:
         refills = refilled_by(deployment, keyspace, observed, options.max_load)
-        snapshot = replace(snapshot, refilled_by=refills)
+        languages = other_languages(deployment, keyspace, observed, options.max_load)
+        snapshot = replace(snapshot, refilled_by=refills, other_languages=languages)
     snapshot = with_other_databases(snapshot, open_database, options, progress, finished)
     later = tuple(
         _with_later_memory(_with_eviction_rate(seen, node, finished), node, finished)

@@ -5,6 +5,7 @@ import re
 
 from cachectl.audit.snapshot import NodeSnapshot, Snapshot
 from cachectl.bloom.health import FilterHealth
+from cachectl.findings import fix_lines
 from cachectl.findings.fix_lines import Setting
 from cachectl.keynames import globs
 from cachectl.keyspace.summary import FamilySummary
@@ -12,6 +13,25 @@ from cachectl.protocol.filters.layout import Origin
 
 _MIB = 1 << 20
 _MOST_SPELLINGS = 4
+_LOAD = "cache.get_or_load(key, load, ttl=300)"
+# Each change to an application: with cachectl.client, and in words.
+_CHANGES = {
+    "share": (
+        _LOAD,
+        "on a miss, take a lock in Redis with SET NX and a TTL of a few seconds. The caller that "
+        "gets it loads and stores the value. The others wait briefly, and read the key again.",
+    ),
+    "not-found": (
+        _LOAD,
+        "when there is no such row, store a marker under the key with a TTL of about 30 seconds, "
+        "and take that marker for not found. Delete the key when the row is created.",
+    ),
+    "evict": (
+        "cache.invalidate(key)",
+        "where a row changes, delete its key once the transaction has committed, and leave it to "
+        "the next read to store the new value.",
+    ),
+}
 
 
 def configure(node: NodeSnapshot, snapshot: Snapshot, **settings: object) -> list[str]:
@@ -20,6 +40,14 @@ def configure(node: NodeSnapshot, snapshot: Snapshot, **settings: object) -> lis
     if node.missing.get("config", "").startswith("the server has no"):
         return [Setting(f"{name} {value}") for name, value in pairs]
     return [snapshot.paste.redis_cli(node.endpoint, "CONFIG", "SET", *pair) for pair in pairs]
+
+
+def in_application(snapshot: Snapshot, pattern: str, change: str) -> list[str]:
+    """Python, unless the family's keys are those of another language."""
+    python, words = _CHANGES[change]
+    if language := snapshot.other_languages.get(pattern):
+        return fix_lines.comment(f"In the {language} application: {words}")
+    return fix_lines.undecided("In the application, with cachectl.client:", [python])
 
 
 def megabytes(size_bytes: float) -> str:

@@ -13,6 +13,7 @@ from cachectl.findings.assessment import Assessment, apply_waivers
 from cachectl.findings.causes import by_cause
 from cachectl.findings.rule import SEVERITIES, Finding, Limits, Unchecked
 from cachectl.keyspace.summary import FamilySummary
+from cachectl.traffic.document import load_data
 
 # Among findings of one severity these come first: nothing else would have warned of them.
 _LEADING = ("expiry-cliff", "lock-without-ttl", "evictable-state", "missing-ttl")
@@ -57,7 +58,8 @@ def judge(snapshot: Snapshot, config: Config, today: datetime.date) -> Audit:
     doubted = {each.rule for each in unchecked} | (all_rules().keys() - ran)
     waivers = [waiver for waiver in config.waivers if waiver.rule in all_rules()]
     standing, uses = apply_waivers(findings, waivers, doubted, today)
-    ranked = tuple(sorted(by_cause(standing), key=_rank))
+    costed = sorted((_with_cost(each, snapshot) for each in standing), key=_cost, reverse=True)
+    ranked = tuple(sorted(by_cause(costed), key=_rank))
     return _with_question(Audit(ranked, unchecked, uses, snapshot))
 
 
@@ -79,9 +81,28 @@ def _placed(finding: Finding) -> Finding:
     return replace(finding, advice=f"{finding.advice} {where}", fix=list(map(str, finding.fix)))
 
 
-def _rank(finding: Finding) -> tuple[int, int, str, bool]:
+def _with_cost(finding: Finding, snapshot: Snapshot) -> Finding:
+    for each in snapshot.observed.families if snapshot.observed else ():
+        if each.load_time and each.family.pattern == finding.family:
+            return replace(finding, evidence={**finding.evidence, **load_data(each)})
+    return finding
+
+
+def _cost(finding: Finding) -> float:
+    """The loads that its families were seen to keep under way."""
+    costs = (part.evidence.get("loads_in_flight") for part in finding.parts or [finding])
+    return sum(cost for cost in costs if isinstance(cost, float))
+
+
+def _rank(finding: Finding) -> tuple[int, float, int, str, bool]:
     lead = _LEADING.index(finding.rule) if finding.rule in _LEADING else len(_LEADING)
-    return -SEVERITIES.index(finding.severity), lead, finding.rule, bool(finding.asks)
+    return (
+        -SEVERITIES.index(finding.severity),
+        -_cost(finding),
+        lead,
+        finding.rule,
+        bool(finding.asks),
+    )
 
 
 def _run(rule: Rule, snapshot: Snapshot, limits: Limits) -> Iterator[Finding | Unchecked]:

@@ -1,16 +1,14 @@
 """A JSON audit that was saved earlier, as far as a comparison needs it."""
 
 import datetime
-import json
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Annotated
 
 import msgspec
 
-from cachectl.errors import UsageError
+from cachectl.report.saved import read_report
 
-_MAX_BYTES = 50 << 20
 _Count = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
 _Seconds = Annotated[float, msgspec.Meta(ge=0, le=2.0**63)]
 
@@ -97,20 +95,4 @@ class SavedAudit:
 
 def read_saved(path: Path) -> SavedAudit:
     how = "Save one with: cachectl audit --format json -o FILE"
-    try:
-        with path.open("rb") as file:
-            raw = file.read(_MAX_BYTES + 1)
-    except OSError as error:
-        raise UsageError(f"--compare: cannot read {path}: {error.strerror}") from error
-    if len(raw) > _MAX_BYTES:
-        raise UsageError(f"--compare: {path} is larger than 50 MiB, which no audit is", how)
-    try:
-        data = json.loads(raw)
-    except (ValueError, RecursionError) as error:
-        raise UsageError(f"--compare: {path} is not JSON: {error}", how) from error
-    if isinstance(data, dict) and data.get("schema", 1) != 1:
-        raise UsageError(f"--compare: {path} has a newer schema", "Upgrade cachectl.")
-    try:
-        return msgspec.convert(data, SavedAudit)
-    except msgspec.ValidationError as error:
-        raise UsageError(f"--compare: {path} is not a saved audit: {error}", how) from error
+    return read_report(path, SavedAudit, "--compare", "a saved audit", how)

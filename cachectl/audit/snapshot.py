@@ -159,6 +159,7 @@ class Snapshot:
     dump: str | None = None  # the file, if the keys came from one
     # Of observed families whose readers take some hits for misses: what in the value tells them.
     refilled_by: Mapping[str, Literal["version", "time"]] = field(default_factory=dict)
+    other_languages: Mapping[str, str] = field(default_factory=dict)  # than Python, by family
 
     @property
     def shown_traffic(self) -> Traffic | None:

@@ -17,6 +17,7 @@ from cachectl.units import plural
 if TYPE_CHECKING:
     from cachectl.follow.status import Status as FollowerStatus
     from cachectl.stale.inspection import Staleness
+    from cachectl.stampede.http.saved import SavedStampede
     from cachectl.stampede.result import Run
 
 Status = Literal["pass", "warn", "fail", "unknown", "attested", "waived", "not-applicable"]
@@ -31,6 +32,7 @@ Source = Literal[
     "config",
     "stale",
     "edge",
+    "stampede",
 ]
 
 _ENOUGH_SIGHTINGS = 5
@@ -65,6 +67,7 @@ class Evidence:
     stale: Sequence["Staleness"] = ()
     stale_problem: str | None = None  # why the config's checks were not run
     edge: Assessment | None = None  # of the config's edge_urls
+    service_runs: Sequence["SavedStampede"] = ()
 
     @property
     def snapshot(self) -> Snapshot:

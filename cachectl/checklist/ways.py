@@ -27,6 +27,13 @@ SET_METRICS_URL = Way("set metrics_url in cachectl.toml", lambda e: e.config.met
 USE_A_FILLED_SERVER = Way("run it on a server that the application has filled")
 
 
+def add_service_run(scenario: str) -> Way:
+    return Way(
+        f"add --stampede FILE, from stampede-test --http --scenario {scenario}",
+        lambda e: any(run.scenario == scenario for each in e.service_runs for run in each.runs),
+    )
+
+
 def observe(when: str) -> Way:
     in_vain = f"The traffic that was observed does not show it; it can only {when}."
     return Way(f"add --observe 10s {when}", lambda e: e.snapshot.observed, in_vain)

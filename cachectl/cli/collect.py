@@ -36,10 +36,11 @@ class Observing:
         method: Wanted = "best",
         *,
         by_client: bool = False,
+        causes: bool = True,
     ) -> None:
         self._run, self._command = run, click.get_current_context().info_name
         self._options = MeasureOptions(
-            duration_s, method, run.options.max_load, run.config.families, by_client
+            duration_s, method, run.options.max_load, run.config.families, by_client, causes
         )
         self._agreed: bool | None = True if run.options.yes else None
 
@@ -97,7 +98,7 @@ class Observing:
     def _changes(self, deployment: Deployment) -> FlagChanges:
         if self._options.method not in ("best", "exact"):
             return FlagChanges({}, frozenset())
-        return flag_changes(deployment, causes=not self._options.by_client)
+        return flag_changes(deployment, causes=self._options.asks_causes)
 
     def _ask(self, changes: FlagChanges) -> bool:
         if changes.added and self._agreed is None:

@@ -108,18 +108,20 @@ class Invocation:
         )
 
     @property
-    def _typed(self) -> bool:
+    def typed_a_server(self) -> bool:
         given = self.options
         named = (given.url, given.host, given.port, given.socket, given.user, given.tls)
         return given.db is not None or any((*named, *(getattr(given, n) for n in _TLS_OPTIONS)))
 
     @property
     def names_a_server(self) -> bool:
-        return self._typed or bool(os.environ.get("REDIS_URL") or self.config.url)
+        return self.typed_a_server or bool(os.environ.get("REDIS_URL") or self.config.url)
 
     @cached_property
     def pasteable(self) -> Pasteable:
-        typed = self._typed or (not self.names_a_server and str(self.address) != DEFAULT_URL)
+        typed = self.typed_a_server or (
+            not self.names_a_server and str(self.address) != DEFAULT_URL
+        )
         if dsn := self.options.dsn:
             from cachectl.servers.postgres import without_password
 

@@ -14,8 +14,17 @@ from cachectl.errors import CachectlError, Exit, NotReady, UsageError
 from cachectl.text import printable
 
 _SECTIONS = {
-    "Find what hurts": ("audit", "explain", "hitrate", "top", "size", "stale", "edge"),
-    "Fix it": ("rejitter", "bloom", "follow"),
+    "Find what hurts": (
+        "audit",
+        "explain",
+        "hitrate",
+        "top",
+        "cold-start",
+        "size",
+        "stale",
+        "edge",
+    ),
+    "Fix it": ("rejitter", "warm", "bloom", "follow"),
     "Prove it, and keep it fixed": ("stampede-test", "checklist"),
     "Get started": ("demo", "init", "completion", "man"),
 }

@@ -62,6 +62,11 @@ class Family:
         return by_chance or not self.role.marked
 
     @property
+    def may_be_loaded(self) -> bool:
+        """Whether a miss that is then filled can have been a load from the database."""
+        return self.may_be_cache or self.role is Role.SESSION_COPY
+
+    @property
     def droppable(self) -> bool:
         """Whether a fix may give its keys a TTL, delete them or have them evicted."""
         return self.role is Role.CACHE and self.certain

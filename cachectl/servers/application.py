@@ -1,13 +1,44 @@
-"""Finds an object in the user's own code."""
+"""Finds an object in the user's own code, and limits the time of a call to it."""
 
 import contextlib
 import importlib
+import signal
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 from cachectl.errors import UsageError, did_you_mean
+
+
+class TooSlow(BaseException):
+    """So that the function's own handlers let it pass."""
+
+
+@contextlib.contextmanager
+def alarm(seconds: float) -> Iterator[None]:
+    """In this thread, since the application's connections may belong to it."""
+
+    def ring(*_: object) -> None:
+        raise TooSlow
+
+    previous = signal.signal(signal.SIGALRM, ring)
+    earlier = signal.setitimer(signal.ITIMER_REAL, seconds)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, previous)
+        signal.setitimer(signal.ITIMER_REAL, *earlier)
+
+
+def import_cached(spec: str) -> Any:
+    from cachectl.client.decorator import Recipe
+
+    def is_cached(found: object) -> bool:
+        return isinstance(getattr(found, "cachectl_recipe", None), Recipe)
+
+    return import_attribute(spec, "a function with @cache.cached", is_cached)
 
 
 def import_attribute(spec: str, wanted: str, fits: Callable[[object], bool]) -> Any:

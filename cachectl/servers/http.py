@@ -20,6 +20,8 @@ Header = tuple[str, str]
 _HEADER = re.compile(r"([!#$%&'*+.^_`|~0-9A-Za-z-]+)[ \t]*:([^\0-\x08\n-\x1f\x7f\ud800-\udfff]*)")
 QUOTE_IT = "Put each header in quotes: --header 'Name: value'."
 _MOST_HEADERS, _LONGEST_FIELD = 20, 1 << 16
+_MOST_BODY_BYTES = 8 << 20
+GONE = (404, 410)
 # They would give a GET a body, or make it something else.
 _REFUSED = re.compile(
     r"(?i)content-length|transfer-encoding|upgrade|expect|x-(http-)?method(-override)?"
@@ -113,6 +115,22 @@ def open_session(options: HttpOptions) -> aiohttp.ClientSession:
         auto_decompress=False,
         max_field_size=_LONGEST_FIELD,
     )
+
+
+def visitors_headers(options: HttpOptions, url: str) -> tuple[Header, ...]:
+    """The user's own, the URL's login, and the encoding that any browser asks for."""
+    own = (*options.headers, *login_in(url))
+    asks = any(name.lower() == "accept-encoding" for name, _ in own)
+    return own if asks else (*own, ("Accept-Encoding", "gzip"))
+
+
+async def status_of(session: aiohttp.ClientSession, url: URL, headers: Sequence[Header]) -> int:
+    """It reads the body too, since a service may still be loading while it sends that."""
+    async with session.get(url, headers=headers, allow_redirects=False) as response:
+        left = _MOST_BODY_BYTES
+        while left > 0 and (piece := await response.content.readany()):
+            left -= len(piece)
+    return response.status
 
 
 def why_failed(error: Exception) -> str:

@@ -18,7 +18,8 @@ class Pasteable:
 
     def cachectl(self, *words: str, operand: str | None = None) -> str:
         """`operand` is a pattern, which goes after `--` if it could be taken for an option."""
-        options = ["-u", self._url(), *self._tls()] if self.typed else []
+        key = "--tls-key" if words[0] in ("stale", "warm") else "--key"  # theirs is a template
+        options = ["-u", self._url(), *self._tls(key)] if self.typed else []
         options += ["--config", self.config_path] if self.config_path else []
         if self.dsn and (words[0] in ("follow", "stale") or words[:2] in _BLOOM_ON_POSTGRES):
             options += ["--dsn", self.dsn]
@@ -46,10 +47,10 @@ class Pasteable:
         query = urlencode({name: value for name, value in options.items() if value})
         return f"{self.address}?{query}" if query else str(self.address)
 
-    def _tls(self) -> list[str]:
+    def _tls(self, key: str = "--key") -> list[str]:
         tls = self.address.tls
         if not tls:
             return []
-        files = {"--cacert": tls.cacert, "--cert": tls.cert, "--key": tls.key, "--sni": tls.sni}
+        files = {"--cacert": tls.cacert, "--cert": tls.cert, key: tls.key, "--sni": tls.sni}
         words = [word for flag, value in files.items() if value for word in (flag, value)]
         return words + ["--insecure"] * tls.insecure

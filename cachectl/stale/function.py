@@ -4,9 +4,8 @@ import asyncio
 import contextlib
 import contextvars
 import inspect
-import signal
 import sys
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -20,7 +19,7 @@ from cachectl.errors import CannotFinish, UsageError
 from cachectl.keynames.masking import mask
 from cachectl.protocol.address import RedisAddress
 from cachectl.protocol.entries import NOT_FOUND, Entry
-from cachectl.servers.application import import_attribute
+from cachectl.servers.application import TooSlow, alarm, import_cached
 from cachectl.stale.equality import folded
 from cachectl.stale.judgement import Judgement
 from cachectl.stale.stored import Stored
@@ -30,32 +29,11 @@ from cachectl.values import UNREADABLE, Members, Opaque, from_json, read
 _MOST_FAILURES_IN_A_ROW = 20
 
 
-class _TooSlow(BaseException):
-    """So that the function's own handlers let it pass."""
-
-
-@contextlib.contextmanager
-def _alarm(seconds: float) -> Iterator[None]:
-    """In this thread, since the application's connections may belong to it."""
-
-    def ring(*_: object) -> None:
-        raise _TooSlow
-
-    previous = signal.signal(signal.SIGALRM, ring)
-    earlier = signal.setitimer(signal.ITIMER_REAL, seconds)
-    try:
-        yield
-    finally:
-        signal.setitimer(signal.ITIMER_REAL, 0)
-        signal.signal(signal.SIGALRM, previous)
-        signal.setitimer(signal.ITIMER_REAL, *earlier)
-
-
 class FunctionTruth:
     changes_by_itself = True
 
     def __init__(self, spec: str, ignored: Collection[str], timeout_s: float) -> None:
-        function = import_attribute(spec, "a function with @cache.cached", _is_cached)
+        function = import_cached(spec)
         self._recipe: Recipe = function.cachectl_recipe
         self.template, self._spec = _as_text(self._recipe.prefix) + self._recipe.template.text, spec
         if missing := self._recipe.template.not_in_keys():
@@ -96,7 +74,7 @@ class FunctionTruth:
         try:
             value = self._call(arguments)
             kind, payload, *_ = form.content(value)
-        except _TooSlow:
+        except TooSlow:
             took = format_duration(self._timeout_s)
             raise CannotFinish(
                 f"--app: a call of {self._spec} took over {took} (--query-timeout)"
@@ -156,7 +134,7 @@ class FunctionTruth:
     def _call(self, arguments: Mapping[str, Any]) -> Any:
         token = BYPASS.set(True)
         try:
-            with _alarm(self._timeout_s), contextlib.redirect_stdout(sys.stderr):
+            with alarm(self._timeout_s), contextlib.redirect_stdout(sys.stderr):
                 value = self._recipe.function(**arguments)
                 if inspect.iscoroutine(value):
                     value = self._loop.run(value, context=contextvars.copy_context())
@@ -191,7 +169,3 @@ def _plain(value: Any) -> Any:
     if isinstance(value, dict):
         return {str(name): _plain(each) for name, each in value.items()}
     return list(map(_plain, value)) if isinstance(value, list | tuple) else value
-
-
-def _is_cached(found: object) -> bool:
-    return isinstance(getattr(found, "cachectl_recipe", None), Recipe)

@@ -5,7 +5,7 @@ import pickle
 from array import array
 from collections import Counter
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from cachectl.protocol.address import RedisAddress
 from cachectl.stampede.scenarios import Strategy
@@ -68,6 +68,12 @@ class Failure:
     users_fault: bool = False
 
 
+class Exchange(NamedTuple):
+    began_at: float
+    ended_at: float
+    failed: bool
+
+
 @dataclass
 class Report:
     latency: bytes = b""  # encoded histograms
@@ -78,6 +84,7 @@ class Report:
     last_start_at: float = 0.0
     errors: Counter[str] = field(default_factory=Counter)
     statuses: Counter[int] = field(default_factory=Counter)  # of HTTP
+    answers: list[Exchange] = field(default_factory=list)  # of HTTP, in an outage
     misses: int = 0
     redis_errors: int = 0
     evicted_at: dict[int, float] = field(default_factory=dict)

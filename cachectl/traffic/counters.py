@@ -11,7 +11,8 @@ from cachectl.keyspace.classify import declared_family, library_family
 from cachectl.protocol.names import CLIENTS_KEY
 from cachectl.protocol.reports import ClientReport, parse_report
 from cachectl.servers.topology import Deployment
-from cachectl.traffic.result import FamilyTraffic, NotStored, Traffic
+from cachectl.traffic.load_times import LoadTime
+from cachectl.traffic.result import FamilyTraffic, NotStored, Traffic, costliest_first
 
 MOST_REPORTS = 2000
 
@@ -80,6 +81,8 @@ def counted(
     by_id = {report.id: report for report in earlier}
     totals: dict[str, Counter[str]] = defaultdict(Counter)
     rates: dict[str, float] = defaultdict(float)
+    load_rates: dict[str, float] = defaultdict(float)
+    loading_s: dict[str, float] = defaultdict(float)
     for report in now:
         before = by_id.get(report.id)
         seconds = report.uptime_s - (before.uptime_s if before else 0)
@@ -91,11 +94,22 @@ def counted(
             }
             totals[pattern].update(change)
             rates[pattern] += (change["hits"] + change["misses"]) / seconds
+            loads = sum(stats.load_latency.counts) - (sum(old.load_latency.counts) if old else 0)
+            totals[pattern]["loads"] += loads
+            load_rates[pattern] += loads / seconds
+            loading_s[pattern] += stats.load_latency.total_s - (
+                old.load_latency.total_s if old else 0
+            )
     found = []
     for pattern, counts in totals.items():
         kind = next((each.kind for each in declared if globs.covers(each.pattern, pattern)), None)
         family = declared_family(DeclaredFamily(pattern, kind)) if kind else library_family(pattern)
         if reads := counts["hits"] + counts["misses"]:
             misses, local = counts["misses"], counts["local_hits"]
-            found.append(FamilyTraffic(family, reads, misses, rates[pattern], local_hits=local))
-    return tuple(sorted(found, key=lambda each: -each.reads))
+            each = FamilyTraffic(family, reads, misses, rates[pattern], local_hits=local)
+            if counts["loads"] > 0:  # its buckets are too wide for a median
+                mean_s = loading_s[pattern] / counts["loads"]
+                time = LoadTime(mean_s, mean_s)
+                each = replace(each, load_time=time, loads_per_s=load_rates[pattern])
+            found.append(each)
+    return costliest_first(found)

@@ -11,7 +11,7 @@ from cachectl.traffic.miss_advice import cause_blocks, not_stored_blocks, what_w
 from cachectl.traffic.permission import FlagChanges
 from cachectl.traffic.result import FamilyTraffic, Traffic
 from cachectl.traffic.watchdog.flags import SETTING
-from cachectl.units import format_duration, format_percent, plural
+from cachectl.units import format_duration, format_number, format_percent, plural
 
 _MOST_FAMILIES = 25
 _MOST_KEYS = 8
@@ -63,6 +63,7 @@ def traffic_data(traffic: Traffic, show_key: ShowKey) -> dict[str, object]:
                 "hit_rate": each.hit_rate,
                 "interval": each.interval,
                 "reads_per_second": round(each.reads_per_s, 2),
+                **load_data(each),
                 "local_hits": each.local_hits,
                 "signs": each.signs and asdict(each.signs),
                 "hottest": keys(each, each.hottest),
@@ -84,6 +85,11 @@ def traffic_data(traffic: Traffic, show_key: ShowKey) -> dict[str, object]:
     }
 
 
+def load_data(each: FamilyTraffic) -> dict[str, float | None]:
+    figures = {"load_seconds": each.load_s, "loads_in_flight": each.loads_in_flight}
+    return {name: value and round(value, 6) for name, value in figures.items()}
+
+
 def traffic_document(traffic: Traffic, where: str, show_key: ShowKey) -> Document:
     blocks = [*traffic_blocks(traffic), *_top_keys(traffic, show_key)]
     return Document(f"Hit rates on {where}", blocks)
@@ -98,6 +104,7 @@ def traffic_blocks(traffic: Traffic) -> Iterator[Block]:
     if traffic.check and traffic.check.probes > traffic.check.reads:
         probes = plural(traffic.check.probes, "probe")
         yield Paragraph(f"{probes} such as TTL and TYPE are not counted as reads.", "quiet")
+    yield from _cost_blocks(read)
     if read:
         columns = ("Family", "Reads/s", "Hits", "Misses", "Hit rate", "95% range")
         yield Table(columns, [_row(each) for each in read[:_MOST_FAMILIES]])
@@ -112,6 +119,25 @@ def traffic_blocks(traffic: Traffic) -> Iterator[Block]:
     ]
     if signs:
         yield Table(("Family", "Fills", "Repeated fills", "Unfilled misses", "Overwrites"), signs)
+
+
+def _cost_blocks(families: list[FamilyTraffic]) -> Iterator[Block]:
+    timed = [each for each in families if each.loads_in_flight]
+    total = sum(each.loads_in_flight or 0 for each in timed)
+    rows = [
+        (
+            each.family.pattern,
+            format_number(each.loads_per_s or 0),
+            format_duration(each.load_s or 0),
+            format_number(each.loads_in_flight or 0),
+            format_percent((each.loads_in_flight or 0) / total),
+        )
+        for each in timed[:_MOST_FAMILIES]
+    ]
+    if rows:
+        pattern, *_, share = rows[0]
+        yield Paragraph(f"Misses of {pattern} cost most: {share} of the time spent loading.")
+        yield Table(("Family", "Loads/s", "Load time", "Under way", "Share"), rows)
 
 
 def left_out(traffic: Traffic) -> str | None:

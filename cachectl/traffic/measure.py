@@ -20,6 +20,7 @@ from cachectl.traffic import key_specs
 from cachectl.traffic.commands import Commands
 from cachectl.traffic.counters import counted, not_stored, read_reports, with_reasons
 from cachectl.traffic.departures import Departures
+from cachectl.traffic.history import History
 from cachectl.traffic.observer import Observer
 from cachectl.traffic.permission import Ask, FlagChanges, agreed_flags, changes_for, lacks_room
 from cachectl.traffic.probes import probe_hits
@@ -45,7 +46,12 @@ class MeasureOptions:
     method: Wanted = "best"
     max_load: float = DEFAULT_MAX_LOAD
     families: Sequence[DeclaredFamily] = ()
-    by_client: bool = False  # for `top`, which asks no causes
+    by_client: bool = False  # for `top`
+    causes: bool = True
+
+    @property
+    def asks_causes(self) -> bool:
+        return self.causes and not self.by_client
 
 
 class Session:
@@ -57,6 +63,7 @@ class Session:
         self.stopped = stopped  # called many times a second
         self.began = began  # called when MONITOR is on
         self.departures = Departures()
+        self.history: History | None = None  # for `cold-start`, which sets it
         self._closing = contextlib.ExitStack()
         self._watchdog: Watchdog | None = None
         self._commands: Commands | None = None
@@ -82,7 +89,7 @@ class Session:
 
 
 def measure(deployment: Deployment, options: MeasureOptions, ask: Ask, session: Session) -> Traffic:
-    replicas, gaps = _replicas(deployment)
+    replicas, gaps = join_replicas(deployment)
     gaps += [f"a shard was not observed: {why}" for why in deployment.unreachable.values()]
     nodes, notes = [*replicas, *deployment.nodes], list[str]()
     try:
@@ -115,7 +122,7 @@ def measure(deployment: Deployment, options: MeasureOptions, ask: Ask, session: 
     )
 
 
-def _replicas(deployment: Deployment) -> tuple[list[Node], list[str]]:
+def join_replicas(deployment: Deployment) -> tuple[list[Node], list[str]]:
     """A read on a replica shows on that replica alone."""
 
     def join(endpoint: Endpoint) -> Node | str:
@@ -160,7 +167,7 @@ def _monitor(
             raise NotAllowed(problem)
         if options.method != "estimated":
             try:
-                wanted = frozenset() if options.by_client or not _may_hear(nodes[0]) else _CAUSES
+                wanted = _CAUSES if options.asks_causes and _may_hear(nodes[0]) else frozenset()
                 flags, consent = agreed_flags(nodes, MISSES, wanted, ask)
                 return _observe(deployment, nodes, options, session, notes, flags, consent)
             except NoNotifications as error:
@@ -188,7 +195,7 @@ def _may_hear(node: Node) -> bool:
 
 def flag_changes(deployment: Deployment, *, causes: bool = True) -> FlagChanges:
     """What an exact measurement would have to change."""
-    replicas, _ = _replicas(deployment)
+    replicas, _ = join_replicas(deployment)
     try:
         for flags in (MISSES | _CAUSES, MISSES)[not causes :]:
             with contextlib.suppress(NoNotifications):
@@ -209,7 +216,9 @@ def _observe(
     consent: bool,
 ) -> Traffic:
     exact, departures = bool(flags), session.departures if flags >= _CAUSES else None
-    tally = TrafficTally(options.families, departures, by_client=options.by_client)
+    tally = TrafficTally(
+        options.families, departures, by_client=options.by_client, history=session.history
+    )
     with deferred_interrupt() as interrupt:
         observer = Observer(
             nodes,

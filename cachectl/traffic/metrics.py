@@ -67,6 +67,24 @@ class HitRateMetrics(Collector):
                 if each.hit_rate is not None and each.family.pattern in families:
                     ratio.add_metric([each.family.pattern], each.hit_rate)
             yield ratio
+            yield from _load_metrics(last, families)
+
+
+def _load_metrics(last: Traffic, known: dict[str, Counter[str]]) -> Iterator[Metric]:
+    about = "Last sample's median time from a miss to its fill"
+    seconds = GaugeMetricFamily(f"{_NAME}_load_seconds", about, labels=["family"])
+    about = "Last sample's mean number of loads under way"
+    in_flight = GaugeMetricFamily(f"{_NAME}_loads_in_flight", about, labels=["family"])
+    totals: dict[str, float] = {}
+    for each in last.families:
+        if each.load_s is not None:
+            label = _label(each.family.pattern, known)
+            if label not in totals:  # the costliest of those that share it
+                seconds.add_metric([label], each.load_s)
+            totals[label] = totals.get(label, 0) + (each.loads_in_flight or 0)
+    for label, total in totals.items():
+        in_flight.add_metric([label], total)
+    yield from (seconds, in_flight)
 
 
 def _label(pattern: str, known: dict[str, Counter[str]]) -> str:

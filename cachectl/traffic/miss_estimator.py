@@ -40,11 +40,12 @@ class MissEstimator:
         self._tracker, self._tally = tracker, tally
         self.ends_at_s: dict[bytes, float] = {}  # when a key expires, or was deleted
         self._undecided: dict[bytes, int] = {}  # reads, by key
+        self._first_read: dict[bytes, bytes] = {}  # the start of that line, which has its time
         self._before_delete: dict[bytes, int] = {}
         self._unprobed: set[bytes] = set()
         self.evicting = False  # then a key can go before its TTL ends
 
-    def read(self, key: bytes) -> None:
+    def read(self, key: bytes, stamp: bytes) -> None:
         ends_at_s = self.ends_at_s.get(key)
         if ends_at_s is not None:
             gone_s = self._tracker.now_s - ends_at_s
@@ -52,9 +53,16 @@ class MissEstimator:
                 return
             if _CLOCK_ERROR_S <= gone_s < _STAYS_ABSENT_S and not isinstance(ends_at_s, _Guess):
                 self._before_delete.pop(key, None)
-                self._tracker.miss(key)
+                self._tracker.miss(key, self._tracker.now_s)
                 return
-        self._undecided[key] = self._undecided.get(key, 0) + 1
+        if key in self._undecided:
+            self._undecided[key] += 1
+        else:
+            self._undecided[key], self._first_read[key] = 1, stamp
+
+    def _take_time(self, key: bytes) -> float | None:
+        stamp = self._first_read.pop(key, None)
+        return float(stamp.partition(b" ")[0]) if stamp else None
 
     def take_read(self, key: bytes) -> bool:
         reads = self._undecided.pop(key, 0)
@@ -69,7 +77,7 @@ class MissEstimator:
         if refilled := bool(self._before_delete.pop(key, 0)):
             self._tally.doubtful_hits[key] -= 1
         if refilled or self.take_read(key):
-            self._tracker.miss(key, late=ends_at_s > now_s)
+            self._tracker.miss(key, self._take_time(key), late=ends_at_s > now_s)
             self._tally.guessed_misses[key] += not refilled
         if len(self.ends_at_s) > _MOST_KEYS:
             self.ends_at_s.clear()
@@ -109,7 +117,7 @@ class MissEstimator:
         for key in absent:
             if reads := self._undecided.get(key):
                 self.ends_at_s.pop(key, None)
-                self._tracker.miss(key, reads)
+                self._tracker.miss(key, self._take_time(key), reads, weight=probe.weights[key])
                 if others := int(reads * (probe.weights[key] - 1) + random.random()):
                     self._tally.sampled_misses[key] += others
         for remembered in (self._unprobed, self._before_delete, self.ends_at_s):
@@ -118,6 +126,8 @@ class MissEstimator:
         self._unprobed.update(key for key in probe.covered if key not in probe.weights)
         for key in probe.covered:
             self._undecided.pop(key, None)
+        if len(self._first_read) > _MOST_KEYS:
+            self._first_read = {k: at for k, at in self._first_read.items() if k in self._undecided}
 
 
 def ttl_of(command: bytes, rest: bytes) -> float | None:

@@ -107,6 +107,8 @@ class Observer:
     ) -> tuple[str | None, float]:
         """Why it ended early, if it did, and when it opened."""
         windows: list[MonitorWindow] = []
+        if self.tally.history:
+            self.tally.history.window_began_s = result.seconds
         with ExitStack() as closing:
             closing.callback(watchdog.cut)
             for node in self.nodes:

@@ -1,13 +1,15 @@
 """What an observation found."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from cachectl.keynames.kinds import Family
 from cachectl.keyspace.classify import Usage
 from cachectl.keyspace.sampling import wilson
 from cachectl.traffic.activity import Activity, Counts
 from cachectl.traffic.departures import Cause
+from cachectl.traffic.load_times import LoadTime
 from cachectl.units import format_percent
 
 Method = Literal["exact", "estimated", "counters", "info"]
@@ -32,6 +34,13 @@ class Signs:
     not_found_stores: int = 0  # of an empty value, or one such as "null"
 
 
+class Overlaps(NamedTuple):
+    """Misses that came while another caller was loading the key."""
+
+    shared: int
+    repeated: int
+
+
 @dataclass(frozen=True)
 class FamilyTraffic:
     family: Family
@@ -45,6 +54,8 @@ class FamilyTraffic:
     miss_causes: dict[Cause, int] | None = None
     not_stored: dict[str, int] = field(default_factory=dict)  # by reason, as the library counts
     bytes_in: int | None = None
+    load_time: LoadTime | None = None  # None if no fill was seen
+    loads_per_s: float | None = None  # with `load_time`
     hottest: tuple[tuple[bytes, int], ...] = field(default=(), repr=False)  # reads and writes
     most_missed: tuple[tuple[bytes, int], ...] = field(default=(), repr=False)
 
@@ -55,6 +66,22 @@ class FamilyTraffic:
     @property
     def judged(self) -> int:
         return self.reads - self.unjudged
+
+    @property
+    def load_s(self) -> float | None:
+        return self.load_time.median_s if self.load_time else None
+
+    @property
+    def loads_in_flight(self) -> float | None:
+        """The mean number under way, by Little's law."""
+        return self.load_time.busy_s * (self.loads_per_s or 0) if self.load_time else None
+
+    @property
+    def overlaps(self) -> Overlaps:
+        signs = self.signs or Signs()
+        # A SET NX that found the key there is no fill, but its caller had loaded the value too.
+        in_vain = min(max(signs.stores_if_absent - signs.fills, 0), signs.shared_misses)
+        return Overlaps(signs.shared_misses - in_vain, signs.repeated_fills + in_vain)
 
     @property
     def usage(self) -> Usage:
@@ -73,6 +100,13 @@ class FamilyTraffic:
             return None
         centre, half = wilson(rate, self.judged)
         return max(centre - half, 0), min(centre + half, 1)
+
+
+def costliest_first(families: Iterable[FamilyTraffic]) -> tuple[FamilyTraffic, ...]:
+    """Then the busiest."""
+    return tuple(
+        sorted(families, key=lambda f: (-(f.loads_in_flight or 0), -f.reads, f.family.pattern))
+    )
 
 
 @dataclass(frozen=True)
@@ -97,7 +131,7 @@ class Check:
 class Traffic:
     method: Method
     seconds: float  # observed, which can be less than the duration
-    families: tuple[FamilyTraffic, ...]  # busiest first
+    families: tuple[FamilyTraffic, ...]  # costliest first
     server_hits: int = 0  # by INFO, for all databases
     server_misses: int = 0
     check: Check | None = None

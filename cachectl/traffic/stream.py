@@ -109,7 +109,7 @@ class Stream:
         missed, db, effects = self._missed, self._db, self._commands
         estimator, own = None if self._exact else self.estimator, self._own_clients
         note_read, checked = self._reads.append, self._just_checked
-        activity = self._tally.activity
+        activity, history = self._tally.activity, self._tally.history
         plain_reads, missed_reads = list[list[bytes]](), list[list[bytes]]()
         for place, line in enumerate(items):
             if type(line) is not bytes:
@@ -124,7 +124,7 @@ class Stream:
             if len(parts) < 5:
                 parts += [b""] * 4
             effect = effects[parts[1]]
-            if missed or not place & 63:
+            if missed or history or not place & 63:
                 self._set_clock(line)
             # Most lines are plain reads, which must not cost a call.
             if (
@@ -136,6 +136,8 @@ class Stream:
                 and not (activity and parts[0].endswith(b" lua] "))
             ):
                 note_read(parts[3])
+                if history:
+                    self._tracker.read(parts[3])
                 if activity:
                     plain_reads.append(parts)
                     if missed:
@@ -143,9 +145,9 @@ class Stream:
                 if estimator:
                     if parts[3] in estimator.ends_at_s:
                         self._set_clock(line)
-                    estimator.read(parts[3])
+                    estimator.read(parts[3], parts[0])
                 elif missed:
-                    self._tracker.miss(parts[3])
+                    self._tracker.miss(parts[3], self._tracker.now_s)
             elif activity:
                 self._attribute(activity, line, parts, effect)
             elif effect is not _OTHER or self._own_script:
@@ -209,7 +211,7 @@ class Stream:
         elif self._step:
             (step, stepped), self._step = self._step, None
             for each in stepped:
-                self._library_step(step, each)
+                self._library_step(step, each, 1 / len(stepped))
         if self._db not in parts[0]:
             lookups = self._leave_out(line, effect)
             self.reads_elsewhere += 0 if effect is Effect.PROBE else lookups
@@ -339,18 +341,22 @@ class Stream:
             self.lookups += 1  # EXISTS and then GET are one read
             keys = keys[1:]
         self._reads += keys
+        for key in keys if self._tally.history else ():
+            self._tracker.read(key)
         if self._exact:
             asked = set(keys) if self._missed else ()  # SORT also looks up keys that it makes up
             for key in self._missed:
                 if key in asked:
-                    self._tracker.miss(key)
+                    self._tracker.miss(key, self._tracker.now_s, share=1 / len(self._missed))
         elif self.estimator:
+            stamp = b"%f" % self._tracker.now_s
             for key in keys:
-                self.estimator.read(key)
+                self.estimator.read(key, stamp)
 
     def _read_unannounced(self, command: bytes, key: bytes) -> None:
         self.unannounced.add(command)
         self._reads.append(key)
+        self._tracker.read(key)
         self.lookups -= 1
         if command == b"HGETDEL":  # a hit can leave no key, so a probe would take it for a miss
             self._tally.unjudged_reads[key] += 1
@@ -358,7 +364,7 @@ class Stream:
                 self.estimator.set_ttl(key, None)
         else:  # its misses are estimated, even where those of other commands are exact
             self.estimator = self.estimator or MissEstimator(self._tracker, self._tally)
-            self.estimator.read(key)
+            self.estimator.read(key, b"%f" % self._tracker.now_s)
 
     def _change(self, key: bytes) -> None:
         self._tally.changes[key] += 1
@@ -397,13 +403,13 @@ class Stream:
                 (step[0].removeprefix(OWN_PREFIX).decode("latin-1"), rest[: int(count)]),
             )
 
-    def _library_step(self, step: str, key: bytes) -> None:
+    def _library_step(self, step: str, key: bytes, share: float) -> None:
         if self.estimator:  # its scripts write the key in ways that are not followed here
             self.estimator.set_ttl(key, None)
         if step == Step.ACQUIRE:
             if self.estimator and self.estimator.take_read(key):
-                self._tracker.miss(key)
-            self._tracker.claim(key)
+                self._tracker.miss(key, self._tracker.now_s)
+            self._tracker.claim(key, share)
         elif step == Step.EVICT:
             self._delete(key)
         elif step == Step.MARK:

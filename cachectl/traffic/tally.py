@@ -14,7 +14,9 @@ from cachectl.keyspace.classify import by_usage
 from cachectl.keyspace.families import FamilyIndex
 from cachectl.traffic.activity import Activity, BusiestKeys, Counts
 from cachectl.traffic.departures import CAUSES, Departures
-from cachectl.traffic.result import FamilyTraffic, Signs
+from cachectl.traffic.history import History
+from cachectl.traffic.load_times import LoadHistogram, TimedLoad
+from cachectl.traffic.result import FamilyTraffic, Signs, costliest_first
 
 _FLUSH_KEYS = 30_000
 _BATCH = 1000
@@ -30,6 +32,7 @@ class _Row:
     keys: int = 0
     totals: Counter[str] = field(default_factory=Counter)
     top: dict[str, Counter[bytes]] = field(default_factory=lambda: defaultdict(Counter))
+    loads: LoadHistogram = field(default_factory=LoadHistogram)
 
     def note_top(self, event: str, counts: dict[bytes, int]) -> None:
         top = self.top[event]
@@ -40,6 +43,7 @@ class _Row:
     def absorb(self, other: "_Row") -> None:
         self.keys += other.keys
         self.totals.update(other.totals)
+        self.loads.absorb(other.loads)
         for event, counts in other.top.items():
             self.note_top(event, counts)
 
@@ -53,8 +57,9 @@ class TrafficTally:
         departures: Departures | None = None,
         *,
         by_client: bool = False,
+        history: History | None = None,
     ) -> None:
-        self.departures = departures
+        self.departures, self.history = departures, history
         self.causes: dict[str, Counter[bytes]] = {cause: Counter() for cause in CAUSES}
         self.activity = Activity() if by_client else None
         self.value_bytes: Counter[bytes] = Counter()
@@ -76,11 +81,19 @@ class TrafficTally:
         self.stores_if_absent: Counter[bytes] = Counter()
         self.deletes: Counter[bytes] = Counter()
         self.not_found_stores: Counter[bytes] = Counter()
+        self._loads: dict[bytes, list[TimedLoad]] = defaultdict(list)
+        self._load_count = 0
         self._index = FamilyIndex(declared)
         self._rows: dict[int, _Row] = defaultdict(_Row)
 
+    def note_load(self, key: bytes, load: TimedLoad) -> None:
+        """Of a key whose write is counted too."""
+        self._loads[key].append(load)
+        self._load_count += 1
+
     def settle(self) -> None:
-        if sum(map(len, (self.reads, self.writes, self.deletes, self.misses))) >= _FLUSH_KEYS:
+        keys = sum(map(len, (self.reads, self.writes, self.deletes, self.misses)))
+        if max(keys, self._load_count) >= _FLUSH_KEYS:
             self._flush()
 
     def _flush(self) -> None:
@@ -97,10 +110,14 @@ class TrafficTally:
                 by_slot[slot].append(name)
             for slot, members in by_slot.items():
                 self._count(self._rows[slot], members, events)
+                if self.history:
+                    self.history.place(members, slot)
             if self._index.crowded:
                 self._rows = self._regrouped(self._index, final=False)
         for counts in events.values():
             counts.clear()
+        self._loads.clear()
+        self._load_count = 0
 
     def busiest_keys(self) -> dict[bytes, Counts]:
         """After `families`."""
@@ -108,6 +125,9 @@ class TrafficTally:
 
     def _count(self, row: _Row, names: list[bytes], events: dict[str, Counter[bytes]]) -> None:
         row.keys += len(names)
+        for name in filter(self._loads.__contains__, names):
+            for load in self._loads[name]:
+                row.loads.add(load)
         for event, counter in events.items():
             counts = list(map(counter.get, names)) if counter else []
             row.totals[event] += sum(filter(None, counts))
@@ -128,6 +148,11 @@ class TrafficTally:
         rows: dict[int, _Row] = defaultdict(_Row)
         for slot, target in enumerate(moves):
             rows[target].absorb(self._rows[slot])
+        if self.history and final:
+            families = index.families()
+            self.history.patterns = [families[target].pattern for target in moves]
+        elif self.history:
+            self.history.move(moves)
         return rows
 
     def families(
@@ -143,7 +168,7 @@ class TrafficTally:
             self._traffic(families[slot], row, seconds) for slot, row in rows.items() if row.keys
         )
         theirs = (each for each in found if each.family.role is not Role.OWN)
-        return tuple(sorted(theirs, key=lambda each: (-each.reads, each.family.pattern)))
+        return costliest_first(theirs)
 
     def _traffic(self, family: Family, row: _Row, seconds: float) -> FamilyTraffic:
         traffic = _traffic(family, row, seconds)
@@ -186,4 +211,10 @@ def _traffic(family: Family, row: _Row, seconds: float) -> FamilyTraffic:
         hottest=tuple(row.top["hottest"].most_common(_TOP_SHOWN)),
         most_missed=tuple(row.top["most_missed"].most_common(_TOP_SHOWN)),
     )
-    return replace(traffic, family=by_usage(family, traffic.usage))
+    traffic = replace(traffic, family=by_usage(family, traffic.usage))
+    load_time = row.loads.summary()
+    # An estimate can take a change for a fill, until INFO's total shows that nothing missed.
+    if not (load_time and traffic.misses and traffic.family.may_be_loaded):
+        return traffic
+    loads = max(traffic.misses - traffic.overlaps.shared, 0)
+    return replace(traffic, load_time=load_time, loads_per_s=loads / seconds if seconds else 0)

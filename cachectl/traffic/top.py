@@ -17,6 +17,7 @@ from cachectl.servers.slowlog import SlowEntry, read_slowlog
 from cachectl.servers.topology import Deployment, Node
 from cachectl.text import escape
 from cachectl.traffic.activity import Activity, Counts, host_of
+from cachectl.traffic.document import load_data
 from cachectl.traffic.result import Signs, Traffic
 
 _MOST_LISTED_APART = 5  # connections of one host that have no name
@@ -32,6 +33,12 @@ class Row:
     counts: Counts
     knows_misses: bool
     more: dict[str, object] = field(default_factory=dict)
+
+    @property
+    def loads_in_flight(self) -> float:
+        """0 where it is not known, which is in every list but the families'."""
+        found = self.more.get("loads_in_flight")
+        return found if isinstance(found, float) else 0
 
     @property
     def hit_rate(self) -> float | None:
@@ -180,6 +187,7 @@ def _families(traffic: Traffic) -> Iterable[Row]:
                 each.family.pattern,
                 Counts(0, each.reads, writes, each.misses, each.bytes_in or 0),
                 not each.unjudged,
+                {**load_data(each)},
             )
 
 

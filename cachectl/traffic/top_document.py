@@ -11,12 +11,14 @@ from cachectl.report.screen import Line
 from cachectl.text import printable
 from cachectl.traffic.document import left_out
 from cachectl.traffic.top import Row, Slow, Top
-from cachectl.units import format_duration, format_size
+from cachectl.units import format_duration, format_number, format_size
 
 _MOST_IN_JSON, _MOST_IN_TEXT = 100, 10
 _TITLES = {"families": "Family", "keys": "Key", "clients": "Client", "commands": "Command"}
 _COLUMNS = ("Reads/s", "Writes/s", "In/s", "Hit rate")
+_LOAD_COLUMNS = ("Load", "Under way")
 _WIDTHS = (9, 9, 11, 9)
+_LOAD_WIDTHS = (8, 10)
 _VIEWS = dict(zip("12345", (*_TITLES, "slow"), strict=True))
 _ORDERS: dict[str, tuple[str, Callable[[Row], float]]] = {
     "t": ("total", lambda row: row.counts.reads + row.counts.writes),
@@ -24,8 +26,9 @@ _ORDERS: dict[str, tuple[str, Callable[[Row], float]]] = {
     "w": ("writes", lambda row: row.counts.writes),
     "b": ("bytes", lambda row: row.counts.bytes_in),
     "m": ("misses", lambda row: row.counts.misses),
+    "l": ("loads under way", lambda row: row.loads_in_flight),
 }
-_KEYS = "q quit  p pause  s sort (or r w b m t)  1-5 one list  0 all"
+_KEYS = "q quit  p pause  s sort (or r w b m l t)  1-5 one list  0 all"
 _MOST_SLOW_KEPT = 100
 
 
@@ -89,10 +92,23 @@ def _cells(row: Row, seconds: float) -> tuple[str, ...]:
     rates = (count / seconds for count in (counts.reads, counts.writes))
     return (
         name,
+        *_load_cells(row),
         *(f"{rate:,.{0 if rate >= 10 or not rate else 1}f}" for rate in rates),
         format_size(counts.bytes_in / seconds),
         "-" if row.hit_rate is None else f"{row.hit_rate:.1%}",
     )
+
+
+def _load_cells(row: Row) -> tuple[str, ...]:
+    if "load_seconds" not in row.more:
+        return ()
+    if not isinstance(load_s := row.more["load_seconds"], float):
+        return "-", "-"
+    return format_duration(load_s), format_number(row.loads_in_flight)
+
+
+def _columns(view: str) -> tuple[str, ...]:
+    return _TITLES[view], *(_LOAD_COLUMNS if view == "families" else ()), *_COLUMNS
 
 
 def _slow_cells(slow: Slow) -> tuple[str, ...]:
@@ -115,7 +131,7 @@ def top_document(top: Top, where: str) -> Document:
     for view, rows in top.views.items():
         if rows:
             cells = [_cells(row, seconds) for row in rows[:_MOST_IN_TEXT]]
-            blocks.append(Table((_TITLES[view], *_COLUMNS), cells))
+            blocks.append(Table(_columns(view), cells))
     if top.slow:
         columns = ("At", "Took", "Command", "Family", "Client")
         blocks += [Heading("Slow commands"), Table(columns, list(map(_slow_cells, top.slow)), 5)]
@@ -168,12 +184,13 @@ class TopScreen:
 
     def _list(self, top: Top, view: str, width: int) -> list[Line]:
         def joined(name: str, *numbers: str) -> str:
-            right = "".join(cell.rjust(size) for cell, size in zip(numbers, _WIDTHS, strict=True))
+            widths = (*_LOAD_WIDTHS, *_WIDTHS)[-len(numbers) :]
+            right = "".join(cell.rjust(size) for cell, size in zip(numbers, widths, strict=True))
             return _fit(printable(name), max(width - len(right), 10)) + right
 
         seconds = top.traffic.seconds or top.server.seconds
         rows = sorted(top.views[view], key=_ORDERS[self.order][1], reverse=True)[:_MOST_IN_JSON]
-        head = Line(joined(_TITLES[view], *_COLUMNS), "7")
+        head = Line(joined(*_columns(view)), "7")
         return [head, *(Line(joined(*_cells(row, seconds))) for row in rows)]
 
 

@@ -1,6 +1,7 @@
 import math
 
 from cachectl import units
+from cachectl.audit.fixes import in_application
 from cachectl.audit.rule import Rule
 from cachectl.audit.snapshot import Snapshot
 from cachectl.findings import fix_lines
@@ -47,7 +48,7 @@ def _remedy(each: FamilyTraffic, snapshot: Snapshot) -> tuple[str, list[str]]:
         "expired": fix_lines.comment("Raise the TTL where these keys are written."),
         "evicted": [paste.cachectl("size", "--observe", "10m")],
         "invalidated": fix_lines.comment("Delete a key only when a field that it holds changes."),
-        "unfilled": fix_lines.code("cache.get_or_load(key, load, ttl=300)"),
+        "unfilled": in_application(snapshot, each.family.pattern, "not-found"),
         "not_stored": fix_lines.comment("The application's log names the function and the cause."),
         "first": [paste.cachectl("hitrate", "--duration", _longer(snapshot))],
     }

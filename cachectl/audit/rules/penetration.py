@@ -1,4 +1,5 @@
 from cachectl import units
+from cachectl.audit import fixes
 from cachectl.audit.rule import Rule
 from cachectl.audit.snapshot import Snapshot
 from cachectl.findings import fix_lines
@@ -42,9 +43,8 @@ def check(snapshot: Snapshot, limits: Limits) -> Verdicts:
                 f"{each.family.pattern}: {unfilled:,} of {plural(each.misses, 'miss', 'misses')} "
                 "were never filled.",
                 {"unfilled_misses": unfilled, "misses": each.misses},
-                "Ids that do not exist reach the database every time. Cache 'not found' too, as "
-                "cachectl.client does when the loader returns None:",
-                fix_lines.code("cache.get_or_load(key, load, ttl=300)"),
+                "Ids that do not exist reach the database every time. Cache 'not found' too:",
+                fixes.in_application(snapshot, each.family.pattern, "not-found"),
                 each.family.pattern,
             )
 

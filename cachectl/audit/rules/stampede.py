@@ -1,7 +1,7 @@
 from cachectl import units
+from cachectl.audit import fixes
 from cachectl.audit.rule import Rule
 from cachectl.audit.snapshot import Snapshot
-from cachectl.findings import fix_lines
 from cachectl.findings.rule import Finding, Limits, Threshold, Verdicts
 from cachectl.units import plural
 
@@ -15,8 +15,8 @@ def check(snapshot: Snapshot, limits: Limits) -> Verdicts:
                 f"{each.family.pattern}: {repeated:,} of {plural(signs.fills, 'fill')} loaded a "
                 "key that another caller was already loading.",
                 {"repeated_fills": repeated, "fills": signs.fills},
-                "Let one caller load while the others wait. With cachectl.client:",
-                fix_lines.code("cache.get_or_load(key, load, ttl=300)"),
+                "Let one caller load while the others wait:",
+                fixes.in_application(snapshot, each.family.pattern, "share"),
                 each.family.pattern,
             )
 

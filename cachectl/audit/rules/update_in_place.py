@@ -1,7 +1,7 @@
 from cachectl import units
+from cachectl.audit import fixes
 from cachectl.audit.rule import Rule
 from cachectl.audit.snapshot import Snapshot
-from cachectl.findings import fix_lines
 from cachectl.findings.rule import Finding, Limits, Threshold, Unchecked, Verdicts
 from cachectl.keyspace.classify import named_family
 from cachectl.units import plural
@@ -28,8 +28,8 @@ def check(snapshot: Snapshot, limits: Limits) -> Verdicts:
                 "with no miss before them.",
                 {"overwrites": signs.overwrites, "fills": signs.fills},
                 "Two writers can leave the older value in place. Delete the key after the commit "
-                "instead. With cachectl.client:",
-                fix_lines.code("cache.invalidate(key)"),
+                "instead:",
+                fixes.in_application(snapshot, each.family.pattern, "evict"),
                 each.family.pattern,
             )
 

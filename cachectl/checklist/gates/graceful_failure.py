@@ -1,9 +1,10 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
+from cachectl.checklist import service_runs
 from cachectl.checklist.evidence import Evidence, Source, Verdict
 from cachectl.checklist.gate import Gate
-from cachectl.checklist.ways import ADD_APP, Way
+from cachectl.checklist.ways import ADD_APP, Way, add_service_run
 from cachectl.units import plural
 
 _ENOUGH_CALLS = 5
@@ -48,6 +49,7 @@ def judge(evidence: Evidence) -> Iterator[Verdict]:
     yield from _setup_faults(evidence)
     yield from _own_errors(evidence)
     yield from evidence.settings(lambda s: s.enabled, "", "caching is turned off", "enabled=True")
+    yield from service_runs.outage(evidence)
     if outage := evidence.probes.get("outage"):
         lost = outage.errors.total() + outage.unfinished
         reason = (
@@ -70,7 +72,7 @@ def judge(evidence: Evidence) -> Iterator[Verdict]:
 GATE = Gate(
     id="graceful-failure",
     holds_when="Reads work, and with Redis dead or frozen they fall back behind a breaker.",
-    settled_by=(ADD_APP, Way("attest to an outage drill")),
+    settled_by=(ADD_APP, add_service_run("outage"), Way("attest to an outage drill")),
     judge=judge,
     probe="outage",
 )

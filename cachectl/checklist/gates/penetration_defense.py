@@ -1,9 +1,10 @@
 from collections.abc import Iterator
 
+from cachectl.checklist import service_runs
 from cachectl.checklist.evidence import Evidence, Verdict
 from cachectl.checklist.gate import Gate
 from cachectl.checklist.gather import PROBE_PROCESSES
-from cachectl.checklist.ways import ADD_APP, ATTEST, observe
+from cachectl.checklist.ways import ADD_APP, ATTEST, add_service_run, observe
 from cachectl.stampede.schedule import REPEATED_ABSENT
 from cachectl.units import plural
 
@@ -31,6 +32,7 @@ def judge(evidence: Evidence) -> Iterator[Verdict]:
             yield Verdict("pass", "app", reason)
         elif not turned_away:
             yield Verdict("fail", "app", reason)
+    yield from service_runs.penetration(evidence)
     yield from evidence.findings("server", "bloom-not-current", "bloom-overfull", status="warn")
     yield from evidence.findings("traffic", "penetration")
     yield from evidence.seen_in_traffic(
@@ -41,7 +43,12 @@ def judge(evidence: Evidence) -> Iterator[Verdict]:
 GATE = Gate(
     id="penetration-defense",
     holds_when="Absent ids get a not-found entry, or a Bloom guard turns them away.",
-    settled_by=(ADD_APP, observe("while absent ids are read"), ATTEST),
+    settled_by=(
+        ADD_APP,
+        add_service_run("penetration"),
+        observe("while absent ids are read"),
+        ATTEST,
+    ),
     judge=judge,
     probe="penetration",
 )

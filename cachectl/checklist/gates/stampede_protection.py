@@ -1,9 +1,10 @@
 from collections.abc import Iterator
 
+from cachectl.checklist import service_runs
 from cachectl.checklist.evidence import Evidence, Verdict
 from cachectl.checklist.gate import Gate
 from cachectl.checklist.gather import PROBE_PROCESSES
-from cachectl.checklist.ways import ADD_APP, ATTEST, observe
+from cachectl.checklist.ways import ADD_APP, ATTEST, add_service_run, observe
 from cachectl.units import plural
 
 
@@ -25,6 +26,7 @@ def judge(evidence: Evidence) -> Iterator[Verdict]:
     yield from evidence.settings(
         lambda s: s.lock, "", "each process loads a cold key for itself", "lock=True", "warn"
     )
+    yield from service_runs.cold(evidence)
     yield from evidence.findings("traffic", "stampede")
     # Callers that never meet at a missing key show nothing about what happens when they do.
     yield from evidence.seen_in_traffic(
@@ -35,7 +37,7 @@ def judge(evidence: Evidence) -> Iterator[Verdict]:
 GATE = Gate(
     id="stampede-protection",
     holds_when="Hot keys load once: singleflight, plus a lease or XFetch.",
-    settled_by=(ADD_APP, observe("while there is traffic"), ATTEST),
+    settled_by=(ADD_APP, add_service_run("cold"), observe("while there is traffic"), ATTEST),
     judge=judge,
     probe="cold",
 )

@@ -1,3 +1,4 @@
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
@@ -29,6 +30,12 @@ if TYPE_CHECKING:
 @click.option("--full", is_flag=True, help="Examine every key, as --strict does.")
 @click.option("--app", metavar="MODULE:ATTR", help="Probe your own Cache or AsyncCache.")
 @click.option(
+    "--stampede",
+    type=options.FILE,
+    multiple=True,
+    help="A JSON report of stampede-test --http from the last 7 days, as evidence; repeatable.",
+)
+@click.option(
     "--prefix",
     metavar="TEXT",
     help="Judge only the library's processes that have this prefix. By default, that of --app.",
@@ -50,6 +57,7 @@ def command(
     strict: bool,
     full: bool,
     app: str | None,
+    stampede: tuple[str, ...],
     prefix: str | None,
     only: tuple[str, ...],
     observe: float | None,
@@ -57,8 +65,9 @@ def command(
     """Check each gate of the production checklist against evidence, and exit 1 if one fails.
 
     The evidence is an audit of the server, the settings that cachectl.client processes publish,
-    probes of --app, traffic with --observe, the follower in Postgres, and the config file's
-    stale_checks, edge_urls and attestations. A gate with no evidence is unknown, never passed.
+    probes of --app, saved runs of --stampede, traffic with --observe, the follower in Postgres, and
+    the config file's stale_checks, edge_urls and attestations. A gate with no evidence is unknown,
+    never passed.
     """
     import datetime
 
@@ -70,14 +79,18 @@ def command(
     from cachectl.cli.invocation import Invocation
     from cachectl.keyspace.survey import DEFAULT_SAMPLE
     from cachectl.report.progress import ProgressLine
+    from cachectl.stampede.http.saved import read_stampede
 
     run, today = Invocation(), datetime.date.today()
     config, dsn = run.config, dsn_of(run)
+    saved = [read_stampede(Path(each)) for each in stampede]
     with run.connect() as deployment:
         sample = None if strict or full else DEFAULT_SAMPLE
         traffic = Observing(run, observe)(deployment) if observe else None
         snapshot = take_whole_snapshot(run, deployment, sample, traffic)
-        evidence = Evidence(judge(snapshot, config, today), config, run.writes_a_file)
+        evidence = Evidence(
+            judge(snapshot, config, today), config, run.writes_a_file, service_runs=saved
+        )
         wants_postgres = config.critical_tables or (dsn and config.critical_tables is None)
         gates = set(only or GATE_IDS)
         checks_stale = config.stale_checks and gates & {"evict-on-write", "outbox-invalidation"}

@@ -1,11 +1,14 @@
 """The plan for a service, and its runs, as documents and as JSON data."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import asdict
 
 from cachectl.keynames.masking import reveal
 from cachectl.keynames.urls import shown_url
 from cachectl.report.model import Block, Document, Facts, Paragraph, Table
 from cachectl.stampede import document
+from cachectl.stampede.http.pause import PauseEffect
+from cachectl.stampede.http.plan import AFTER_PAUSE_S, BEFORE_PAUSE_S
 from cachectl.stampede.http.runner import HttpRig, HttpRun
 from cachectl.stampede.http.worker import MOST_ERRORS, OF_THE_LAST
 from cachectl.stampede.scenarios import Scenario
@@ -19,7 +22,8 @@ _SOURCES = {
 
 
 def planned_requests(scenario: Scenario, rig: HttpRig) -> int:
-    return round(scenario.rate * scenario.duration_s) or rig.processes * rig.callers
+    lead_s = BEFORE_PAUSE_S if scenario.name == "outage" else 0
+    return round(scenario.rate * (lead_s + scenario.duration_s)) or rig.processes * rig.callers
 
 
 def plan_document(
@@ -34,7 +38,7 @@ def plan_document(
         )
         for each in scenarios
     ]
-    if rig.evict:
+    if rig.evict and scenarios[0].name == "cold":
         facts.insert(0, ("First", f"Delete {', '.join(map(reveal, rig.evict))} in {redis}"))
     if names := [name for name, _ in rig.service.options.headers]:
         facts.append(("Headers", ", ".join(names)))
@@ -46,7 +50,16 @@ def plan_document(
         f"{OF_THE_LAST} in a row have failed. A service with no protection passes this load on to "
         "its database."
     )
-    return Document(f"Plan for {shown_url(rig.service.template)}", [Facts(facts), Paragraph(text)])
+    blocks: list[Block] = [Facts(facts), Paragraph(text)]
+    if scenarios[-1].name == "outage":
+        warning = (
+            f"It pauses {redis} for {format_duration(scenarios[-1].duration_s - AFTER_PAUSE_S)}, "
+            "for every client of every database, so use a staging server. Redis ends the pause "
+            "by itself, even if cachectl is killed. A Sentinel or a health check with a shorter "
+            "timeout will take the server for dead."
+        )
+        blocks.append(Paragraph(warning, "warning"))
+    return Document(f"Plan for {shown_url(rig.service.template)}", blocks)
 
 
 def breaches(runs: Sequence[HttpRun], max_calls: int | None, max_p99_s: float | None) -> list[str]:
@@ -69,6 +82,11 @@ def runs_data(runs: Sequence[HttpRun]) -> list[dict[str, object]]:
             "fills": each.fills,
             "statuses": dict(sorted(each.statuses.items())),
             "stopped": each.stopped,
+            "proves_nothing": each.proves_nothing,
+            "distinct_ids": each.distinct_ids,
+            "load_seconds": each.load_s and round(each.load_s, 6),
+            "shared_misses": each.shared_misses,
+            "pause": each.pause and asdict(each.pause),
             "notes": list(_notes(each)),
         }
         for each, data in zip(runs, document.runs_data([each.run for each in runs]), strict=True)
@@ -81,6 +99,18 @@ def _notes(each: HttpRun) -> Iterator[str]:
     if each.proves_nothing:
         yield f"This proves little: {each.proves_nothing}"
     yield from each.notes
+
+
+def _pause_block(pause: PauseEffect) -> Paragraph:
+    text = (
+        f"outage: of {plural(pause.requests, 'request')} in a pause of "
+        f"{format_duration(pause.seconds)}, {pause.errors:,} failed and {pause.held:,} waited "
+        f"until Redis was back. The median took {document.milliseconds(pause.p50_ms or 0)} ms, "
+        f"against {document.milliseconds(pause.p50_before_ms)} ms before. "
+        f"Afterwards, {pause.errors_after:,} failed."
+    )
+    is_harmed = pause.errors or pause.held or pause.errors_after
+    return Paragraph(text, "warning" if is_harmed else "plain")
 
 
 def runs_document(runs: Sequence[HttpRun], rig: HttpRig, failed: Sequence[str]) -> Document:
@@ -103,6 +133,7 @@ def runs_document(runs: Sequence[HttpRun], rig: HttpRig, failed: Sequence[str]) 
     blocks: list[Block] = [
         Paragraph(counted + " --dsn counts them." * (not (sources or rig.database)), "quiet"),
         Table(columns, rows),
+        *(_pause_block(each.pause) for each in runs if each.pause),
         *document.remarks(plain, failed),
         *(
             Paragraph(f"{each.run.name}: {note}", "warning")

@@ -21,14 +21,21 @@ _QUIET_S = 1.0
 class Fills:
     count: int | None = None
     unfilled_misses: int = 0
+    shared_misses: int = 0
+    load_s: float | None = None
+    reads: int = 0
     problem: str | None = None
 
 
 @contextmanager
 def watching_fills(
-    deployment: Deployment, families: Sequence[DeclaredFamily], only: Sequence[str]
+    deployment: Deployment,
+    families: Sequence[DeclaredFamily],
+    only: Sequence[str],
+    *,
+    of_reads: bool = False,
 ) -> Iterator[Fills]:
-    """Of the keys that fit `only`, or of all if no other traffic is seen to store any.
+    """Of the keys that fit `only`, or of all if no other traffic is seen to store, or read, any.
 
     The result is there once the block has ended. It changes no setting of the server's.
     """
@@ -37,7 +44,10 @@ def watching_fills(
     else:
         with _watching(deployment, families, ()) as before:
             time.sleep(_QUIET_S)
-        if before.count:
+        if before.reads and of_reads:
+            yield Fills(problem="other traffic reads keys too; --evict names this page's keys")
+            return
+        if before.count and not of_reads:
             yield Fills(problem="other traffic stores values too; --evict names this page's keys")
             return
     with _watching(deployment, families, only) as fills:
@@ -82,3 +92,6 @@ def _count(traffic: Traffic, only: Sequence[str], fills: Fills) -> None:
         stores = each.writes - signs.changes - signs.additions + signs.stores_if_absent
         fills.count += max(signs.fills, stores)
         fills.unfilled_misses += signs.unfilled_misses
+        fills.shared_misses += each.overlaps.shared
+        fills.reads += each.reads
+    fills.load_s = max(filter(None, (each.load_s for each in caches)), default=None)

@@ -12,9 +12,10 @@ from cachectl.stampede.scenarios import SCENARIOS, Scenario
 from cachectl.stampede.schedule import FIRST_ABSENT, Schedule, schedules
 
 FIELD = "{id}"
-_NAMES = ("cold", "expiry", "penetration")
+_NAMES = ("cold", "expiry", "penetration", "outage")
 _RATE = 100  # gentle, since nothing is known of the service
 _EXPIRY_S, _PENETRATION_S = 10, 3
+PAUSE_S, AFTER_PAUSE_S, BEFORE_PAUSE_S = 3, 2, 1.5
 _JITTER = 1.2  # room for a TTL that the service lengthens
 
 
@@ -47,8 +48,9 @@ def scenarios_for(
     rate: float | None,
     duration_s: float | None,
     ttl_s: float | None,
+    pause_s: float,
 ) -> list[Scenario]:
-    """By default, those that the options make possible."""
+    """By default, those that the options make possible. An outage runs only if it is named."""
     if other := next((name for name in names if name not in _NAMES), None):
         raise UsageError(f"--http has no scenario {other}", f"It has {', '.join(_NAMES)}.")
     if "penetration" in names and FIELD not in service.template:
@@ -70,8 +72,14 @@ def scenarios_for(
             rate=rate,
             duration_s=duration_s or _PENETRATION_S,
         ),
+        "outage": replace(
+            SCENARIOS["outage"],
+            story="Redis is frozen, then back",
+            rate=rate,
+            duration_s=pause_s + AFTER_PAUSE_S,
+        ),
     }
-    return [known[name] for name in _NAMES if (name in names if names else possible[name])]
+    return [known[name] for name in _NAMES if (name in names if names else possible.get(name))]
 
 
 def schedules_for(scenario: Scenario, processes: int, callers: int, seed: int) -> list[Schedule]:

@@ -1,21 +1,27 @@
 """A process that sends its share of the GET requests."""
 
 import gc
+import time
 from collections import deque
 from dataclasses import dataclass
 
 import aiohttp
 
-from cachectl.servers.http import login_in, open_session, parse_url, why_failed
+from cachectl.servers.http import (
+    GONE,
+    open_session,
+    parse_url,
+    status_of,
+    visitors_headers,
+    why_failed,
+)
 from cachectl.stampede.http.plan import HttpService
-from cachectl.stampede.messages import Channel, Report
+from cachectl.stampede.messages import Channel, Exchange, Report
 from cachectl.stampede.pacing import Pacer
 from cachectl.stampede.schedule import FIRST_ABSENT, Schedule
 from cachectl.stampede.worker_process import work
 
 MOST_ERRORS, OF_THE_LAST, MOST_WAITING = 10, 100, 500
-_MOST_BYTES = 8 << 20
-_GONE = (404, 410)
 
 
 @dataclass(frozen=True)
@@ -23,44 +29,47 @@ class HttpJob:
     service: HttpService
     schedule: Schedule
     is_burst: bool
+    in_outage: bool = False
 
 
 class _Sender:
     def __init__(self, job: HttpJob, session: aiohttp.ClientSession) -> None:
         self._job, self._session, self._url = job, session, parse_url(job.service.url(1))
-        own = (*job.service.options.headers, *login_in(job.service.url(1)))
-        asks = any(name.lower() == "accept-encoding" for name, _ in own)
-        self._headers = own if asks else (*own, ("Accept-Encoding", "gzip"))
+        self._headers = visitors_headers(job.service.options, job.service.url(1))
         self._failed_at: deque[int] = deque(maxlen=MOST_ERRORS)  # by number of requests
         self._waiting = 0
         self.report = Report()
         self.pacer = Pacer(self.report, self._request)
 
     async def _request(self, id_: int) -> None:
+        began_at = time.monotonic()
+        if problem := await self._problem_with(id_):
+            self._failed(problem)
+        if self._job.in_outage:
+            self.report.answers.append(Exchange(began_at, time.monotonic(), bool(problem)))
+
+    async def _problem_with(self, id_: int) -> str | None:
         service, absent = self._job.service, id_ >= FIRST_ABSENT
         if self._waiting >= MOST_WAITING and not self._job.is_burst:
             self.report.stopped = f"{MOST_WAITING} requests of one process were waiting for answers"
         url = parse_url(service.url(id_)) if absent else self._url
         self._waiting += 1
         try:
-            async with self._session.get(
-                url, headers=self._headers, allow_redirects=False
-            ) as response:
-                left = _MOST_BYTES
-                while left > 0 and (piece := await response.content.readany()):
-                    left -= len(piece)
+            status = await status_of(self._session, url, self._headers)
         except (aiohttp.ClientError, OSError) as error:
-            self._failed(why_failed(error))
-            return
+            return why_failed(error)
         finally:
             self._waiting -= 1
-        self.report.statuses[status := response.status] += 1
-        if not (status < 300 or status in service.ok_statuses or (absent and status in _GONE)):
-            self._failed(f"HTTP {status}")
+        self.report.statuses[status] += 1
+        if status < 300 or status in service.ok_statuses or (absent and status in GONE):
+            return None
+        return f"HTTP {status}"
 
     def _failed(self, why: str) -> None:
         report, failed_at = self.report, self._failed_at
         report.errors[why] += 1
+        if self._job.in_outage:  # its errors are what is measured, and it is short
+            return
         failed_at.append(report.finished)
         if len(failed_at) == MOST_ERRORS and report.finished - failed_at[0] < OF_THE_LAST:
             report.stopped = report.stopped or f"errors mounted ({why})"

@@ -12,7 +12,7 @@ from cachectl.cli.postgres_options import postgres_options
 from cachectl.errors import Exit, UsageError
 from cachectl.stampede.scenarios import SCENARIOS, STRATEGIES
 
-_FOR_HTTP = ("evict", "headers", "present_id", "ok_statuses", "http_timeout", "http_cacert")
+_FOR_HTTP = "evict headers present_id ok_statuses http_timeout http_cacert pause"
 _FOR_THE_LIBRARY = "strategies app sandbox beta query origin_latency origin_pool origin_timeout"
 _TIME = options.DURATION.at_most("10m")
 
@@ -40,7 +40,7 @@ _TIME = options.DURATION.at_most("10m")
     type=options.choice(*SCENARIOS),
     multiple=True,
     metavar="NAME",
-    help=f"Repeatable: {', '.join(SCENARIOS)}.  [default: all]",
+    help=f"Repeatable: {', '.join(SCENARIOS)}.  [default: all, but for outage with --http]",
 )
 @click.option(
     "--strategy",
@@ -100,6 +100,11 @@ _TIME = options.DURATION.at_most("10m")
 @click.option(
     "--evict", metavar="KEY", multiple=True, help="With --http, delete this key before cold."
 )
+@click.option(
+    "--pause",
+    type=options.DURATION.at_most("10s"),
+    help="With --http, how long outage freezes Redis.  [default: 3s]",
+)
 @options.header_option("With --http, send this header; repeatable.")
 @click.option(
     "--id",
@@ -134,6 +139,7 @@ def command(
     query: str | None,
     http: str | None,
     evict: tuple[str, ...],
+    pause: float | None,
     headers: tuple[str, ...],
     present_id: str,
     ok_statuses: tuple[int, ...],
@@ -149,12 +155,13 @@ def command(
     duration, TTL and latency, so that all of them take under 30 seconds.
 
     With --http it puts cold, expiry and penetration to your own service instead, after you agree,
-    and counts what reaches Postgres (--dsn) and what is stored in Redis (-u).
+    and counts what reaches Postgres (--dsn) and what is stored in Redis (-u). Only if you
+    name the scenario outage, it also pauses that Redis for a few seconds.
     """
     from cachectl.cli.invocation import Invocation, require_writable
 
     run = Invocation()
-    _refuse(_FOR_HTTP if http is None else _FOR_THE_LIBRARY.split(), with_http=http is not None)
+    _refuse((_FOR_HTTP if http is None else _FOR_THE_LIBRARY).split(), with_http=http is not None)
     if load["hdr"]:
         require_writable("--hdr", Path(load["hdr"]))
     if http is None:
@@ -166,7 +173,8 @@ def command(
     from cachectl.stampede.http.plan import HttpService
 
     how = HttpOptions(read_headers(headers), http_timeout, http_cacert)
-    return drive_service(run, load, HttpService(http.strip(), how, present_id, ok_statuses), evict)
+    service = HttpService(http.strip(), how, present_id, ok_statuses)
+    return drive_service(run, load, service, evict, pause)
 
 
 def _refuse(names: Sequence[str], *, with_http: bool) -> None:

@@ -1,0 +1,1 @@
+"""Predicts the loads after a flush and in an outage, from observed traffic."""

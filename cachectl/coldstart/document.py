@@ -1,0 +1,232 @@
+"""A prediction as a document and as JSON data."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+from cachectl.coldstart.prediction import (
+    WARM_WITHIN,
+    Demand,
+    FamilyPrediction,
+    Prediction,
+    peak_of,
+)
+from cachectl.report.model import (
+    CHART_COLUMNS,
+    Block,
+    Chart,
+    Code,
+    Document,
+    Facts,
+    Paragraph,
+    Sparklines,
+    Table,
+)
+from cachectl.traffic.document import left_out
+from cachectl.units import format_duration, format_number, format_percent, plural
+
+_MOST_FAMILIES, _MOST_DRAWN, _MOST_NAMED = 15, 5, 4
+_SPARKLINE_COLUMNS = 40
+
+
+def _demand_data(demand: Demand) -> dict[str, float | None]:
+    in_flight = None if demand.in_flight is None else round(demand.in_flight, 4)
+    return {"loads": round(demand.loads_per_s, 2), "loads_in_flight": in_flight}
+
+
+def _cases_data(subject: Prediction | FamilyPrediction) -> dict[str, object]:
+    return {
+        "today": _demand_data(subject.today),
+        "outage": _demand_data(subject.outage),
+        "after_flush": [
+            {"second": second, **_demand_data(each)}
+            for second, each in enumerate(subject.after_flush)
+        ],
+    }
+
+
+def prediction_data(prediction: Prediction) -> dict[str, object]:
+    limit, traffic = prediction.limit, prediction.traffic
+    return {
+        "command": "cold-start",
+        "method": traffic.method,
+        "seconds": round(traffic.seconds, 3),
+        "paused": traffic.sampled,
+        "key_sample": prediction.key_sample,
+        "limit": limit and limit.loads,
+        "limit_source": limit and limit.source,
+        "over_limit": prediction.over_limit,
+        "warm_after_seconds": prediction.warm_after_s,
+        "untimed_share": round(prediction.untimed_share, 4),
+        **_cases_data(prediction),
+        "families": [
+            {
+                "pattern": each.pattern,
+                "kind": each.traffic.family.kind,
+                "reads_per_second": round(each.traffic.reads_per_s, 2),
+                "load_seconds": each.time and round(each.time.median_s, 6),
+                "load_seconds_from": each.time_basis,
+                "shared_loads": round(1 - each.repeating, 3),
+                "shared_loads_from": each.repeating_basis,
+                **_cases_data(each),
+            }
+            for each in prediction.families
+        ],
+        "left_out": [each.family.pattern for each in prediction.left_out],
+        "notes": [*_warnings(prediction), *_notes(prediction)],
+    }
+
+
+def prediction_document(
+    prediction: Prediction, where: str, advice: str, fix: Sequence[str]
+) -> Document:
+    limit, peak = prediction.limit, peak_of(prediction.after_flush)
+    facts = [
+        ("Today", _in_words(prediction.today)),
+        ("After a flush", f"{_in_words(peak)}, in the worst second"),
+        ("In an outage", _in_words(prediction.outage)),
+        ("Limit", f"{limit.loads:,}, {limit.meaning}" if limit else "None; give --dsn or --limit"),
+        ("Warm after", _warming_up(prediction)),
+    ]
+    columns = ("Family", "Reads/s", "Load time", "Today", "Flush", "Outage")
+    blocks: list[Block] = [
+        _headline(prediction),
+        *(Paragraph(text, "warning") for text in _warnings(prediction)),
+        Facts(facts),
+        *_charts(prediction),
+        Paragraph("Loads under way, by family:", "quiet"),
+        Table(columns, list(map(_row, prediction.families[:_MOST_FAMILIES]))),
+    ]
+    if (more := len(prediction.families) - _MOST_FAMILIES) > 0:
+        blocks.append(Paragraph(f"--format json lists {more} more.", "quiet"))
+    blocks += (Paragraph(text, "quiet") for text in _notes(prediction))
+    if fix:
+        blocks += [Paragraph(advice), Code(fix)]
+    if prediction.is_over(prediction.outage):
+        text = "Warming does not help in an outage: cap the loads that each process runs at once."
+        blocks.append(Paragraph(text))
+    return Document(f"A cold start of {where}", blocks)
+
+
+def _in_words(demand: Demand) -> str:
+    loads = f"{format_number(demand.loads_per_s)} loads a second"
+    if demand.in_flight is None:
+        return loads
+    return f"{loads}, {format_number(demand.in_flight)} under way"
+
+
+def _headline(prediction: Prediction) -> Paragraph:
+    limit, outage = prediction.limit, prediction.outage
+    if limit is None:
+        return Paragraph(f"With Redis gone, the database would get {_in_words(outage)}.")
+    allowed = f"the limit of {plural(limit.loads, 'load')} at once"
+    over = [s for s, each in enumerate(prediction.after_flush) if prediction.is_over(each)]
+    if over:
+        lasting = format_duration(over[-1] + 1)
+        if over[-1] + 1 == len(prediction.after_flush):
+            lasting += " or more"
+        also = ", and so would an outage" if prediction.is_over(outage) else ""
+        return Paragraph(f"A flush would pass {allowed} for {lasting}{also}.", "critical")
+    if prediction.is_over(outage):
+        return Paragraph(f"An outage would pass {allowed}.", "critical")
+    if prediction.doubt:
+        text = f"Cannot tell whether {allowed} would hold: {prediction.doubt}."
+        return Paragraph(text, "warning")
+    return Paragraph(f"A flush and an outage would both stay within {allowed}.", "good")
+
+
+def _warming_up(prediction: Prediction) -> str:
+    points = f"within {WARM_WITHIN * 100:.0f} points of today's"
+    if (seconds := prediction.warm_after_s) is not None:
+        return f"{format_duration(seconds)}, when the hit rate is {points}"
+    observed = format_duration(len(prediction.after_flush))
+    return f"Over {observed}; a longer --duration shows when the hit rate is {points}"
+
+
+def _squeezed(seconds: Sequence[Demand], columns: int) -> tuple[list[float], float]:
+    """At most that many columns, each the worst of its seconds; and the columns to a second."""
+    loads = [each.loads_per_s for each in seconds]
+    if len(loads) <= columns:
+        width = columns // len(loads)
+        return [each for each in loads for _ in range(width)], width
+    step = math.ceil(len(loads) / columns)
+    return [max(loads[at : at + step]) for at in range(0, len(loads), step)], 1 / step
+
+
+def _charts(prediction: Prediction) -> Iterator[Block]:
+    """Each runs from the flush, and ends in a column for an outage."""
+    seconds = prediction.after_flush
+    values, per_s = _squeezed(seconds, CHART_COLUMNS - 12)
+    marked = range(0, len(seconds), math.ceil(len(seconds) / 5))
+    ticks = {int(second * per_s): format_duration(second) for second in marked}
+    alarming = {
+        int(second * per_s) + column
+        for second, each in enumerate(seconds)
+        if prediction.is_over(each)
+        for column in range(math.ceil(per_s))
+    }
+    outage = range(len(values) + 4, len(values) + 10)
+    ticks[outage[0]] = "outage"
+    if prediction.is_over(prediction.outage):
+        alarming.update(outage)
+    values += [0] * 4 + [prediction.outage.loads_per_s] * len(outage)
+    title = "Loads a second after a flush, and in an outage"
+    yield Chart(title, values, ticks, alarming=frozenset(alarming))
+    drawn = prediction.families[:_MOST_DRAWN]
+    if len(drawn) > 1:
+        width = max(13, *(min(len(each.pattern), 24) for each in drawn))
+        rows = [
+            (
+                each.pattern[:width].ljust(width + 1),
+                [
+                    *_squeezed(each.after_flush, _SPARKLINE_COLUMNS)[0],
+                    0,
+                    *[each.outage.loads_per_s] * 3,
+                ],
+            )
+            for each in drawn
+        ]
+        yield Sparklines("The same by family", rows)
+
+
+def _row(each: FamilyPrediction) -> tuple[str, ...]:
+    demands = (each.today, each.peak, each.outage)
+    return (
+        each.pattern,
+        format_number(each.traffic.reads_per_s),
+        format_duration(each.time.median_s) if each.time else "?",
+        *("?" if d.in_flight is None else format_number(d.in_flight) for d in demands),
+    )
+
+
+def _named(patterns: Sequence[str]) -> str:
+    more = len(patterns) - _MOST_NAMED
+    return ", ".join(patterns[:_MOST_NAMED]) + (f" and {more} more" if more > 0 else "")
+
+
+def _warnings(prediction: Prediction) -> Iterator[str]:
+    if lead := left_out(prediction.traffic):
+        yield lead
+    yield from (f"Partial: {gap}." for gap in prediction.traffic.gaps)
+    if untimed := [each.pattern for each in prediction.untimed]:
+        yield (
+            f"No fill was seen of {_named(untimed)}, with "
+            f"{format_percent(prediction.untimed_share)} of the reads, so their loads under way "
+            "are left out. Observe for longer, or give --load-time."
+        )
+
+
+def _notes(prediction: Prediction) -> Iterator[str]:
+    yield from prediction.traffic.notes
+    if prediction.traffic.sampled:
+        yield "The pauses were cut out, and the rest replayed as one stretch of traffic."
+    if prediction.key_sample < 1:
+        share = format_percent(prediction.key_sample)
+        yield f"Beside the busiest keys, {share} of the rest were followed, and stand for them all."
+    if assumed := [e.pattern for e in prediction.families if e.repeating_basis == "assumed"]:
+        yield (
+            f"Nothing showed whether callers share a load of {_named(assumed)}, so each is taken "
+            "to load for itself. If they do share, add --shared-loads."
+        )
+    if state := [each.family.pattern for each in prediction.left_out]:
+        yield f"Left out as state, which a flush loses for good: {_named(state)}."
+    yield "This is demand at today's speed of a load. A database past its limit is slower."

@@ -1,0 +1,1 @@
+"""Has the application fill the keys that cold-start saved."""
