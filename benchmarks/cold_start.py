@@ -24,7 +24,8 @@ from benchmarks.harness import CACHECTL, run
 from cachectl.sandbox import Sandbox
 from cachectl.sandbox.processes import HOST, free_port
 
-_RATE, _AFTER_S, _EARLIER_READS = 800, 10, 100_000
+_RATE, _AFTER_S, _EARLIER_READS = 800, 10, 20_000
+_FLUSHES = 3
 _LOAD_S = {"user": 0.002, "price": 0.005, "report": 0.08}
 _FAMILIES = [*["user"] * 5, *["price"] * 3, *["report"] * 2]
 
@@ -107,8 +108,9 @@ class Shop:
                     await self.redis.client_kill_filter(_id=client["id"])
 
 
-def _off(predicted: float, real: float) -> str:
-    return f"{predicted:8,.1f} {real:8,.1f} {predicted / real - 1:+6.1%}"
+def _off(predicted: float, reals: list[float]) -> str:
+    each = " ".join(f"{predicted / real - 1:+.0%}" for real in reals)
+    return f"{predicted:8,.1f} {predicted / statistics.mean(reals) - 1:+6.1%} ({each})"
 
 
 async def predict_then_flush(title: str, shop: Shop, *, paused: bool = False) -> None:
@@ -116,25 +118,23 @@ async def predict_then_flush(title: str, shop: Shop, *, paused: bool = False) ->
     async with shop.traffic():
         cutting = asyncio.create_task(shop.cut_the_monitor()) if paused else None
         began = time.monotonic()
-        report = await shop.cachectl("cold-start", "--duration", 60 if paused else 20)
+        report = await shop.cachectl("cold-start", "--duration", 60 if paused else 30)
         if cutting:
             cutting.cancel()
-        await shop.redis.flushall()
-        flushed = time.monotonic()
-        await asyncio.sleep(_AFTER_S + 0.2)
-    real, predicted = shop.each_second(flushed, _AFTER_S), report["after_flush"][:_AFTER_S]
-    cells = [
-        _off(sum(each["loads"] for each in predicted), sum(loads for loads, _ in real)),
-        _off(predicted[0]["loads"], real[0][0]),
-        _off(
-            *map(statistics.mean, ([e["loads_in_flight"] for e in predicted], [r[1] for r in real]))
-        ),
-    ]
+        flushes = []
+        for _ in range(_FLUSHES):
+            await shop.redis.flushall()
+            flushes.append(time.monotonic())
+            await asyncio.sleep(_AFTER_S + 0.2)
+    reals, predicted = [shop.each_second(at, _AFTER_S) for at in flushes], report["after_flush"]
+    ours = np.array([(each["loads"], each["loads_in_flight"]) for each in predicted[:_AFTER_S]])
+    figures = (lambda s: s[:, 0].sum(), lambda s: s[0, 0], lambda s: s[:, 1].mean())
+    cells = [_off(of(ours), [of(np.array(real)) for real in reals]) for of in figures]
     print(f"{title:<24}", " |".join(cells))
     times = []
     for each in report["families"]:
         own = (
-            b - a for a, b, name in shop.loads if began < a < flushed and name in each["pattern"]
+            b - a for a, b, name in shop.loads if began < a < flushes[0] and name in each["pattern"]
         )
         times.append(f"{each['load_seconds'] * 1000:.1f}/{statistics.median(own) * 1000:.1f} ms")
     bases = {each["shared_loads_from"] for each in report["families"]}
@@ -188,7 +188,8 @@ def main() -> None:
     for path in map(Path, sys.argv[1:]):
         ids = np.frombuffer(lzma.decompress(path.read_bytes()), ">u4").tolist()
         sources[path.name.partition(".")[0]] = lambda ids=ids: itertools.cycle(ids)
-    print(f"Predicted, real and error of: loads in {_AFTER_S} s | in the first | mean under way")
+    print(f"Predicted, and its error against {_FLUSHES} flushes' mean (and against each), of:")
+    print(f"loads in {_AFTER_S} s | loads in the first second | the mean under way")
     with Sandbox() as sandbox:
         for (name, source), shared in itertools.product(sources.items(), (False, True)):
             shop = Shop(sandbox.redis().url, source(), shared=shared)

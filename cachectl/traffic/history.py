@@ -4,61 +4,68 @@ Times are seconds of observation, so the windows of a MONITOR that had to pause 
 with no gap. Past its limit of memory it keeps the busiest keys, and a sample of the rest by hash.
 """
 
+import math
 from array import array
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from xxhash import xxh3_64_intdigest
 
 from cachectl.protocol.names import OWN_PREFIX
 
-MOST_FOLLOWERS = 32
-_MOST_TIMES = 32
+AT_ANY_AGE = 0.0
+_SHORTEST_LIFE_S = 1.0
+_MOST_TIMES, _MOST_MISSES = 1000, 64  # of one key
 _MOST_BYTES = 64 << 20
-_BYTES_A_KEY = 500  # beside its name
+# A time takes 4 bytes. It is counted as more, which bounds the work of the replay too.
+_BYTES_A_KEY, _BYTES_A_TIME, _BYTES_A_MISS = 400, 32, 200
 _BUSIEST_SHARE = 0.25
 _HASHES = 1 << 64
 
 
-class MissTimes:
-    """An even sample of them. Each of `times_s` stands for `each` misses."""
-
-    __slots__ = ("_count", "_stride", "_total", "times_s")
-
-    def __init__(self) -> None:
-        self.times_s = array("f")
-        self._count, self._stride, self._total = 0, 1, 0.0
-
-    def add(self, at_s: float, misses: float) -> None:
-        if self._count % self._stride == 0:
-            if len(self.times_s) == _MOST_TIMES:
-                self.times_s, self._stride = self.times_s[::2], self._stride * 2
-            self.times_s.append(at_s)
-        self._count += 1
-        self._total += misses
-
-    @property
-    def each(self) -> float:
-        return self._total / len(self.times_s)
+class Miss(NamedTuple):
+    at_s: float
+    reads: float  # that it stands for
+    joins: bool  # whether the key was already being missed
+    # From the key's last write until it was missed, if it left by itself; infinite if that write
+    # was not seen. AT_ANY_AGE if it was deleted or never there, which a flush would not change.
+    lasted_s: float
 
 
 @dataclass(slots=True)
 class KeyHistory:
     weight: int  # how many keys it stands for
-    first_read_s: float | None  # None if it was written first, which would fill it after a flush
+    reads_s: "array[float] | None"  # None, and its writes too, once they are too many
+    writes_s: "array[float] | None" = None
+    misses: list[Miss] | None = None
     slot: int | None = None  # of its family, as the tally numbers them
     reads: int = 0
-    followers_s: "array[float] | None" = None  # the next reads after the first, from that one
-    # From here on its misses would be the same after a flush. Until then it is an old copy,
-    # whose expiry says nothing of when a new one would expire.
-    renewed: bool = False
-    missed_first: bool = False
     written: bool = False
-    reloads: MissTimes | None = None  # later misses that begin a load
-    joins: MissTimes | None = None  # those that came while it was already missing
+    written_s: float | None = None  # None while it is deleted, or has been missed since
+    lasted_s: float = math.inf  # as in Miss, of the present absence
+    misses_seen: int = 0
+    miss_stride: int = 1  # of that many, one is kept
 
     @property
     def is_absent(self) -> bool:
-        return self.missed_first and not self.written
+        return bool(self.misses) and not self.written and self.lasted_s == AT_ANY_AGE
+
+    @property
+    def size_bytes(self) -> int:
+        times = len(self.reads_s or ()) + len(self.writes_s or ())
+        return _BYTES_A_KEY + _BYTES_A_TIME * times + _BYTES_A_MISS * len(self.misses or ())
+
+    def add_miss(self, miss: Miss) -> None:
+        kept = self.misses = self.misses or []
+        if self.misses_seen % self.miss_stride:
+            kept[-1] = kept[-1]._replace(reads=kept[-1].reads + miss.reads)
+        else:
+            if len(kept) == _MOST_MISSES:
+                pairs = zip(kept[::2], kept[1::2], strict=True)
+                kept[:] = [first._replace(reads=first.reads + then.reads) for first, then in pairs]
+                self.miss_stride *= 2
+            kept.append(miss)
+        self.misses_seen += 1
 
 
 class History:
@@ -70,35 +77,34 @@ class History:
         self._bytes, self._most_bytes = 0, most_bytes
 
     def read(self, key: bytes, in_window_s: float) -> None:
-        at_s = self.window_began_s + in_window_s
-        if not (known := self.keys.get(key) or self._admit(key, at_s)):
-            return
-        known.reads += 1
-        if 1 < known.reads <= MOST_FOLLOWERS + 1 and known.first_read_s is not None:
-            known.followers_s = known.followers_s or array("f")
-            known.followers_s.append(abs(at_s - known.first_read_s))
+        if known := self._known(key):
+            known.reads += 1
+            if known.reads_s is not None:
+                self._add_time(known, known.reads_s, in_window_s)
 
-    def miss(self, key: bytes, in_window_s: float, misses: float, *, joins: bool) -> None:
-        at_s = self.window_began_s + in_window_s
-        if not (known := self.keys.get(key)):
-            return
-        is_first = known.reads == 1 or at_s == known.first_read_s
-        if is_first and not known.renewed:
-            known.missed_first = known.renewed = True
-        elif known.renewed and joins:
-            known.joins = known.joins or MissTimes()
-            known.joins.add(at_s, misses)
-        elif known.renewed:
-            known.reloads = known.reloads or MissTimes()
-            known.reloads.add(at_s, misses)
-
-    def write(self, key: bytes) -> None:
-        if known := self.keys.get(key) or self._admit(key, None):
-            known.renewed = known.written = True
+    def write(self, key: bytes, in_window_s: float) -> None:
+        if known := self._known(key):
+            known.written, known.written_s = True, self.window_began_s + in_window_s
+            if known.reads_s is not None:
+                known.writes_s = known.writes_s or array("f")
+                self._add_time(known, known.writes_s, in_window_s)
 
     def delete(self, key: bytes) -> None:
         if known := self.keys.get(key):
-            known.renewed = True
+            known.written_s, known.lasted_s = None, AT_ANY_AGE
+
+    def miss(self, key: bytes, in_window_s: float, reads: float, *, joins: bool) -> None:
+        if not (known := self.keys.get(key)):
+            return
+        (at_s,) = array("f", [self.window_began_s + in_window_s])  # as its read's was rounded
+        if known.written_s is not None:
+            lasted_s, known.written_s = at_s - known.written_s, None
+            known.lasted_s = lasted_s if lasted_s >= _SHORTEST_LIFE_S else AT_ANY_AGE
+        elif known.reads_s and known.reads_s[0] == at_s:
+            known.lasted_s = AT_ANY_AGE
+        self._bytes -= known.size_bytes
+        known.add_miss(Miss(at_s, reads, joins, known.lasted_s))
+        self._bytes += known.size_bytes
 
     def place(self, keys: list[bytes], slot: int) -> None:
         for key in filter(self.keys.__contains__, keys):
@@ -117,13 +123,23 @@ class History:
                 found.setdefault(self.patterns[known.slot], {})[key] = known
         return found
 
-    def _admit(self, key: bytes, first_read_s: float | None) -> KeyHistory | None:
+    def _add_time(self, known: KeyHistory, times_s: "array[float]", in_window_s: float) -> None:
+        times_s.append(self.window_began_s + in_window_s)
+        self._bytes += _BYTES_A_TIME
+        if len(times_s) > _MOST_TIMES:
+            self._bytes -= known.size_bytes
+            known.reads_s = known.writes_s = None
+            self._bytes += known.size_bytes
+
+    def _known(self, key: bytes) -> KeyHistory | None:
         if self._bytes > self._most_bytes:
             self._thin()
+        if known := self.keys.get(key):
+            return known
         if not self._is_sampled(key) or key.startswith(OWN_PREFIX):
             return None
         self._bytes += len(key) + _BYTES_A_KEY
-        return self.keys.setdefault(key, KeyHistory(self.weight, first_read_s))
+        return self.keys.setdefault(key, KeyHistory(self.weight, array("f")))
 
     def _is_sampled(self, key: bytes) -> bool:
         return self.weight == 1 or xxh3_64_intdigest(key) * self.weight < _HASHES
@@ -138,5 +154,5 @@ class History:
                     continue
                 known.weight = self.weight
             kept[key] = known
-            self._bytes += len(key) + _BYTES_A_KEY
+            self._bytes += len(key) + known.size_bytes
         self.keys = kept

@@ -114,7 +114,7 @@ class MissTracker:
         tally, episode = self._tally, self._open.get(key)
         self._came_back(key)
         if tally.history:
-            tally.history.write(key)
+            tally.history.write(key, self.now_s - self.began_s)
         if starts := self._overdue.pop(key, None):
             self._time(key, starts)
         if episode is not None and episode.awaits_fill(self.now_s):

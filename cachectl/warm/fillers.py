@@ -26,6 +26,7 @@ from cachectl.text import escape, unescape
 
 TOO_SLOW = "no answer in time"
 _OVERLOADED = (429, 502, 503, 504)
+_CLOSES_WITHIN_S = 1
 _FIELD = re.compile(r"\{([^{}]*)\}")
 
 
@@ -50,9 +51,16 @@ class Callers:
     @cached_property
     def _loop(self) -> asyncio.AbstractEventLoop:
         """One for all calls, as the application's pools expect."""
-        loop = asyncio.new_event_loop()
-        threading.Thread(target=loop.run_forever, daemon=True).start()
-        self._closing.callback(loop.call_soon_threadsafe, loop.stop)
+        runner, ended = asyncio.Runner(loop_factory=asyncio.new_event_loop), asyncio.Event()
+        loop = runner.get_loop()
+
+        def serve() -> None:
+            with runner:  # which ends by cancelling the application's own tasks
+                runner.run(ended.wait())
+
+        (thread := threading.Thread(target=serve, daemon=True)).start()
+        self._closing.callback(thread.join, _CLOSES_WITHIN_S)
+        self._closing.callback(loop.call_soon_threadsafe, ended.set)
         return loop
 
     @cached_property
