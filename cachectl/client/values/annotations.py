@@ -3,6 +3,7 @@
 Before Python 3.14 such an annotation is a string. From then on, reading it raises NameError.
 """
 
+import contextlib
 import functools
 import inspect
 import sys
@@ -31,8 +32,15 @@ else:
         return inspect.signature(function)
 
 
+def evaluate_for(wrapper: Any, function: Any) -> None:
+    """FastAPI 0.115 looks up an annotation that is text in the wrapper's module, which is ours."""
+    if any(isinstance(each, str) for each in annotations_of(function).values()):
+        with contextlib.suppress(Exception):
+            wrapper.__signature__ = inspect.signature(function, eval_str=True)
+
+
 def resolved(function: Any, name: str = "return") -> Any:
-    """One annotation, or `Any`. Raises NameError while it names something undefined."""
+    """One annotation. `Any` if it is missing, or is text that does not evaluate."""
     while isinstance(function, functools.partial):
         function = function.func
 
@@ -43,4 +51,7 @@ def resolved(function: Any, name: str = "return") -> Any:
     while hasattr(function, "__wrapped__"):
         function = function.__wrapped__
     scope = getattr(function, "__globals__", {})
-    return typing.get_type_hints(holder, scope, include_extras=True)[name]
+    try:
+        return typing.get_type_hints(holder, scope, include_extras=True)[name]
+    except Exception:
+        return Any

@@ -122,15 +122,14 @@ class Form:
         except Exception as error:
             name = type(value).__name__
             raise EncodeError(f"the loader's {name} cannot be decoded as its type") from error
-        repairs: Repairs = {}
-        if not (self.bare or hasattr(self.codec, "keeps_types") or is_surely_the_same(value, copy)):
-            try:
-                repairs = repairs_for(value, copy)
-            except (Changed, RecursionError) as change:
-                problem = f"the loader's value would not survive caching: {change}"
-                raise EncodeError(problem) from None
-        listed = msgspec.json.encode(way | repairs) if way or repairs else b""
-        return Content(VALUE, payload, listed, repaired(copy, repairs))
+        is_same = self.bare or hasattr(self.codec, "keeps_types") or is_surely_the_same(value, copy)
+        try:
+            repairs = {} if is_same else repairs_for(value, copy)
+            listed = msgspec.json.encode(way | repairs) if way or repairs else b""
+            return Content(VALUE, payload, listed, repaired(copy, repairs))
+        except Exception as error:  # also from the value's own methods
+            why = error if isinstance(error, Changed) else type(error).__name__
+            raise EncodeError(f"the loader's value would not survive caching: {why}") from None
 
     def accepts(self, entry: Entry) -> bool:
         """Whether its stamp lets a reader of this form take it."""
@@ -207,7 +206,7 @@ class Forms:
     def of_type(self, type: Any) -> Form:
         try:
             return self._known[type]
-        except KeyError:
+        except (KeyError, TypeError):
             return self._remember(type, type)
 
     def of_call(self, loader: Any, type: Any, declared: not_found.NotFound) -> Form:
@@ -229,37 +228,30 @@ class Forms:
         name = (hint, getattr(loader, "__module__", None))
         try:
             return self._known[name]
-        except KeyError:
-            pass
-        try:
+        except (KeyError, TypeError):
             return self._remember(name, resolved(loader))
-        except NameError:  # a local class; `content` objects if the type was needed
-            return self._remember(name, Any)
 
     def of_batch(self, loader: Any, type: Any) -> Form:
         """For `type`, or else for the values of the dict that the loader is annotated to return."""
         if type is None:
-            try:
-                arguments = typing.get_args(resolved(loader))
-            except NameError:
-                arguments = ()
+            arguments = typing.get_args(resolved(loader))
             type = arguments[1] if len(arguments) == 2 else Any
         return self.of_type(type)
 
     def _remember(self, name: Any, type: Any) -> Form:
-        ways = {_UNTYPED: self._untyped.decode}
-        try:
-            decode = self.codec.decoder(type)
-            if isinstance(self.codec, JsonCodec) and (
-                quick := self.codec.unvalidated_decoder(type)
-            ):
-                ways[_UNVALIDATED] = quick
-        except NameError:
-            raise
-        except Exception:  # plain data needs no type, and `content` refuses the rest
-            decode = self._untyped.decode
+        """Plain data needs no type. So one that cannot be used is none, and `content` objects."""
+        codec, shape, decode = self.codec, ANY_SHAPE, self._untyped.decode
+        ways = {_UNTYPED: decode}
+        if type is not Any:
+            with contextlib.suppress(Exception):
+                shape = digest(shape_of(type), ANY_SHAPE)
+            with contextlib.suppress(Exception):
+                decode = codec.decoder(type)
+                if isinstance(codec, JsonCodec) and (quick := codec.unvalidated_decoder(type)):
+                    ways[_UNVALIDATED] = quick
+        form = Form(codec, decode, ways, shape)
         if len(self._known) >= _MAX_REMEMBERED:
             self._known.clear()
-        shape = ANY_SHAPE if type is Any else digest(shape_of(type), ANY_SHAPE)
-        self._known[name] = form = Form(self.codec, decode, ways, shape)
+        with contextlib.suppress(TypeError):  # an annotation such as [int] has no hash
+            self._known[name] = form
         return form

@@ -5,7 +5,7 @@ Each step works on a whole column of values, so that many rows cost little more 
 
 import zoneinfo
 from collections.abc import Iterable
-from datetime import datetime
+from datetime import datetime, timezone
 from typing import Any
 
 import msgspec
@@ -26,6 +26,8 @@ def _all_repaired(values: list[Any], repairs: Repairs) -> list[Any]:
             values = plain_data.converted(how, values)
         elif what == "zone":
             values = _in_zone(values, zoneinfo.ZoneInfo(how))
+        elif what == "zone_name":
+            values = [value.replace(tzinfo=timezone(value.utcoffset(), how)) for value in values]
         elif what == "fold":
             values = [value.replace(fold=how) for value in values]
         elif what == "fields":
