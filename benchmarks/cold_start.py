@@ -5,6 +5,7 @@ Run: python -m benchmarks.cold_start [FILE...], with traces as for benchmarks.ti
 
 import asyncio
 import contextlib
+import gc
 import itertools
 import json
 import lzma
@@ -13,11 +14,12 @@ import statistics
 import sys
 import tempfile
 import time
+from collections import deque
 from collections.abc import AsyncIterator, Iterator
 from pathlib import Path
 
+import hiredis
 import numpy as np
-import redis.asyncio
 from aiohttp import web
 
 from benchmarks.harness import CACHECTL, run
@@ -40,22 +42,41 @@ def key_of(id_: int) -> str:
     return f"{_FAMILIES[id_ % len(_FAMILIES)]}:{id_}"
 
 
+class Pipe(asyncio.Protocol):
+    """One connection for all callers. redis-py would make the load generator the slow part."""
+
+    def connection_made(self, transport) -> None:
+        self.transport, self._reader, self._waiting = transport, hiredis.Reader(), deque()
+
+    def data_received(self, data: bytes) -> None:
+        self._reader.feed(data)
+        for reply in iter(self._reader.gets, False):
+            self._waiting.popleft().set_result(reply)
+
+    def call(self, *command: str) -> asyncio.Future:
+        self.transport.write(hiredis.pack_command(command))
+        self._waiting.append(asyncio.Future())
+        return self._waiting[-1]
+
+
 class Shop:
     """Cache-aside, over a database that only takes time. It notes each load."""
 
-    def __init__(self, url: str, ids: Iterator[int], *, shared: bool) -> None:
-        self.url, self._ids, self._shared = url, ids, shared
-        pool = redis.asyncio.BlockingConnectionPool.from_url(url, protocol=2, max_connections=50)
-        self.redis = redis.asyncio.Redis.from_pool(pool)
+    def __init__(self, server, ids: Iterator[int], *, shared: bool) -> None:
+        self._server, self._ids, self._shared = server, ids, shared
+        self.redis = server.client()
         self.loads: list[tuple[float, float, str]] = []  # from when, until when, and the family
         self._flights: dict[str, asyncio.Task] = {}
 
     async def fill(self) -> None:
         earlier = {key_of(id_) for id_ in itertools.islice(self._ids, _EARLIER_READS)}
-        await self.redis.mset(dict.fromkeys(earlier, "v"))
+        self.redis.mset(dict.fromkeys(earlier, "v"))
+        connect = asyncio.get_running_loop().create_connection
+        _, self._pipe = await connect(Pipe, HOST, self._server.port)
+        gc.freeze()
 
     async def read(self, key: str) -> None:
-        if await self.redis.get(key):
+        if await self._pipe.call("GET", key):
             return
         if not self._shared:
             await self._load(key)
@@ -69,7 +90,7 @@ class Shop:
         began, family = time.monotonic(), key.partition(":")[0]
         await asyncio.sleep(_LOAD_S[family])
         self.loads.append((began, time.monotonic(), family))
-        await self.redis.set(key, "v", ex=3600)
+        await self._pipe.call("SET", key, "v", "EX", "3600")
 
     @contextlib.asynccontextmanager
     async def traffic(self) -> AsyncIterator[None]:
@@ -96,16 +117,16 @@ class Shop:
         ]
 
     async def cachectl(self, *words: object) -> dict:
-        words = (CACHECTL, *words, "-u", self.url, "--yes", "--format", "json")
+        words = (CACHECTL, *words, "-u", self._server.url, "--yes", "--format", "json")
         return json.loads((await asyncio.to_thread(run, *words)).output)
 
     async def cut_the_monitor(self) -> None:
         """As the watchdog does on a server that is pressed."""
         while True:
             await asyncio.sleep(1.5)
-            for client in await self.redis.client_list():
+            for client in self.redis.client_list():
                 if "O" in client["flags"]:
-                    await self.redis.client_kill_filter(_id=client["id"])
+                    self.redis.client_kill_filter(_id=client["id"])
 
 
 def _off(predicted: float, reals: list[float]) -> str:
@@ -123,7 +144,7 @@ async def predict_then_flush(title: str, shop: Shop, *, paused: bool = False) ->
             cutting.cancel()
         flushes = []
         for _ in range(_FLUSHES):
-            await shop.redis.flushall()
+            shop.redis.flushall()
             flushes.append(time.monotonic())
             await asyncio.sleep(_AFTER_S + 0.2)
     reals, predicted = [shop.each_second(at, _AFTER_S) for at in flushes], report["after_flush"]
@@ -139,7 +160,6 @@ async def predict_then_flush(title: str, shop: Shop, *, paused: bool = False) ->
         times.append(f"{each['load_seconds'] * 1000:.1f}/{statistics.median(own) * 1000:.1f} ms")
     bases = {each["shared_loads_from"] for each in report["families"]}
     print(f"{'':<26}{report['seconds']:.0f} s seen; loads of", *times, "; sharing:", *bases)
-    await shop.redis.aclose()
 
 
 async def warm_then_serve(shop: Shop) -> None:
@@ -170,9 +190,9 @@ async def warm_then_serve(shop: Shop) -> None:
             await shop.cachectl("cold-start", "--duration", 60, "--save", keys)
         print(f"{'The worst second':<28}{'loads':>10}{'under way':>12}{'at once':>10}")
         await serve("Before the flush")
-        await shop.redis.flushall()
+        shop.redis.flushall()
         await serve("Cold")
-        await shop.redis.flushall()
+        shop.redis.flushall()
         began, url = time.monotonic(), f"http://{HOST}:{port}/{{family}}/{{id}}"
         done = await shop.cachectl(
             "warm", keys, "--key", "{family}:{id}", "--http", url, "--rate", 200
@@ -180,7 +200,6 @@ async def warm_then_serve(shop: Shop) -> None:
         show(f"warm: {done['warmed']:,} keys, {done['seconds']:.0f} s", began, int(done["seconds"]))
         await serve("After warm")
     await service.cleanup()
-    await shop.redis.aclose()
 
 
 def main() -> None:
@@ -192,11 +211,11 @@ def main() -> None:
     print(f"loads in {_AFTER_S} s | loads in the first second | the mean under way")
     with Sandbox() as sandbox:
         for (name, source), shared in itertools.product(sources.items(), (False, True)):
-            shop = Shop(sandbox.redis().url, source(), shared=shared)
+            shop = Shop(sandbox.redis(), source(), shared=shared)
             asyncio.run(predict_then_flush(f"{name}, shared" if shared else name, shop))
-        shop = Shop(sandbox.redis().url, zipf(), shared=False)
+        shop = Shop(sandbox.redis(), zipf(), shared=False)
         asyncio.run(predict_then_flush("Zipf, MONITOR paused", shop, paused=True))
-        asyncio.run(warm_then_serve(Shop(sandbox.redis().url, zipf(), shared=False)))
+        asyncio.run(warm_then_serve(Shop(sandbox.redis(), zipf(), shared=False)))
 
 
 if __name__ == "__main__":

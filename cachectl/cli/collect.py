@@ -36,11 +36,11 @@ class Observing:
         method: Wanted = "best",
         *,
         by_client: bool = False,
-        causes: bool = True,
+        with_history: bool = False,
     ) -> None:
         self._run, self._command = run, click.get_current_context().info_name
         self._options = MeasureOptions(
-            duration_s, method, run.options.max_load, run.config.families, by_client, causes
+            duration_s, method, run.options.max_load, run.config.families, by_client, with_history
         )
         self._agreed: bool | None = True if run.options.yes else None
 

@@ -8,7 +8,7 @@ from cachectl.coldstart.limit import LoadLimit
 from cachectl.coldstart.replay import replay
 from cachectl.errors import CannotFinish
 from cachectl.keynames import globs
-from cachectl.traffic.history import History, KeyHistory
+from cachectl.traffic.history import KeyHistory
 from cachectl.traffic.load_times import LoadTime
 from cachectl.traffic.result import FamilyTraffic, Traffic
 
@@ -111,10 +111,8 @@ def peak_of(seconds: Sequence[Demand]) -> Demand:
     return max(seconds, key=lambda each: (each.in_flight or 0, each.loads_per_s))
 
 
-def predict(
-    traffic: Traffic, history: History, assumptions: Assumptions, limit: LoadLimit | None
-) -> Prediction:
-    if traffic.method not in ("exact", "estimated"):
+def predict(traffic: Traffic, assumptions: Assumptions, limit: LoadLimit | None) -> Prediction:
+    if (history := traffic.history) is None:
         raise CannotFinish("cannot tell without seeing each read", " ".join(traffic.notes[:1]))
     if traffic.seconds < 1:
         why = " ".join(traffic.notes[:1]) if traffic.sampled else ""

@@ -47,11 +47,11 @@ class MeasureOptions:
     max_load: float = DEFAULT_MAX_LOAD
     families: Sequence[DeclaredFamily] = ()
     by_client: bool = False  # for `top`
-    causes: bool = True
+    with_history: bool = False  # for `cold-start`
 
     @property
     def asks_causes(self) -> bool:
-        return self.causes and not self.by_client
+        return not (self.by_client or self.with_history)
 
 
 class Session:
@@ -63,7 +63,6 @@ class Session:
         self.stopped = stopped  # called many times a second
         self.began = began  # called when MONITOR is on
         self.departures = Departures()
-        self.history: History | None = None  # for `cold-start`, which sets it
         self._closing = contextlib.ExitStack()
         self._watchdog: Watchdog | None = None
         self._commands: Commands | None = None
@@ -216,9 +215,8 @@ def _observe(
     consent: bool,
 ) -> Traffic:
     exact, departures = bool(flags), session.departures if flags >= _CAUSES else None
-    tally = TrafficTally(
-        options.families, departures, by_client=options.by_client, history=session.history
-    )
+    history = History() if options.with_history else None
+    tally = TrafficTally(options.families, departures, by_client=options.by_client, history=history)
     with deferred_interrupt() as interrupt:
         observer = Observer(
             nodes,
@@ -251,6 +249,7 @@ def _observe(
         gaps=tuple(_unexplained(seen.check, session)),
         unannounced=frozenset(seen.unannounced),
         sampled=bool(seen.early_ends),
+        history=history,
         activity=tally.activity,
         busiest_keys=tally.busiest_keys(),
         interrupted=interrupt.is_set(),

@@ -9,6 +9,7 @@ from cachectl.keyspace.classify import Usage
 from cachectl.keyspace.sampling import wilson
 from cachectl.traffic.activity import Activity, Counts
 from cachectl.traffic.departures import Cause
+from cachectl.traffic.history import History
 from cachectl.traffic.load_times import LoadTime
 from cachectl.units import format_percent
 
@@ -141,6 +142,7 @@ class Traffic:
     interrupted: bool = False
     unannounced: frozenset[str] = frozenset()  # commands whose misses the server does not tell
     not_stored: NotStored = field(default_factory=dict)
+    history: History | None = field(default=None, repr=False)  # only for `cold-start`
     # Only for `top`.
     activity: Activity | None = None
     busiest_keys: dict[bytes, Counts] = field(default_factory=dict, repr=False)

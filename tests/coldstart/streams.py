@@ -57,5 +57,6 @@ def predicted(lines, windows, history=None, limit=None, **assumed):
         )
         stream.finish()
         seconds += stream.seconds
-    traffic = Traffic("exact", seconds, tally.families(seconds), sampled=len(windows) > 1)
-    return predict(traffic, history, Assumptions(**assumed), limit)
+    families = tally.families(seconds)
+    traffic = Traffic("exact", seconds, families, sampled=len(windows) > 1, history=history)
+    return predict(traffic, Assumptions(**assumed), limit)

@@ -23,7 +23,7 @@ COMMANDS = {"Ruby": ("ruby", "rails.rb"), "JavaScript": ("node", "keyv.cjs")}
 def start(sandbox, server, language, *more):
     (program, file), port = COMMANDS[language], free_port()
     command = [shutil.which(program), PROGRAMS / file, server.url, str(port), *more]
-    sandbox.spawn(command, {"NODE_PATH": str(NODE_MODULES)})
+    sandbox.spawn(command, NODE_MODULES)
 
     def answers():
         with contextlib.suppress(OSError):

@@ -86,7 +86,7 @@ def command(
         raise UsageError("--strict needs a limit: give --dsn or --limit")
     if save:
         key_file.require_replaceable(Path(save))
-    observing = Observing(run, duration + _MARGIN_S, causes=False)
+    observing = Observing(run, duration + _MARGIN_S, with_history=True)
     if run.options.dry_run:
         return observing.show_plan()
     room = given_limit(limit) if limit else free_connections(dsn) if dsn else None
@@ -121,7 +121,6 @@ def _observe(
     from cachectl.coldstart.prediction import predict
     from cachectl.report.progress import ProgressLine
     from cachectl.traffic.counters import counted, read_reports
-    from cachectl.traffic.history import History
     from cachectl.traffic.measure import Session
 
     def show_progress() -> bool:
@@ -132,7 +131,6 @@ def _observe(
         observing.settle_consent(deployment)
         earlier, began = read_reports(deployment), time.monotonic()
         with ProgressLine("Observing", "seconds") as progress, Session(show_progress) as session:
-            session.history = history = History()
             traffic = observing(deployment, session)
         reports = read_reports(deployment)
     if traffic.interrupted and traffic.seconds < 1:
@@ -143,7 +141,7 @@ def _observe(
         published_meanwhile=counted(reports, earlier, ()) or counted(reports, (), ()),
         library_locks=all(report.settings.lock for report in reports),
     )
-    return predict(traffic, history, given, limit)
+    return predict(traffic, given, limit)
 
 
 def _next_step(
