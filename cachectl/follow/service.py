@@ -21,6 +21,7 @@ from cachectl.follow.outbox import Outbox
 from cachectl.follow.rebuilds import Rebuilder
 from cachectl.follow.wal.source import Wal
 from cachectl.servers import postgres
+from cachectl.servers.patience import DEFAULT_GIVE_UP_S, Patience
 from cachectl.servers.topology import Deployment
 from cachectl.text import printable
 
@@ -32,11 +33,19 @@ _POLLS_OF_A_RECOVERY = 10  # a refusal that persists still lets the first few th
 _STOPPING_S = 3
 _NOTICES_A_STOP_S = 0.1
 _BETWEEN_KEEPALIVES_S = 0.001  # a busy server sends one for each commit, of any table
+_BILLED = "%s bills each command, and a follower sends over 150,000 a day even while idle"
 _SYSLOG_PRIORITIES = {logging.INFO: 6, logging.WARNING: 4, logging.ERROR: 3}
 
 
 class Service:
-    def __init__(self, dsn: str, connect: Callable[[], Deployment], options: FollowOptions) -> None:
+    def __init__(
+        self,
+        dsn: str,
+        connect: Callable[[], Deployment],
+        options: FollowOptions,
+        give_up_s: float = DEFAULT_GIVE_UP_S,
+    ) -> None:
+        self._patience = Patience(give_up_s)
         self._dsn, self._connect, self._options = dsn, connect, options
         self._name = secrets.token_hex(8)
         self.metrics = FollowerMetrics()
@@ -46,7 +55,7 @@ class Service:
         self._polls = 0
 
     def run(self) -> None:
-        """Raises only before the first poll, when the cause is likely a wrong address."""
+        """Raises before the first poll, as the address is likely wrong, and once it is stuck."""
         retry_s, said, said_at = _FIRST_RETRY_S, "", 0.0
         try:
             while not self.stop.is_set():
@@ -60,6 +69,8 @@ class Service:
                     self.metrics.leader.set(0)
                     if self._polls > polls + _POLLS_OF_A_RECOVERY:
                         retry_s, said = _FIRST_RETRY_S, ""
+                        self._patience.progressed()
+                    self._patience.failed(error)
                     if str(error) != said or time.monotonic() - said_at > _REPEAT_ERROR_S:
                         said, said_at = str(error), time.monotonic()
                         log.error("Trying again: %s", error)
@@ -78,6 +89,12 @@ class Service:
             let_go_of_unwritable_tables(db)
             with self._connect() as deployment:
                 deployment.require_writable()
+                if (
+                    not self._polls
+                    and (provider := deployment.provider)
+                    and provider.bills_commands
+                ):
+                    log.warning(_BILLED, provider.name)
                 options, metrics = self._options, self.metrics
                 applier = Applier(db, deployment, options, self._rebuilder, metrics)
                 wal = Wal(self._dsn, db, metrics)

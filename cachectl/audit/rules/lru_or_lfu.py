@@ -7,7 +7,7 @@ from cachectl.units import format_percent, plural
 
 
 def check_node(node: NodeSnapshot, snapshot: Snapshot, limits: Limits) -> Verdicts:
-    evicted, rate = int(node.info.number("evicted_keys")), node.hit_rate
+    evicted, rate = int(node.info.need("evicted_keys")), node.hit_rate
     if not node.policy.endswith("lru") or evicted < limits["evicted_keys"] or rate is None:
         return
     # LFU drops the newest keys first, which a lock or a login often is.
@@ -33,7 +33,7 @@ RULE = Rule(
     "and only a trial can tell which holds.",
     fix="Switch to the matching LFU policy, which needs no restart, and compare hit rates.",
     check_node=check_node,
-    fields=("maxmemory_policy", "evicted_keys", "keyspace_hits"),
+    fields=("maxmemory_policy", "evicted_keys", "keyspace_hits", "keyspace_misses"),
     thresholds={
         "evicted_keys": Threshold("1000", units.parse_count, "fewest evictions that count"),
         "hit_rate": Threshold("90%", units.parse_percent, "reported below this"),

@@ -67,6 +67,7 @@ def _server_steps(
             "--allow-unlimited-wal, or set a size that the disk can spare. It limits every slot:"
         )
         yield "  ALTER SYSTEM SET max_slot_wal_keep_size = '10GB'; SELECT pg_reload_conf();"
+        yield "  -- A managed Postgres refuses that: set it in the provider's console or CLI."
     if problem := slot.standby_problem(db):
         yield f"The setting {problem}."
     encoding = db.info.parameter_status("server_encoding") or ""
