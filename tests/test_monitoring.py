@@ -1,11 +1,13 @@
 """`audit --serve`, and the dashboard and alert rules for every exporter."""
 
+import contextlib
 import json
 import re
 import subprocess
 import urllib.request
 
 import pytest
+import redis
 from prometheus_client import generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -44,8 +46,9 @@ def audit_exporter(server):
     scrape = scraper(process)
 
     def miss_and_fill():
-        client.get("page:500")
-        client.pipeline().set("page:500", 1).delete("page:500").execute()
+        with contextlib.suppress(redis.ConnectionError):  # one test kills the server
+            client.get("page:500")
+            client.pipeline().set("page:500", 1).delete("page:500").execute()
 
     with Load(miss_and_fill):
         wait_until(

@@ -21,6 +21,7 @@ _SECTIONS = {
         "top",
         "cold-start",
         "size",
+        "discover",
         "stale",
         "edge",
     ),

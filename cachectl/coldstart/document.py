@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from cachectl.coldstart.prediction import (
     WARM_WITHIN,
-    Demand,
+    LoadLevel,
     FamilyPrediction,
     Prediction,
     peak_of,
@@ -28,7 +28,7 @@ _MOST_FAMILIES, _MOST_DRAWN, _MOST_NAMED = 15, 5, 4
 _SPARKLINE_COLUMNS = 40
 
 
-def _demand_data(demand: Demand) -> dict[str, float | None]:
+def _demand_data(demand: LoadLevel) -> dict[str, float | None]:
     in_flight = None if demand.in_flight is None else round(demand.in_flight, 4)
     return {"loads": round(demand.loads_per_s, 2), "loads_in_flight": in_flight}
 
@@ -107,7 +107,7 @@ def prediction_document(
     return Document(f"A cold start of {where}", blocks)
 
 
-def _in_words(demand: Demand) -> str:
+def _in_words(demand: LoadLevel) -> str:
     loads = f"{format_number(demand.loads_per_s)} loads a second"
     if demand.in_flight is None:
         return loads
@@ -142,7 +142,7 @@ def _warming_up(prediction: Prediction) -> str:
     return f"Over {observed}; a longer --duration shows when the hit rate is {points}"
 
 
-def _squeezed(seconds: Sequence[Demand], columns: int) -> tuple[list[float], float]:
+def _squeezed(seconds: Sequence[LoadLevel], columns: int) -> tuple[list[float], float]:
     """At most that many columns, each the worst of its seconds; and the columns to a second."""
     loads = [each.loads_per_s for each in seconds]
     if len(loads) <= columns:

@@ -20,7 +20,7 @@ _MOST_UNTIMED = 0.01  # of the reads, for an all-clear
 
 
 @dataclass(frozen=True)
-class Demand:
+class LoadLevel:
     loads_per_s: float
     in_flight: float | None  # None where no load time is known
 
@@ -44,9 +44,9 @@ class FamilyPrediction:
     time_basis: Basis | None
     repeating: float  # the share of callers that load a key which another is loading
     repeating_basis: Basis
-    today: Demand
-    outage: Demand
-    after_flush: list[Demand]
+    today: LoadLevel
+    outage: LoadLevel
+    after_flush: list[LoadLevel]
     keys: dict[bytes, KeyHistory]
 
     @property
@@ -54,7 +54,7 @@ class FamilyPrediction:
         return self.traffic.family.pattern
 
     @property
-    def peak(self) -> Demand:
+    def peak(self) -> LoadLevel:
         return peak_of(self.after_flush)
 
 
@@ -65,9 +65,9 @@ class Prediction:
     left_out: list[FamilyTraffic]  # they hold state, which no load brings back
     limit: LoadLimit | None
     key_sample: float  # the share of the less busy keys that was followed
-    today: Demand
-    outage: Demand
-    after_flush: list[Demand]
+    today: LoadLevel
+    outage: LoadLevel
+    after_flush: list[LoadLevel]
 
     @property
     def untimed(self) -> list[FamilyPrediction]:
@@ -86,7 +86,7 @@ class Prediction:
             return self.traffic.gaps[0]
         return self.traffic.mostly_unseen
 
-    def is_over(self, demand: Demand) -> bool:
+    def is_over(self, demand: LoadLevel) -> bool:
         return self.limit is not None and (demand.in_flight or 0) > self.limit.loads
 
     @property
@@ -107,7 +107,7 @@ class Prediction:
         return None
 
 
-def peak_of(seconds: Sequence[Demand]) -> Demand:
+def peak_of(seconds: Sequence[LoadLevel]) -> LoadLevel:
     return max(seconds, key=lambda each: (each.in_flight or 0, each.loads_per_s))
 
 
@@ -145,10 +145,10 @@ def predict(traffic: Traffic, assumptions: Assumptions, limit: LoadLimit | None)
     )
 
 
-def _total(demands: Iterable[Demand]) -> Demand:
+def _total(demands: Iterable[LoadLevel]) -> LoadLevel:
     parts = list(demands)
     known = [each.in_flight for each in parts if each.in_flight is not None]
-    return Demand(sum(each.loads_per_s for each in parts), sum(known) if known else None)
+    return LoadLevel(sum(each.loads_per_s for each in parts), sum(known) if known else None)
 
 
 def _family(
@@ -159,8 +159,8 @@ def _family(
     repeating, repeating_basis = _repeating(traffic, published, given)
     replayed = replay(keys.values(), seconds, time, repeating)
 
-    def steady(loads_per_s: float) -> Demand:
-        return Demand(loads_per_s, loads_per_s * time.busy_s if time else None)
+    def steady(loads_per_s: float) -> LoadLevel:
+        return LoadLevel(loads_per_s, loads_per_s * time.busy_s if time else None)
 
     # In an outage the library keeps no copies, so their hits become loads too.
     in_process_per_s = sum(
@@ -177,7 +177,7 @@ def _family(
         steady(max(traffic.misses - traffic.overlaps.shared, 0) / seconds),
         steady(traffic.reads_per_s + in_process_per_s),
         [
-            Demand(loads, in_flight if time else None)
+            LoadLevel(loads, in_flight if time else None)
             for loads, in_flight in zip(replayed.loads, replayed.in_flight, strict=True)
         ],
         keys,

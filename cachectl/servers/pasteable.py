@@ -26,7 +26,9 @@ class Pasteable:
         options = ["-u", self._url(), *self._tls(key)] if self.typed else []
         options += self._reach() if self.typed or self.reach_typed else []
         options += ["--config", self.config_path] if self.config_path else []
-        if self.dsn and (words[0] in ("follow", "stale") or words[:2] in _BLOOM_ON_POSTGRES):
+        if self.dsn and (
+            words[0] in ("follow", "stale", "discover") or words[:2] in _BLOOM_ON_POSTGRES
+        ):
             options += ["--dsn", self.dsn]
         if operand is not None and operand.startswith("-"):
             return shell("cachectl", *words, *options, "--", operand)

@@ -19,12 +19,19 @@ from cachectl.stale.stored import Stored
 from cachectl.units import plural
 from cachectl.values import from_json
 
-_MARKS = {psycopg.postgres.types["bpchar"].oid: Padded, psycopg.postgres.types["float4"].oid: Real}
+MARKS = {psycopg.postgres.types["bpchar"].oid: Padded, psycopg.postgres.types["float4"].oid: Real}
 _KINDS = {psycopg.postgres.types[name].oid: "i" for name in ("int2", "int4", "int8")}
 _KINDS[psycopg.postgres.types["uuid"].oid] = "u"
 _ROW_AS_JSON = re.compile(r"(?i)\b(?:to_jsonb?|row_to_json|jsonb?_build_object)\s*\(")
 _SEVERAL_TABLES = re.compile(r"(?is)\bjoin\b|\bfrom\b.*\bfrom\b|\bfrom\b(?:(?!\bwhere\b).)*,")
 _OTHER_TYPE = "its id is not of the type that the query takes"
+
+
+def marked(row: Row, marks: Sequence[type | None]) -> Row:
+    """With the types that tell a comparison how its columns round and pad."""
+    if not any(marks):
+        return row
+    return [mark(v) if mark and v else v for v, mark in zip(row, marks, strict=True)]
 
 
 class QueryTruth:
@@ -47,15 +54,11 @@ class QueryTruth:
         self._query, self._timeout_ms = query, max(round(timeout_s * 1000), 1)
         self._text = f"SELECT * FROM ({query.text}\n) AS query LIMIT {MOST_ROWS + 1}"
         self._kinds = [_KINDS.get(oid, "t") for oid in query.parameter_types]
-        self._marks = [_MARKS.get(column.type_oid) for column in query.columns]
+        self._marks = [MARKS.get(column.type_oid) for column in query.columns]
         ids = [*fields, *filter(None, self._id_columns())]
         as_object = len(names) == 1 and bool(_ROW_AS_JSON.search(query.text))
-        self._comparer = RowComparer(names, ids, ignored, as_object=as_object)
+        self.comparer = RowComparer(names, ids, ignored, as_object=as_object)
         set_json_loads(from_json, db)
-
-    @property
-    def is_on_a_standby(self) -> bool:
-        return bool(scalar(self._db, "SELECT pg_is_in_recovery()"))
 
     def _id_columns(self) -> list[str | None]:
         """What each parameter is compared with, where the query is that plain."""
@@ -95,7 +98,7 @@ class QueryTruth:
             else:
                 asked[key] = ids
         for key, rows in zip(asked, self._rows(list(asked.values())), strict=True):
-            judged = None if isinstance(rows, str) else self._comparer.judge(stored[key], rows)
+            judged = None if isinstance(rows, str) else self.comparer.judge(stored[key], rows)
             verdicts[key] = judged or Judgement(unknown=str(rows))
         return verdicts
 
@@ -124,9 +127,4 @@ class QueryTruth:
             found: list[list[Row]] = [[*cursor.fetchall()]]
             while cursor.nextset():
                 found.append([*cursor.fetchall()])
-        if any(self._marks):
-            return [[self._marked(row) for row in rows] for rows in found]
-        return found
-
-    def _marked(self, row: Row) -> Row:
-        return [mark(v) if mark and v else v for v, mark in zip(row, self._marks, strict=True)]
+        return [[marked(row, self._marks) for row in rows] for rows in found]

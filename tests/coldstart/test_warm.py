@@ -125,6 +125,24 @@ def test_a_call_that_hangs(app, warm, function, name):
     assert (done.code, done.json["failures"][0]["reason"]) == (3, "no answer in time")
 
 
+def test_a_page_that_never_ends_holds_up_no_other(server, warm):
+    def trickle():
+        for _ in range(600):
+            time.sleep(0.05)
+            yield b"x"
+
+    store = storing(server.client())
+    with serving(lambda r: (200, {}, trickle()) if r.path.endswith("/0") else store(r)) as site:
+        done = warm(numbered("user:%d", 5), *through(site, server.url), "--load-timeout", 1.5)
+    assert (counts(done), done.json["failures"][0]["reason"]) == ((4, 0, 1, 0), "no answer in time")
+
+
+def test_a_service_that_bills_each_command_gets_a_small_default(server, cachectl):
+    words = ("--key", "user:{id}", "--http", "http://a.invalid/{id}", "-u", server.url, "--dry-run")
+    plan = cachectl("warm", saved(numbered("user:%d", 2100)), *words, "--provider", "upstash")
+    assert ("100 keys past --top" in plan.words, "bills each command" in plan.words) == (True, True)
+
+
 def test_a_thread_that_hangs_does_not_keep_it_alive(app):
     words = ("--app", "warmed:user", "--concurrency", 2, "--load-timeout", 0.1, "-y")
     done = finish(spawn("warm", saved(["staging:user:504"]), *words))

@@ -121,6 +121,11 @@ class Trial:
             "in use": None if report["server"]["used_memory"] is None else True,
         }
 
+    def discover(self):
+        self.shop.redis.mset({f"mail:{id}": f"u{id}@example.com" for id in range(1, 9)})
+        report = self.json("discover", "--max-load", 100, "-y", dsn=True)
+        return {"templates": [each["template"] for each in report["families"]]}
+
     def stale(self):
         self.shop.redis.set("user:7", '{"id": 7, "plan": "old"}', ex=3600)
         check = ("--key", "user:{id}", "--query", "SELECT id, plan FROM users WHERE id = $1")
@@ -230,6 +235,7 @@ COLUMNS = {
     "size": Trial.size,
     "hitrate": Trial.hitrate,
     "top": Trial.top,
+    "discover": Trial.discover,
     "stale": Trial.stale,
     "rejitter": Trial.rejitter,
     "bloom": Trial.bloom,

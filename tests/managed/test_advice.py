@@ -128,6 +128,8 @@ def test_where_commands_are_billed(shop, cachectl):
         ):
             sent, planned = sent_and_planned(*words)
             assert planned / 4 < sent <= planned <= most, words
+        sent, planned = sent_and_planned("discover", "--dsn", shop.dsn, "-y")
+        assert sent <= planned <= 20_000
         for words in (["stampede-test", *load], ["size", "--observe", "1m"]):
             result = cachectl(*words, "-u", service.url)
             assert (result.code > 1, "bills each command" in result.words) == (True, True)

@@ -3,7 +3,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from cachectl.cli import options
+from cachectl.cli import billing, options
 from cachectl.cli.headers import CommandWithHeaders
 from cachectl.errors import CannotFinish, Exit, UsageError
 
@@ -133,6 +133,8 @@ def _warm(
     from cachectl.warm.plan import errands_for, without_the_cached
     from cachectl.warm.runner import Warmer, Warming
 
+    if billing.bills(run.provider):
+        top = top or billing.SAMPLE
     saved, where = read_keys(path), str(run.address)
     plan = errands_for(saved.keys, fillers, top, run.show_key)
     if not plan.missing:
@@ -148,7 +150,8 @@ def _warm(
         data = document.warming_data(plan, done, run.show_key)
         data["planned_seconds"] = round(document.planned_s(plan, rate, concurrency), 1)
         shown = document.plan_document(plan, where, age_s, rate, concurrency)
-        if not run.consent("Put this load on the database?", data, shown):
+        cost = billing.cost(run.provider, billing.FOR_A_WARMED_KEY * len(plan.missing))
+        if not run.consent("Put this load on the database?", data, shown, cost):
             return Exit.DONE
         with (
             run.connect() as deployment,  # anew, since the question may have waited for long
