@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 
 from cachectl.coldstart.prediction import (
     WARM_WITHIN,
-    LoadLevel,
     FamilyPrediction,
+    LoadLevel,
     Prediction,
     peak_of,
 )

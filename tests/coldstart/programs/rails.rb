@@ -11,6 +11,7 @@ timeout = ARGV[2].to_f
 cache = ActiveSupport::Cache::RedisCacheStore.new(
   url: ARGV[0], pool_size: 30, connect_timeout: timeout, read_timeout: timeout, write_timeout: timeout
 )
+cache.read("user:0") # threads that race to make the pool can end up sharing one connection
 loads = []
 server = WEBrick::HTTPServer.new(
   BindAddress: "127.0.0.1", Port: ARGV[1].to_i, AccessLog: [], Logger: WEBrick::Log.new(File::NULL)
