@@ -5,6 +5,7 @@ import signal
 import sys
 import threading
 import time
+from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
 from urllib.parse import unquote_to_bytes
@@ -14,7 +15,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cachectl.coldstart.key_file import SavedKey, read_keys, write_keys
+from cachectl.protocol.address import Tls, parse_url
 from cachectl.sandbox.processes import wait_until
+from cachectl.servers.pasteable import Pasteable
 from cachectl.text import escape
 from cachectl.warm.fillers import Attempt
 from cachectl.warm.pace import Pace
@@ -327,3 +330,9 @@ def test_a_wrong_file(server, cachectl, change, said):
 def test_wrong_options(server, warm, words, said):
     done = warm(["user:1"], *words, "-u", server.url)
     assert (done.code, said in done.err) == (2, True)
+
+
+def test_a_suggested_command_does_not_give_a_tls_key_as_its_template():
+    paste = Pasteable(replace(parse_url("rediss://a.invalid"), tls=Tls(cert="c.pem", key="k.pem")))
+    assert "--tls-key k.pem" in paste.cachectl("warm", operand="keys.json")
+    assert "--tls-key k.pem" in paste.cachectl("stale")
