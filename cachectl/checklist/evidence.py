@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from cachectl.discover.result import Mapped
     from cachectl.follow.status import Status as FollowerStatus
     from cachectl.stale.inspection import Staleness
+    from cachectl.stampede.http.saved import SavedStampede
     from cachectl.stampede.result import Run
 
 Status = Literal["pass", "warn", "fail", "unknown", "attested", "waived", "not-applicable"]
@@ -33,6 +34,7 @@ Source = Literal[
     "stale",
     "discover",
     "edge",
+    "stampede",
 ]
 
 _ENOUGH_SIGHTINGS = 5
@@ -70,6 +72,7 @@ class Evidence:
     stale: Sequence["Staleness"] = ()
     stale_problem: str | None = None  # why the config's checks were not run
     edge: Assessment | None = None  # of the config's edge_urls
+    service_runs: Sequence["SavedStampede"] = ()
 
     @property
     def snapshot(self) -> Snapshot:

@@ -10,6 +10,7 @@ FOR_A_PROBE = 3  # commands, for each key that an audit examines
 FOR_A_COMPARISON = 5
 FOR_A_DISCOVERY = 10  # for each name, if every family is small and is tried again in parts
 FOR_A_NEW_TTL = 10  # 6 from Redis 7, which reads a deadline with no script
+FOR_A_WARMED_KEY = 20  # with those of the application's load
 FOR_A_REQUEST = 4  # of a stampede, where most miss
 
 

@@ -20,6 +20,7 @@ from cachectl.traffic import key_specs
 from cachectl.traffic.commands import Commands
 from cachectl.traffic.counters import counted, not_stored, read_reports, with_reasons
 from cachectl.traffic.departures import Departures
+from cachectl.traffic.history import History
 from cachectl.traffic.observer import Observer
 from cachectl.traffic.permission import Ask, FlagChanges, agreed_flags, changes_for, why_not_monitor
 from cachectl.traffic.probes import probe_hits
@@ -47,7 +48,12 @@ class MeasureOptions:
     method: Wanted = "best"
     max_load: float = DEFAULT_MAX_LOAD
     families: Sequence[DeclaredFamily] = ()
-    by_client: bool = False  # for `top`, which asks no causes
+    by_client: bool = False  # for `top`
+    with_history: bool = False  # for `cold-start`
+
+    @property
+    def asks_causes(self) -> bool:
+        return not (self.by_client or self.with_history)
 
 
 class Session:
@@ -84,7 +90,7 @@ class Session:
 
 
 def measure(deployment: Deployment, options: MeasureOptions, ask: Ask, session: Session) -> Traffic:
-    replicas, gaps = _replicas(deployment)
+    replicas, gaps = join_replicas(deployment)
     gaps += [f"a shard was not observed: {why}" for why in deployment.unreachable.values()]
     nodes, notes = [*replicas, *deployment.nodes], list[str]()
     try:
@@ -115,7 +121,7 @@ def measure(deployment: Deployment, options: MeasureOptions, ask: Ask, session: 
     )
 
 
-def _replicas(deployment: Deployment) -> tuple[list[Node], list[str]]:
+def join_replicas(deployment: Deployment) -> tuple[list[Node], list[str]]:
     """A read on a replica shows on that replica alone."""
 
     def join(endpoint: Endpoint) -> Node | str:
@@ -162,7 +168,7 @@ def _monitor(
             raise NotAllowed(problem)
         if options.method != "estimated":
             try:
-                wanted = frozenset() if options.by_client or not _may_hear(nodes[0]) else _CAUSES
+                wanted = _CAUSES if options.asks_causes and _may_hear(nodes[0]) else frozenset()
                 flags, consent = agreed_flags(nodes, MISSES, wanted, ask)
                 return _observe(deployment, nodes, options, session, notes, flags, consent)
             except NoNotifications as error:
@@ -192,7 +198,7 @@ def flag_changes(deployment: Deployment, *, causes: bool = True) -> FlagChanges:
     """What an exact measurement would have to change."""
     if any(node.address.provider and why_not_monitor(node) for node in deployment.nodes):
         return FlagChanges({}, frozenset())
-    replicas, _ = _replicas(deployment)
+    replicas, _ = join_replicas(deployment)
     try:
         for flags in (MISSES | _CAUSES, MISSES)[not causes :]:
             with contextlib.suppress(NoNotifications):
@@ -213,7 +219,8 @@ def _observe(
     consent: bool,
 ) -> Traffic:
     exact, departures = bool(flags), session.departures if flags >= _CAUSES else None
-    tally = TrafficTally(options.families, departures, by_client=options.by_client)
+    history = History() if options.with_history else None
+    tally = TrafficTally(options.families, departures, by_client=options.by_client, history=history)
     with deferred_interrupt() as interrupt:
         observer = Observer(
             nodes,
@@ -251,6 +258,7 @@ def _observe(
         gaps=tuple(_unexplained(seen.check, session)),
         unannounced=frozenset(seen.unannounced),
         sampled=bool(seen.early_ends),
+        history=history,
         activity=tally.activity,
         busiest_keys=tally.busiest_keys(),
         interrupted=interrupt.is_set(),
