@@ -1,4 +1,4 @@
 """Find, fix and prevent the ways a Redis cache hurts its Postgres."""
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 RELEASE_DATE = "2027-01-01"

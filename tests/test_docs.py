@@ -32,10 +32,12 @@ def test_the_readmes_commands_and_program(server, postgres, cachectl, monkeypatc
     with serving(lambda _: (200, {}, b"")) as site:
         for line in lines:
             words = shlex.split(line.replace("https://shop.example", site.url).replace("3s", "0.3"))
-            codes[words[0]] = cachectl(*words, *["--yes"] * (words[0] != "edge")).code
+            # These two need traffic and a saved file, so only their words are checked.
+            last = {"edge": [], "cold-start": ["--help"], "warm": ["--help"]}.get(words[0], ["--yes"])
+            codes[words[0]] = cachectl(*words, *last).code
     # It lists them as --help does.
     assert [name for name in cli.list_commands(None) if name in codes] == list(codes)
-    assert len(codes) == 12
+    assert len(codes) == 14
     # This server has no memory limit, and no follower runs.
     assert codes == dict.fromkeys(codes, 0) | {"checklist": 1}
     subprocess.run([sys.executable, "-c", block("README.md", "python", "Cache")], check=True)

@@ -1,11 +1,13 @@
 """Every command and the library, each reduced to the answer that a user would act on."""
 
+import itertools
 import json
 import threading
 from dataclasses import dataclass
 from pathlib import Path
 
 from cachectl.client import BloomGuard, Cache, CacheError
+from cachectl.coldstart.key_file import SavedKey, write_keys
 from cachectl.errors import CachectlError
 from cachectl.follow.applier import FollowOptions
 from cachectl.follow.service import Service
@@ -14,6 +16,7 @@ from tests.bloom.support import STRANGER
 from tests.client.support import CALM
 from tests.support import by_pattern, fill, numbered
 from tests.traffic.load import Load
+from tests.web import serving
 
 SETTINGS = ("maxmemory 200mb", "maxmemory-policy allkeys-lru", "maxmemory-samples 3")
 USERS = numbered("user:%d", 101)[1:]
@@ -120,6 +123,29 @@ class Trial:
             "maxmemory": report["server"]["maxmemory"],
             "in use": None if report["server"]["used_memory"] is None else True,
         }
+
+    def cold_start(self):
+        client, turns = self.shop.server.client(), itertools.count()
+
+        def read():
+            if client.get(key := f"page:{next(turns) % 40}") is None or key == "page:0":
+                client.set(key, 1, px=200)
+
+        with Load(read, 0.002):
+            report = self.json("cold-start", "--duration", 1, "--max-load", 100, "-y")
+        return {"outage is worse": report["outage"]["loads"] > report["today"]["loads"] > 0}
+
+    def warm(self):
+        keys = [SavedKey(f"user:{id}", "user:*", 1, 60) for id in (1, 200, 201)]
+        write_keys(path := Path(f"{self.shop.name}.json"), keys)
+
+        def page(request):
+            self.shop.redis.set(f"user:{request.path[1:]}", 1, ex=60)
+            return 200, {}, b""
+
+        with serving(page) as site:
+            report = self.json("warm", path, "--key", "user:{id}", "--http", f"{site.url}/{{id}}", "-y")
+        return {name: report[name] for name in ("warmed", "already_cached", "failed")}
 
     def discover(self):
         self.shop.redis.mset({f"mail:{id}": f"u{id}@example.com" for id in range(1, 9)})
@@ -235,6 +261,8 @@ COLUMNS = {
     "size": Trial.size,
     "hitrate": Trial.hitrate,
     "top": Trial.top,
+    "cold-start": Trial.cold_start,
+    "warm": Trial.warm,
     "discover": Trial.discover,
     "stale": Trial.stale,
     "rejitter": Trial.rejitter,
