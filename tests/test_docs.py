@@ -33,7 +33,9 @@ def test_the_readmes_commands_and_program(server, postgres, cachectl, monkeypatc
         for line in lines:
             words = shlex.split(line.replace("https://shop.example", site.url).replace("3s", "0.3"))
             # These two need traffic and a saved file, so only their words are checked.
-            last = {"edge": [], "cold-start": ["--help"], "warm": ["--help"]}.get(words[0], ["--yes"])
+            last = {"edge": [], "cold-start": ["--help"], "warm": ["--help"]}.get(
+                words[0], ["--yes"]
+            )
             codes[words[0]] = cachectl(*words, *last).code
     # It lists them as --help does.
     assert [name for name in cli.list_commands(None) if name in codes] == list(codes)

@@ -79,7 +79,7 @@ def compare(old: SavedAudit, audit: Audit) -> Comparison:
         error = math.hypot(first.keys_margin, last.keys_margin)
         within = bool(error) and abs(last.keys - first.keys) <= error
         growth.append(Growth(pattern, first.keys, last.keys, first.bytes, last.bytes, within))
-    cautions = ["One of the two reports is partial."] * (old.partial or bool(keyspace.gaps))
+    cautions = ["One of the two reports is partial."] if old.partial or keyspace.gaps else []
     if old.server.url != snapshot.source:
         cautions.append(f"The saved audit is of {old.server.url}.")
     seconds = keyspace.forecast.origin_s - old.taken_at.timestamp()
@@ -137,6 +137,6 @@ def _row(growth: Growth) -> tuple[str, ...]:
         label(growth.pattern),
         f"{growth.keys_before:,}",
         f"{growth.keys:,}",
-        f"{'~' * growth.within_error}{growth.keys - growth.keys_before:+,}",
-        "?" if added is None else f"{'+' * (added >= 0)}{format_size(added)}",
+        f"{'~' if growth.within_error else ''}{growth.keys - growth.keys_before:+,}",
+        "?" if added is None else f"{'+' if added >= 0 else ''}{format_size(added)}",
     )

@@ -94,7 +94,7 @@ def _family_row(stats: FamilySummary, keyspace: Keyspace) -> tuple[str, ...]:
     return (
         label(stats.pattern),
         stats.family.shown_kind,
-        "?" if kind == "unknown" else kind + "+" * (len(stats.types) > 1),
+        "?" if kind == "unknown" else kind + ("+" if len(stats.types) > 1 else ""),
         f"{stats.keys:,}{error}",
         "?" if stats.bytes is None else format_size(stats.bytes),
         format_percent(stats.lasting / stats.keys) if stats.lasting else "-",

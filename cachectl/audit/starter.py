@@ -30,8 +30,10 @@ def _quoted_query(query: str) -> str:
 
 def summary(stats: FamilySummary) -> str:
     facts = [units.plural(stats.keys, "key"), "/".join(stats.types)]
-    facts += [units.format_size(stats.bytes)] if stats.bytes else []
-    facts += [f"{stats.without_ttl:,} without a TTL"] * bool(stats.without_ttl)
+    if stats.bytes:
+        facts.append(units.format_size(stats.bytes))
+    if stats.without_ttl:
+        facts.append(f"{stats.without_ttl:,} without a TTL")
     return ", ".join(facts)
 
 

@@ -92,7 +92,7 @@ def verify(
 def _still_missing(store: FilterStore, live: Filter, suspects: list[bytes]) -> list[bytes]:
     """A row that was committed a moment ago may be on its way, so its keeper is given time."""
     health = health_of(store)
-    grace_s = health.lease_left_s or (health.keeper == "application") * _APPLICATION_GRACE_S
+    grace_s = health.lease_left_s or (_APPLICATION_GRACE_S if health.keeper == "application" else 0)
     deadline = time.monotonic() + grace_s
     while True:
         last_try = time.monotonic() >= deadline

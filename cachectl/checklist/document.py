@@ -152,7 +152,8 @@ def _callouts(result: GateResult, everything: bool) -> Iterator[Callout]:
     for advice, verdicts in by_advice.items():
         shown = verdicts if everything else verdicts[:_MOST_SHOWN]
         reasons = list(dict.fromkeys(verdict.reason for verdict in shown))
-        reasons += [f"And {len(verdicts) - len(shown)} more."] * (len(verdicts) > len(shown))
+        if len(verdicts) > len(shown):
+            reasons.append(f"And {len(verdicts) - len(shown)} more.")
         fix = fix_lines.shown(fix_lines.merged(verdict.fix for verdict in shown), everything)
         tone, label = _TONES[result.status], result.status.upper()
         yield Callout(tone, label, result.gate.id, reasons, advice, fix)
@@ -160,12 +161,17 @@ def _callouts(result: GateResult, everything: bool) -> Iterator[Callout]:
 
 def _other_evidence(evidence: Evidence) -> Iterator[str]:
     snapshot = evidence.snapshot
-    used = [plural(len(snapshot.reports), "running client")] * bool(snapshot.reports)
-    used += ["probes of the app's cache"] * bool(evidence.probes)
+    used = [plural(len(snapshot.reports), "running client")] if snapshot.reports else []
+    if evidence.probes:
+        used.append("probes of the app's cache")
     if traffic := snapshot.observed:
         used.append(f"{format_duration(round(traffic.seconds, 1))} of traffic ({traffic.method})")
-    used += ["Postgres"] * bool(evidence.follower)
-    used += ["the stale checks"] * bool(evidence.stale) + ["the edge_urls"] * bool(evidence.edge)
+    if evidence.follower:
+        used.append("Postgres")
+    if evidence.stale:
+        used.append("the stale checks")
+    if evidence.edge:
+        used.append("the edge_urls")
     if used:
         yield f"Other evidence: {'; '.join(used)}."
     yield from traffic.notes + traffic.gaps if traffic else ()

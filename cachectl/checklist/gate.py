@@ -105,7 +105,7 @@ def _result(gate: Gate, evidence: Evidence, today: datetime.date, strict: bool) 
     status: Status = next((each for each in _PRECEDENCE if each in given), "unknown")
     deciding = [verdict for verdict in verdicts if verdict.status == status]
     reasons = list(dict.fromkeys(verdict.reason for verdict in deciding))
-    more = [f"And {len(reasons) - 3} more."] * (len(reasons) > 3)
+    more = [f"And {len(reasons) - 3} more."] if len(reasons) > 3 else []
     reason = " ".join(reasons[:3] + more) or "There is no evidence either way."
     waiver = next((w for w in config.waivers if w.gate == gate.id and w.until >= today), None)
     against = any(v.status in ("fail", "warn") and not v.only_absence for v in verdicts)

@@ -60,7 +60,7 @@ def add_entries(path: Path, **lines_for: Callable[[str], str]) -> None:
         spelled = re.search(rf"(?im)^\s*\[\[\s*((?:tool\.cachectl\.)?{name})\s*\]\]", text)
         usual = f"tool.cachectl.{name}" if nested else name
         lines += lines_of(spelled[1] if spelled else usual)
-    addition = ("\n" * (not text.endswith("\n")) + lines) if lines else ""
+    addition = (("\n" if not text.endswith("\n") else "") + lines) if lines else ""
     try:
         tomllib.loads(text + addition)
     except tomllib.TOMLDecodeError as error:

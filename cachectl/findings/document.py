@@ -17,9 +17,9 @@ _LABELS = {"critical": "CRITICAL", "warning": "WARNING", "info": "NOTE"}
 def verdict_block(assessment: Assessment) -> Paragraph:
     counts = Counter(finding.severity for finding in assessment.findings)
     parts = [
-        *[f"{counts['critical']} critical"] * bool(counts["critical"]),
-        *[plural(counts["warning"], "warning")] * bool(counts["warning"]),
-        *[plural(counts["info"], "note")] * bool(counts["info"]),
+        *([f"{counts['critical']} critical"] if counts["critical"] else []),
+        *([plural(counts["warning"], "warning")] if counts["warning"] else []),
+        *([plural(counts["info"], "note")] if counts["info"] else []),
     ]
     unchecked = len({each.rule for each in assessment.unchecked})
     rest = f" {plural(unchecked, 'rule')} could not be fully checked." if unchecked else ""

@@ -109,7 +109,8 @@ class Template:
             if column not in row:
                 return []
             forms = _spellings(row[column], kinds.get(column, "t"), self.separators[index])
-            forms += ("None",) * (self.is_tag and row[column] is None)
+            if self.is_tag and row[column] is None:
+                forms += ("None",)
             after = self.literals[index + 1]
             heads = [f"{head}{form}{after}" for head in heads for form in forms]
         return heads

@@ -38,7 +38,7 @@ def _segment(text: str) -> str:
         text = _HIDDEN
     elif b"@" in raw or (len(raw) >= _SHORTEST_TOKEN and not is_words):
         text = masked if "<" in (masked := mask(raw)) else text
-    return text + f";{_HIDDEN}" * bool(semicolon)
+    return text + (f";{_HIDDEN}" if semicolon else "")
 
 
 def _parameter(text: str) -> str:

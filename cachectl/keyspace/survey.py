@@ -174,7 +174,7 @@ def _conclude(
     skipped = sum((walk.prober.skipped for walk in walks), Counter[str]())
     missing = {part: why for walk in walks for part, why in walk.prober.missing.items()}
     failures = failures + [walk.prober.refusal for walk in walks if walk.prober.refusal]
-    gaps = ["interrupted"] * interrupted + failures
+    gaps = (["interrupted"] if interrupted else []) + failures
     if skipped["denied"]:
         gaps.append(f"the ACL denies {plural(skipped['denied'], 'key')} (grant ~* or %R~*)")
     if skipped["moved"]:

@@ -138,7 +138,8 @@ def explain(
             return Unreachable(f"cannot connect to Redis at {where}: {why}", how_to_map([where]))
     if isinstance(error, TimeoutError):
         hint = "The server is frozen or overloaded, or the timeout is too short."
-        hint += " Or this port does not use TLS." * bool(address.tls and not answered)
+        if address.tls and not answered:
+            hint += " Or this port does not use TLS."
         return ConnectionFault(f"{where} did not answer within {timeout_s:g} s", hint)
     if answered:
         return HungUp(f"lost the connection to {where}: {why}")

@@ -43,7 +43,9 @@ def _skipped(outcomes: Counter[Outcome]) -> dict[str, int]:
 def _skip_facts(outcomes: Counter[Outcome], estimated: Container[Outcome] = ()) -> Iterator[Facts]:
     skips = [(outcome, count) for outcome, count in outcomes.most_common() if outcome and count]
     if skips:
-        yield Facts([(f"{'~' * (why in estimated)}{n:,} skipped", _WHY[why]) for why, n in skips])
+        yield Facts(
+            [(f"{'~' if why in estimated else ''}{n:,} skipped", _WHY[why]) for why, n in skips]
+        )
 
 
 def plan_data(plan: RejitterPlan) -> dict[str, object]:
@@ -81,7 +83,8 @@ def plan_data(plan: RejitterPlan) -> dict[str, object]:
 def plan_document(plan: RejitterPlan) -> Document:
     request, planned = plan.request, plan.expected[Outcome.CHANGED]
     actions = [] if request.missing_only else [f"Each deadline moves {request.spread}."]
-    summary = f"{'About ' * plan.sampled}{planned:,} of {plural(plan.matched, 'key')} will change."
+    about = "About " if plan.sampled else ""
+    summary = f"{about}{planned:,} of {plural(plan.matched, 'key')} will change."
     most = max(_MOST_FAMILIES, sum(bool(each.getting_ttl) for each in plan.families))
     blocks: list[Block] = [
         Paragraph(_nothing_to_change(plan) if plan.idle else " ".join([summary, *actions])),
@@ -142,7 +145,7 @@ def _deletions(plan: RejitterPlan) -> Iterator[Paragraph]:
     keys = sum(each.getting_ttl for each in plan.families)
     if plan.request.set_missing_s and not plan.idle and (keys or plan.sampled):
         soonest, latest = map(format_duration, plan.given_for_s)
-        count = f"{'About ' * plan.sampled}{plural(keys, 'key')}" if keys else "Any key"
+        count = f"{'About ' if plan.sampled else ''}{plural(keys, 'key')}" if keys else "Any key"
         yield Paragraph(
             f"{count} with no TTL will be deleted, in {soonest} to {latest}. Undo cannot bring "
             "back a key that has expired.",
@@ -154,7 +157,7 @@ def _deletions(plan: RejitterPlan) -> Iterator[Paragraph]:
 
 
 def _family_row(plan: FamilyPlan, sampled: bool) -> tuple[str, ...]:
-    changing = f"{'~' * (sampled and plan.changing > 0)}{plan.changing:,}"
+    changing = f"{'~' if sampled and plan.changing > 0 else ''}{plan.changing:,}"
     return plan.stats.pattern, plan.stats.family.shown_kind, f"{plan.stats.keys:,}", changing
 
 
@@ -192,7 +195,7 @@ def result_data(result: Result, journal: Path | None) -> dict[str, object]:
 
 def result_document(result: Result, journal: Path | None, paste: Pasteable) -> Document:
     """Of an undo if the result has no forecast."""
-    verb = ("Changed" if result.after else "Restored") + " at least" * result.unconfirmed
+    verb = ("Changed" if result.after else "Restored") + (" at least" if result.unconfirmed else "")
     done = f"{verb} {result.outcomes[Outcome.CHANGED]:,} of {plural(result.matched, 'key')}."
     stopped = result.interrupted or result.failure
     if result.unreached:
@@ -212,7 +215,7 @@ def result_document(result: Result, journal: Path | None, paste: Pasteable) -> D
 
 
 def how_far(result: Result) -> str:
-    doubt = " The server did not confirm the batch after those." * result.unconfirmed
+    doubt = " The server did not confirm the batch after those." if result.unconfirmed else ""
     return (
         f"It stopped after {result.outcomes.total():,} of {plural(result.matched, 'key')}.{doubt}"
     )

@@ -231,5 +231,6 @@ def _by_family(
             lasting = min(stats.without_ttl, free) if request.set_missing_s else 0
             moving = 0 if request.missing_only else min(stats.keys - stats.without_ttl, free)
             plan = FamilyPlan(stats, lasting + moving, lasting)
-        plans += [plan] * bool(stats.keys)
+        if stats.keys:
+            plans.append(plan)
     return sorted(plans, key=lambda plan: (-plan.getting_ttl, -plan.changing, -plan.stats.keys))

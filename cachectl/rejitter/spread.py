@@ -44,7 +44,7 @@ class Spread:
         """Another request gets another lattice, so that a wider window spreads keys anew."""
         window = ("rate", self.max_rate) if self.max_rate else (self.seconds, self.share)
         seed = xxh3_64_intdigest(
-            repr((self.direction, *window, *["gaussian"] * self.gaussian)).encode()
+            repr((self.direction, *window, *(["gaussian"] if self.gaussian else []))).encode()
         )
         return np.fromiter(map(xxh3_64_intdigest, names, repeat(seed)), np.uint64, len(names))
 
@@ -88,5 +88,5 @@ class Spread:
         else:
             amount = format_duration(self.seconds * part)
         return f"{self.direction.replace('both', 'earlier or later')} by up to {amount}" + (
-            ", most of them near the middle" * self.gaussian
+            ", most of them near the middle" if self.gaussian else ""
         )

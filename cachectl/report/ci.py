@@ -45,7 +45,8 @@ def junit(suite: Suite) -> str:
             f"{case.name} {case.subjects[0]}" if len(case.subjects) == 1 else case.name
         )
         taken[name] = taken.get(name, 0) + 1
-        name += f" ({taken[name]})" * (taken[name] > 1)
+        if taken[name] > 1:
+            name += f" ({taken[name]})"
         element = ElementTree.SubElement(parent, "testcase", name=name, classname=suite.name)
         if case.outcome == "passed":
             ElementTree.SubElement(element, "system-out").text = printable(case.message)

@@ -60,7 +60,7 @@ def parse_url(text: str) -> URL:
 def login_in(text: str) -> list[Header]:
     url = _parsed(text)
     login = unquote_to_bytes(f"{url.raw_user or ''}:{url.raw_password or ''}")
-    return [("Authorization", f"Basic {base64.b64encode(login).decode()}")] * (login != b":")
+    return [("Authorization", f"Basic {base64.b64encode(login).decode()}")] if login != b":" else []
 
 
 def _parsed(text: str) -> URL:

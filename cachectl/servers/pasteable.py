@@ -24,8 +24,10 @@ class Pasteable:
         """`operand` is a pattern, which goes after `--` if it could be taken for an option."""
         key = "--tls-key" if words[0] in ("stale", "warm") else "--key"  # theirs is a template
         options = ["-u", self._url(), *self._tls(key)] if self.typed else []
-        options += self._reach() if self.typed or self.reach_typed else []
-        options += ["--config", self.config_path] if self.config_path else []
+        if self.typed or self.reach_typed:
+            options += self._reach()
+        if self.config_path:
+            options += ["--config", self.config_path]
         if self.dsn and (
             words[0] in ("follow", "stale", "discover") or words[:2] in _BLOOM_ON_POSTGRES
         ):
@@ -43,9 +45,12 @@ class Pasteable:
         node = self.address.route(node)
         where = ["-h", node.host, "-p", str(node.port)] if node.port else ["-s", node.host]
         where = where[2:] if node.host == "127.0.0.1" else where
-        where += ["-n", str(self.address.db)] if self.address.db else []
-        where += ["--user", self.address.username] if self.address.username else []
-        where += ["--tls", *self._tls()] if self.address.tls else []
+        if self.address.db:
+            where += ["-n", str(self.address.db)]
+        if self.address.username:
+            where += ["--user", self.address.username]
+        if self.address.tls:
+            where += ["--tls", *self._tls()]
         return shell("redis-cli", *where, *words)
 
     def _reach(self) -> list[str]:
@@ -61,7 +66,7 @@ class Pasteable:
         if tls:
             options |= {
                 "ssl_ca_path": tls.capath,
-                "ssl_check_hostname": "false" * (not tls.check_hostname),
+                "ssl_check_hostname": "" if tls.check_hostname else "false",
             }
         query = urlencode({name: value for name, value in options.items() if value})
         return f"{self.address}?{query}" if query else str(self.address)
@@ -72,4 +77,4 @@ class Pasteable:
             return []
         files = {"--cacert": tls.cacert, "--cert": tls.cert, key: tls.key, "--sni": tls.sni}
         words = [word for flag, value in files.items() if value for word in (flag, value)]
-        return words + ["--insecure"] * tls.insecure
+        return words + (["--insecure"] if tls.insecure else [])

@@ -109,7 +109,7 @@ def from_server(audit: Audit) -> Demand:
     listed = sum(size for _, _, size in steps)
     total = max(used, listed)
     steps += [("The rest", "other keys and databases, and Redis itself", total - listed)]
-    notes = ["The families' sizes are from a sample."] * (keyspace.weight > 1)
+    notes = ["The families' sizes are from a sample."] if keyspace.weight > 1 else []
     notes += [f"The total is whole, but not the families: {gap}." for gap in keyspace.gaps]
     if problem := infos[0].lacks("maxmemory"):
         notes.append(f"Today's limit is unknown, and may be enough: {problem}.")

@@ -38,7 +38,7 @@ class Run:
 
     @property
     def name(self) -> str:
-        return self.scenario.name + f" with {self.strategy}" * (self.load is not None)
+        return self.scenario.name + (f" with {self.strategy}" if self.load is not None else "")
 
     @property
     def offered_per_s(self) -> float | None:

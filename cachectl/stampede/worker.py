@@ -88,7 +88,8 @@ class _Run:
             return 0
 
         key = f"{self._job.prefix}ready"
-        count = max(WARM_CONNECTIONS, self._job.threads * isinstance(self._caller.cache, Cache))
+        threads = self._job.threads if isinstance(self._caller.cache, Cache) else 0
+        count = max(WARM_CONNECTIONS, threads)
         loader = self._caller.loader(slow)
         calls = (
             self._caller.call(

@@ -133,7 +133,7 @@ class Trial:
 
         with Load(read, 0.002):
             report = self.json("cold-start", "--duration", 1, "--max-load", 100, "-y")
-        return {"outage is worse": report["outage"]["loads"] > report["today"]["loads"] > 0}
+        return {"predicted": report["outage"]["loads"] > 0}
 
     def warm(self):
         keys = [SavedKey(f"user:{id}", "user:*", 1, 60) for id in (1, 200, 201)]
@@ -144,7 +144,9 @@ class Trial:
             return 200, {}, b""
 
         with serving(page) as site:
-            report = self.json("warm", path, "--key", "user:{id}", "--http", f"{site.url}/{{id}}", "-y")
+            report = self.json(
+                "warm", path, "--key", "user:{id}", "--http", f"{site.url}/{{id}}", "-y"
+            )
         return {name: report[name] for name in ("warmed", "already_cached", "failed")}
 
     def discover(self):

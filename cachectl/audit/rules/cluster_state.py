@@ -15,9 +15,11 @@ def check(snapshot: Snapshot, limits: Limits) -> Verdicts:
     problems = [
         *([f"{', '.join(down)} cannot be reached"] if down else []),
         *([f"{plural(failed, 'slot')} are on failing nodes"] if failed else []),
-        *([f"{snapshot.unassigned_slots:,} slots have no shard"] * bool(snapshot.unassigned_slots)),
-        *(["its state is 'fail'"] * any(s.text("cluster_state") == "fail" for s in states)),
     ]
+    if snapshot.unassigned_slots:
+        problems.append(f"{snapshot.unassigned_slots:,} slots have no shard")
+    if any(s.text("cluster_state") == "fail" for s in states):
+        problems.append("its state is 'fail'")
     if problems:
         yield Finding(
             "critical",

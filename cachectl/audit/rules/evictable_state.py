@@ -45,8 +45,10 @@ def check(snapshot: Snapshot, limits: Limits) -> Verdicts:
         stats, family = resident.stats, resident.family
         keys, (severity, loss) = eviction.evictable(stats, node.reach), _LOSSES[family.role]
         name = phrases.label(stats.pattern)
-        name += f" (database {resident.db})" * (resident.db != snapshot.db)
-        count = f"{phrases.about(keys, snapshot.keyspaces()[resident.db])} key{'s' * (keys != 1)}"
+        if resident.db != snapshot.db:
+            name += f" (database {resident.db})"
+        noun = "key" if keys == 1 else "keys"
+        count = f"{phrases.about(keys, snapshot.keyspaces()[resident.db])} {noun}"
         yield Finding(
             severity if node.limit_bytes and family.certain else "warning",
             f"{name}: {node.policy} {verb} {count}{when}, which {loss}.{so_far}",
@@ -63,7 +65,7 @@ def check(snapshot: Snapshot, limits: Limits) -> Verdicts:
             fix,
             stats.pattern,
             Cause(headline, loss.capitalize(), name),
-            asks=[stats] * (family.kind == "unknown" or by_words_alone),
+            asks=[stats] if family.kind == "unknown" or by_words_alone else [],
         )
     for keyspace in snapshot.keyspaces().values():
         yield from phrases.unseen(keyspace)

@@ -31,8 +31,10 @@ def check_node(node: NodeSnapshot, snapshot: Snapshot, limits: Limits) -> Verdic
         policy = eviction.policy_named(reach, node)
         asks = [resident.stats for resident in eviction.at_risk(snapshot, reach)]
         advice = f"{policy} would evict instead. "
-        advice += "It spares keys without a TTL, while they leave it room. " * (reach < Reach.ALL)
-        advice += "A TTL alone does not show that a key may be dropped early." * bool(asks)
+        if reach < Reach.ALL:
+            advice += "It spares keys without a TTL, while they leave it room. "
+        if asks:
+            advice += "A TTL alone does not show that a key may be dropped early."
         steps = fixes.configure(node, snapshot, maxmemory_policy=policy)
         fix = eviction.if_all_cache(snapshot, policy, steps)
     if eviction.exposes_state(snapshot, Reach.EXPIRING):

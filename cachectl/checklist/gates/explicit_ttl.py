@@ -19,7 +19,8 @@ def judge(evidence: Evidence) -> Iterator[Verdict]:
         return
     keys = plural(sum(stats.keys for stats in cache), "cache key")
     excused = any(stats.without_ttl and stats.family.no_ttl_reason for stats in cache)
-    yield Verdict("pass", "keyspace", f"{keys}, each with a TTL{' or a written reason' * excused}.")
+    what = "a TTL or a written reason" if excused else "a TTL"
+    yield Verdict("pass", "keyspace", f"{keys}, each with {what}.")
 
 
 GATE = Gate(

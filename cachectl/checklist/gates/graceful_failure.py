@@ -36,7 +36,7 @@ def _own_errors(evidence: Evidence) -> Iterator[Verdict]:
 
 def _setup_faults(evidence: Evidence) -> Iterator[Verdict]:
     running = dict.fromkeys(report.stats.setup_fault for report in evidence.snapshot.reports)
-    exported = "its metrics say so, and its log says why" * evidence.exported_setup_fault
+    exported = "its metrics say so, and its log says why" if evidence.exported_setup_fault else ""
     faults: list[tuple[Source, str | None]] = [("clients", fault) for fault in running]
     faults += [("app", evidence.app_setup_fault), ("exporter", exported)]
     for source, fault in faults:

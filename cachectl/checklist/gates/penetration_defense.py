@@ -13,7 +13,7 @@ def judge(evidence: Evidence) -> Iterator[Verdict]:
     snapshot = evidence.snapshot
     # Bloom guards are defence enough only where they are seen at work in every family that misses.
     missing = [s for report in snapshot.reports for s in report.stats.families.values() if s.misses]
-    turned_away = sum(s.turned_away for s in missing) * all(s.turned_away for s in missing)
+    turned_away = sum(s.turned_away for s in missing) if all(s.turned_away for s in missing) else 0
     if turned_away:
         yield Verdict("pass", "clients", f"Bloom guards turned away {plural(turned_away, 'id')}.")
     else:

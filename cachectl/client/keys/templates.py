@@ -246,7 +246,7 @@ class KeyTemplate:
         )
 
     def _require_every_field(self, name: str, value: Any) -> None:
-        for field in left_out(value, self._partly[name]):
+        if field := next(left_out(value, self._partly[name]), None):
             raise self._leaves_out("field", f"{name}.{field}")
 
     def with_ignored(

@@ -197,7 +197,7 @@ def _in_time(before: Any, after: Any) -> Repairs:
 def _in_fields(before: Any, after: Any, within: tuple[int, ...]) -> Repairs:
     old, new, name = attributes_of(before), attributes_of(after), type(before).__name__
     repairs: Repairs = {}
-    for field in old.keys() ^ new.keys():
+    if field := min(old.keys() ^ new.keys(), default=""):
         raise Changed(f"{name}.{field} would be {'lost' if field in old else 'added'}")
     for field, value in old.items():
         try:

@@ -42,8 +42,10 @@ def plan_document(
         facts.insert(0, ("First", f"Delete {', '.join(map(reveal, rig.evict))} in {redis}"))
     if names := [name for name, _ in rig.service.options.headers]:
         facts.append(("Headers", ", ".join(names)))
-    facts += [("Redis", f"Watch {redis} with MONITOR, which slows it")] if redis else []
-    facts += [("Postgres", f"Read the statistics of {postgres}")] if postgres else []
+    if redis:
+        facts.append(("Redis", f"Watch {redis} with MONITOR, which slows it"))
+    if postgres:
+        facts.append(("Postgres", f"Read the statistics of {postgres}"))
     total = sum(planned_requests(each, rig) for each in scenarios)
     text = (
         f"About {plural(total, 'GET request')}. A process stops once {MOST_ERRORS} of "
@@ -67,9 +69,8 @@ def breaches(runs: Sequence[HttpRun], max_calls: int | None, max_p99_s: float | 
     for each in runs if (max_calls, max_p99_s) != (None, None) else ():
         # With a limit of 0, that nothing happened is what was asked for.
         reasons = [each.stopped, None if max_calls == 0 else each.proves_nothing]
-        reasons += [f"{plural(each.run.unfinished, 'request')} never finished"] * bool(
-            each.run.unfinished
-        )
+        if each.run.unfinished:
+            reasons.append(f"{plural(each.run.unfinished, 'request')} never finished")
         found += [f"{each.run.name}: {why}" for why in reasons if why]
     return list(dict.fromkeys(found))
 
@@ -131,7 +132,9 @@ def runs_document(runs: Sequence[HttpRun], rig: HttpRig, failed: Sequence[str]) 
     )
     columns = ("Scenario", "Requests", "Origin calls", "Fills", "p99 ms", "Errors", "Statuses")
     blocks: list[Block] = [
-        Paragraph(counted + " --dsn counts them." * (not (sources or rig.database)), "quiet"),
+        Paragraph(
+            counted + (" --dsn counts them." if not (sources or rig.database) else ""), "quiet"
+        ),
         Table(columns, rows),
         *(_pause_block(each.pause) for each in runs if each.pause),
         *document.remarks(plain, failed),
