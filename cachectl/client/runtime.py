@@ -6,6 +6,7 @@ so `run_blocking` takes one to its end in a single step, with no event loop.
 
 import asyncio
 import contextvars
+import encodings.idna  # noqa: F401 (the first connection would import it; see `Threads.spawn`)
 import inspect
 import os
 import queue
@@ -146,6 +147,7 @@ class Threads:
         return _ThreadSlots(count)
 
     def spawn(self, job: Job) -> None:
+        """The job must import nothing: a child that is forked meanwhile would wait for ever."""
         run = contextvars.copy_context().run
         threading.Thread(target=run, args=(run_blocking, job), name="cachectl", daemon=True).start()
 

@@ -5,6 +5,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
 from datetime import timedelta
+from statistics import NormalDist
 from typing import Any, Literal, Self, TypedDict
 
 from cachectl.errors import CacheUsageError, did_you_mean
@@ -46,8 +47,6 @@ def seconds(name: str, value: object, *, zero: bool = False, most: float = LONGE
 
 def bell(draw: float) -> float:
     """From uniform in [0, 1] to normal in [0, 1], cut off three deviations from its middle."""
-    from statistics import NormalDist  # slow to import, and seldom wanted
-
     normal = NormalDist(0.5, 1 / 6)
     tail = normal.cdf(0)
     return min(max(normal.inv_cdf(tail + draw * (1 - 2 * tail)), 0), 1)

@@ -1,5 +1,7 @@
 """Real processes: a crowd, a killed lease holder, a fork and an exit."""
 
+import contextlib
+import os
 import signal
 import subprocess
 import sys
@@ -28,12 +30,15 @@ def program(url):
 
     def launch(body, lease_s=30):
         command = [sys.executable, "-c", PRELUDE + textwrap.dedent(body), url, str(lease_s)]
-        children.append(subprocess.Popen(command, stdout=subprocess.PIPE, text=True))
+        children.append(
+            subprocess.Popen(command, stdout=subprocess.PIPE, text=True, start_new_session=True)
+        )
         return children[-1]
 
     yield launch
     for child in children:
-        child.kill()
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(child.pid, signal.SIGKILL)  # its own children hold the pipe too
         child.communicate()
 
 
@@ -127,6 +132,34 @@ def test_a_fork_that_runs_no_hooks_shares_no_connection(program, advice):
         print(wrong, cache.stats().total.redis_errors, os.wait()[1])
     """
     assert output(program(forking)) == ["0", "0", "0"]
+
+
+@pytest.mark.parametrize("secure", [False, True], ids=["plain", "TLS"])
+def test_no_thread_of_the_library_imports_a_module(sandbox, secure):
+    """A process that is forked during an import waits for that module for ever."""
+    server = sandbox.redis(tls=secure)
+    trust = f"?ssl_ca_certs={sandbox.certificates.ca}&ssl_check_hostname=false" if secure else ""
+    working = """
+        import sys, threading, time
+        from cachectl.client import Cache
+
+        def note(event, arguments):
+            if event == "import" and threading.current_thread() is not threading.main_thread():
+                print(arguments[0])
+
+        sys.addaudithook(note)
+        cache = Cache(sys.argv[1], redis_timeout=20, publish_interval=0.05, background_refresh=True)
+        flushed = threading.Event()
+        views = cache.counter("views", lambda *_: flushed.set(), every=0.05, buffered=True)
+        views.add("a")
+        assert flushed.wait(30)
+        for n in range(30):
+            cache.get_or_load("k:1", lambda: time.sleep(0.02), 0.05, tags=["t"])
+            cache.invalidate(f"k:{n}", again_after=0.01)
+        cache.close()
+    """
+    command = [sys.executable, "-c", textwrap.dedent(working), server.url + trust]
+    assert output(subprocess.Popen(command, stdout=subprocess.PIPE, text=True)) == []
 
 
 def test_an_add_just_before_an_abrupt_exit_is_counted(program):
