@@ -188,7 +188,10 @@ class _Trial:
             return
         with FaultProxy((route.host, route.port) if route.port else route.host) as proxy:
             tls = address.tls and replace(address.tls, sni=address.tls.sni or endpoint.host)
-            yield replace(address, endpoints=(Endpoint(HOST, proxy.port),), tls=tls), proxy
+            front = Endpoint(HOST, proxy.port)
+            # A cluster announces the node's own address, which would lead around the proxy.
+            tunnels = dict(own.tunnels) | {Endpoint(endpoint.host.lower(), endpoint.port): front}
+            yield replace(address, endpoints=(front,), tls=tls, tunnels=(*tunnels.items(),)), proxy
 
 
 def _break_on_schedule(proxy: FaultProxy, duration_s: float) -> None:
