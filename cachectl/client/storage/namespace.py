@@ -1,6 +1,6 @@
 """A cache's `prefix`. The rest of the library knows a key without it."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from cachectl.protocol.names import TAG_PREFIX
 
@@ -14,6 +14,9 @@ class Namespace:
     def name(self, key: str) -> str:
         """The key as Redis and other programs know it."""
         return key if not self.prefix or key.startswith(TAG_PREFIX) else self.prefix + key
+
+    def names(self, keys: Sequence[str]) -> Sequence[str]:
+        return [*map(self.name, keys)] if self.prefix else keys
 
     def keys_among(self, names: Iterable[str]) -> list[str]:
         """Without the names of other applications."""

@@ -56,7 +56,9 @@ class JsonCodec:
 
     def _builtin(self, value: Any) -> Any:
         if is_model(type(value)) and not self._dec_hook:
-            return msgspec.Raw(value.model_dump_json(by_alias=False, round_trip=True))
+            # `model_dump_json` takes twice as long to do the same.
+            serializer = value.__pydantic_serializer__
+            return msgspec.Raw(serializer.to_json(value, by_alias=False, round_trip=True))
         if self._enc_hook:
             with contextlib.suppress(TypeError, NotImplementedError):
                 return self._enc_hook(value)

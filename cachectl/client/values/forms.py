@@ -16,13 +16,14 @@ from cachectl.client.values.codec import Codec, Decoder, JsonCodec, UnknownType
 from cachectl.client.values.plain_data import simplified
 from cachectl.client.values.records import field_names, shape_of
 from cachectl.client.values.repairs import Repairs, repaired
-from cachectl.client.values.round_trip import Changed, is_surely_the_same, repairs_for
+from cachectl.client.values.round_trip import Changed, is_json_as_it_stands, repairs_of_copy
 from cachectl.errors import CacheUsageError, EncodeError
 from cachectl.protocol.entries import ANY_AUTHOR, ANY_SHAPE, NOT_FOUND, VALUE, Entry
 from cachectl.protocol.reasons import Reason
 
 _NO_ANNOTATIONS: dict[str, Any] = {}
 _MAX_REMEMBERED = 1024
+_LARGE = 10_000  # bytes, beside whose decoding a note of the way to decode costs a hit nothing
 # The other ways to decode. The repairs name one: for a value that its annotation does not describe,
 # and for a model that its validators need not see again.
 _UNTYPED, _UNVALIDATED = "untyped", "unvalidated"
@@ -50,7 +51,7 @@ class Content(NamedTuple):
     kind: bytes
     payload: bytes
     repairs: bytes
-    copy: Any  # as a hit will give it
+    copy: Any  # the same as a hit will give
 
 
 @dataclass(slots=True)
@@ -101,6 +102,9 @@ class Form:
             why = error if isinstance(error, UnknownType) else type(error).__name__
             problem = f"the loader's {type(value).__name__} cannot be encoded: {why}"
             raise EncodeError(problem) from error
+        if len(payload) > _LARGE and type(self.codec) is JsonCodec and is_json_as_it_stands(value):
+            way = b"" if self.shape == ANY_SHAPE else msgspec.json.encode({_UNTYPED: True})
+            return Content(VALUE, payload, way, value)
         if content := self._another_way(_UNVALIDATED, value, payload):
             return content
         try:
@@ -122,9 +126,9 @@ class Form:
         except Exception as error:
             name = type(value).__name__
             raise EncodeError(f"the loader's {name} cannot be decoded as its type") from error
-        is_same = self.bare or hasattr(self.codec, "keeps_types") or is_surely_the_same(value, copy)
+        is_same = self.bare or hasattr(self.codec, "keeps_types")
         try:
-            repairs = {} if is_same else repairs_for(value, copy)
+            repairs = {} if is_same else repairs_of_copy(value, copy)
             listed = msgspec.json.encode(way | repairs) if way or repairs else b""
             return Content(VALUE, payload, listed, repaired(copy, repairs))
         except Exception as error:  # also from the value's own methods

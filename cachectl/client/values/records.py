@@ -44,14 +44,14 @@ def attributes_of(value: Any) -> dict[str, Any]:
         for name, held in getattr(value, "__dict__", {}).items()
         if not isinstance(getattr(cls, name, None), functools.cached_property)
     }
-    for name in _slots(cls):
+    for name in slots_of(cls):
         if name not in found and hasattr(value, name):
             found[name] = getattr(value, name)
     return found
 
 
 @functools.lru_cache(maxsize=1024)
-def _slots(cls: Any) -> tuple[str, ...]:
+def slots_of(cls: Any) -> tuple[str, ...]:
     if is_model(cls):
         return "__pydantic_extra__", "__pydantic_private__"
     declared = (vars(base).get("__slots__", ()) for base in cls.__mro__)

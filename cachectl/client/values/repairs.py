@@ -4,8 +4,9 @@ Each step works on a whole column of values, so that many rows cost little more 
 """
 
 import zoneinfo
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from datetime import datetime, timezone
+from itertools import chain, repeat
 from typing import Any
 
 import msgspec
@@ -59,17 +60,19 @@ def _all_repaired(values: list[Any], repairs: Repairs) -> list[Any]:
 
 
 def _in_zone(times: list[Any], zone: zoneinfo.ZoneInfo) -> list[Any]:
-    combine = datetime.combine  # it takes a third of the time of `replace`
-    return [
-        combine(each, each.time(), zone) if type(each) is datetime else each.replace(tzinfo=zone)
-        for each in times
-    ]
+    if set(map(type, times)) == {datetime}:  # `combine` takes a third of the time of `replace`
+        return [*map(datetime.combine, times, map(datetime.time, times), repeat(zone))]
+    return [each.replace(tzinfo=zone) for each in times]
 
 
 def _repair_field(records: list[Any], name: str, repairs: Repairs) -> None:
-    column = _all_repaired([getattr(record, name) for record in records], repairs)
-    has_structs = any(issubclass(cls, msgspec.Struct) for cls in set(map(type, records)))
-    put = _put if has_structs else object.__setattr__
+    column = _all_repaired([*map(getattr, records, repeat(name))], repairs)
+    classes = set(map(type, records))
+    put: Callable[[Any, str, Any], None] = object.__setattr__  # it passes by a frozen class's guard
+    if all(cls.__setattr__ is put for cls in classes):
+        put = setattr  # the same, in a third of the time
+    elif any(issubclass(cls, msgspec.Struct) for cls in classes):
+        put = _put
     for record, value in zip(records, column, strict=True):
         put(record, name, value)
 
@@ -100,7 +103,7 @@ def _with_items(holder: Any, items: list[Any]) -> Any:
 
 
 def _with_each_item(holders: list[Any], repairs: Repairs) -> list[Any]:
-    items = _all_repaired([item for holder in holders for item in _items_of(holder)], repairs)
+    items = _all_repaired([*chain.from_iterable(map(_items_of, holders))], repairs)
     start, rebuilt = 0, []
     for holder in holders:
         rebuilt.append(_with_items(holder, items[start : start + len(holder)]))

@@ -7,9 +7,7 @@ import contextlib
 import datetime
 import decimal
 import enum
-import io
 import math
-import pickle
 import zoneinfo
 from collections import defaultdict
 from typing import Any
@@ -17,38 +15,54 @@ from typing import Any
 import msgspec
 
 from cachectl.client.values import plain_data
+from cachectl.client.values.likeness import SCALARS, labels_of, pickle_alike
 from cachectl.client.values.records import attributes_of, field_names, is_model
 from cachectl.client.values.repairs import Repairs, repaired
 
-_SCALARS = {str, int, bool, bytes, type(None)}
 _NONE: Repairs = {}
+_MANY = 16  # items, from which a list is compared by its columns
+_DEEPEST = 20
+_JSON_SCALARS = {str, int, bool, type(None)}
 
 
 class Changed(Exception):
     """A difference that no repair makes good. Its text holds no part of the value."""
 
 
-def is_surely_the_same(before: Any, after: Any) -> bool:
-    """Ten times as quick as `repairs_for`. A pickle has every type, and none is ever loaded."""
-    try:
-        # Most lists that differ do so in every row.
-        if type(before) is list and _pickled(before[:1]) != _pickled(after[:1]):
+def is_json_as_it_stands(value: Any, depth: int = 0) -> bool:
+    """Whether it holds only what JSON keeps exactly, so that no copy needs to be compared."""
+    if type(value) is float:
+        return math.isfinite(value)
+    if type(value) is dict:
+        for key in value:
+            if type(key) is not str:
+                return False
+        value = value.values()
+    elif type(value) is not list:
+        return type(value) in _JSON_SCALARS
+    for item in value:
+        if type(item) not in _JSON_SCALARS and not (
+            depth < _DEEPEST and is_json_as_it_stands(item, depth + 1)
+        ):
             return False
-        return _pickled(before) == _pickled(after)
-    except Exception:
-        return False
+    return True
 
 
-def _pickled(value: Any) -> bytes:
-    pickler = pickle.Pickler(file := io.BytesIO(), 5)
-    pickler.fast = True  # or equal values would differ in which of their parts are one object
-    pickler.dump(value)
-    return file.getvalue()
+def repairs_of_copy(value: Any, copy: Any) -> Repairs:
+    """Two pickles are the quickest proof that nothing was lost, except of a long list."""
+    if type(value) is not list or len(value) < _MANY:
+        return {} if pickle_alike(value, copy) else repairs_for(value, copy)
+    try:
+        return repairs_for(value, copy)
+    except Changed:
+        if pickle_alike(value, copy):  # a class's own `==` can deny it
+            return {}
+        raise
 
 
 def repairs_for(before: Any, after: Any, within: tuple[int, ...] = ()) -> Repairs:
     cls: type = type(before)
-    if cls in _SCALARS and cls is type(after) and before == after:
+    if cls in SCALARS and cls is type(after) and before == after:
         return {}
     if id(before) in within:  # a codec such as pickle can keep a cycle
         return {}
@@ -123,10 +137,14 @@ def _is_its_fields(cls: type) -> bool:
 def _in_items(before: Any, after: Any, within: tuple[int, ...]) -> Repairs:
     if len(before) != len(after):
         raise Changed("a list's length would change")
+    if len(before) >= _MANY:
+        olds, news = [*before], [*after]
+        labels = labels_of(olds, news)
+        places = dict(zip(labels, range(len(labels)), strict=True))
+        needed = {label: repairs_for(olds[at], news[at], within) for label, at in places.items()}
+        return _by_place([*map(needed.__getitem__, labels)]) if any(needed.values()) else {}
     found = [
-        _NONE
-        if type(old) is type(new) in _SCALARS and old == new
-        else repairs_for(old, new, within)
+        _NONE if type(old) is type(new) in SCALARS and old == new else repairs_for(old, new, within)
         for old, new in zip(before, after, strict=True)
     ]
     return _by_place(found)
@@ -139,9 +157,11 @@ def _by_place(found: list[Repairs]) -> Repairs:
         return {"each": found[0]}
     # Rows mostly need the same few repairs, so each is written once, with its places.
     groups: dict[str, tuple[Repairs, list[int]]] = {}
+    spelled: dict[int, str] = {}  # by id, since rows that are alike share one dict
     for place, repairs in enumerate(found):
         if repairs:
-            groups.setdefault(repr(repairs), (repairs, []))[1].append(place)
+            text = spelled.get(id(repairs)) or spelled.setdefault(id(repairs), repr(repairs))
+            groups.setdefault(text, (repairs, []))[1].append(place)
     if all(len(places) == 1 for _, places in groups.values()):
         return {"at": [pair for pair in enumerate(found) if pair[1]]}
     return {"groups": [*groups.values()]}

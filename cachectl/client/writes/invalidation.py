@@ -171,7 +171,7 @@ class Invalidator:
 
     async def _evict_at_once(self, keys: Sequence[str]) -> bool:
         """After any fault, the long way finds out more, and follows a failover."""
-        whole = [*map(self._local.namespace.name, keys)]
+        whole = self._local.namespace.names(keys)
         announcement = self._bus.channel, bus.message("evict", whole, self._bus.origin)
         return await evict_at_once(self._router, whole, "normal", announcement) is True
 
