@@ -1,6 +1,7 @@
 """Most words say nothing of a key's role. Without them, names that are lists of words are alike."""
 
 import re
+from collections.abc import Iterable
 from functools import cache
 
 from cachectl.keynames.frameworks import conventions
@@ -8,7 +9,7 @@ from cachectl.keynames.markers import marker_in
 from cachectl.keynames.words import looks_random
 
 _LIST_OF_WORDS = re.compile(rb"[a-z]++(?:[:_/ =&-][a-z]++){4,}+")
-_PIECES = re.compile(rb"[a-z]+|.")
+_WORD_ENDS = b":_/ =&-\n"
 _ANY_WORD = b"word"
 _MOST_REMEMBERED = 200_000
 # Markers of two words, the verbs of `<getter>`, and what `shapes` reads a secret by.
@@ -29,20 +30,30 @@ def _in_frameworks() -> re.Pattern[bytes]:
     return re.compile("|".join(found).encode())
 
 
+def lists_of_words(names: Iterable[bytes]) -> list[bytes]:
+    """Those that are five words or more, and nothing else."""
+    return list(filter(_LIST_OF_WORDS.fullmatch, names))
+
+
 class IdleWords(dict[bytes, bytes]):
+    """A word with the delimiter after it, to what stands for the two."""
+
     def __missing__(self, piece: bytes) -> bytes:
         if len(self) > _MOST_REMEMBERED:
             self.clear()
-        is_idle = piece.isalpha() and not (
-            _PARTS.fullmatch(piece)
-            or _in_frameworks().fullmatch(piece)
-            or marker_in(piece)
-            or looks_random(piece)
+        word = piece[:-1]
+        has_meaning = (
+            _PARTS.fullmatch(word)
+            or _in_frameworks().fullmatch(word)
+            or marker_in(word)
+            or looks_random(word)
         )
-        return self.setdefault(piece, _ANY_WORD if is_idle else piece)
+        return self.setdefault(piece, piece if has_meaning else _ANY_WORD + piece[-1:])
 
-    def without_idle_words(self, name: bytes) -> bytes:
-        """A name that shows the same role. Only a list of five words or more is changed."""
-        if not _LIST_OF_WORDS.fullmatch(name):
-            return name
-        return b"".join(map(self.__getitem__, _PIECES.findall(name)))
+    def without_idle_words(self, lists: list[bytes]) -> list[bytes]:
+        """For each of the `lists_of_words`, a name that shows the same role."""
+        # As one text, so that no name costs a step of its own in Python.
+        text = b"\n".join([*lists, b""])
+        for end in _WORD_ENDS:
+            text = text.replace(bytes([end]), bytes([end, 0]))
+        return b"".join(map(self.__getitem__, text.split(b"\0")[:-1])).split(b"\n")[:-1]

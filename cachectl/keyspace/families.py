@@ -2,14 +2,15 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
+from itertools import filterfalse
 
 from cachectl.config import DeclaredFamily
 from cachectl.keynames import globs
 from cachectl.keynames.kinds import Family, Role
 from cachectl.keynames.long_names import MAX_NAME_BYTES, MORE_WORDS, segments_of
 from cachectl.keynames.shapes import canonical, shape_of, squeeze, to_pattern
-from cachectl.keynames.vocabulary import IdleWords
+from cachectl.keynames.vocabulary import IdleWords, lists_of_words
 from cachectl.keynames.words import ID, OPEN, TEXT
 from cachectl.keyspace.classify import declared_family, named_family, role_of
 from cachectl.keyspace.grouping import coarsen, group
@@ -30,11 +31,17 @@ class OwnRoles(dict[bytes, Role]):
     def __init__(self) -> None:
         self._vocabulary = IdleWords()
 
-    def __missing__(self, squeezed: bytes) -> Role:
+    def expect(self, names: Iterable[bytes]) -> None:
+        """Judges the lists of words among them at once, which is many times quicker."""
         if len(self) > _MAX_REMEMBERED:
             self.clear()
-        if (alike := self._vocabulary.without_idle_words(squeezed)) != squeezed:
-            return self.setdefault(squeezed, self[alike])
+        lists = lists_of_words(filterfalse(self.__contains__, names))
+        alike = self._vocabulary.without_idle_words(lists)
+        self.update([*zip(lists, map(self.__getitem__, alike), strict=True)])
+
+    def __missing__(self, squeezed: bytes) -> Role:
+        if len(self) > 2 * _MAX_REMEMBERED:  # nobody calls `expect`
+            self.clear()
         # In a slug, "lock" or "session" is a word like any other.
         return self.setdefault(squeezed, role_of(_SLUG.sub(OPEN, shape_of(squeezed))))
 
@@ -103,9 +110,10 @@ class FamilyIndex:
             None if f.basis == "config" and f.role.marked else named_family(f.pattern).role
             for f in self._declared
         ]
-        self._own_roles = OwnRoles()
-        self._slots = _Slots(len(declared), self._own_roles)
+        self.own_roles = OwnRoles()
+        self._slots = _Slots(len(declared), self.own_roles)
         self._catchalls: set[bytes] = set()
+        self._is_grouped = False
 
     def __len__(self) -> int:
         return len(self._declared) + len(self._slots.by_shape)
@@ -118,6 +126,8 @@ class FamilyIndex:
         slots, squeezed = self._slots, squeezed or squeeze_many(keys)
         if len(slots) > _MAX_REMEMBERED:
             slots.clear()
+        if self._declared or self._is_grouped:
+            self.own_roles.expect(squeezed)
         if not self._declared:
             return list(map(slots.__getitem__, squeezed))
         return [
@@ -127,7 +137,7 @@ class FamilyIndex:
 
     def _declared_slot(self, match: re.Match[bytes], squeezed: bytes) -> int:
         """Declaring `product:*` to be cache says nothing of `product:7:lock`."""
-        first, role = (match.lastindex or 1) - 1, self._own_roles[squeezed]
+        first, role = (match.lastindex or 1) - 1, self.own_roles[squeezed]
         if not role.marked:
             return first
         for slot in range(first, len(self._declared)):
@@ -149,11 +159,12 @@ class FamilyIndex:
         for shape, grouped in family.items():
             totals[grouped] += keys[shape]
         coarse = coarsen(totals, MAX_FAMILIES if final else _MAX_SLOTS // 2)
-        self._slots = slots = _Slots(len(self._declared), self._own_roles)
+        self._slots = slots = _Slots(len(self._declared), self.own_roles)
         moved = [slots.by_shape.setdefault(coarse[family[shape]], len(self)) for shape in old]
         self._catchalls |= {new for shape, new in coarse.items() if new != shape}
         self._catchalls &= slots.by_shape.keys()
         slots.learn(self._catchalls)
+        self._is_grouped = True
         return [*range(slots.first_slot), *moved]
 
     def families(self) -> list[Family]:

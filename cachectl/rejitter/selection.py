@@ -13,7 +13,7 @@ from cachectl.keynames.kinds import Family, Role
 from cachectl.keynames.long_names import MAX_NAME_BYTES
 from cachectl.keyspace.classify import classified, named_family
 from cachectl.keyspace.examples import Examples
-from cachectl.keyspace.families import FamilyIndex, OwnRoles
+from cachectl.keyspace.families import FamilyIndex
 from cachectl.keyspace.forecast import Integers
 from cachectl.keyspace.inner_expiry import with_inner_expiries
 from cachectl.keyspace.inspection import inspected
@@ -39,7 +39,8 @@ class Selection:
 
     def __init__(self, request: RejitterRequest) -> None:
         self._request = request
-        self._index, self._own_roles = FamilyIndex(request.families), OwnRoles()
+        self._index = FamilyIndex(request.families)
+        self._own_roles = self._index.own_roles
         self._is_excepted = globs.first_match(list(request.excepted))
         self._keys = np.zeros(0, np.int64)  # by slot
         self._examples = Examples[tuple[int, bytes]](_MOST_PROBED)

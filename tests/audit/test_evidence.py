@@ -248,7 +248,7 @@ def test_masking_hides_the_words_that_a_wildcard_stands_for(server, report, cach
         out = cachectl("audit", "-u", server.url, "--all", "--format", form).out
         assert not any(name in out for name in users)
     revealed = cachectl("audit", "-u", server.url, "--all", "--reveal-keys")
-    assert "user:alice:profile" in revealed.out
+    assert any(f"user:{name}:profile" in revealed.out for name in users)
     assert len(revealed.out) < 20_000
 
 

@@ -86,7 +86,7 @@ def test_awkward_names(server, cachectl, audit):
     names = [b"\xac\xed\x00\x05t\x00\x01a", b"", b"a\n\x1b[31m", b"k:[/x]", b"user:[id]:smile:1"]
     names += ["商品:1".encode(), b"back\\x41", "bidi\u202e".encode(), b"<b>|`$(x)`"]
     client = server.client()
-    fill(client, names)
+    fill(client, names, "v" * 20_000)
     report = audit(server)
     assert report["keyspace"]["examined"] == len(names)
     revealed = audit(server, "--reveal-keys")["keyspace"]["biggest"]

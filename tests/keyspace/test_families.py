@@ -10,7 +10,7 @@ from cachectl.keynames import globs
 from cachectl.keynames.frameworks import conventions
 from cachectl.keynames.masking import mask
 from cachectl.keynames.shapes import pattern_of, shape_of
-from cachectl.keynames.vocabulary import IdleWords
+from cachectl.keynames.vocabulary import IdleWords, lists_of_words
 from cachectl.keyspace.classify import role_of
 from cachectl.keyspace.families import MAX_FAMILIES, FamilyIndex, group_names
 from tests.keyspace.keyspaces import STYLES, Names, make_keys
@@ -269,7 +269,8 @@ def test_idle_words_do_not_change_a_role():
             words[0] = re.sub("[^a-z]+", lambda gap: gap[0][0], rng.choice(examples)).strip("_:")
         name = "".join(word + rng.choice("::_-/") for word in words)[:-1].encode()
         roles.add(role := role_of(shape_of(name)))
-        assert role_of(shape_of(vocabulary.without_idle_words(name))) is role, name
+        for alike in vocabulary.without_idle_words(lists_of_words([name])):
+            assert role_of(shape_of(alike)) is role, name
     assert len(roles) > 6
 
 
