@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from asgiref.sync import async_to_sync, sync_to_async
-from django.core.cache.backends.base import DEFAULT_TIMEOUT, BaseCache
+from django.core.cache.backends.base import DEFAULT_TIMEOUT, MEMCACHE_MAX_KEY_LENGTH, BaseCache
 from django.core.exceptions import ImproperlyConfigured
 
 from cachectl.client import RedisUnavailable
@@ -31,6 +31,11 @@ class CacheBackend(BaseCache):  # type: ignore[misc]
         self._disposable = PlainValues(self.cache, Pickles(), disposable=True)
         everything = bool(options.get("IGNORE_EXCEPTIONS"))
         self._others = PlainValues(self.cache, Pickles(), disposable=everything)
+
+    def validate_key(self, key: str) -> None:
+        """Django's own check is slow, and finds nothing in most keys."""
+        if len(key) > MEMCACHE_MAX_KEY_LENGTH or " " in key or not key.isprintable():
+            super().validate_key(key)
 
     def _values(self, *keys: Any) -> PlainValues:
         for key in keys:

@@ -1,4 +1,4 @@
-"""Most words say nothing of a key's role. Without them, names that are lists of words are alike."""
+"""Most words say nothing of a key's role. Without them, many names are alike."""
 
 import re
 from collections.abc import Iterable
@@ -9,12 +9,14 @@ from cachectl.keynames.markers import marker_in
 from cachectl.keynames.words import looks_random
 
 _LIST_OF_WORDS = re.compile(rb"[a-z]++(?:[:_/ =&-][a-z]++){4,}+")
-_WORD_ENDS = b":_/ =&-\n"
+_WORD_ENDS = [bytes([end]) for end in b":_/ =&-\n"]
+_CUT = b"\xfc"  # no UTF-8 text has it, and it is no wildcard
 _ANY_WORD = b"word"
 _MOST_REMEMBERED = 200_000
-# Markers of two words, the verbs of `<getter>`, and what `shapes` reads a secret by.
+# Our own prefixes, markers of two words, the verbs of `<getter>`, and what shows `shapes` a secret.
 _PARTS = re.compile(
-    rb"rate|limit.*|api|keys?|oauth|state|next|id|tax|fx|exchange|currency|shipping"
+    rb"cachectl|counter|rate|limit.*|api|keys?|oauth|state|next|id"
+    rb"|.*(?:tax|fx|exchange|currency|shipping)"
     rb"|get|load|fetch|find|list|query|compute|render|main|.*(?:lock|mutex)|secret|password|magic"
 )
 
@@ -35,7 +37,7 @@ def lists_of_words(names: Iterable[bytes]) -> list[bytes]:
     return list(filter(_LIST_OF_WORDS.fullmatch, names))
 
 
-class IdleWords(dict[bytes, bytes]):
+class _IdleWords(dict[bytes, bytes]):
     """A word with the delimiter after it, to what stands for the two."""
 
     def __missing__(self, piece: bytes) -> bytes:
@@ -43,17 +45,22 @@ class IdleWords(dict[bytes, bytes]):
             self.clear()
         word = piece[:-1]
         has_meaning = (
-            _PARTS.fullmatch(word)
+            not (word.isalpha() and word.islower())
+            or _PARTS.fullmatch(word)
             or _in_frameworks().fullmatch(word)
             or marker_in(word)
             or looks_random(word)
         )
         return self.setdefault(piece, piece if has_meaning else _ANY_WORD + piece[-1:])
 
-    def without_idle_words(self, lists: list[bytes]) -> list[bytes]:
-        """For each of the `lists_of_words`, a name that shows the same role."""
-        # As one text, so that no name costs a step of its own in Python.
-        text = b"\n".join([*lists, b""])
-        for end in _WORD_ENDS:
-            text = text.replace(bytes([end]), bytes([end, 0]))
-        return b"".join(map(self.__getitem__, text.split(b"\0")[:-1])).split(b"\n")[:-1]
+
+_IDLE_WORDS = _IdleWords()
+
+
+def without_idle_words(text: bytes) -> bytes:
+    """Shapes, or `lists_of_words`, one on each line. Each still shows the same role."""
+    text += b"\n"
+    for end in _WORD_ENDS:
+        text = text.replace(end, end + _CUT)
+    pieces = text.split(_CUT)[:-1]
+    return b"".join(map(_IDLE_WORDS.__getitem__, pieces))[:-1]

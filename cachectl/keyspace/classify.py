@@ -15,6 +15,7 @@ from cachectl.keynames import globs
 from cachectl.keynames.frameworks import convention_of
 from cachectl.keynames.kinds import Basis, Family, Role
 from cachectl.keynames.markers import ends_in_secret_marker, is_lock_of_a_name, marker_in
+from cachectl.keynames.vocabulary import without_idle_words
 from cachectl.protocol.names import COUNTER_PREFIX, OWN_PREFIX
 
 if TYPE_CHECKING:  # it loads numpy, which masking a name does not need
@@ -57,6 +58,11 @@ def _named(
 @lru_cache(maxsize=4096)
 def role_of(shape: bytes) -> Role:
     """As far as a name alone shows it."""
+    return _role_of_telling_words(without_idle_words(shape))
+
+
+@lru_cache(maxsize=4096)
+def _role_of_telling_words(shape: bytes) -> Role:
     return _named("", shape).role
 
 

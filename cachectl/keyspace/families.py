@@ -10,10 +10,10 @@ from cachectl.keynames import globs
 from cachectl.keynames.kinds import Family, Role
 from cachectl.keynames.long_names import MAX_NAME_BYTES, MORE_WORDS, segments_of
 from cachectl.keynames.shapes import canonical, shape_of, squeeze, to_pattern
-from cachectl.keynames.vocabulary import IdleWords, lists_of_words
+from cachectl.keynames.vocabulary import lists_of_words, without_idle_words
 from cachectl.keynames.words import ID, OPEN, TEXT
 from cachectl.keyspace.classify import declared_family, named_family, role_of
-from cachectl.keyspace.grouping import coarsen, group
+from cachectl.keyspace.grouping import catchall_of, coarsen, group
 from cachectl.keyspace.squeezing import squeeze_many
 
 MAX_FAMILIES = 500
@@ -28,16 +28,13 @@ _MAX_REMEMBERED = 50_000
 class OwnRoles(dict[bytes, Role]):
     """Squeezed name to the role that this one name shows, whatever family it is in."""
 
-    def __init__(self) -> None:
-        self._vocabulary = IdleWords()
-
     def expect(self, names: Iterable[bytes]) -> None:
         """Judges the lists of words among them at once, which is many times quicker."""
         if len(self) > _MAX_REMEMBERED:
             self.clear()
-        lists = lists_of_words(filterfalse(self.__contains__, names))
-        alike = self._vocabulary.without_idle_words(lists)
-        self.update([*zip(lists, map(self.__getitem__, alike), strict=True)])
+        if lists := lists_of_words(filterfalse(self.__contains__, names)):
+            alike = without_idle_words(b"\n".join(lists)).split(b"\n")
+            self.update([*zip(lists, map(self.__getitem__, alike), strict=True)])
 
     def __missing__(self, squeezed: bytes) -> Role:
         if len(self) > 2 * _MAX_REMEMBERED:  # nobody calls `expect`
@@ -159,9 +156,20 @@ class FamilyIndex:
         for shape, grouped in family.items():
             totals[grouped] += keys[shape]
         coarse = coarsen(totals, MAX_FAMILIES if final else _MAX_SLOTS // 2)
+        self._catchalls |= {new for shape, new in coarse.items() if new != shape}
+        # A name that came early is no more a family than those like it that a catchall took.
+        for shape in (shape for shape, total in totals.items() if total <= 2):
+            catchall = catchall_of(shape)
+            if (
+                b":" in shape
+                and catchall in self._catchalls
+                and role_of(shape) is role_of(catchall)
+            ):
+                coarse[shape] = catchall
+        if final:
+            coarse = {shape: canonical(new) for shape, new in coarse.items()}
         self._slots = slots = _Slots(len(self._declared), self.own_roles)
         moved = [slots.by_shape.setdefault(coarse[family[shape]], len(self)) for shape in old]
-        self._catchalls |= {new for shape, new in coarse.items() if new != shape}
         self._catchalls &= slots.by_shape.keys()
         slots.learn(self._catchalls)
         self._is_grouped = True

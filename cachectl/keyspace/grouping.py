@@ -53,7 +53,8 @@ def group(keys_by_shape: Mapping[bytes, int], *, final: bool) -> dict[bytes, byt
             branches = _renamed(branches, _fold(branches, depth, final), depth)
         for branch in branches.values():
             deeper = [entry for entry in branch.entries if len(entry.segments) > depth + 1]
-            if deeper:
+            # A lone name with no wildcard has nothing to fold.
+            if len(deeper) > 1 or any(_WILDCARD.search(b"".join(e.segments)) for e in deeper):
                 pending.append((deeper, depth + 1))
     return {shape: b":".join(entry.segments) for shape, entry in entries.items()}
 
@@ -200,13 +201,17 @@ def _strays(hosts: dict[bytes, _Branch], named: dict[bytes, _Branch]) -> dict[by
     return names
 
 
+def catchall_of(shape: bytes) -> bytes:
+    return shape.partition(b":")[0] + b":" + OPEN
+
+
 def coarsen(keys_by_shape: Mapping[bytes, int], limit: int) -> dict[bytes, bytes]:
     """At most `limit` families. The smallest join their first segment, or else the rest."""
     if len(keys_by_shape) <= limit:
         return {shape: shape for shape in keys_by_shape}
     ranked = sorted(keys_by_shape, key=lambda s: (not role_of(s).marked, -keys_by_shape[s], s))
     kept, rest = ranked[: limit * 3 // 4], ranked[limit * 3 // 4 :]
-    parents = {shape: shape.partition(b":")[0] + b":" + OPEN for shape in rest if b":" in shape}
+    parents = {shape: catchall_of(shape) for shape in rest if b":" in shape}
     common = dict(Counter(parents.values()).most_common(limit - len(kept) - 1))
     return {shape: shape for shape in kept} | {
         shape: parents[shape] if parents.get(shape) in common else OPEN for shape in rest

@@ -1,9 +1,10 @@
 """The scenarios and the strategies. Light, because --help and completion list them."""
 
 from dataclasses import dataclass, field
-from typing import cast
+from typing import TYPE_CHECKING, cast
 
-from cachectl.protocol.settings import SettingChanges
+if TYPE_CHECKING:  # `--help` loads this module
+    from cachectl.protocol.settings import SettingChanges
 
 
 @dataclass(frozen=True)
@@ -22,7 +23,7 @@ class Scenario:
 @dataclass(frozen=True)
 class Strategy:
     name: str
-    settings: SettingChanges = field(default_factory=SettingChanges)
+    settings: "SettingChanges" = field(default_factory=lambda: cast("SettingChanges", {}))
     guarded: bool = False
 
 
@@ -76,25 +77,25 @@ SCENARIOS = {
 }
 
 # Plain cache-aside, with redis-py's timeout, that falls back to the origin when Redis fails.
-_NAIVE = SettingChanges(
-    singleflight=False,
-    lock=False,
-    refuse_stale_sets=False,
-    bus=False,
-    beta=0,
-    jitter=0,
-    not_found_ttl=0,
-    local_ttl=0,
-    failure_pause=0,
-    max_loads=0,
-    breaker_failures=0,
-    health_check_interval=0,
-    redis_timeout=5,
-)
+_NAIVE: "SettingChanges" = {
+    "singleflight": False,
+    "lock": False,
+    "refuse_stale_sets": False,
+    "bus": False,
+    "beta": 0,
+    "jitter": 0,
+    "not_found_ttl": 0,
+    "local_ttl": 0,
+    "failure_pause": 0,
+    "max_loads": 0,
+    "breaker_failures": 0,
+    "health_check_interval": 0,
+    "redis_timeout": 5,
+}
 
 
-def _only(*names: str) -> SettingChanges:
-    return cast(SettingChanges, {name: v for name, v in _NAIVE.items() if name not in names})
+def _only(*names: str) -> "SettingChanges":
+    return cast("SettingChanges", {name: v for name, v in _NAIVE.items() if name not in names})
 
 
 STRATEGIES = {

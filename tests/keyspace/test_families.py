@@ -9,10 +9,10 @@ from cachectl.config import DeclaredFamily
 from cachectl.keynames import globs
 from cachectl.keynames.frameworks import conventions
 from cachectl.keynames.masking import mask
-from cachectl.keynames.shapes import pattern_of, shape_of
-from cachectl.keynames.vocabulary import IdleWords, lists_of_words
-from cachectl.keyspace.classify import role_of
-from cachectl.keyspace.families import MAX_FAMILIES, FamilyIndex, group_names
+from cachectl.keynames.shapes import pattern_of, shape_of, to_pattern
+from cachectl.keynames.vocabulary import lists_of_words
+from cachectl.keyspace.classify import named_family, role_of
+from cachectl.keyspace.families import MAX_FAMILIES, FamilyIndex, OwnRoles, group_names
 from tests.keyspace.keyspaces import STYLES, Names, make_keys
 
 
@@ -257,10 +257,11 @@ def test_masking_by_family(key, pattern, shown):
 
 
 def test_idle_words_do_not_change_a_role():
-    rng, vocabulary = random.Random(1), IdleWords()
+    rng = random.Random(1)
     examples = [row.example.lower() for row in conventions()]
     telling = re.findall(
-        "[a-z]+", " ".join(examples) + " rate limit api key oauth state next id tax"
+        "[a-z]+",
+        " ".join(examples) + " rate limit api key oauth state next id tax syntax cachectl counter",
     )
     roles = set()
     for _ in range(20_000):
@@ -268,10 +269,23 @@ def test_idle_words_do_not_change_a_role():
         if rng.random() < 0.3:
             words[0] = re.sub("[^a-z]+", lambda gap: gap[0][0], rng.choice(examples)).strip("_:")
         name = "".join(word + rng.choice("::_-/") for word in words)[:-1].encode()
-        roles.add(role := role_of(shape_of(name)))
-        for alike in vocabulary.without_idle_words(lists_of_words([name])):
-            assert role_of(shape_of(alike)) is role, name
+        other = re.sub(rb"tea|red", lambda _: rng.choice([b"7", b"Tea", b"a.b", b"tea"]), name)
+        for shape in (shape_of(name), shape_of(other), rng.choice(examples).encode()):
+            roles.add(role := named_family(to_pattern(shape)).role)
+            assert role_of(globs.to_shape(to_pattern(shape))) is role, shape
+        together, alone = OwnRoles(), OwnRoles()
+        together.expect(lists_of_words([name]))
+        assert together[name] is alone[name], name
     assert len(roles) > 6
+
+
+def test_names_of_words_that_came_early_join_the_rest():
+    rng = random.Random(1)
+    words = ["".join(rng.choices("bcdaeiou", k=6)) for _ in range(3000)]
+    names = ["query:" + ":".join(rng.choices(words, k=6)) for _ in range(6000)]
+    families = group_names([name.encode() for name in [*names, "query:a:b:c:d:lock"]])
+    assert len({id(family) for family in families[:-1]}) == 1
+    assert (families[0].pattern, families[-1].kind) == ("query:*", "state")
 
 
 @pytest.mark.parametrize("joint", [":", "_", "/"])
