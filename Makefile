@@ -49,4 +49,5 @@ $(VENV)/.demo $(VENV)/.dev $(VENV)/.system $(VENV)/.bench: $(VENV)/.%: pyproject
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "cachectl needs Python 3.11 or later: try make PYTHON=python3.11")'
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --disable-pip-version-check --constraint requirements.lock --editable '.[$*]'
+	@$(BIN)/python -m compileall -q cachectl  # as pip does for any install but an editable one
 	@touch $@

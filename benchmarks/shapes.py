@@ -21,7 +21,6 @@ from cachectl.client import Cache
 from cachectl.django import CacheBackend
 from cachectl.sandbox import Sandbox
 
-ROUNDS = 15
 NOON = datetime.datetime(2026, 5, 1, 12, tzinfo=zoneinfo.ZoneInfo("Europe/Oslo"))
 
 
@@ -65,10 +64,10 @@ def values():
     }
 
 
-def compare(title, target, theirs, ours, calls=1, prepare=lambda: None):
+def compare(title, target, theirs, ours, calls=1, prepare=lambda: None, rounds=15):
     """The median ratio of interleaved rounds."""
-    rounds = []
-    for _ in range(ROUNDS):
+    pairs = []
+    for _ in range(rounds):
         times = []
         for call in (theirs, ours):
             prepare()
@@ -76,9 +75,9 @@ def compare(title, target, theirs, ours, calls=1, prepare=lambda: None):
             for _ in range(calls):
                 call()
             times.append((time.perf_counter() - began) / calls)
-        rounds.append(times)
-    ratio = statistics.median(b / a for a, b in rounds)
-    took_ms = statistics.median(b for _, b in rounds) * 1000
+        pairs.append(times)
+    ratio = statistics.median(b / a for a, b in pairs)
+    took_ms = statistics.median(b for _, b in pairs) * 1000
     goal = f"target {target}×" if target else ""
     print(f"  {title:36}{took_ms:9.2f} ms {ratio:6.2f}×  {goal}")
 

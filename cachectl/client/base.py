@@ -19,6 +19,7 @@ from cachectl.client.guard.bloom_guard import BloomGuard, GuardedId, NewIds, che
 from cachectl.client.keys.authors import Authors
 from cachectl.client.keys.context import Context, getters_of
 from cachectl.client.keys.given import Eviction, checked_key, listed_keys, spec_for
+from cachectl.client.keys.known import KnownTemplates
 from cachectl.client.keys.templates import KeyTemplate
 from cachectl.client.reads.loads import LOADS
 from cachectl.client.reads.request import Request, Spec
@@ -46,7 +47,6 @@ if TYPE_CHECKING:
 
 ServerT = TypeVar("ServerT")
 
-_MOST_TEMPLATES = 1000
 _OVERRIDDEN = ("_server", "_given", "_target", "_settings", "_cores")
 _NOWHERE = "unix:///dev/null"
 LIVE_CACHES: "weakref.WeakSet[BaseCache[Any]]" = weakref.WeakSet()
@@ -81,7 +81,7 @@ class BaseCache(Generic[ServerT]):
         **settings: Unpack[SettingChanges],
     ) -> None:
         notice_fork()
-        self._templates: dict[str, KeyTemplate] = {}  # of the decorated functions, by text
+        self._templates = KnownTemplates()
         self._authors = Authors()
         self._counters: dict[str, CounterSpec] = {}
         self._forms = Forms(codec or JsonCodec())
@@ -174,7 +174,7 @@ class BaseCache(Generic[ServerT]):
 
     async def _check(self) -> None:
         if self._settings.enabled:
-            examples = [self._settings.prefix + t.example_key for t in self._templates.values()]
+            examples = [self._settings.prefix + t.example_key for t in self._templates]
             await check_setup(self._target, self._settings, self._cores.new_runtime(), examples)
 
     def _turns_away(self, recipe: Recipe, args: Sequence[Any]) -> bool:
@@ -281,8 +281,7 @@ class BaseCache(Generic[ServerT]):
                 self._authors,
                 self._settings.prefix,
             )
-            if len(self._templates) < _MOST_TEMPLATES:
-                self._templates[text] = template
+            self._templates.add(text, template)
             return recipe
 
         return recipe_for

@@ -1,14 +1,16 @@
 """Most words say nothing of a key's role. Without them, many names are alike."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterator
 from functools import cache
+from itertools import filterfalse
 
 from cachectl.keynames.frameworks import conventions
 from cachectl.keynames.markers import marker_in
 from cachectl.keynames.words import looks_random
 
 _LIST_OF_WORDS = re.compile(rb"[a-z]++(?:[:_/ =&-][a-z]++){4,}+")
+_OTHER_LETTERS = re.compile("[^\\0-\\x7f\\udc80-\\udcff]+")  # no marker has any
 _WORD_ENDS = [bytes([end]) for end in b":_/ =&-\n"]
 _CUT = b"\xfc"  # no UTF-8 text has it, and it is no wildcard
 _ANY_WORD = b"word"
@@ -32,9 +34,13 @@ def _in_frameworks() -> re.Pattern[bytes]:
     return re.compile("|".join(found).encode())
 
 
-def lists_of_words(names: Iterable[bytes]) -> list[bytes]:
-    """Those that are five words or more, and nothing else."""
-    return list(filter(_LIST_OF_WORDS.fullmatch, names))
+def stand_ins(names: list[bytes]) -> Iterator[tuple[bytes, bytes]]:
+    """Those that are made of words, each with a far commoner name that shows the same role."""
+    if lists := [*filter(_LIST_OF_WORDS.fullmatch, names)]:
+        yield from zip(lists, without_idle_words(b"\n".join(lists)).split(b"\n"), strict=True)
+    if foreign := [name for name in filterfalse(bytes.isascii, names) if b"\n" not in name]:
+        text = _OTHER_LETTERS.sub("é", b"\n".join(foreign).decode(errors="surrogateescape"))
+        yield from zip(foreign, text.encode(errors="surrogateescape").split(b"\n"), strict=True)
 
 
 class _IdleWords(dict[bytes, bytes]):
@@ -58,7 +64,7 @@ _IDLE_WORDS = _IdleWords()
 
 
 def without_idle_words(text: bytes) -> bytes:
-    """Shapes, or `lists_of_words`, one on each line. Each still shows the same role."""
+    """Shapes, or lists of words, one on each line. Each still shows the same role."""
     text += b"\n"
     for end in _WORD_ENDS:
         text = text.replace(end, end + _CUT)

@@ -10,7 +10,7 @@ from cachectl.keynames import globs
 from cachectl.keynames.kinds import Family, Role
 from cachectl.keynames.long_names import MAX_NAME_BYTES, MORE_WORDS, segments_of
 from cachectl.keynames.shapes import canonical, shape_of, squeeze, to_pattern
-from cachectl.keynames.vocabulary import lists_of_words, without_idle_words
+from cachectl.keynames.vocabulary import stand_ins
 from cachectl.keynames.words import ID, OPEN, TEXT
 from cachectl.keyspace.classify import declared_family, named_family, role_of
 from cachectl.keyspace.grouping import catchall_of, coarsen, group
@@ -19,7 +19,7 @@ from cachectl.keyspace.squeezing import squeeze_many
 MAX_FAMILIES = 500
 _MAX_SLOTS = 2000
 _PLAIN_WORDS = b"(?![a-z -]*(?:lock|mutex|queue|sess|token))[a-z -]+"
-_JOINED_WORDS, _SEGMENTS_OF_WORDS = b"[a-z _/-]+", b"[a-z _/:=&-]+"
+_JOINED_WORDS, _SEGMENTS_OF_WORDS = rb"[A-Za-z\x80-\xf7 _/-]+", rb"[A-Za-z\x80-\xf7 _/:=&-]+"
 _SLUG = re.compile(rb"(?<=:)[a-z]+(?:-[a-z]+){3,}(?<!-lock)\Z")
 _BATCH = 1000
 _MAX_REMEMBERED = 50_000
@@ -29,12 +29,11 @@ class OwnRoles(dict[bytes, Role]):
     """Squeezed name to the role that this one name shows, whatever family it is in."""
 
     def expect(self, names: Iterable[bytes]) -> None:
-        """Judges the lists of words among them at once, which is many times quicker."""
+        """Judges those that are made of words at once, which is many times quicker."""
         if len(self) > _MAX_REMEMBERED:
             self.clear()
-        if lists := lists_of_words(filterfalse(self.__contains__, names)):
-            alike = without_idle_words(b"\n".join(lists)).split(b"\n")
-            self.update([*zip(lists, map(self.__getitem__, alike), strict=True)])
+        for name, alike in stand_ins([*filterfalse(self.__contains__, names)]):
+            self[name] = self[alike]
 
     def __missing__(self, squeezed: bytes) -> Role:
         if len(self) > 2 * _MAX_REMEMBERED:  # nobody calls `expect`

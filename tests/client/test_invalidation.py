@@ -82,7 +82,7 @@ def test_a_second_eviction_removes_what_a_lagging_replica_loaded(open_cache, adm
     assert calls(admin, "del") == 2
 
 
-@pytest.mark.parametrize("count", [3, 1000, 1001])
+@pytest.mark.parametrize("count", [3, 5000, 5001])
 def test_many_keys_go_and_a_writers_mark_among_them_stays(open_cache, admin, count):
     cache, other, keys = open_cache(), open_cache(local_ttl=600), [f"k:{n}" for n in range(count)]
     for marked in ([], keys[1:2]):

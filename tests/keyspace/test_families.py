@@ -10,7 +10,6 @@ from cachectl.keynames import globs
 from cachectl.keynames.frameworks import conventions
 from cachectl.keynames.masking import mask
 from cachectl.keynames.shapes import pattern_of, shape_of, to_pattern
-from cachectl.keynames.vocabulary import lists_of_words
 from cachectl.keyspace.classify import named_family, role_of
 from cachectl.keyspace.families import MAX_FAMILIES, FamilyIndex, OwnRoles, group_names
 from tests.keyspace.keyspaces import STYLES, Names, make_keys
@@ -273,9 +272,14 @@ def test_idle_words_do_not_change_a_role():
         for shape in (shape_of(name), shape_of(other), rng.choice(examples).encode()):
             roles.add(role := named_family(to_pattern(shape)).role)
             assert role_of(globs.to_shape(to_pattern(shape))) is role, shape
+        names = [
+            name,
+            other.replace(b"cup", rng.choice(["чай", "茶", "thé"]).encode()),
+            b"\xd0" + name,
+        ]
         together, alone = OwnRoles(), OwnRoles()
-        together.expect(lists_of_words([name]))
-        assert together[name] is alone[name], name
+        together.expect(names)
+        assert [together[each] for each in names] == [alone[each] for each in names], names
     assert len(roles) > 6
 
 

@@ -1,10 +1,11 @@
 """Checks the keys that callers give, and finds all that an eviction of them must reach."""
 
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from cachectl.client.guard.bloom_guard import GuardedId, checked_ids
+from cachectl.client.keys.known import KnownTemplates
 from cachectl.client.keys.templates import KeyTemplate
 from cachectl.client.reads.request import Spec
 from cachectl.client.storage.tags import listed_tags
@@ -95,30 +96,29 @@ class Eviction:
         given: Sequence[str],
         tags: Iterable[str],
         guard: object,
-        templates: Mapping[str, KeyTemplate],
+        templates: KnownTemplates,
         prefix: str,
     ) -> "Eviction":
         eviction = cls({}, [], checked_ids(guard), None)
-        every_template = [*templates.values()]
-        layouts = [template.layout for template in every_template]
         for each in given:
             key, own = checked_key(each), each.template if isinstance(each, Key) else None
             eviction.families[key] = own.family if own else None
             eviction.keys.append(key)
-            for template in [own] if own else every_template:
+            for template in [own] if own else templates.that_may_fit(key):
                 eviction.keys += template.spellings(key)
             if isinstance(each, Key):
                 eviction.ids += each.ids
                 eviction.keys.append(each.as_given or key)
                 if each.key_of_equals:
                     eviction.keys += each.key_of_equals, tag_key(prefix + each.key_of_equals)
-            elif ("*" in key or "{" in key) and (mistake := _mistake_in(key, "key", layouts)):
-                eviction.mistake = mistake
+            elif "*" in key or "{" in key:
+                layouts = (template.layout for template in templates.that_may_fit(key))
+                eviction.mistake = _mistake_in(key, "key", layouts) or eviction.mistake
         for tag in listed_tags(tags):
-            eviction.families[tag_key(prefix + tag)] = f"{TAG_PREFIX}*"
-            eviction.keys.append(tag_key(prefix + tag))
-            layouts = [layout for template in every_template for layout in template.tag_layouts]
-            if not isinstance(tag, Key) and (mistake := _mistake_in(tag, "tag", layouts)):
-                eviction.mistake = mistake
+            eviction.families[key := tag_key(prefix + tag)] = f"{TAG_PREFIX}*"
+            eviction.keys.append(key)
+            if not isinstance(tag, Key):
+                layouts = (layout for template in templates for layout in template.tag_layouts)
+                eviction.mistake = _mistake_in(tag, "tag", layouts) or eviction.mistake
         eviction.keys = list(dict.fromkeys(eviction.keys))
         return eviction

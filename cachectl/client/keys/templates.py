@@ -38,6 +38,7 @@ _ONE_TYPE = (int, str, "int", "str", int | None, str | None, "int | None", "str 
 _KINDS = {int: "i", UUID: "u", str: "t"}
 PLAIN = frozenset([int, str, bool, type(None)])
 _DIGEST = bytes(16)
+_USUAL_NUMBER = re.compile("[1-9][0-9]{0,30}")  # 32 digits can be a uuid
 _BY_NAME = (Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY)
 
 
@@ -86,6 +87,8 @@ class _Field:
         return key_part(value, self.separator, mixed_types=self.mixed_types)
 
     def spellings(self, text: str) -> list[str]:
+        if _USUAL_NUMBER.fullmatch(text):  # a quicker way to the same answer
+            return [text, TEXT_MARK + text] if self.mixed_types else [text]
         forms = ids.usual_spellings(text_in(text))[: 1 if self.kind in ("i", "u") else None]
         plain = (key_part(form, self.separator) for form in forms)
         return list(dict.fromkeys([text, *plain, *map(self.text, forms)]))

@@ -10,7 +10,7 @@ from cachectl.protocol import names
 from cachectl.protocol.entries import LOCK_OFFSET, MAGIC, Step
 from cachectl.protocol.faults import ConnectionFault
 
-MOST_AT_ONCE = 1000  # about a millisecond of the server's time
+MOST_AT_ONCE = 5000  # about 3 ms of the server's time
 _SOURCE = names.script("cachectl.client.storage", "evict.lua", MAGIC=MAGIC, LOCK_OFFSET=LOCK_OFFSET)
 _SHA = hashlib.sha1(_SOURCE, usedforsecurity=False).hexdigest()
 

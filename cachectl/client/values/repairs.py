@@ -68,7 +68,7 @@ def _in_zone(times: list[Any], zone: zoneinfo.ZoneInfo) -> list[Any]:
 def _repair_field(records: list[Any], name: str, repairs: Repairs) -> None:
     column = _all_repaired([*map(getattr, records, repeat(name))], repairs)
     classes = set(map(type, records))
-    put: Callable[[Any, str, Any], None] = object.__setattr__  # it passes by a frozen class's guard
+    put: Callable[..., None] = object.__setattr__  # it passes by a frozen class's guard
     if all(cls.__setattr__ is put for cls in classes):
         put = setattr  # the same, in a third of the time
     elif any(issubclass(cls, msgspec.Struct) for cls in classes):

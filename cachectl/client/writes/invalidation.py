@@ -13,7 +13,7 @@ from cachectl.client.guard.lookup import Guards
 from cachectl.client.keys.given import Eviction
 from cachectl.client.runtime import STATE_LOCK, Runtime
 from cachectl.client.storage.bus import Bus, bus_denied
-from cachectl.client.storage.evicting import evict_at_once
+from cachectl.client.storage.evicting import MOST_AT_ONCE, evict_at_once
 from cachectl.client.storage.local import LocalState
 from cachectl.client.storage.policy import EvictionPolicy
 from cachectl.client.storage.store import SCRIPT
@@ -172,8 +172,15 @@ class Invalidator:
     async def _evict_at_once(self, keys: Sequence[str]) -> bool:
         """After any fault, the long way finds out more, and follows a failover."""
         whole = self._local.namespace.names(keys)
-        announcement = self._bus.channel, bus.message("evict", whole, self._bus.origin)
-        return await evict_at_once(self._router, whole, "normal", announcement) is True
+        batches = [whole]
+        # An entry inherits the tags of what it is built from, so tags need not go at one instant.
+        if len(whole) > MOST_AT_ONCE and all(name.startswith(names.TAG_PREFIX) for name in whole):
+            batches = [whole[at : at + MOST_AT_ONCE] for at in range(0, len(whole), MOST_AT_ONCE)]
+        for batch in batches:
+            announcement = self._bus.channel, bus.message("evict", batch, self._bus.origin)
+            if await evict_at_once(self._router, batch, "normal", announcement) is not True:
+                return False
+        return True
 
     async def _evict_together(self, keys: Sequence[str]) -> dict[str, Exception]:
         """One entry may be built from another. If it went first, a load could build it again
