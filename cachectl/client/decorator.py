@@ -61,7 +61,7 @@ class Recipe:
     def __post_init__(self) -> None:
         self._named_tags = self.template.tagger(self.tags)
         self._identity = Identity(self.name, self.template, self.authors)
-        self._forms_by_class: dict[str, Form] = {}
+        self._forms_by_detail: dict[str, Form] = {}
         self.is_plain = not (self.tags or self.template.is_method or self.template.takes_objects)
         self.has_context = bool(self.template.context)
         if self.guard is not None:
@@ -95,16 +95,18 @@ class Recipe:
     ) -> tuple[Form, tuple[str, ...]]:
         """Refuses a call whose key does not say enough."""
         tags = self._named_tags(args, kwargs, prefix) if self.tags else ()
+        # Another process can have seen only another class or table, and so refused nothing.
+        detail = self._identity.class_of(args)
         if self.template.has_objects(args, kwargs):
-            self._identity.check_objects(args, kwargs)
+            detail += self._identity.checked_tables(args, kwargs)
             # So that an eviction with equal arguments reaches this call's key too.
             key_of_equals = self.template.key_of_equals(args, kwargs)
             if key_of_equals and key_of_equals != self.template.key(args, kwargs):
                 tags += (tag_key(prefix + key_of_equals),)
-        if self.template.minds_class and (cls := self._identity.class_of(args)):
-            if cls not in self._forms_by_class:
-                self._forms_by_class[cls] = self.form.by(self._author(cls), self.not_found)
-            return self._forms_by_class[cls], tags
+        if detail:
+            if detail not in self._forms_by_detail:
+                self._forms_by_detail[detail] = self.form.by(self._author(detail), self.not_found)
+            return self._forms_by_detail[detail], tags
         return self.form, tags
 
     def _author(self, detail: str) -> bytes:

@@ -390,3 +390,15 @@ def test_an_eviction_also_takes_the_spelling_that_it_was_given(cache, admin):
     admin.set(f"row:{str(ID).upper()}", 1)
     get.invalidate(str(ID).upper())
     assert not admin.keys("row:*")
+
+
+def test_records_of_two_classes_with_one_id_never_share_a_value(open_sync):
+    user, order = (dataclasses.make_dataclass(name, ["id"])(7) for name in ("User", "Order"))
+
+    def label(row):
+        return type(row).__name__
+
+    here, elsewhere = (open_sync().cached("label:{row.id}", ttl=900)(label) for _ in range(2))
+    assert [here(user), elsewhere(order), here(user)] == ["User", "Order", "User"]
+    with pytest.raises(CacheUsageError, match="rows of User and Order"):
+        here(order)

@@ -173,3 +173,25 @@ def test_a_reply_that_an_eviction_overtook_is_not_kept(meanwhile, kept):
     meanwhile(local)
     local.finish(flight, Entry(VALUE, FREE, 0, b"", b"1", fresh_s=300), true_at=0, keep=True)
     assert list(local.copies) == kept
+
+
+def test_more_tags_than_go_at_once(open_cache):
+    cache, tags = open_cache(local_ttl=600), [f"t:{n}" for n in range(10_001)]
+    for value in (1, 2):
+        for tag in tags[::5000]:
+            assert cache.get_or_load(tag, lambda value=value: value, 900, tags=[tag]) == value
+        assert cache.invalidate_tags(*tags)
+
+
+def test_an_eviction_finds_its_template_however_that_starts(open_sync, admin):
+    cache = open_sync()
+    templates = ["user:{id}", "user-{id}", "{id}:user", "user:{id}:cart"]
+    for template in templates * 2:
+        cache.cached(template, ttl=900)(abs_of)(7)
+    assert len(admin.keys("*user*")) == len(templates)
+    cache.invalidate(*(template.format(id="007") for template in templates))
+    assert admin.keys("*user*") == []
+
+
+def abs_of(id: int):
+    return abs(id)

@@ -39,8 +39,10 @@ class Identity:
             )
             self._refuse_a_second(self._template.own_parts(args, kwargs), name, hint)
 
-    def check_objects(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
-        for path, table in self._template.require_every_field(args, kwargs):
+    def checked_tables(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str:
+        """Of the rows that only an id stands for. Refuses objects that the key would mix up."""
+        rows = self._template.require_every_field(args, kwargs)
+        for path, table in rows:
             first = self._authors.first_class((self._name, self._template.family, path), table)
             if first != table:
                 raise CacheUsageError(
@@ -53,6 +55,7 @@ class Identity:
             if isinstance(value, enum.Enum):
                 hint = f"Give each Enum that {{{path}}} takes a function of its own."
                 self._refuse_a_second((path, repr(value.value)), type(value).__qualname__, hint)
+        return "".join(f" {table}" for _, table in rows)
 
     def as_stored_by_0_2(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str:
         """That version's entries also have the arguments that are objects in their author."""

@@ -44,11 +44,14 @@ class IdField:
 
 @functools.lru_cache(maxsize=1024)
 def _table_of(cls: Any) -> str | None:
-    """For a model of SQLAlchemy or Django. A subclass shares the ids of its first table."""
+    """A subclass of an ORM's model shares the ids of its first table.
+
+    A dataclass or a model of pydantic is a table of its own, since nothing says otherwise.
+    """
     for base in reversed(cls.__mro__):
         if "__table__" in vars(base):
             return str(base.__table__)
         meta = vars(base).get("_meta")
         if hasattr(meta, "db_table") and not getattr(meta, "abstract", True):
             return str(base._meta.db_table)
-    return None
+    return cls.__qualname__ if field_names(cls) else None
