@@ -19,15 +19,24 @@ INSERT INTO users SELECT n, n || '@example.com', n / 200 FROM generate_series(0,
 CREATE INDEX ON users (team)
 """
 _STALE = ("stale", "--key", "user:{id}", "--query", "SELECT * FROM users WHERE id = $1")
-_COMMANDS = {
-    "stale": _STALE,
-    "discover": ("discover",),
-    "bloom build": ("bloom", "build", "--table", "users"),
+_WITH_POSTGRES = {
+    "stale": (*_STALE, "--yes"),
+    "discover": ("discover", "--yes"),
+    "init": ("init", "--yes"),
+    "bloom build": ("bloom", "build", "--table", "users", "--yes"),
     "bloom verify": ("bloom", "verify", "users"),
-    "audit": ("audit",),
-    "rejitter": ("rejitter", "user:*", "--window", "10m"),
+    "follow install": ("follow", "install", "--table", "users", "--evict", "user:{id}", "--yes"),
+    "follow status": ("follow", "status"),
+    "checklist": ("checklist", "--yes"),
 }
-_WITHOUT_POSTGRES = ("audit", "rejitter")
+_WITHOUT_POSTGRES = {
+    "audit": ("audit",),
+    "rejitter": ("rejitter", "user:*", "--window", "10m", "--yes"),
+    "size": ("size",),
+    "hitrate": ("hitrate", "--duration", 1, "--yes"),
+    "top": ("top", "--duration", 1, "--yes"),
+    "bloom check": ("bloom", "check", "users", *range(1000)),
+}
 
 
 def delayed(port: int) -> int:
@@ -83,14 +92,13 @@ def main() -> None:
                 make_conninfo(dsn, port=delayed(int(conninfo_to_dict(dsn)["port"]))),
             ),
         }
-        for name, words in _COMMANDS.items():
+        for name, words in (_WITH_POSTGRES | _WITHOUT_POSTGRES).items():
             times = []
             for place, (url, where) in places.items():
                 if name in _WITHOUT_POSTGRES and where != dsn:
                     continue
                 options = () if name in _WITHOUT_POSTGRES else ("--dsn", where)
-                consent = () if name == "bloom verify" else ("--yes",)
-                times.append(result := run(CACHECTL, *words, "-u", url, *options, *consent))
+                times.append(result := run(CACHECTL, *words, "-u", url, *options, exits=(0, 1)))
                 show(f"{name}, {place}", result, f"{result.seconds / times[0].seconds:.1f}×")
         lists_in_another_order(db, client, server.url, dsn)
 

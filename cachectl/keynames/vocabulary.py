@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from functools import cache
+from functools import cache, lru_cache
 from itertools import filterfalse
 
 from cachectl.keynames.frameworks import conventions
@@ -10,6 +10,8 @@ from cachectl.keynames.markers import marker_in
 from cachectl.keynames.words import looks_random
 
 _LIST_OF_WORDS = re.compile(rb"[a-z]++(?:[:_/ =&-][a-z]++){4,}+")
+_CAMEL_CASE = re.compile(rb"[a-z:_/ =&-]*+(?:[A-Z][a-z]{2,}+[:_/ =&-]?)++")
+_CAPITALISED = re.compile(rb"([A-Z][a-z]+)")
 _OTHER_LETTERS = re.compile("[^\\0-\\x7f\\udc80-\\udcff]+")  # no marker has any
 _WORD_ENDS = [bytes([end]) for end in b":_/ =&-\n"]
 _CUT = b"\xfc"  # no UTF-8 text has it, and it is no wildcard
@@ -38,9 +40,28 @@ def stand_ins(names: list[bytes]) -> Iterator[tuple[bytes, bytes]]:
     """Those that are made of words, each with a far commoner name that shows the same role."""
     if lists := [*filter(_LIST_OF_WORDS.fullmatch, names)]:
         yield from zip(lists, without_idle_words(b"\n".join(lists)).split(b"\n"), strict=True)
+    if camels := [*filter(_CAMEL_CASE.fullmatch, names)]:
+        parts = _CAPITALISED.split(b"\n".join(camels))
+        parts[1::2] = map(_capitalised_stand_in, parts[1::2])
+        yield from zip(camels, b"".join(parts).split(b"\n"), strict=True)
     if foreign := [name for name in filterfalse(bytes.isascii, names) if b"\n" not in name]:
         text = _OTHER_LETTERS.sub("é", b"\n".join(foreign).decode(errors="surrogateescape"))
         yield from zip(foreign, text.encode(errors="surrogateescape").split(b"\n"), strict=True)
+
+
+def _is_idle(word: bytes) -> bool:
+    return (word.isalpha() and word.islower()) and not (
+        _PARTS.fullmatch(word)
+        or _in_frameworks().fullmatch(word)
+        or marker_in(word)
+        or looks_random(word)
+    )
+
+
+@lru_cache(maxsize=_MOST_REMEMBERED)
+def _capitalised_stand_in(word: bytes) -> bytes:
+    """It is long, since many short ones in a row look like a token."""
+    return b"Anything" if _is_idle(word.lower()) else word
 
 
 class _IdleWords(dict[bytes, bytes]):
@@ -49,15 +70,7 @@ class _IdleWords(dict[bytes, bytes]):
     def __missing__(self, piece: bytes) -> bytes:
         if len(self) > _MOST_REMEMBERED:
             self.clear()
-        word = piece[:-1]
-        has_meaning = (
-            not (word.isalpha() and word.islower())
-            or _PARTS.fullmatch(word)
-            or _in_frameworks().fullmatch(word)
-            or marker_in(word)
-            or looks_random(word)
-        )
-        return self.setdefault(piece, piece if has_meaning else _ANY_WORD + piece[-1:])
+        return self.setdefault(piece, _ANY_WORD + piece[-1:] if _is_idle(piece[:-1]) else piece)
 
 
 _IDLE_WORDS = _IdleWords()

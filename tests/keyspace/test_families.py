@@ -283,6 +283,24 @@ def test_idle_words_do_not_change_a_role():
     assert len(roles) > 6
 
 
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [
+        ("shop:GreenTeaPot", "unknown"),
+        ("shop:BlockedClockMaker", "unknown"),
+        ("shop:GreenTeaLock", "state"),
+        ("shop:UserSession:Alice", "state"),
+        ("shop:userRateLimit", "state"),
+        ("lock:GreenTea", "state"),
+    ],
+)
+def test_names_in_camel_case_keep_their_roles(name, kind):
+    together = OwnRoles()
+    together.expect([b"other:CamelCase", name.encode()])
+    assert name.encode() in together
+    assert together[name.encode()].kind == OwnRoles()[name.encode()].kind == kind
+
+
 def test_names_of_words_that_came_early_join_the_rest():
     rng = random.Random(1)
     words = ["".join(rng.choices("bcdaeiou", k=6)) for _ in range(3000)]
