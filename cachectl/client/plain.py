@@ -24,6 +24,7 @@ from cachectl.protocol.reasons import Reason
 
 _SCRIPT = Script(names.script("cachectl.client", "plain.lua", MAGIC=MAGIC, LOCK_OFFSET=LOCK_OFFSET))
 _BATCH = 500
+_SCANNED = 4000  # keys that one SCAN looks through, in about 3 ms
 _UNREADABLE = object()
 
 
@@ -142,7 +143,7 @@ class PlainValues:
         for pool in _confirmed(run_blocking(router.primaries())):
             cursor = None
             while cursor != b"0":
-                scan = (b"SCAN", cursor or 0, b"MATCH", glob, b"COUNT", _BATCH)
+                scan = (b"SCAN", cursor or 0, b"MATCH", glob, b"COUNT", _SCANNED)
                 cursor, found = _confirmed(run_blocking(pool.execute([scan], self._lane))[0])
                 for reply in self._execute([(b"UNLINK", key) for key in found if is_own(key)]):
                     _confirmed(reply)

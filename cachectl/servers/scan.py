@@ -16,6 +16,8 @@ from cachectl.servers.topology import Node
 
 BATCH = 1000
 _SMALLEST_BATCH = 50
+# Keys for a distant server to look through, where few of them match. It takes about 3 ms.
+_FAR_BATCH, _FAR_S = 4000, 0.01
 _SLOW_CALL_S = 0.01
 _NAMES_REMEMBERED = 4 * BATCH
 
@@ -29,11 +31,11 @@ class _LengthLines(dict[int, bytes]):
 _LENGTH_LINES = _LengthLines()
 
 
-def _next_size(size: int, throttle: Throttle) -> int:
+def _next_size(size: int, throttle: Throttle, most: int = BATCH) -> int:
     """Calls slow down where keys have expired, since the server deletes those that it meets."""
     if throttle.last_busy_s > _SLOW_CALL_S and not throttle.unlimited:
-        return max(size // 2, _SMALLEST_BATCH)
-    return min(size * 2, BATCH)
+        return min(max(size // 2, _SMALLEST_BATCH), most)
+    return min(size * 2, most)
 
 
 def scan(
@@ -90,7 +92,9 @@ def _pages(
             found = [] if isinstance(typed[0], Refusal) else typed[0][1]
             strings(found)
             strings = strings if 2 * len(found) >= len(names) else None
-        size = min(_next_size(size, throttle), most)
+        few_match = match is not None and len(names) * _FAR_BATCH <= most * size
+        is_far = throttle.round_trip_s >= _FAR_S
+        size = _next_size(size, throttle, _FAR_BATCH if few_match and is_far else min(most, BATCH))
         # With no load limit, the server finds the next names while the caller works on these.
         if asked := throttle.unlimited and cursor != b"0":
             ask()

@@ -13,7 +13,7 @@ class Throttle:
     def __init__(self, max_load: float, round_trip_s: float = 0) -> None:
         self.unlimited = max_load >= 1
         self._max_load = max_load
-        self._round_trip_s = round_trip_s
+        self.round_trip_s = round_trip_s
         self._ready_at = 0.0
         self.last_busy_s = 0.0
 
@@ -30,5 +30,5 @@ class Throttle:
         yield
         took_s = time.monotonic() - started
         # A round trip can be faster than the fastest that was measured.
-        self.last_busy_s = max(took_s - self._round_trip_s, took_s / 20)
+        self.last_busy_s = max(took_s - self.round_trip_s, took_s / 20)
         self._ready_at = started + self.last_busy_s / self._max_load

@@ -175,7 +175,7 @@ class Inspection:
         """How many keys it will look at; 0 if that is not known."""
         if self._known:
             return min(len(self._known.names), self._options.sample or len(self._known.names))
-        return self._options.sample or 0
+        return 0  # a scan may find far fewer than the sample
 
     @property
     def waiting(self) -> int:

@@ -35,9 +35,18 @@ class _Speller:
             inner = self._arranged(self.text(pair, depth + 1) for pair in value.items())
         elif cls in (set, frozenset):
             inner = sorted(self.text(each, depth + 1) for each in value)
+        elif cls in (list, tuple) and self._are_plain(value, depth + 1):
+            inner = map(repr, value)
         else:
             inner = [self.text(each, depth + 1) for each in _contents(value)]
         return f"{cls.__qualname__}({','.join(inner)})"
+
+    def _are_plain(self, items: Collection[Any], depth: int) -> bool:
+        """If so they are counted, and need no step each."""
+        fits = depth <= _DEEPEST and self._parts + len(items) <= _MOST_PARTS
+        if are_plain := fits and _PLAIN.issuperset(map(type, items)):
+            self._parts += len(items)
+        return are_plain
 
 
 def _contents(value: Any) -> Collection[Any]:
