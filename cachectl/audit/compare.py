@@ -127,7 +127,7 @@ def comparison_blocks(comparison: Comparison) -> Iterator[Block]:
     if moved:
         yield Table(("Family", "Keys before", "Now", "Change", "Memory"), list(map(_row, moved)))
     if any(growth.within_error for growth in moved):
-        yield Paragraph("~ is within the error of the samples.", "quiet")
+        yield Paragraph("~ marks a change so small that it may be sampling error.", "quiet")
     yield from drift_blocks(comparison.drifts)
 
 

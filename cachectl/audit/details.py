@@ -52,7 +52,10 @@ def keyspace_blocks(audit: Audit, show_key: ShowKey, everything: bool) -> Iterat
             label(s.pattern) for s in keyspace.families if s.inner_expiry and s.inner_expiry.lags
         ]:
             which = listed(early, None if everything else _MOST_NAMED)
-            note = f"This chart is of TTLs. These miss sooner, by a time in their values: {which}."
+            note = (
+                "This chart shows Redis TTLs. These families miss sooner, because their values "
+                f"hold an earlier expiry: {which}."
+            )
             yield Paragraph(note, "warning")
     yield from _top_keys(keyspace, show_key, len(keyspace.biggest) if everything else _MOST_KEYS)
 
@@ -75,7 +78,7 @@ def _kinds(families: Sequence[FamilySummary], everything: bool) -> Iterator[Bloc
             label(stats.pattern)
         )
     most = None if everything else _MOST_NAMED
-    yield Heading("Why each has its kind")
+    yield Heading("Why each family has its kind")
     yield Facts(
         [
             (kind, f"{why[0].upper()}{why[1:]}: {listed(patterns, most)}")
@@ -83,7 +86,10 @@ def _kinds(families: Sequence[FamilySummary], everything: bool) -> Iterator[Bloc
         ]
     )
     if any(kind == "likely cache" for kind, _ in names):
-        note = 'No fix evicts likely cache or gives it a TTL, until the config says kind = "cache".'
+        note = (
+            'Fixes do not evict a "likely cache" family or give it a TTL. To allow that, set kind '
+            '= "cache" for the family in cachectl.toml.'
+        )
         yield Paragraph(note, "quiet")
 
 

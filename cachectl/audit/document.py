@@ -78,8 +78,9 @@ def coverage(snapshot: Snapshot) -> Iterator[Paragraph]:
     if snapshot.dump:
         saved = datetime.datetime.fromtimestamp(keyspace.forecast.origin_s, datetime.UTC)
         yield Paragraph(
-            f"As it was saved, at {saved:%Y-%m-%d %H:%M:%S} UTC; times count from then. The fixes "
-            f"are for {snapshot.paste.address}: -u names the server that it came from.",
+            f"The dump was saved at {saved:%Y-%m-%d %H:%M:%S} UTC, and times count from then. The "
+            f"fixes are written for {snapshot.paste.address}. If the dump came from another "
+            "server, name that server with -u.",
             "quiet",
         )
     if keyspace.gaps:
@@ -91,14 +92,14 @@ def coverage(snapshot: Snapshot) -> Iterator[Paragraph]:
         yield Paragraph(f"Examined every key ({examined}) in {took}.", "quiet")
     if keyspace.weight > 1:
         yield Paragraph(
-            f"A sample of {examined} of {keys} ({format_percent(1 / keyspace.weight)}), in "
-            f"{took}. Counts are estimates (± is 95% confidence), and a family of under "
+            f"Sampled {examined} of {keys} ({format_percent(1 / keyspace.weight)}) in {took}. "
+            "Counts are estimates, and ± gives their 95% margin. A family of under "
             f"{keyspace.smallest_seen:,} keys can be missed. --full examines all.",
             "quiet",
         )
     if others := snapshot.other_databases():
         listed = ", ".join(f"{db} ({plural(count, 'key')})" for db, count in others.items())
         yield Paragraph(
-            f"Other databases count only towards the eviction policy. For the rest, audit them "
-            f"with -n: {listed}."
+            "Only the eviction rules looked at the other databases. To audit one in full, choose "
+            f"it with -n: {listed}."
         )

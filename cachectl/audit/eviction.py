@@ -118,7 +118,8 @@ def if_all_cache(snapshot: Snapshot, policy: str, steps: list[str]) -> list[str]
     look = []
     if not snapshot.saw_every_key:
         look = fix_lines.comment(
-            "A policy covers every key, and only some were examined. To see all:"
+            "A policy applies to every key, but only some keys were examined. To examine all of "
+            "them:"
         )
         look.append(snapshot.paste.cachectl("audit", "--full"))
     question = f"Can every key that {policy} may evict be loaded again? If so:"

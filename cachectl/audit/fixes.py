@@ -24,7 +24,7 @@ _CHANGES = {
     "not-found": (
         _LOAD,
         "when there is no such row, store a marker under the key with a TTL of about 30 seconds, "
-        "and take that marker for not found. Delete the key when the row is created.",
+        "and treat that marker as not found. Delete the key when the row is created.",
     ),
     "evict": (
         "cache.invalidate(key)",

@@ -79,8 +79,8 @@ def _placed(finding: Finding) -> Finding:
     if not any(isinstance(step, fix_lines.Setting) for step in finding.fix):
         return finding
     where = (
-        "(CONFIG SET is not allowed here: use redis.conf, or the provider's settings. "
-        "--provider names them.)"
+        "(CONFIG SET is not allowed here: use redis.conf, or your provider's settings. Add "
+        "--provider to see what your provider calls them.)"
     )
     return replace(finding, advice=f"{finding.advice} {where}", fix=list(map(str, finding.fix)))
 

@@ -43,7 +43,7 @@ def unseen(keyspace: Keyspace) -> Iterator[Unchecked]:
         yield Unchecked(f"some keys were not examined: {keyspace.gaps[0]}")
     elif not keyspace.complete:
         share = format_percent(1 / keyspace.weight)
-        yield Unchecked(f"beyond the {share} of keys sampled; --full examines all")
+        yield Unchecked(f"only {share} of keys were sampled; --full examines all")
 
 
 def unseen_without_ttl(snapshot: Snapshot) -> Iterator[Unchecked]:

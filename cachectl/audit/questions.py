@@ -49,8 +49,9 @@ def question(asked: Iterable[FamilySummary], snapshot: Snapshot) -> list[str]:
         glob for stats in families if not stats.family.declared for glob in fixes.selectors(stats)
     ]
     steps = fix_lines.comment(
-        "What are these families? Run cachectl init to be asked, or add these lines to "
-        "cachectl.toml and change state to cache wherever the keys can be loaded again."
+        "Are these families cache, which can be loaded again, or state, which must be kept? Run "
+        "cachectl init to answer. Or add these lines to cachectl.toml, and change state to cache "
+        "where that is true."
     )
     for entry in entries(dict.fromkeys(new, "state"), snapshot):
         steps.append("\n".join(f"#   {line}" for line in entry))

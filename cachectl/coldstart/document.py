@@ -93,7 +93,7 @@ def prediction_document(
         *(Paragraph(text, "warning") for text in _warnings(prediction)),
         Facts(facts),
         *_charts(prediction),
-        Paragraph("Loads under way, by family:", "quiet"),
+        Paragraph("Database loads running at once, by family:", "quiet"),
         Table(columns, list(map(_row, prediction.families[:_MOST_FAMILIES]))),
     ]
     if (more := len(prediction.families) - _MOST_FAMILIES) > 0:
@@ -102,7 +102,10 @@ def prediction_document(
     if fix:
         blocks += [Paragraph(advice), Code(fix)]
     if prediction.is_over(prediction.outage):
-        text = "Warming does not help in an outage: cap the loads that each process runs at once."
+        text = (
+            "Warming does not help in an outage: limit how many database loads each process runs "
+            "at once."
+        )
         blocks.append(Paragraph(text))
     return Document(f"A cold start of {where}", blocks)
 
@@ -111,7 +114,7 @@ def _in_words(demand: LoadLevel) -> str:
     loads = f"{format_number(demand.loads_per_s)} loads a second"
     if demand.in_flight is None:
         return loads
-    return f"{loads}, {format_number(demand.in_flight)} under way"
+    return f"{loads}, {format_number(demand.in_flight)} running at once"
 
 
 def _headline(prediction: Prediction) -> Paragraph:
@@ -125,9 +128,9 @@ def _headline(prediction: Prediction) -> Paragraph:
         if over[-1] + 1 == len(prediction.after_flush):
             lasting += " or more"
         also = ", and so would an outage" if prediction.is_over(outage) else ""
-        return Paragraph(f"A flush would pass {allowed} for {lasting}{also}.", "critical")
+        return Paragraph(f"A flush would exceed {allowed} for {lasting}{also}.", "critical")
     if prediction.is_over(outage):
-        return Paragraph(f"An outage would pass {allowed}.", "critical")
+        return Paragraph(f"An outage would exceed {allowed}.", "critical")
     if prediction.doubt:
         text = f"Cannot tell whether {allowed} would hold: {prediction.doubt}."
         return Paragraph(text, "warning")
@@ -135,7 +138,7 @@ def _headline(prediction: Prediction) -> Paragraph:
 
 
 def _warming_up(prediction: Prediction) -> str:
-    points = f"within {WARM_WITHIN * 100:.0f} points of today's"
+    points = f"within {WARM_WITHIN * 100:.0f} percentage points of today's"
     if (seconds := prediction.warm_after_s) is not None:
         return f"{format_duration(seconds)}, when the hit rate is {points}"
     observed = format_duration(len(prediction.after_flush))
@@ -209,24 +212,37 @@ def _warnings(prediction: Prediction) -> Iterator[str]:
     yield from (f"Partial: {gap}." for gap in prediction.traffic.gaps)
     if untimed := [each.pattern for each in prediction.untimed]:
         yield (
-            f"No fill was seen of {_named(untimed)}, with "
-            f"{format_percent(prediction.untimed_share)} of the reads, so their loads under way "
-            "are left out. Observe for longer, or give --load-time."
+            f"No load could be timed for {_named(untimed)} "
+            f"({format_percent(prediction.untimed_share)} of the reads). The counts of loads "
+            "running at once leave those keys out. Observe for longer, or give --load-time."
         )
 
 
 def _notes(prediction: Prediction) -> Iterator[str]:
     yield from prediction.traffic.notes
     if prediction.traffic.sampled:
-        yield "The pauses were cut out, and the rest replayed as one stretch of traffic."
+        yield (
+            "The observation had pauses. The prediction treats the parts between them as one "
+            "unbroken stretch of traffic."
+        )
     if prediction.key_sample < 1:
         share = format_percent(prediction.key_sample)
-        yield f"Beside the busiest keys, {share} of the rest were followed, and stand for them all."
+        yield (
+            f"The prediction tracked the busiest keys and a {share} sample of the other keys, then "
+            "scaled the sample up."
+        )
     if assumed := [e.pattern for e in prediction.families if e.repeating_basis == "assumed"]:
         yield (
-            f"Nothing showed whether callers share a load of {_named(assumed)}, so each is taken "
-            "to load for itself. If they do share, add --shared-loads."
+            f"The prediction assumes that every caller who misses {_named(assumed)} runs its own "
+            "load, since the traffic did not show otherwise. If callers share one load for each "
+            "key, add --shared-loads."
         )
     if state := [each.family.pattern for each in prediction.left_out]:
-        yield f"Left out as state, which a flush loses for good: {_named(state)}."
-    yield "This is demand at today's speed of a load. A database past its limit is slower."
+        yield (
+            "These families are left out because they are state, which a flush loses for good: "
+            f"{_named(state)}."
+        )
+    yield (
+        "These figures assume that loads stay as fast as today. An overloaded database is slower, "
+        "so more loads would pile up."
+    )

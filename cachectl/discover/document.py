@@ -12,7 +12,9 @@ from cachectl.units import format_duration, format_percent, plural
 
 _MOST_ROWS, _MOST_COLUMNS, _MOST_TABLES = 20, 4, 5
 _LONGEST_UNFOLDED = 36
-_DECLARE = "To answer for good, give it a kind in cachectl.toml. cachectl init --dsn asks."
+_DECLARE = (
+    "To record the answer, set the family's kind in cachectl.toml, or run cachectl init --dsn."
+)
 
 
 def plan_rows(options: DiscoveryOptions) -> list[tuple[str, str]]:
@@ -24,16 +26,16 @@ def plan_rows(options: DiscoveryOptions) -> list[tuple[str, str]]:
         ),
         (
             "Postgres",
-            "Read the catalog. Look the ids of those keys up in unique indexes, read-only, for "
-            f"{format_duration(options.timeout_s)} at most a query.",
+            "Read the catalog. Look up those keys' ids in unique indexes. Each query is read-only "
+            f"and may take {format_duration(options.timeout_s)} at most.",
         ),
     ]
 
 
 def plan_document(options: DiscoveryOptions, *more: tuple[str, str]) -> Document:
     limits = (
-        f"It changes nothing, shows no value, and uses at most {format_percent(options.max_load)} "
-        "of each server's time."
+        "This changes nothing, shows no cached value, and uses at most "
+        f"{format_percent(options.max_load)} of each server's time."
     )
     blocks: list[Block] = [Paragraph(limits), Facts([*plan_rows(options), *more])]
     return Document("Plan to find which keys cache which rows", blocks)
@@ -131,7 +133,9 @@ def _headline(found: Discovery) -> Paragraph:
         return Paragraph(f"Of {families}, none was found to hold rows of this database.", "warning")
     share = format_percent(found.keys(*found.families) / keys)
     verb = "holds" if mapped == 1 else "hold"
-    return Paragraph(f"{mapped:,} of {families} {verb} rows. That is {share} of {keys:,} keys.")
+    return Paragraph(
+        f"{mapped:,} of {families} {verb} database rows. That covers {share} of the {keys:,} keys."
+    )
 
 
 def _columns(family: Mapped, everything: bool) -> str:
@@ -146,8 +150,8 @@ def _fixes(families: Sequence[Mapped], paste: Pasteable) -> Iterator[Block]:
     ready = [each for each in families if not reasons_of(each) and not each.followed]
     if ready:
         yield Paragraph(
-            "These hold nothing but their rows. To evict them whoever changes a row, follow their "
-            "tables, and keep 'cachectl follow run' running:"
+            "These families are plain copies of their rows. To evict a key whenever its row "
+            "changes, follow the tables and keep 'cachectl follow run' running:"
         )
         yield Code([line for each in ready for line in fix_for(each, paste)])
     for each in families:

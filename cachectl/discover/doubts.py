@@ -19,7 +19,7 @@ from cachectl.stale.equality import is_later
 HIDDEN = "<hidden>"
 _KEYS_TO_SHOW_A_FIELD, _MOST_NAMED = 3, 5
 _STATE_WORD = re.compile(
-    r"(?i)(?<![a-z])(?:cart|basket|draft|autosave|unsaved|pending|dirty|buffer|write.?(?:behind|back))"
+    "(?i)(?<![a-z])(?:cart|basket|draft|autosave|unsaved|pending|dirty|buffer|write.?(?:behind|back))"
 )
 
 
@@ -55,15 +55,18 @@ def doubts_of_state(match: Match, template: FoundTemplate) -> Iterator[Doubt]:
     family = match.sampled.group.family
     word = _STATE_WORD.search(family.pattern)
     if family.role.marked:
-        yield Doubt(f"It may be state: {family.evidence}.")
+        yield Doubt(f"These keys may be state, not cache: {family.evidence}.")
     elif word and not likeness(match.candidate.index.table.label, word[0]):
-        yield Doubt(f"It may be state: its name has the word '{word[0]}'.")
+        yield Doubt(f"These keys may be state, not cache: their name has the word '{word[0]}'.")
     yield from _doubts_of_differences(match)
     if template.has_star:
-        yield Doubt("A part of its names is no column of the row, such as a version or a user.")
+        yield Doubt(
+            "Part of each key's name, such as a version or a user, is not a column of the row."
+        )
     if fields := other_fields(match):
         yield Doubt(
-            f"It also holds {_listed(fields)}, which the row does not explain.", comparable=True
+            f"The values also hold {_listed(fields)}, which cannot be traced to the row.",
+            comparable=True,
         )
 
 
@@ -81,7 +84,7 @@ def _doubts_of_differences(match: Match) -> Iterator[Doubt]:
     if len(unexplained) <= len(differing) / 4:
         # Rows that were written lately are also those that people have drafts of.
         if list(newer.values()).count(None) > max(2 * len(match.agreeing), len(differing) / 4):
-            yield Doubt(f"{differ}. That is many, for a cache.", comparable=True)
+            yield Doubt(f"{differ}. That is more than a cache would usually have.", comparable=True)
     elif len(differing) >= len(match.agreeing):
         yield Doubt(
             f"{differ}. They may be stale, or converted, or changes that are not saved yet."
@@ -89,7 +92,10 @@ def _doubts_of_differences(match: Match) -> Iterator[Doubt]:
     elif all(_counts_ahead(verdicts[sample].differences) for sample in differing):
         yield Doubt(f"{differ}, and are all higher, as unsaved counts would be.", comparable=True)
     elif any(sample.stored.life_s == math.inf for sample in unexplained):
-        yield Doubt(f"{differ} and never expire. Nothing shows which is newer.", comparable=True)
+        yield Doubt(
+            f"{differ} and never expire. Nothing shows whether the value or the row is newer.",
+            comparable=True,
+        )
 
 
 def _row_changed_lately(match: Match, sample: Sample) -> bool:
@@ -106,9 +112,9 @@ def _counts_ahead(differences: Mapping[str, tuple[Any, Any]]) -> bool:
 
 
 def doubts_of_source(match: Match, twins: list[str]) -> Iterator[Doubt]:
-    question = "Is this where its values come from?"
+    question = "Do the cached values come from this table and column?"
     if twins:
-        yield Doubt(f"The same values are in {_listed(twins)}.", question, comparable=True)
+        yield Doubt(f"The same values are also in {_listed(twins)}.", question, comparable=True)
     if match.twin_column:
         yield Doubt(
             f"{match.fields[WHOLE]} and {match.twin_column} hold the same values.", question

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from cachectl.config import StaleCheck
 from cachectl.discover.catalog import Index, ListedTable
 
-IS_IT_CACHE = "Can its keys be deleted and loaded again?"
+IS_IT_CACHE = "Can these keys be deleted and loaded again?"
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,9 @@ class Mapped:
         for doubt in self.doubts:
             if not doubt.comparable:
                 return doubt.reason
-        return None if self.check else "No template of stale can pick its ids out of its names."
+        return (
+            None if self.check else "'cachectl stale' cannot pick the ids out of these keys' names."
+        )
 
 
 @dataclass(frozen=True)

@@ -58,7 +58,7 @@ def _headline(whole: WholeCache) -> Paragraph:
         return Paragraph(f"None of {keys} could be checked, so nothing is known.", "warning")
     checked = f"{format_percent(whole.checked_share or 0)} of {keys} could be checked"
     if whole.state_keys:
-        checked += f", and {format_percent(whole.state_keys / whole.keys)} are state"
+        checked += f", and {format_percent(whole.state_keys / whole.keys)} are state, not cache"
     stale = sum(each.stale for each in whole.outcomes)
     judged = sum(each.judged for each in whole.outcomes)
     tone: Tone = "critical" if stale else "warning" if whole.unseen else "good"

@@ -8,7 +8,7 @@ from cachectl.report.model import Block, Document, Paragraph, Table
 
 def rule_blocks(rule: RuleText) -> list[Block]:
     blocks: list[Block] = [
-        Paragraph(f"{rule.what} At worst: {rule.severity}."),
+        Paragraph(f"{rule.what} Highest severity: {rule.severity}."),
         Paragraph(f"Why: {rule.why}"),
         Paragraph(f"Fix: {rule.fix}"),
     ]

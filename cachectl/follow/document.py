@@ -21,16 +21,24 @@ _COSTS = {
     "wal": "A replication slot will keep the WAL on disk until a follower has read it. The table "
     "must keep its replica identity, or Postgres refuses its UPDATE and DELETE.",
 }
-_MENDING = "The follower will put its triggers or its publication back after a migration."
-_WATCHING = " If this role may make one, an event trigger will watch the database's ALTER commands."
+_MENDING = (
+    "If a migration removes the triggers or the publication, the follower ('cachectl follow run') "
+    "puts them back."
+)
+_WATCHING = (
+    " An event trigger will also watch the database's ALTER commands, if this role may create one."
+)
 _UNWATCHED = (
-    "There is no event trigger, which takes a superuser who owns the schema cachectl. So a change "
-    "that comes and goes between two of the follower's looks can leave keys stale"
+    "No event trigger was installed, because that needs a superuser who owns the schema cachectl. "
+    "The follower polls for schema changes instead. A schema change that is undone between two "
+    "polls can leave keys stale"
 )
 _UNWATCHED_ENDS = {
     "outbox": ".",
-    "wal": ", and updates fail for a moment if the table loses its primary key, unless it has "
-    "REPLICA IDENTITY FULL.",
+    "wal": (
+        ". If the table loses its primary key, updates fail for a moment, unless the table has "
+        "REPLICA IDENTITY FULL."
+    ),
 }
 
 
@@ -86,15 +94,16 @@ def install_plan(
     ]
     blocks.append(Paragraph(_MENDING + (_WATCHING if plan.event_trigger else "")))
     if plan.sweep:
-        why = "Its present source may have missed changes, so all" if plan.in_doubt else "All"
-        text = f"{why} of its keys will be evicted by the follower, at its --sweep-rate."
+        why = "Changes to this table may have been missed, so all" if plan.in_doubt else "All"
+        text = f"{why} of the table's keys will be evicted by the follower, at its --sweep-rate."
         blocks.append(Paragraph(text, "warning"))
     elif plan.older:
         blocks.append(Paragraph(f"{_older(plan)} --sweep would evict them.", "warning"))
     if any(keys.parse(template).needs_a_walk for template in plan.after.evict):
         text = (
-            "Keys with a * are found by a walk of the whole keyspace. They go later, and while "
-            "rows keep changing the walks take up to --max-load of Redis's time."
+            "A template with a * needs a scan of the whole keyspace, so its keys are evicted later "
+            "than others. While rows keep changing, the scans take up to --max-load of Redis's "
+            "time."
         )
         blocks.append(Paragraph(text, "warning"))
     return Document(f"Plan to follow {plan.after.label}", [*blocks, *_warnings(warnings)])
@@ -136,7 +145,7 @@ def installed(plan: InstallPlan, running: bool, event_trigger: bool, paste: Past
     followed = plan.after
     blocks: list[Block] = [Paragraph(f"{followed.label} is followed.", "good")]
     if running:
-        blocks.append(Paragraph("The follower that is running takes it from here."))
+        blocks.append(Paragraph("The running follower will pick this table up."))
     else:
         builds = ", which also builds the filter" if followed.filters else ""
         blocks += [Paragraph(f"Now start the follower{builds}:"), Code([paste("follow", "run")])]
@@ -146,7 +155,10 @@ def installed(plan: InstallPlan, running: bool, event_trigger: bool, paste: Past
         exact, whole = _ways_to_evict_older(plan, paste)
         blocks.append(Paragraph(_older(plan), "warning"))
         if exact:
-            text = "To evict those that differ from their rows (fit the query to your values):"
+            text = (
+                "To evict only the keys that differ from their rows (adjust the query to match "
+                "what you cache):"
+            )
             blocks += [Paragraph(text), Code(exact)]
         blocks += [Paragraph("To evict them all, at a steady pace:"), Code([whole])]
     return Document("", blocks)
@@ -171,10 +183,19 @@ def uninstall_plan(
 def uninstalled(followed: Followed, unreleased: str | None, drops: Sequence[str]) -> Document:
     blocks: list[Block] = [Paragraph(f"{followed.label} is no longer followed.", "good")]
     if unreleased:
-        text = f"Redis was not told ({unreleased}). Any lease ends by itself, within its length."
+        text = (
+            f"Redis was not told ({unreleased}). Applications will stop trusting the table's Bloom "
+            "filters when the follower's lease runs out."
+        )
         blocks.append(Paragraph(text, "warning"))
     if drops:
-        blocks += [Paragraph("Its filters stay, with no lease. To remove them:"), Code(drops)]
+        blocks += [
+            Paragraph(
+                "The table's Bloom filters stay in Redis, but nothing keeps them current. To "
+                "remove them:"
+            ),
+            Code(drops),
+        ]
     return Document("", blocks)
 
 
@@ -222,7 +243,12 @@ def status_document(status: Status) -> Document:
         ("Lag", format_duration(round(status.lag_s, 3))),
         *([("Sweeps", f"{status.sweeps:,} waiting")] if status.sweeps else []),
         *([("Slot", describe_slot(status.slot))] if status.slot else []),
-        ("DDL", "noted by an event trigger" if status.event_trigger else "found in the catalog"),
+        (
+            "DDL",
+            "detected by an event trigger"
+            if status.event_trigger
+            else "detected by polling the catalog",
+        ),
     ]
     blocks: list[Block] = []
     for each in status.tables:
@@ -239,8 +265,9 @@ def status_document(status: Status) -> Document:
         blocks += [Heading(each.table), Facts(rows), *_warnings(each.warnings)]
         if each.unswept_since:
             text = (
-                f"Any keys that were cached before {each.unswept_since} may be stale. "
-                "stale --evict removes those that are, and follow install --sweep all of them."
+                f"Any keys that were cached before {each.unswept_since} may be stale. 'cachectl "
+                "stale --evict' removes only the stale keys. 'cachectl follow install --sweep' "
+                "removes all of them."
             )
             blocks.append(Paragraph(text, "quiet"))
     verdicts = [Paragraph(f"Unhealthy: {problem}.", "critical") for problem in status.problems]

@@ -122,7 +122,7 @@ def read_status(db: Connection, deployment: Deployment, names: Sequence[str] = (
         problems += _wal_problems(db, own, found, running)
     sweeps = scalar(db, SQL["count_sweeps"])
     if sweeps and (why := why_no_scan(deployment.nodes[0].link)):
-        problems.append(f"keys wait for a sweep, which cannot run: {why}")
+        problems.append(f"keys are waiting to be evicted by a scan, but the scan cannot run: {why}")
     counts = found.silent_s, backlog, lag_s, sweeps
     slot_statuses = _slot_status(own) if own else None, abandoned
     return Status(
@@ -139,13 +139,16 @@ def _wal_problems(
 ) -> list[str]:
     problems = [problem] if (problem := slot.standby_problem(db)) else []
     if why := slot.why_unusable(own, found):
-        problems.append(f"the replication slot {why}; a follower makes one, and evicts all keys")
+        problems.append(
+            f"the replication slot {why}; the follower will make a new slot, and evict every "
+            "followed key"
+        )
     elif own and running and not own.reader:
         problems.append("the follower does not read the replication slot; its log says why")
     elif own and own.limit_bytes and own.retained_bytes > own.limit_bytes * _NEAR_THE_LIMIT:
         problems.append(
-            f"the replication slot keeps {format_size(own.retained_bytes)} of WAL, and is lost at "
-            f"{format_size(own.limit_bytes)}"
+            f"the replication slot keeps {format_size(own.retained_bytes)} of WAL, and Postgres "
+            f"will invalidate the slot at {format_size(own.limit_bytes)}"
         )
     return problems
 
@@ -176,12 +179,13 @@ def _table_status(
     warnings = [each.warning for each in surveyed.values() if each.warning]
     if followed.source == "wal" and followed.has_triggers:
         warnings.append(
-            "its triggers are still on; once there is a slot, follow install drops them"
+            "the table's triggers are still on; once the replication slot exists, run follow "
+            "install to drop them"
         )
     if not found.version_problem and ColonValues.read(db, followed.id).are_usual:
         warnings.append(
-            "many of its values hold a colon, so a sweep of the table takes any key that fits a "
-            "template, however many colons it has"
+            "many of the table's values contain a colon, so evicting all its keys removes every "
+            "key that fits a template, even a key with extra colons"
         )
     found_problems = broken, tuple(problems), tuple(warnings)
     return TableStatus(
@@ -215,5 +219,5 @@ def _lease_problem(
     if live.spoiled:
         return f"{live.spoiled.reason}{building}"
     if live.capture != table_health.capture(followed, kept, table, found):
-        return f"it was not built from the table as it is followed now{building}"
-    return None if health.lease_left_s else "it has no lease"
+        return f"it was built before the table or its follow setup last changed{building}"
+    return None if health.lease_left_s else "no follower vouches for it (it has no lease)"

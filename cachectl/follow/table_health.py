@@ -73,8 +73,8 @@ def problems(followed: Followed, table: Relation | None, setup: Installation) ->
     for column in table.columns if table else ():
         if column.name in followed.columns and not keys.can_spell(column):
             found.append(
-                f"the column '{column.name}' is now of a type or a collation whose spelling in a "
-                f"key is not known; {_REINSTALL}, with --replace"
+                f"the column '{column.name}' now has a type or a collation that cachectl cannot "
+                f"write into a key name; {_REINSTALL}, with --replace"
             )
     return found
 

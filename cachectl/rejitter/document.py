@@ -18,21 +18,21 @@ from cachectl.units import format_duration, plural
 _MOST_FAMILIES = 12
 _WHY = {
     Outcome.VANISHED: "deleted or expired meanwhile",
-    Outcome.REWRITTEN: "given another deadline meanwhile",
+    Outcome.REWRITTEN: "given another TTL meanwhile",
     Outcome.EXPIRING: "too close to expiry",
-    Outcome.LEASE: "leased by cachectl.client",
+    Outcome.LEASE: "being loaded by cachectl.client",
     Outcome.STATE: "locks, logins, jobs or other state (see --include-state)",
     Outcome.UNKNOWN: "not known to be cache (cachectl init asks, or see --include-unknown)",
     Outcome.FIELDS_EXPIRE: "hashes whose fields may expire by themselves",
-    Outcome.UNCHANGED: "already have their old deadline",
+    Outcome.UNCHANGED: "already have their old expiry time",
     Outcome.NO_TTL: "no TTL (see --set-missing)",
     Outcome.HAS_TTL: "the TTL can stay as it is",
-    Outcome.ALREADY_SPREAD: "already in place",
+    Outcome.ALREADY_SPREAD: "already spread out",
     Outcome.INDEX: "indexes for invalidation",
     Outcome.CACHECTL: "cachectl's own keys",
     Outcome.EXCEPTED: "matched by --except",
     Outcome.DENIED: "denied by the ACL (grant ~*)",
-    Outcome.MOVED: "moved to another shard; run it again",
+    Outcome.MOVED: "moved to another shard; run rejitter again",
 }
 
 
@@ -82,7 +82,7 @@ def plan_data(plan: RejitterPlan) -> dict[str, object]:
 
 def plan_document(plan: RejitterPlan) -> Document:
     request, planned = plan.request, plan.expected[Outcome.CHANGED]
-    actions = [] if request.missing_only else [f"Each deadline moves {request.spread}."]
+    actions = [] if request.missing_only else [f"Each key's expiry moves {request.spread}."]
     about = "About " if plan.sampled else ""
     summary = f"{about}{planned:,} of {plural(plan.matched, 'key')} will change."
     most = max(_MOST_FAMILIES, sum(bool(each.getting_ttl) for each in plan.families))
@@ -104,10 +104,16 @@ def plan_document(plan: RejitterPlan) -> Document:
         blocks += _left_out(plan.left_alone.total())
         blocks += _about_values(plan)
         if plan.sampled:
-            note = "TTLs were sampled: ~ marks an estimate, and a low peak is overstated."
+            note = (
+                "TTLs were sampled: ~ marks an estimate. Sampling makes a low peak look higher "
+                "than it is."
+            )
             blocks.append(Paragraph(note, "quiet"))
         if not all(node.keeps_usage for node in plan.nodes):
-            note = "Without CLIENT NO-TOUCH (Redis 7.2), each changed key will count as just used."
+            note = (
+                "Without CLIENT NO-TOUCH (Redis 7.2), each changed key will look recently used, "
+                "which affects what is evicted."
+            )
             blocks.append(Paragraph(note, "warning"))
     return Document(f"Plan for {request.pattern} on {plan.nodes[0].node.address}", blocks)
 
@@ -121,22 +127,25 @@ def _nothing_to_change(plan: RejitterPlan) -> str:
 
 def _left_out(keys: int) -> Iterator[Paragraph]:
     if keys:
-        note = f"That leaves out {plural(keys, 'skipped key')}, which may still expire together."
+        note = (
+            f"The forecast leaves out {plural(keys, 'skipped key')}, which may still expire "
+            "together."
+        )
         yield Paragraph(note, "warning")
 
 
 def _about_values(plan: RejitterPlan) -> Iterator[Paragraph]:
     if plan.reads_values:
         yield Paragraph(
-            "Some values hold an expiry that comes before their TTL ends. So every value is read, "
-            "and each key moves from the earlier of the two.",
+            "Some values hold an expiry that comes before their TTL ends. So rejitter reads every "
+            "value, and moves each key's expiry from the earlier of those two times.",
             "quiet",
         )
     unread = [each.stats for each in plan.families if each.changing and each.stats.values_problem]
     if unread:
         yield Paragraph(
             f"The values of {unread[0].pattern} were not read: {unread[0].values_problem}. If they "
-            "hold their own expiry, as Rails' and Keyv's do, a later deadline has no effect.",
+            "hold their own expiry, as Rails' and Keyv's do, a longer TTL has no effect.",
             "warning",
         )
 
@@ -147,12 +156,15 @@ def _deletions(plan: RejitterPlan) -> Iterator[Paragraph]:
         soonest, latest = map(format_duration, plan.given_for_s)
         count = f"{'About ' if plan.sampled else ''}{plural(keys, 'key')}" if keys else "Any key"
         yield Paragraph(
-            f"{count} with no TTL will be deleted, in {soonest} to {latest}. Undo cannot bring "
-            "back a key that has expired.",
+            f"{count} with no TTL will get one, and so be deleted in {soonest} to {latest}. Undo "
+            "cannot bring back a key that has expired.",
             "warning",
         )
     if plan.given_ttls:
-        note = f"Until then {given_ttls.KEY.decode()} records that these TTLs are not the writer's."
+        note = (
+            f"Until then, the key {given_ttls.KEY.decode()} records that rejitter set these TTLs, "
+            "not the application."
+        )
         yield Paragraph(note, "quiet")
 
 
@@ -202,7 +214,7 @@ def result_document(result: Result, journal: Path | None, paste: Pasteable) -> D
         done += f" {result.unreached:,} could not be reached."
     blocks: list[Block] = [Paragraph(done, "warning" if stopped or result.unreached else "good")]
     if stopped:
-        blocks.append(Paragraph(f"{how_far(result)} Running it again is safe."))
+        blocks.append(Paragraph(f"{how_far(result)} Running the command again is safe."))
     blocks += _skip_facts(result.outcomes)
     if result.before and result.after and journal:
         blocks += compared(result.before, result.after, "After, as measured")[1:]
@@ -215,7 +227,12 @@ def result_document(result: Result, journal: Path | None, paste: Pasteable) -> D
 
 
 def how_far(result: Result) -> str:
-    doubt = " The server did not confirm the batch after those." if result.unconfirmed else ""
+    doubt = (
+        " The server did not confirm the next batch, so those keys may have changed too."
+        if result.unconfirmed
+        else ""
+    )
     return (
-        f"It stopped after {result.outcomes.total():,} of {plural(result.matched, 'key')}.{doubt}"
+        f"The run stopped after {result.outcomes.total():,} of "
+        f"{plural(result.matched, 'key')}.{doubt}"
     )

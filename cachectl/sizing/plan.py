@@ -110,12 +110,15 @@ def from_server(audit: Audit) -> Demand:
     total = max(used, listed)
     steps += [("The rest", "other keys and databases, and Redis itself", total - listed)]
     notes = ["The families' sizes are from a sample."] if keyspace.weight > 1 else []
-    notes += [f"The total is whole, but not the families: {gap}." for gap in keyspace.gaps]
+    notes += [
+        f"The total is complete, but the sizes by family are not: {gap}." for gap in keyspace.gaps
+    ]
     if problem := infos[0].lacks("maxmemory"):
         notes.append(f"Today's limit is unknown, and may be enough: {problem}.")
     if any(info.number("evicted_keys") for info in infos):
         notes.append(
-            "This server has evicted keys, so the application may want more than it holds."
+            "This server has evicted keys, so the application may need more memory than is in use "
+            "now."
         )
     return Demand(
         keyspace.keys,
@@ -149,7 +152,10 @@ def _limits(audit: Audit) -> tuple[tuple[float, str], tuple[float, str]]:
         return advised, advised if outgrown else least
     best = audit.snapshot.curve.worth_buying if audit.snapshot.curve else None
     if best and best.factor > 1:
-        measured = float(best.maxmemory_bytes), f"{best.factor:g}× today's, by the curve"
+        measured = (
+            float(best.maxmemory_bytes),
+            f"{best.factor:g}× today's limit, from the predicted hit rates",
+        )
         return measured, measured
     today = len(nodes) * max(node.limit_bytes for node in nodes)
     return (
@@ -197,7 +203,11 @@ def sizing_document(sizing: Sizing) -> Document:
     if provider := sizing.demand.provider:
         limit = [provider.setting("maxmemory", megabytes(each))]
     if sizing.demand.turns_eviction_on:
-        limit = undecided("A limit turns eviction on, so first follow cachectl audit. Then:", limit)
+        limit = undecided(
+            "Setting a limit turns eviction on, so first apply the fixes from cachectl audit. "
+            "Then:",
+            limit,
+        )
     blocks: list[Block] = [
         Paragraph(f"{machines} with {decimal(sizing.ram_bytes / shards)} of RAM, and:"),
         Code(limit),

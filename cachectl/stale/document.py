@@ -15,15 +15,15 @@ from cachectl.units import format_duration, format_percent, plural
 
 _MOST_EXAMPLES, _LONGEST_VALUE = 10, 200
 _ENOUGH_TO_DOUBT = 20
-_WHY = {"row-gone": "its row is gone", "row-exists": "it says not found, and the row exists"}
+_WHY = {"row-gone": "its row is gone", "row-exists": "cached as not found, but the row exists"}
 
 
 def limits_of(options: CheckOptions, timeout_s: float) -> str:
     keys = "every key" if options.sample is None else f"up to {plural(options.sample, 'key')}"
     return (
-        f"For {keys} of each check, at most {options.max_rate:,.0f} a second and "
-        f"{format_percent(options.max_load)} of the time, "
-        f"each for {format_duration(timeout_s)} at most"
+        f"Each check compares {keys}, at most {options.max_rate:,.0f} a second. It works at most "
+        f"{format_percent(options.max_load)} of the time, and gives each query or call "
+        f"{format_duration(timeout_s)}"
     )
 
 
@@ -52,15 +52,20 @@ def advice_for(outcome: Staleness) -> str:
     if outcome.question:
         return outcome.question.reason
     if outcome.followed:
-        remove = "" if outcome.evicted else " 'cachectl stale --evict' removes them."
+        remove = "" if outcome.evicted else " 'cachectl stale --evict' removes the stale entries."
         return (
-            "These keys are already followed. So the entries are older than that, or the follower "
-            f"is not at work, or they hold columns of another table.{remove} To see the follower:"
+            "'cachectl follow' is already set up to evict these keys. Either the stale entries "
+            "were cached before that, or the follower is not working, or they hold columns of "
+            f"another table.{remove} To check the follower:"
         )
-    unsure = "Postgres did not say whether they are followed. " if outcome.followed is None else ""
+    unsure = (
+        "Postgres did not say whether 'cachectl follow' already covers these keys. "
+        if outcome.followed is None
+        else ""
+    )
     return (
-        f"{unsure}To evict such keys whoever changes the row, follow its table, "
-        "and keep 'cachectl follow run' running:"
+        f"{unsure}To evict these keys whenever their rows change, follow the table and keep "
+        "'cachectl follow run' running:"
     )
 
 
@@ -76,7 +81,7 @@ def fix_for(outcome: Staleness, paste: Pasteable) -> list[str]:
     if outcome.following:
         return [install]
     return [
-        "# Which table do they come from, and are these its columns? Then:",
+        "# Which table do these keys cache, and does the template name its columns? Then:",
         f"#   {printable(install)}",
     ]
 
@@ -145,19 +150,20 @@ def stale_data(
 def _notes(outcome: Staleness) -> list[str]:
     notes = list(outcome.notes)
     if outcome.interrupted or outcome.failure:
-        notes.append(f"It ended early: {outcome.failure or 'interrupted'}.")
+        notes.append(f"The check ended early: {outcome.failure or 'interrupted'}.")
     if outcome.left_out:
         others = plural(outcome.left_out, "other key")
         notes.append(f"{others} under {outcome.family} did not fit the template.")
     if expired := sum(not entry.life_s for entry in outcome.entries):
         notes.append(
-            f"In {expired:,} of the stale entries the value's own expiry has passed, so most reads "
-            "take them for misses. They still show that a change did not evict its key."
+            f"In {expired:,} of the stale entries, the expiry stored inside the value has passed, "
+            "so most reads treat them as misses. They still show that a row changed and its key "
+            "was not evicted."
         )
     if outcome.judged >= _ENOUGH_TO_DOUBT:
         notes += [
-            f"Every entry differs in {name}. If the application converts it, do so in the query "
-            "too, or use --ignore-field."
+            f"Every entry differs in {name}. If the application converts that field, convert it in "
+            "the query too, or use --ignore-field."
             for name, count in outcome.differing.items()
             if count == outcome.judged
         ]
@@ -181,7 +187,7 @@ def summary(outcome: Staleness) -> str:
     if unknown:
         sentences.append(f"{unknown:,} more could not be compared.")
     if fields := outcome.unseen_fields:
-        sentences.append(f"That leaves out {', '.join(fields)}, which could not be compared.")
+        sentences.append(f"These fields could not be compared: {', '.join(fields)}.")
     return " ".join(sentences)
 
 
@@ -189,10 +195,18 @@ def _share(outcome: Staleness) -> str:
     entries, interval = plural(outcome.judged, "entry", "entries"), outcome.interval or (0, 1)
     low, high = (f"{100 * end:.2g}%" if end < 0.1 else f"{end:.0%}" for end in interval)
     if not outcome.stale:
-        sample = "" if outcome.complete else f" This is a sample: up to {high} of all may be."
+        sample = (
+            ""
+            if outcome.complete
+            else f" This is a sample, so up to {high} of all entries may still be stale."
+        )
         return f"None of {entries} is stale.{sample}"
     share = format_percent(outcome.share or 0)
-    sample = "" if outcome.complete else f" This is a sample: of all, {low} to {high} are."
+    sample = (
+        ""
+        if outcome.complete
+        else f" This is a sample, so {low} to {high} of all entries are likely to be stale."
+    )
     verb = "is" if outcome.stale == 1 else "are"
     return f"{outcome.stale:,} of {entries} ({share}) {verb} stale.{sample}"
 
@@ -212,7 +226,7 @@ def _findings(outcome: Staleness, show_key: ShowKey) -> Iterator[Block]:
             )
             for each in examples
         ]
-        yield Table(("Key", "What differs", "Lives on"), rows, text_columns=2)
+        yield Table(("Key", "What differs", "Stays cached"), rows, text_columns=2)
     if values := [
         (show_key(each.key, outcome.family), name, *map(_shown, pair))
         for each in examples
@@ -224,7 +238,7 @@ def _findings(outcome: Staleness, show_key: ShowKey) -> Iterator[Block]:
 def unseen(outcomes: Sequence[Staleness]) -> str | None:
     """Why finding nothing stale would be no all-clear."""
     if unfit := [each.template for each in outcomes if each.left_out and not each.sampled]:
-        return f"keys start like {' and '.join(unfit)}, and none fits it"
+        return f"some keys start like {' and '.join(unfit)}, but none fits the whole template"
     if unread := [each.template for each in outcomes if each.mostly_unknown]:
         return f"most entries of {' and '.join(unread)} could not be compared"
     return None

@@ -31,10 +31,10 @@ def consent_plan(changes: FlagChanges, paste: Pasteable) -> Document:
         paste.redis_cli(n, "CONFIG", "SET", SETTING, was) for n, was in changes.before.items()
     ]
     intent = (
-        f"To hear which keys are missed or dropped, add the flags {''.join(sorted(changes.added))} "
-        f"to {SETTING} on {plural(len(repairs), 'node')} for the time being. They are removed "
-        "afterwards, even if cachectl is killed. Only if this whole machine is lost meanwhile, put "
-        "the setting back with:"
+        "To learn which keys are missed or dropped, cachectl will add the flags "
+        f"{''.join(sorted(changes.added))} to {SETTING} on {plural(len(repairs), 'node')}. The "
+        "flags are removed afterwards, even if cachectl is killed. If the machine that runs "
+        "cachectl goes down meanwhile, restore the setting yourself:"
     )
     return Document("Plan", [Paragraph(intent), Code(repairs)])
 
@@ -146,13 +146,13 @@ def left_out(traffic: Traffic) -> str | None:
         return f"{why}."
     check, families = traffic.check, traffic.families
     if check and check.reads_elsewhere > check.reads:
-        return "Most reads were in other databases, which -n chooses."
+        return "Most reads were in other databases; choose one with -n."
     if (unjudged := sum(each.unjudged for each in families)) > sum(e.judged for e in families):
-        return f"Nothing tells whether {plural(unjudged, 'read')} hit."
+        return f"cachectl cannot tell whether {plural(unjudged, 'read')} hit or missed."
     reached_redis = sum(each.reads - (each.local_hits or 0) for each in families)
     lookups = traffic.server_lookups or 0
     if traffic.method == "counters" and lookups > _MOST_LOOKUPS_A_READ * (reached_redis + 10):
-        return f"Most of the server's {lookups:,} lookups were not cachectl.client's."
+        return f"Most of the server's {lookups:,} lookups did not come from cachectl.client."
     return "Some traffic was not seen." if traffic.gaps else None
 
 
@@ -173,12 +173,12 @@ def _checked(traffic: Traffic) -> str:
     if traffic.method not in ("exact", "estimated"):
         return ""
     if check is None:
-        return "It could not be checked against INFO."
-    gaps = [f"{check.server_lookups:,} lookups where {check.seen_lookups:,} were seen"]
+        return "The totals could not be checked against INFO."
+    gaps = [f"{check.server_lookups:,} lookups (cachectl saw {check.seen_lookups:,})"]
     gaps *= check.server_lookups != check.seen_lookups
     allowed = 0 if traffic.method == "exact" else 0.01 * check.server_lookups
     if abs(check.server_misses - check.seen_misses) > allowed:
-        gaps.append(f"{check.server_misses:,} misses where {check.seen_misses:,} were seen")
+        gaps.append(f"{check.server_misses:,} misses (cachectl saw {check.seen_misses:,})")
     if not gaps:
         return "The totals match INFO."
     return f"INFO, which covers all commands and databases, counts {' and '.join(gaps)}."

@@ -16,8 +16,10 @@ _HELP = {
     "expired": "{} had expired: give them a longer TTL.",
     "evicted": "{} had been evicted: add memory. 'cachectl size --observe' says how much.",
     "invalidated": "{} had been deleted: evict only when a cached field changes.",
-    "unfilled": "{} were never stored afterwards: cache 'not found', or use a Bloom guard.",
-    "first": "{} were new, or had left before the window began: a longer --duration tells which.",
+    "unfilled": "{} were never stored afterwards: cache 'not found', or use a Bloom filter.",
+    "first": (
+        "{} were new keys, or were gone before the watch began: a longer --duration tells which."
+    ),
 }
 
 
@@ -95,5 +97,8 @@ def cause_blocks(traffic: Traffic, families: Sequence[FamilyTraffic]) -> Iterato
         if advice := [(e.family.pattern, text) for e in missing for text in what_would_help(e)]:
             yield Facts(advice)
     elif missing and traffic.method in ("exact", "estimated"):
-        text = "Why they miss is not known: that needs notifications of expired and evicted keys."
+        text = (
+            "The cause of the misses is unknown. Finding it needs the server's notifications of "
+            "expired and evicted keys."
+        )
         yield Paragraph(text, "quiet")

@@ -10,7 +10,7 @@ from cachectl.warm.plan import WarmingPlan
 from cachectl.warm.runner import GONE, MOST_IN_A_ROW, NOT_STORED, Warming
 
 _MOST_NAMED = 5
-_UNFIT = "it fits no --app or --key"
+_UNFIT = "the key matches no --app or --key"
 
 
 def planned_s(plan: WarmingPlan, rate: float, concurrency: int) -> float:
@@ -43,9 +43,9 @@ def _skipped(plan: WarmingPlan, done: Warming) -> Counter[str]:
     return +Counter(
         {
             _UNFIT: plan.unfit.total(),
-            "it is past --top": plan.past_top,
+            "the key ranks below --top": plan.past_top,
             GONE: done.gone,
-            "it was not reached": done.not_reached,
+            "warming stopped before the key": done.not_reached,
         }
     )
 
@@ -70,15 +70,15 @@ def plan_document(
     facts.append(("Already cached", plural(plan.already_cached, "key")))
     if plan.unfit:
         keys = plural(plan.unfit.total(), "key")
-        facts.append(("Skip", f"{keys} that no --app or --key fits: {unfit_families(plan)}"))
+        facts.append(("Skip", f"{keys} that match no --app or --key: {unfit_families(plan)}"))
     if plan.past_top:
         facts.append(("Skip", f"{plural(plan.past_top, 'key')} past --top"))
     takes = format_duration(planned_s(plan, rate, concurrency))
     pace = f"At most {format_number(rate)} a second and {concurrency} at once: about {takes}"
     facts += [("Pace", pace), ("Saved", f"{format_duration(max(round(age_s), 0))} ago")]
     text = (
-        "The application loads and stores each value, costliest first. It slows down when loads "
-        f"do, and stops once {MOST_IN_A_ROW} keys in a row were not filled."
+        "The application loads and stores each value, costliest first. Warming slows down if loads "
+        f"get slower, and stops if {MOST_IN_A_ROW} keys in a row are not stored."
     )
     return Document(f"Plan for warming {where}", [Facts(facts), Paragraph(text)])
 
@@ -97,10 +97,13 @@ def _blocks(plan: WarmingPlan, done: Warming, show_key: ShowKey) -> Iterator[Blo
     )
     if done.stopped:
         yield Paragraph(
-            f"It stopped early: {done.stopped}. A new run goes on from here.", "warning"
+            f"Warming stopped early: {done.stopped}. Run it again to continue.", "warning"
         )
     if done.slowdown > 1:
-        text = f"Loads were slow or refused, so it went up to {done.slowdown:.1f} times slower."
+        text = (
+            f"Loads were slow or refused, so warming ran up to {done.slowdown:.1f} times slower "
+            "than planned."
+        )
         yield Paragraph(text, "quiet")
     rows = [
         (f"Failed: {why}", _example(done, why, show_key), f"{count:,}")

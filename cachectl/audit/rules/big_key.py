@@ -34,7 +34,7 @@ def check(snapshot: Snapshot, limits: Limits) -> Verdicts:
             "critical" if (key.bytes or 0) >= limits["critical_bytes"] else "warning",
             f"{phrases.label(name)} is a {key.type} of {format_size(key.bytes or 0)}.{more}",
             {"key": name, "type": key.type, "bytes": key.bytes, "big_keys": len(keys)},
-            f"Reading or deleting it whole stalls every client; "
+            "Reading or deleting the whole key stalls every client, so "
             f"{_PRUNE.get(key.type, 'split it across several keys')}. {advice}",
             [fix],
             pattern,
@@ -52,21 +52,22 @@ def _remedy(key: ExaminedKey, family: Family, snapshot: Snapshot) -> tuple[str, 
         globs.to_shape(key.pattern), [key.name], [key.type]
     )
     if family.droppable and fits and key.type == "string":
-        return "It is cache, so this frees it now:", snapshot.paste.redis_cli(
+        return "The key is cache, so you can delete it now:", snapshot.paste.redis_cli(
             node, *follow, "UNLINK", name
         )
     count = {"hash": "HLEN", "list": "LLEN", "set": "SCARD", "zset": "ZCARD", "stream": "XLEN"}
     command = count.get(key.type, "MEMORY USAGE").split()
-    return "To follow its size:", snapshot.paste.redis_cli(node, *follow, *command, name)
+    return "To watch its size:", snapshot.paste.redis_cli(node, *follow, *command, name)
 
 
 RULE = Rule(
     id="big-key",
     severity="critical",
     what="A single key is very large.",
-    why="Reading, deleting, expiring or evicting it blocks the server, and in a cluster it weighs "
-    "on one shard. The size of a collection is the server's estimate from a few members, because "
-    "measuring all of them would itself block; a skewed one can be twice as large.",
+    why="Reading, deleting, expiring or evicting a big key blocks the server. In a cluster, the "
+    "key also weighs on one shard. The server estimates a collection's size from a few members, "
+    "because measuring all of them would block it too. If the members vary in size, the real size "
+    "can be twice the estimate.",
     fix="Split or compress the value, or trim the collection. Delete with UNLINK, not DEL, and "
     "turn on the lazyfree-lazy-expire and lazyfree-lazy-eviction settings.",
     check=check,

@@ -35,8 +35,9 @@ RULE = Rule(
     id="bloom-evictable",
     severity="warning",
     what="The eviction policy can drop a Bloom filter.",
-    why="An evicted filter answers 'maybe' for every id, so the database loses its guard just when "
-    "the cache is under pressure. It is only a note if a follower would build it again.",
+    why="An evicted filter answers 'maybe' for every id, so reads of ids that do not exist reach "
+    "the database just when the cache is under pressure. The finding is only a note if 'cachectl "
+    "follow run' would rebuild the filter.",
     fix="Use a volatile-* policy, with a TTL on every cache key.",
     check=check,
     parts=("filters",),

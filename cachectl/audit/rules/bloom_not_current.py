@@ -18,14 +18,17 @@ def check(snapshot: Snapshot, limits: Limits) -> Verdicts:
             install = ("install", "--table", table, "--bloom", health.name)
             fix = [snapshot.paste.cachectl("follow", *words) for words in (install, ("run",))]
         elif health.state == "ready":
-            problem, advice = "is not kept current", "Add each new id, and say so to its guard:"
+            problem, advice = (
+                "is not kept current",
+                "Add each new id to the filter, and tell BloomGuard that you do:",
+            )
             fix = fix_lines.code(f"BloomGuard({health.name!r}, adds_every_id=True)")
         else:
             problem, advice = f"is {health.state}", "Build it again:"
             fix = [fixes.rebuild(snapshot, health)]
         yield Finding(
             "warning",
-            f"The filter '{health.name}' {problem}, so guards let every id through.",
+            f"The filter '{health.name}' {problem}, so BloomGuard lets every id through.",
             {"filter": health.name, "state": health.state, "followed": health.followed},
             advice,
             fix,
@@ -36,8 +39,9 @@ RULE = Rule(
     id="bloom-not-current",
     severity="warning",
     what="A Bloom filter is missing, or nothing adds new rows to it.",
-    why="A guard believes 'absent' only while a follower's lease is live, or the application has "
-    "declared that it adds every id. Otherwise the filter takes memory and protects nothing.",
+    why="BloomGuard turns ids away only while it knows that the filter is current. Either "
+    "'cachectl follow run' must keep the filter current, or the application must declare that it "
+    "adds every id. Otherwise the filter takes memory and protects nothing.",
     fix="Run cachectl follow on its table, or drop the filter.",
     check=check,
     parts=("filters",),

@@ -25,7 +25,8 @@ RULE = Rule(
     severity="warning",
     what="A Bloom filter holds more ids than it was sized for.",
     why="Its answers stay safe, but it turns away fewer and fewer of the ids that do not exist.",
-    fix="Build it again. A follower does that by itself.",
+    fix="Build the filter again. 'cachectl follow run' does that by itself for the filters it "
+    "keeps.",
     check=check,
     parts=("filters",),
     thresholds={"fill": Threshold("100%", units.parse_percent, "of its capacity")},

@@ -17,7 +17,8 @@ def check_node(node: NodeSnapshot, snapshot: Snapshot, limits: Limits) -> Verdic
             "critical" if 0 < (node.info.number("maxmemory") or 0) < 4 * held else "warning",
             f"{format_size(held)} of replies wait for {plural(len(slow), 'slow client')}.",
             {"clients": len(slow), "output_bytes": held},
-            "This counts towards maxmemory, and evicts keys. To disconnect them:",
+            "Waiting replies count towards maxmemory, so they can push keys out. To disconnect the "
+            "slow clients:",
             kill([client.id for client in sorted(slow, key=lambda c: -c.output_bytes)]),
         )
     if monitors := [client.id for client in node.clients if "O" in client.flags]:
@@ -25,7 +26,8 @@ def check_node(node: NodeSnapshot, snapshot: Snapshot, limits: Limits) -> Verdic
             "warning",
             f"MONITOR is running, on {plural(len(monitors), 'connection')}.",
             {"monitors": len(monitors)},
-            "It slows the server, and if its reader stalls it can empty the cache. To end it:",
+            "MONITOR slows the server. If its client stops reading, the unread output can fill "
+            "memory and evict the whole cache. To end MONITOR:",
             kill(monitors),
         )
 

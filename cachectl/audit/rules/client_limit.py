@@ -22,7 +22,8 @@ def check_node(node: NodeSnapshot, snapshot: Snapshot, limits: Limits) -> Verdic
                 "maxclients": most,
                 "rejected": rejected and int(rejected),
             },
-            "Bound each application's pool. Until then:",
+            "Give each application's connection pool a maximum. Until then, raise the server's "
+            "limit:",
             fixes.configure(node, snapshot, maxclients=2 * most),
         )
 
@@ -31,8 +32,8 @@ RULE = Rule(
     id="client-limit",
     severity="critical",
     what="The server is near its connection limit, or has hit it.",
-    why="A slow moment makes unbounded pools open more connections, and at the limit new "
-    "processes, and the operator, are locked out.",
+    why="When the server is slow for a moment, pools with no maximum open more connections. At the "
+    "limit nobody new can connect, not even an operator.",
     fix="Give every pool a maximum, so that their sum stays under maxclients.",
     check_node=check_node,
     fields=("connected_clients",),

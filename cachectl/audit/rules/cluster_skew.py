@@ -18,7 +18,8 @@ def check(snapshot: Snapshot, limits: Limits) -> Verdicts:
             f"{top.endpoint} holds {format_size(top.used_bytes)}, and the other shards "
             f"{format_size(others)} on average.",
             {"used_memory": {str(node.endpoint): int(node.used_bytes) for node in snapshot.nodes}},
-            f"It will evict while they have room. Look for {cause}. To see slots and keys:",
+            f"That shard will evict keys while the others still have room. Look for {cause}. To "
+            "see slots and keys:",
             [snapshot.paste.redis_cli(top.endpoint, "--cluster", "info", str(top.endpoint))],
         )
 
@@ -27,7 +28,8 @@ RULE = Rule(
     id="cluster-skew",
     severity="warning",
     what="One shard holds far more than the others.",
-    why="Memory limits and CPU are for each shard, so the fullest one sets the cluster's capacity.",
+    why="Each shard has its own memory limit and CPU, so the fullest shard sets the cluster's "
+    "capacity.",
     fix="Use finer hash tags, split big keys, or move slots with redis-cli --cluster rebalance.",
     check=check,
     fields=("used_memory",),

@@ -25,8 +25,8 @@ def check(snapshot: Snapshot, limits: Limits) -> Verdicts:
             "critical",
             f"The cluster is not whole: {'; '.join(problems)}.",
             {"unreachable": down, "failing_slots": failed, "unassigned": snapshot.unassigned_slots},
-            "Reads of those slots go to the database. Restart the node, or run CLUSTER FAILOVER "
-            "FORCE on its replica. To see which:",
+            "Reads of those slots go to the database. Restart the failed node, or run CLUSTER "
+            "FAILOVER FORCE on its replica. To see which node failed:",
             [snapshot.paste.redis_cli(snapshot.nodes[0].endpoint, "CLUSTER", "NODES")],
         )
     else:
@@ -41,6 +41,6 @@ RULE = Rule(
     what="A shard is down, or some slots are not served.",
     why="By default the whole cluster stops answering when any slot is uncovered.",
     fix="Bring the node back or promote its replica, and give every primary a replica. For a "
-    "cache, cluster-require-full-coverage no keeps the other shards serving.",
+    "cache, set cluster-require-full-coverage to no, so that the other shards keep serving.",
     check=check,
 )

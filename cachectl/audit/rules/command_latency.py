@@ -20,13 +20,13 @@ def check_node(node: NodeSnapshot, snapshot: Snapshot, limits: Limits) -> Verdic
         listed = ", ".join(f"{each.command} {format_duration(each.p99_s)}" for each in slow[:4])
         yield Finding(
             "warning",
-            f"The slowest 1% of calls take, inside the server: {listed}. A round trip from here "
-            f"takes {format_duration(node.round_trip_s)}.",
+            f"Inside the server, the slowest 1% of calls take at least: {listed}. A round trip "
+            f"from here takes {format_duration(node.round_trip_s)}.",
             {
                 "p99_seconds": {each.command: each.p99_s for each in slow},
                 "round_trip_seconds": node.round_trip_s,
             },
-            "The time goes to the commands, not the network. To see their keys:",
+            "The commands are slow, not the network. To see which keys they work on:",
             [snapshot.paste.redis_cli(node.endpoint, "SLOWLOG", "GET", "20")],
         )
 
@@ -36,7 +36,7 @@ RULE = Rule(
     severity="warning",
     what="A frequent command is slow at its 99th percentile.",
     why="These times are spent in the server's one main thread, so they delay every other client. "
-    "They run from the last reset of the server's statistics.",
+    "The figures cover all calls since the server's statistics were last reset.",
     fix="Make the values or collections that the command works on smaller, or page through them.",
     check_node=check_node,
     fields=("total_commands_processed",),

@@ -17,11 +17,11 @@ _LOSSES: dict[Role, tuple[Severity, str]] = {
     Role.RESULT: ("warning", "loses job results"),
     Role.LIMIT: ("warning", "resets limits"),
     Role.INDEX: ("warning", "leaves entries that can no longer be invalidated"),
-    Role.UNKNOWN: ("warning", "loses data, unless it is cache"),
+    Role.UNKNOWN: ("warning", "loses data, unless the keys are cache"),
 }
 _MOVE = (
-    "Start a second server with noeviction, persistence and a password. Point the sessions, "
-    "queues and locks at it, and copy what must last with MIGRATE."
+    "Start a second server with noeviction, persistence and a password. Keep sessions, queues and "
+    "locks there. Copy the keys that must last with MIGRATE."
 )
 
 
@@ -84,33 +84,36 @@ def _remedy(
     policy = eviction.advised_policy(node, snapshot)
     ready = fix_lines.merged(eviction.set_policy(each, snapshot) for each in snapshot.nodes)
     if policy == "noeviction":
-        return "Nothing that may be state should be evicted, so turn eviction off:", ready
+        return "These keys may be state, which cannot be loaded again, so turn eviction off:", ready
     expiring = any(r.stats.without_ttl < r.stats.keys for r in exposed)
     if node.reach is Reach.ALL and policy.startswith("volatile"):
         if not expiring:
             return "None of these keys has a TTL, so a volatile policy spares them:", ready
-        advice = "A volatile policy spares the keys that have no TTL. No policy spares the rest."
-        return advice, [*ready, *fix_lines.comment(f"For the rest: {_MOVE}")]
+        advice = (
+            "A volatile policy spares the keys that have no TTL. No evicting policy spares the "
+            "keys that have a TTL."
+        )
+        return advice, [*ready, *fix_lines.comment(f"For the keys with a TTL: {_MOVE}")]
     if not expiring and eviction.suits_volatile(snapshot):
         volatile = eviction.policy_named(Reach.EXPIRING, node)
         steps = (fixes.configure(n, snapshot, maxmemory_policy=volatile) for n in snapshot.nodes)
-        question = "Must these keys be kept? If so, and if all the cache has a TTL:"
+        question = "Must these keys be kept, and does every cache key have a TTL? If so:"
         advice = "None of these keys has a TTL, so a volatile policy would spare them."
         return advice, fix_lines.undecided(question, fix_lines.merged(steps))
-    return "No policy can spare these and still evict the cache.", fix_lines.comment(_MOVE)
+    return "No policy can spare these keys and still evict the cache.", fix_lines.comment(_MOVE)
 
 
 RULE = Rule(
     id="evictable-state",
     severity="critical",
     what="The eviction policy can drop locks, logins, jobs, or keys of unknown kind.",
-    why="When memory is full, allkeys-* policies drop any key, and volatile-* policies any key "
-    "with a TTL, which locks and sessions have. Nothing reports the loss. Every database "
-    "is judged, since they share the policy. It is critical only where more than a word in the "
-    "name shows a family to be state.",
-    fix="Keep state on its own server with noeviction; another database number does not help, "
-    "since the policy covers the whole server. Where no state has a TTL, volatile-lru is enough. "
-    "If a family is really cache, declare that in cachectl.toml.",
+    why="When memory is full, allkeys-* policies drop any key, and volatile-* policies drop any "
+    "key with a TTL. Locks and sessions have TTLs, and nothing reports their loss. The rule checks "
+    "every database, since they share the policy. The finding is not critical if only a word in "
+    "the keys' names suggests that they are state.",
+    fix="Keep state (keys that cannot be loaded again) on its own server with noeviction. Another "
+    "database number does not help, since the policy covers the whole server. Where no state has a "
+    "TTL, volatile-lru is enough. If a family is really cache, declare that in cachectl.toml.",
     check=check,
     fields=("maxmemory", "maxmemory_policy"),
     parts=("keys",),

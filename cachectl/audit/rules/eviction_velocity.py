@@ -17,10 +17,10 @@ def check_node(node: NodeSnapshot, snapshot: Snapshot, limits: Limits) -> Verdic
         return
     finding = Finding(
         "critical" if turnover_s < limits["critical_turnover"] else "warning",
-        f"During the audit it evicted {rate:,.0f} keys a second, which replaces the whole "
-        f"cache every {format_duration(turnover_s)}.",
+        f"During the audit the server evicted {rate:,.0f} keys a second. That rate replaces the "
+        f"whole cache every {format_duration(turnover_s)}.",
         {"keys_per_second": round(rate), "turnover_seconds": round(turnover_s, 1)},
-        "Keys are gone before they are read again. Cache less, or raise the limit:",
+        "Keys are evicted before they are read again. Cache less, or raise the memory limit:",
         eviction.raise_limit(node, snapshot),
         limit_bytes=eviction.larger_limit(node),
     )
@@ -42,7 +42,10 @@ def _by_the_curve(finding: Finding, node: NodeSnapshot, snapshot: Snapshot) -> F
         limit = best.factor * node.limit_bytes
         fix = eviction.raise_limit(node, snapshot, limit=limit)
         return replace(measured, advice="Raise the limit:", fix=fix, limit_bytes=limit)
-    advice = "More memory would gain little. Stop caching what is written and not read; to find it:"
+    advice = (
+        "More memory would gain little. Stop caching keys that are written but not read. To find "
+        "them:"
+    )
     return replace(measured, advice=advice, fix=[snapshot.paste.cachectl("top")], limit_bytes=None)
 
 
@@ -50,10 +53,10 @@ RULE = Rule(
     id="eviction-velocity",
     severity="critical",
     what="Keys are evicted so fast that the cache turns over in minutes.",
-    why="A full cache that evicts slowly is healthy. One that replaces itself in less time than "
-    "its TTLs is too small for its working set, and the database pays the difference.",
-    fix="Add memory, or stop caching the family that is written most and read least. "
-    "With --observe, the limit that it advises comes from the measured hit rate at each size.",
+    why="A full cache that evicts slowly is healthy. A cache that evicts its keys before their "
+    "TTLs end is too small for its working set, so the database gets extra reads.",
+    fix="Add memory, or stop caching the family that is written most and read least. With "
+    "--observe, audit chooses the limit to advise from the measured hit rate at each size.",
     check_node=check_node,
     fields=("evicted_keys", "maxmemory"),
     parts=("evictions",),

@@ -35,8 +35,8 @@ def check(snapshot: Snapshot, limits: Limits) -> Verdicts:
             ]
         elif forecast.least_seen_per_s > limits["keys_per_second"]:
             yield Unchecked(
-                f"{stats.pattern} expires by a time in its values, before its TTLs end, and the "
-                f"{inner.sampled} that were read show no cliff under "
+                f"the values of {stats.pattern} hold their own expiry, earlier than their TTLs; "
+                f"only {inner.sampled} values were read, too few to show a cliff under "
                 f"{forecast.least_seen_per_s:,.0f} keys a second"
             )
     found = [(place, cliffs) for place, cliffs in by_family.items() if cliffs]
@@ -73,16 +73,24 @@ def _by_values(stats: FamilySummary, inner: InnerExpiry, keyspace: Keyspace) -> 
 
 
 def _remedy(stats: FamilySummary, window: str, snapshot: Snapshot) -> tuple[str, list[str]]:
-    advice = "Their reads then reach the database together. Spread them, and jitter new TTLs."
+    advice = (
+        "Reads of those keys will then all reach the database at once. Spread out the expiries, "
+        "and add random time (jitter) to new TTLs."
+    )
     options: tuple[str, ...] = ("--window", window)
     if inner := stats.inner_expiry:
-        advice += f" Each value ({inner.format}) holds its expiry too, so they can only go earlier."
+        advice += (
+            f" Each value ({inner.format}) also holds its own expiry, so the keys can only be made "
+            "to expire earlier."
+        )
         options += ("--direction", "earlier")
     if not (fix := fixes.rejitter(snapshot, stats, *options)):
-        where = "No pattern picks out these keys, so jitter them where they are written."
+        where = "No pattern picks out these keys, so add jitter in the code that writes them."
         return advice, fix_lines.comment(where)
     if inner and stats.family.kind != "cache":
-        return advice, fix_lines.undecided(f"May these keys go up to {window} early? If so:", fix)
+        return advice, fix_lines.undecided(
+            f"May these keys expire up to {window} early? If so:", fix
+        )
     return advice, fix
 
 
@@ -95,14 +103,18 @@ def _finding(
     clock = f"{at:%H:%M:%S} UTC" if worst.start_s < 43_200 else f"{at:%Y-%m-%d %H:%M:%S} UTC"
     length_s = worst.end_s - worst.start_s + 1
     within = "in the same second" if length_s == 1 else f"within {length_s} seconds"
-    more = f" It has {plural(len(cliffs) - 1, 'more cliff')}." if len(cliffs) > 1 else ""
+    more = (
+        f" The family has {plural(len(cliffs) - 1, 'more cliff')} like this."
+        if len(cliffs) > 1
+        else ""
+    )
     # Wide enough to end well under the threshold, up to what the forecast looks across.
     window_s = min(max(2 * worst.keys / limits["keys_per_second"], 0.15 * worst.start_s), 1800)
     window = f"{math.ceil(window_s / 60)}m" if window_s > 60 else f"{max(math.ceil(window_s), 20)}s"
     inner, keys = stats.inner_expiry, phrases.about(worst.keys, keyspace)
     if inner and inner.lags:
         keys = f"about {worst.keys:,}"
-        more += " That is the time in their values; their TTLs end later."
+        more += " That expiry time is stored in their values; their Redis TTLs end later."
     finding = Finding(
         "critical" if worst.peak_per_s >= limits["critical_keys_per_second"] else "warning",
         f"{phrases.label(stats.pattern)}: {keys} keys expire "
@@ -121,7 +133,10 @@ def _finding(
         stats.pattern,
     )
     if stats.family.role.marked:
-        advice = "Only a word in the name marks them as state. If they are cache, this is a cliff."
+        advice = (
+            "These keys look like state, such as sessions, but only from a word in their name. If "
+            "they are really cache, their reads will all reach the database at once."
+        )
         return replace(finding, severity="info", advice=advice, fix=[], asks=[stats])
     return finding
 
@@ -131,9 +146,9 @@ RULE = Rule(
     severity="critical",
     what="Many keys that may be cache expire in the same few seconds.",
     why="Keys that were written together with one TTL expire together, and all their reads reach "
-    "the database at once. They are then written together again, so the cliff returns. A second "
-    "counts as a cliff when it holds far more expiries than 15% jitter would leave in it. The "
-    "forecast runs from 5 seconds to 45 days ahead.",
+    "the database at once. They are then written together again, so the cliff returns. The rule "
+    "reports a second in which far more keys expire than would if TTLs varied by 15%. The forecast "
+    "runs from 5 seconds to 45 days ahead.",
     fix="Spread the keys that exist with cachectl rejitter, and add 10-20% of random time to each "
     "TTL where the keys are written. Rails, Keyv and Symfony also store the expiry inside the "
     "value, so their keys can only move earlier.",

@@ -23,7 +23,8 @@ def check_node(node: NodeSnapshot, snapshot: Snapshot, limits: Limits) -> Verdic
             f"Redis may use {format_size(size)} of the machine's {format_size(machine)}, which "
             f"leaves too little for {reason}.",
             {"bytes": int(size), "total_system_memory": int(machine), "forks": forks},
-            "Add RAM, or lower the limit; what is over it gets evicted, or writes are refused:",
+            "Add RAM, or lower the memory limit. Above the new limit, the server evicts keys or "
+            "refuses writes:",
             eviction.lower_limit(node, snapshot, limit),
             limit_bytes=limit if limit >= eviction.SLACK * node.used_bytes else None,
         )
@@ -34,8 +35,8 @@ RULE = Rule(
     severity="critical",
     what="The memory limit leaves the machine no room for a fork.",
     why="Saving, rewriting the AOF and syncing a replica all fork, and each page written meanwhile "
-    "is copied. INFO shows the machine's RAM, not a container's limit, which may be lower: set "
-    "machine_memory in cachectl.toml for that.",
+    "is copied. INFO shows the machine's RAM. If Redis runs in a container with a lower limit, set "
+    "machine_memory in cachectl.toml.",
     fix="Keep maxmemory under three quarters of RAM, or under half if writes are heavy.",
     check_node=check_node,
     fields=("total_system_memory", "maxmemory", "used_memory"),

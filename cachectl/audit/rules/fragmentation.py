@@ -31,7 +31,8 @@ def check_node(node: NodeSnapshot, snapshot: Snapshot, limits: Limits) -> Verdic
             yield finding(
                 "mem_fragmentation",
                 "held beyond what the data needs",
-                "Only jemalloc can defragment. Restart the server, or hand over to a replica.",
+                "Redis can defragment only when it is built with jemalloc. Restart the server, or "
+                "fail over to a replica.",
                 fix_lines.undecided(
                     "Will the clients follow to a new primary? If so:",
                     [snapshot.paste.redis_cli(node.endpoint, "FAILOVER")],
@@ -45,8 +46,8 @@ def check_node(node: NodeSnapshot, snapshot: Snapshot, limits: Limits) -> Verdic
         yield finding(
             "allocator_frag",
             "lost in gaps between keys",
-            "Active defragmentation moves keys together while the server runs. If this build "
-            "refuses it, restart the server or fail over.",
+            "Active defragmentation moves keys together while the server runs. If this build of "
+            "Redis refuses the setting, restart the server or fail over.",
             fixes.configure(node, snapshot, active_defrag_ignore_bytes=floor, activedefrag="yes"),
         )
     if waste("allocator_rss"):
@@ -63,9 +64,9 @@ RULE = Rule(
     severity="warning",
     what="The process holds much more memory than its data needs.",
     why="The waste does not count towards maxmemory, so the machine can run out first. "
-    "mem_fragmentation_ratio alone misleads: an empty server shows 12 or more. This rule judges "
-    "by the allocator's own figures, and only when the wasted bytes matter. A high reading is "
-    "taken again for up to 18 seconds, since one large write upsets it for a while.",
+    "mem_fragmentation_ratio alone misleads: an empty server shows 12 or more. This rule judges by "
+    "the allocator's own figures, and only when the wasted bytes matter. One large write skews "
+    "those figures for a while, so the rule rechecks a high reading for up to 18 seconds.",
     fix="Gaps between keys (allocator_frag) need active defragmentation. Pages that are free but "
     "kept (allocator_rss) need MEMORY PURGE. Without jemalloc, only a restart helps.",
     check_node=check_node,

@@ -18,8 +18,8 @@ def check_node(node: NodeSnapshot, snapshot: Snapshot, limits: Limits) -> Verdic
             f"KEYS has run {plural(calls, 'time')}, and blocked the server for "
             f"{format_duration(each_s)} on average.",
             {"calls": calls, "seconds_per_call": each_s},
-            "Replace it with SCAN, then deny it to the application's user, which is 'default' "
-            "unless it logs in by name.",
+            "Replace KEYS with SCAN. Then deny KEYS to the application's Redis user, which is "
+            "'default' unless the application logs in with a user name.",
             fix_lines.undecided(
                 "Has everything stopped using KEYS? If so:",
                 [snapshot.paste.redis_cli(node.endpoint, "ACL", "SETUSER", "default", "-keys")],
@@ -37,7 +37,11 @@ RULE = Rule(
     check_node=check_node,
     fields=("total_commands_processed",),
     thresholds={
-        "calls": Threshold("10", units.parse_count, "a warning from this many calls; else a note"),
-        "duration": Threshold("5ms", units.parse_duration, "or from this long a call"),
+        "calls": Threshold(
+            "10", units.parse_count, "a warning from this many calls; fewer is a note"
+        ),
+        "duration": Threshold(
+            "5ms", units.parse_duration, "also a warning if the mean call takes this long"
+        ),
     },
 )

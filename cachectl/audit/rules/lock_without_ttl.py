@@ -18,7 +18,8 @@ def check(snapshot: Snapshot, limits: Limits) -> Verdicts:
                 | {"examples": [mask(key.name, stats.pattern) for key in examples[:5]]},
                 "If its holder dies, such a lock is never freed. Take locks with SET NX PX.",
                 fix_lines.undecided(
-                    "A TTL also frees a lock that is still held. How long can its work take? Then:",
+                    "A TTL frees a lock even while it is in use. How long can the locked work "
+                    "take? Use a longer DURATION than that:",
                     fixes.set_missing(snapshot, stats),
                 ),
                 stats.pattern,
@@ -31,8 +32,8 @@ RULE = Rule(
     severity="critical",
     what="A lock has no TTL.",
     why="When its holder crashes, the lock stays, and the work that it guards never runs again. "
-    "The usual cause is SETNX followed by EXPIRE, with a crash in between. It is critical only "
-    "where more than a word in the name shows the keys to be locks.",
+    "The usual cause is SETNX followed by EXPIRE, with a crash in between. The finding is not "
+    "critical if only a word in the keys' names suggests that they are locks.",
     fix="Take the lock and set its TTL in one command: SET name token NX PX 30000. Give the stuck "
     "locks a TTL rather than deleting them, in case a holder is still at work.",
     check=check,

@@ -41,13 +41,15 @@ def _remedy(each: FamilyTraffic, snapshot: Snapshot) -> tuple[str, list[str]]:
     """A longer TTL is advised only where keys were seen to expire."""
     paste = snapshot.paste
     if not (causes := leading_causes(each)):
-        return "Why they miss was not measured. To see:", [
+        return "The cause of the misses was not measured. To measure it:", [
             paste.cachectl("hitrate", "--method", "exact")
         ]
     fixes = {
         "expired": fix_lines.comment("Raise the TTL where these keys are written."),
         "evicted": [paste.cachectl("size", "--observe", "10m")],
-        "invalidated": fix_lines.comment("Delete a key only when a field that it holds changes."),
+        "invalidated": fix_lines.comment(
+            "Delete a key only when one of its cached fields changes."
+        ),
         "unfilled": in_application(snapshot, each.family.pattern, "not-found"),
         "not_stored": fix_lines.comment("The application's log names the function and the cause."),
         "first": [paste.cachectl("hitrate", "--duration", _longer(snapshot))],
@@ -64,7 +66,7 @@ def _longer(snapshot: Snapshot) -> str:
 def _which_families(snapshot: Snapshot) -> tuple[str, list[str]]:
     if snapshot.observed and snapshot.observed.families:
         where = "The table of hit rates shows which families miss now."
-        return "These counters may be from long ago.", fix_lines.comment(where)
+        return "The server's counters may include traffic from long ago.", fix_lines.comment(where)
     return "See which families miss:", [snapshot.paste.cachectl("hitrate")]
 
 
@@ -72,9 +74,9 @@ RULE = Rule(
     id="low-hit-rate",
     severity="warning",
     what="Too many lookups miss.",
-    why="Going from 95% to 80% quadruples the database's reads. The counters are read before the "
-    "audit's own probes, and those of earlier scans are subtracted. Families are judged too, with "
-    "--observe or from the counters of cachectl.client.",
+    why="A hit rate that falls from 95% to 80% quadruples the database's reads. The rate leaves "
+    "out the lookups of this audit and of cachectl's earlier scans. Each key family is judged too, "
+    "if you give --observe or the application uses cachectl.client.",
     fix="Find the families that miss with cachectl hitrate. It says whether their keys had "
     "expired, been evicted or deleted, or never been stored, and what helps with each.",
     check=check,

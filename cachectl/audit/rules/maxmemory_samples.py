@@ -20,9 +20,10 @@ def check_node(node: NodeSnapshot, snapshot: Snapshot, limits: Limits) -> Verdic
     if samples < _DEFAULT or (samples < _NEAR_EXACT and hurting):
         yield Finding(
             "warning" if samples < _DEFAULT else "info",
-            f"Each eviction chooses among only {plural(samples, 'key')}, so some hot ones go.",
+            f"Each eviction chooses among only {plural(samples, 'key')}, so some hot keys get "
+            "evicted.",
             {"maxmemory_samples": samples, "evicted_keys": evicted and int(evicted)},
-            "Ten come close to exact, for a little more CPU:",
+            "With 10 samples, eviction nearly always picks well, for a little more CPU:",
             fixes.configure(node, snapshot, maxmemory_samples=_NEAR_EXACT),
         )
 
@@ -31,8 +32,9 @@ RULE = Rule(
     id="maxmemory-samples",
     severity="warning",
     what="Eviction looks at too few keys to choose well.",
-    why="Redis approximates LRU and LFU by sampling. Under the default of 5 the choice is close "
-    "to random. The default itself is reported only on a cache that evicts and misses.",
+    why="Redis approximates LRU and LFU by sampling. With fewer samples than the default of 5, the "
+    "choice is close to random. The default itself is reported only on a cache that evicts and "
+    "misses.",
     fix="Set maxmemory-samples to 10.",
     check_node=check_node,
     fields=("maxmemory", "maxmemory_policy"),

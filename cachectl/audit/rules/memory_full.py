@@ -16,15 +16,16 @@ def check_node(node: NodeSnapshot, snapshot: Snapshot, limits: Limits) -> Verdic
     fill = node.used_bytes / node.limit_bytes
     if fill >= limits["fill"]:
         refused = int(to_number(node.info.record("errorstat_OOM").get("count"))) or None
-        so_far = f" It has refused {refused:,} so far." if refused else ""
+        so_far = f" Writes refused so far: {refused:,}." if refused else ""
         if refused is None and "total_error_replies" in node.info:
             refused = 0
         yield Finding(
             "critical" if fill >= limits["critical_fill"] else "warning",
-            f"Memory is {format_percent(fill)} full, and at {format_size(node.limit_bytes)} "
-            f"noeviction refuses writes.{so_far}",
+            f"Memory is {format_percent(fill)} full. At the limit of "
+            f"{format_size(node.limit_bytes)}, the noeviction policy refuses writes.{so_far}",
             {"fill": round(fill, 3), "maxmemory": int(node.limit_bytes), "refused": refused},
-            "It may hold state, so do not let it evict. Raise the limit:",
+            "This server may hold keys that cannot be loaded again, so keep eviction off. Raise "
+            "the memory limit:",
             eviction.raise_limit(node, snapshot),
             limit_bytes=eviction.larger_limit(node),
         )

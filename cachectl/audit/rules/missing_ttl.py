@@ -11,8 +11,9 @@ from cachectl.keyspace.summary import FamilySummary
 from cachectl.units import format_duration, format_size, plural
 
 _ASK = (
-    "If they are cache, a missed eviction leaves them stale for good. If they are not, a TTL "
-    "would delete them. Once the config says which, this finding has a command or is gone."
+    "If these keys are cache, one missed invalidation leaves a key stale for good. If they are "
+    "not, a TTL would delete real data. Say which in cachectl.toml. The next audit then gives a "
+    "fix, or drops this finding."
 )
 
 
@@ -41,8 +42,8 @@ def _finding(stats: FamilySummary, snapshot: Snapshot, limits: Limits) -> Findin
         "warning" if matters else "info",
         phrases.lacking_ttl(stats, keyspace) + (f" ({format_size(size)})." if size else "."),
         phrases.ttl_evidence(stats, keyspace),
-        "They are cache, so a missed eviction leaves them stale for good. Give them a TTL here, "
-        "and where they are written:",
+        "These keys are cache, so one missed invalidation leaves a key stale for good. Set a TTL "
+        "in the code that writes them, and give the existing keys a TTL:",
         fixes.set_missing(snapshot, stats, ttl)
         or fix_lines.comment(
             "No pattern picks out these keys, so set a TTL where they are written."
@@ -51,7 +52,7 @@ def _finding(stats: FamilySummary, snapshot: Snapshot, limits: Limits) -> Findin
     )
     if family.droppable:
         return finding
-    effect = "No key has one" if stats.without_ttl == stats.keys else "Some keys have none"
+    effect = "No key has a TTL" if stats.without_ttl == stats.keys else "Some keys have no TTL"
     headline = "Keys without a TTL are in {families} that may or may not be cache."
     cause = Cause(headline, effect, phrases.label(stats.pattern))
     return replace(finding, advice=_ASK, fix=[], cause=cause, asks=[stats])
@@ -63,13 +64,16 @@ RULE = Rule(
     what="Keys that are cache, or of unknown kind, never expire.",
     why="A TTL bounds how long a missed invalidation can serve old data, and frees the keys that "
     "nobody reads again. Under a volatile-* policy, a key without one cannot even be evicted.",
-    fix="Say in cachectl.toml what each family is; cachectl init asks. Give cache a TTL with "
-    "cachectl rejitter --set-missing, and set one where it is written: a plain SET over a key "
-    "removes its TTL. Cache that is meant to last takes a no_ttl_reason.",
+    fix="Say in cachectl.toml whether each family is cache; cachectl init asks you. Give existing "
+    "cache keys a TTL with cachectl rejitter --set-missing. Also set a TTL in the code that writes "
+    "them, since a plain SET removes a key's TTL. If a family is meant to last, give it a "
+    "no_ttl_reason.",
     check=check,
     parts=("keys",),
     thresholds={
-        "keys": Threshold("10", units.parse_count, "a warning from this many keys; else a note"),
-        "bytes": Threshold("1mb", units.parse_size, "or from this much memory"),
+        "keys": Threshold(
+            "10", units.parse_count, "a warning from this many keys; fewer is a note"
+        ),
+        "bytes": Threshold("1mb", units.parse_size, "also a warning from this much memory"),
     },
 )

@@ -27,7 +27,7 @@ def check_node(node: NodeSnapshot, snapshot: Snapshot, limits: Limits) -> Verdic
         "critical" if critical else "warning",
         f"There is no memory limit, and {format_size(node.used_bytes)} is in use.",
         {"used_memory": int(node.used_bytes), "policy": node.policy},
-        "It will grow until the kernel kills it. Set a limit that leaves room for forks:",
+        "Redis can grow until the kernel kills it. Set a limit that leaves room for forks:",
         fix,
         asks=asks,
         limit_bytes=limit,

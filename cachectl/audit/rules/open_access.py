@@ -13,7 +13,10 @@ def check_node(node: NodeSnapshot, snapshot: Snapshot, limits: Limits) -> Verdic
     if node.reached_locally:
         if "bind" not in node.config:
             why = node.missing.get("config", "CONFIG does not show bind")
-            yield Unchecked(f"it needs no password, and who else can reach it is unknown: {why}")
+            yield Unchecked(
+                "the server needs no password, and cachectl cannot tell whether other machines can "
+                f"reach it: {why}"
+            )
             return
         addresses = node.config["bind"].replace("-", "").split() or ["*"]
         private = all(address.startswith(_LOOPBACK) for address in addresses)

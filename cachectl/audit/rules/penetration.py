@@ -12,7 +12,8 @@ from cachectl.units import plural
 def check(snapshot: Snapshot, limits: Limits) -> Verdicts:
     if snapshot.observed and snapshot.observed.seconds < LEAST_OBSERVED_S:
         yield Unchecked(
-            f"a miss must be watched for longer; observe at least {LEAST_OBSERVED_S + 1}s"
+            "the observation was too short to see whether misses get filled; observe at least "
+            f"{LEAST_OBSERVED_S + 1}s"
         )
     # A miss that a Bloom guard turned away is never filled, and reaches no database.
     guarded = [
@@ -36,12 +37,15 @@ def check(snapshot: Snapshot, limits: Limits) -> Verdicts:
                 each.family.pattern,
             )
         elif each.family.kind == "unknown":
-            yield Unchecked(f"{each.family.pattern} misses and is not filled, but may not be cache")
+            yield Unchecked(
+                f"{each.family.pattern} has misses after which nothing is stored, but may not be "
+                "cache"
+            )
         else:
             yield Finding(
                 "warning",
                 f"{each.family.pattern}: {unfilled:,} of {plural(each.misses, 'miss', 'misses')} "
-                "were never filled.",
+                "were never followed by a write of the key.",
                 {"unfilled_misses": unfilled, "misses": each.misses},
                 "Ids that do not exist reach the database every time. Cache 'not found' too:",
                 fixes.in_application(snapshot, each.family.pattern, "not-found"),
@@ -52,7 +56,7 @@ def check(snapshot: Snapshot, limits: Limits) -> Verdicts:
 RULE = Rule(
     id="penetration",
     severity="warning",
-    what="Keys miss and are never filled. Needs --observe.",
+    what="Keys miss, and no value is stored afterwards. Needs --observe.",
     why="A row that does not exist is never cached, so a crawler, a bug or an attacker can send "
     "every request to the database. Only cache families are judged: an empty "
     "cart or an unset flag misses too, and loads nothing.",
@@ -62,6 +66,8 @@ RULE = Rule(
     parts=("signs",),
     thresholds={
         "misses": Threshold("20", units.parse_count, "fewest unfilled misses"),
-        "share": Threshold("20%", units.parse_percent, "and their least share of all misses"),
+        "share": Threshold(
+            "20%", units.parse_percent, "smallest share of all misses that is reported"
+        ),
     },
 )

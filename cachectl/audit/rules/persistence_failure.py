@@ -14,9 +14,11 @@ def check_node(node: NodeSnapshot, snapshot: Snapshot, limits: Limits) -> Verdic
         if node.info.text(status) == "err":
             yield Finding(
                 "critical",
-                f"The last {what} failed. The server may refuse all writes until one succeeds.",
+                f"The last {what} failed. The server may refuse all writes until the next {what} "
+                "succeeds.",
                 {status: "err"},
-                f"Its log gives the cause, often a full disk. Mend that, then retry the {what}:",
+                "The server's log gives the cause, often a full disk. Fix that, then retry the "
+                f"{what}:",
                 [snapshot.paste.redis_cli(node.endpoint, retry)],
             )
 
@@ -27,7 +29,8 @@ RULE = Rule(
     what="The last save to disk failed.",
     why="By default Redis then refuses writes with MISCONF, deletions included, so invalidation "
     "stops working.",
-    fix='Free the disk or the memory that the fork needs. A pure cache can set save "" instead.',
+    fix="Free disk space, or the memory that the fork needs. On a pure cache, you can turn "
+    'snapshots off instead with save "".',
     check_node=check_node,
     fields=("rdb_last_bgsave_status",),
 )

@@ -15,7 +15,8 @@ def check_node(node: NodeSnapshot, snapshot: Snapshot, limits: Limits) -> Verdic
             "critical",
             "This replica has lost its primary, so it misses every invalidation.",
             {"down_seconds": info.number("master_link_down_since_seconds")},
-            "Check the primary, the network and masterauth; the replica's log says which.",
+            "Check the primary, the network and masterauth; the replica's log says which is at "
+            "fault.",
             show,
         )
     if info.text("slave_read_only") == "0":
@@ -23,7 +24,7 @@ def check_node(node: NodeSnapshot, snapshot: Snapshot, limits: Limits) -> Verdic
             "warning",
             "This replica accepts writes, which the primary never sees.",
             {"replica_read_only": False},
-            "Refuse them:",
+            "Make the replica read-only:",
             fixes.configure(node, snapshot, replica_read_only="yes"),
         )
     lags = [to_number(replica.get("lag")) for replica in info.replicas()]
@@ -33,7 +34,7 @@ def check_node(node: NodeSnapshot, snapshot: Snapshot, limits: Limits) -> Verdic
             f"{len(behind)} of {plural(len(lags), 'replica')} have not answered for up to "
             f"{format_duration(max(behind))}.",
             {"lag_seconds": max(behind), "replicas": len(lags)},
-            "They serve stale keys, and a failover would bring evicted ones back.",
+            "Those replicas serve stale keys, and a failover would bring deleted keys back.",
             show,
         )
     if (failed := int(info.sum_of_shown("sync_partial_err"))) >= limits["resyncs"]:
@@ -43,7 +44,7 @@ def check_node(node: NodeSnapshot, snapshot: Snapshot, limits: Limits) -> Verdic
             "warning",
             f"Replicas needed a full copy {plural(failed, 'time')} because they could not resume.",
             {"sync_partial_err": failed, "backlog_bytes": today and int(today)},
-            "Each copy forks the server. A longer backlog lets them resume:",
+            "Each full copy makes the primary fork. A larger backlog lets replicas resume instead:",
             fixes.configure(node, snapshot, repl_backlog_size=backlog),
         )
     if snapshot.mode == "sentinel" and not lags:

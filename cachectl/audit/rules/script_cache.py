@@ -15,7 +15,8 @@ def check_node(node: NodeSnapshot, snapshot: Snapshot, limits: Limits) -> Verdic
             "warning",
             f"{plural(scripts, 'script')} are cached{taken}.",
             {"scripts": scripts, "bytes": size},
-            "Something writes values into its scripts; pass them as arguments.",
+            "A client is building values into the text of its Lua scripts. Pass the values as "
+            "arguments instead.",
             fix_lines.undecided(
                 "Does every client load its scripts again after NOSCRIPT? If so:",
                 [snapshot.paste.redis_cli(node.endpoint, "SCRIPT", "FLUSH", "ASYNC")],

@@ -44,6 +44,8 @@ RULE = Rule(
     thresholds={
         "duration": Threshold("50ms", units.parse_duration, "shortest call that counts"),
         "age": Threshold("1d", units.parse_duration, "oldest call that counts"),
-        "calls": Threshold("10", units.parse_count, "a warning from this many; else a note"),
+        "calls": Threshold(
+            "10", units.parse_count, "a warning from this many calls; fewer is a note"
+        ),
     },
 )

@@ -12,7 +12,7 @@ def check_node(node: NodeSnapshot, snapshot: Snapshot, limits: Limits) -> Verdic
             "warning",
             f"The last fork froze the server for {format_duration(took_s)}.",
             {"seconds": took_s},
-            "Save from a replica, or use smaller shards. To see what makes it fork:",
+            "Save from a replica, or use smaller shards. To see why the server forks:",
             [snapshot.paste.redis_cli(node.endpoint, "INFO", "persistence")],
         )
 
@@ -20,7 +20,7 @@ def check_node(node: NodeSnapshot, snapshot: Snapshot, limits: Limits) -> Verdic
 RULE = Rule(
     id="slow-fork",
     severity="warning",
-    what="Forking, to save or to sync a replica, freezes the server for long.",
+    what="Forking, to save or to sync a replica, freezes the server for too long.",
     why="Clients with short timeouts take the pause for an outage, and go to the database.",
     fix="Turn off snapshots on a pure cache, save from a replica, or use smaller shards.",
     check_node=check_node,

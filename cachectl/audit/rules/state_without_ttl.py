@@ -21,9 +21,9 @@ def check(snapshot: Snapshot, limits: Limits) -> Verdicts:
                 "warning",
                 f"{phrases.lacking_ttl(stats, snapshot.keyspace)}.",
                 phrases.ttl_evidence(stats, snapshot.keyspace),
-                f"{_HARM[stats.family.role]} Set a TTL where they are written.",
+                f"{_HARM[stats.family.role]} Set a TTL in the code that writes these keys.",
                 fix_lines.undecided(
-                    "May the keys that exist be deleted, and after how long? If so:",
+                    "May the existing keys expire? If so, put their lifetime in place of DURATION:",
                     fixes.set_missing(snapshot, stats),
                 ),
                 stats.pattern,

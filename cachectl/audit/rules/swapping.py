@@ -24,7 +24,7 @@ def check_node(node: NodeSnapshot, snapshot: Snapshot, limits: Limits) -> Verdic
             f"Only {format_size(resident)} of {format_size(needed)} is in RAM, so the rest is "
             "probably swapped out.",
             {"used_memory_rss": int(resident), "needed_bytes": int(needed)},
-            "Confirm it on the server's machine; then add RAM or lower maxmemory.",
+            "Check for swapping on the server's machine. Then add RAM or lower maxmemory.",
             [f"grep VmSwap /proc/{process:.0f}/status"] if process else [],
         )
 
@@ -34,7 +34,8 @@ RULE = Rule(
     severity="critical",
     what="Part of the data seems to be swapped out.",
     why="Redis has one main thread, so every client waits while one key is read back from disk.",
-    fix="Add RAM, or lower maxmemory until the server fits, and keep other programs off it.",
+    fix="Add RAM, or lower maxmemory until the server fits, and keep other programs off its "
+    "machine.",
     check_node=check_node,
     fields=("used_memory", "used_memory_rss"),
     thresholds={

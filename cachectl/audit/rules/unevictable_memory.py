@@ -20,13 +20,16 @@ def check(snapshot: Snapshot, limits: Limits) -> Verdicts:
         advice = "Everything here is known to be cache, so let any key be evicted:"
         fix = fix_lines.merged(eviction.set_policy(node, snapshot) for node in nodes)
     else:
-        advice = "Give a TTL to those that are cache, trim the rest, or raise the limit:"
+        advice = (
+            "Give a TTL to the keys that are cache, trim the other keys, or raise the memory limit:"
+        )
         fix = fix_lines.merged(eviction.raise_limit(node, snapshot) for node in nodes)
         advised = max(map(eviction.larger_limit, nodes))
     yield Finding(
         "critical" if stuck >= limits["critical_share"] * limit else "warning",
-        f"Keys without a TTL take {format_size(stuck)}{'' if measured else ' (estimated by count)'}"
-        f", {format_percent(stuck / limit)} of the limit, and {policy} cannot evict them.",
+        "Keys without a TTL take "
+        f"{format_size(stuck)}{'' if measured else ' (estimated by count)'}, which is "
+        f"{format_percent(stuck / limit)} of the memory limit. {policy} cannot evict them.",
         {"bytes": round(stuck), "measured": measured, "maxmemory": int(limit), "policy": policy},
         advice,
         fix,
@@ -38,8 +41,8 @@ RULE = Rule(
     id="unevictable-memory",
     severity="critical",
     what="Keys without a TTL are filling a cache that evicts only keys with one.",
-    why="Under volatile-* policies they squeeze out the rest of the cache, and when nothing "
-    "evictable is left, writes fail with OOM.",
+    why="Under volatile-* policies, keys without a TTL squeeze out the rest of the cache. When "
+    "nothing evictable is left, writes fail with OOM.",
     fix="Give cache keys a TTL. If the server holds nothing but cache, use allkeys-lru.",
     check=check,
     fields=("maxmemory", "maxmemory_policy", "used_memory"),

@@ -18,17 +18,17 @@ def check(snapshot: Snapshot, limits: Limits) -> Verdicts:
         refilled_by = snapshot.refilled_by.get(each.family.pattern)
         if refilled_by == "time":
             yield Unchecked(
-                f"readers of {each.family.pattern} refill it by a time in its values, "
-                "which looks like an update"
+                f"readers rewrite {each.family.pattern} when an expiry inside its values passes, "
+                "which cannot be told from an update"
             )
         elif refilled_by is None:
             yield Finding(
                 "warning",
-                f"{each.family.pattern}: {signs.overwrites:,} of {plural(writes, 'write')} came "
-                "with no miss before them.",
+                f"{each.family.pattern}: {signs.overwrites:,} of {plural(writes, 'write')} were "
+                "updates, with no miss before them.",
                 {"overwrites": signs.overwrites, "fills": signs.fills},
-                "Two writers can leave the older value in place. Delete the key after the commit "
-                "instead:",
+                "If two updates race, the older value can stay cached. Delete the key after the "
+                "database commit instead:",
                 fixes.in_application(snapshot, each.family.pattern, "evict"),
                 each.family.pattern,
             )
@@ -39,14 +39,16 @@ RULE = Rule(
     severity="warning",
     what="Cached values are overwritten where they should be evicted. Needs --observe.",
     why="Two writers can commit in one order and write the cache in the other, and the older value "
-    "then stays until its TTL ends. A warm-up job looks the same; waive the rule for it. Keys that "
-    "a framework names, and Rails' entries with a version, are left out: their readers "
-    "rewrite them.",
+    "then stays until its TTL ends. A warm-up job looks the same; waive the rule for it. The rule "
+    "skips keys that a framework names, and Rails entries that have a version, because their "
+    "readers rewrite them.",
     fix="Delete the key after the database commit, and let the next read fill it.",
     check=check,
     parts=("signs",),
     thresholds={
         "writes": Threshold("10", units.parse_count, "fewest such writes"),
-        "share": Threshold("10%", units.parse_percent, "and their least share of all writes"),
+        "share": Threshold(
+            "10%", units.parse_percent, "smallest share of all writes that is reported"
+        ),
     },
 )

@@ -55,10 +55,14 @@ def is_fit(followed: Followed, table: Relation) -> bool:
 def problem(followed: Followed, table: Relation, setup: Installation) -> str | None:
     if why := breaks_writes(table):
         if PUBLICATION not in table.publications:
-            return f"{why}, and is not followed until you mend that"
-        return f"{why}, so Postgres refuses its UPDATE and DELETE; mend that, or follow uninstall"
+            return f"{why}, and is not followed until you fix that"
+        return (
+            f"{why}, so Postgres refuses its UPDATE and DELETE; fix that, or run follow uninstall"
+        )
     if not (setup.publication and table.publications.get(PUBLICATION)):
-        return "it is no longer published in full; run follow install again"
+        return (
+            "the publication no longer covers all of the table's changes; run follow install again"
+        )
     if why := unpublishable(followed, table):
         return f"{why}; run follow install with --source outbox"
     unlogged = {column.name for column in table.columns} - logged_columns(table)

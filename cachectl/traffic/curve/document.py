@@ -30,15 +30,17 @@ def _size(point: Point) -> str:
 def verdict(curve: Curve) -> str:
     known, knee = curve.known, curve.knee
     if len(known) < 2:
-        return "This window cannot tell what other sizes would give."
+        return "This observation is not enough to predict the hit rate at other memory sizes."
     if knee:
         return (
-            f"Past {_size(knee)} little is gained: up to {known[-1].factor:g}×, twice the memory "
-            f"adds under {little_gain(knee.hit_rate or 0) * 100:.2g} points to its "
-            f"{knee.hit_rate:.1%}."
+            f"Memory beyond {format_size(knee.maxmemory_bytes)} ({knee.factor:g}× today's limit) "
+            f"gains little. At that size the hit rate is {knee.hit_rate:.1%}. Each doubling from "
+            f"there adds under {little_gain(knee.hit_rate or 0) * 100:.2g} percentage points. "
+            f"Sizes above {known[-1].factor:g}× were not predicted."
         )
     return (
-        f"The hit rate is still rising at {_size(known[-1])}, where it is {known[-1].hit_rate:.1%}."
+        f"The hit rate is still rising at {_size(known[-1])}, the largest size predicted. There it "
+        f"is {known[-1].hit_rate:.1%}."
     )
 
 
@@ -46,7 +48,7 @@ def curve_blocks(curve: Curve) -> Iterator[Block]:
     yield Heading("Hit rate against memory")
     yield Paragraph(verdict(curve))
     span = format_duration(round(curve.seconds, 1))
-    about = f"Predicted from {plural(curve.lookups, 'read')} in {span}, of all databases."
+    about = f"Predicted from {plural(curve.lookups, 'read')} in {span}, across all databases."
     yield from (Paragraph(note, "quiet") for note in (about, *curve.notes))
     if len(curve.known) > 1:
         yield _chart(curve)
