@@ -168,7 +168,10 @@ class Snapshot:
     @property
     def shown_traffic(self) -> Traffic | None:
         if self.published and not (self.observed and self.observed.families):
-            note = "Each process counts from its start; other readers are not seen."
+            note = (
+                "The counts run from when each cachectl.client process started; other readers are "
+                "not seen."
+            )
             return Traffic("counters", 0, self.published, notes=(note,))
         return self.observed
 

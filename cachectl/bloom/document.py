@@ -17,8 +17,9 @@ Data = dict[str, object]
 Paste = Callable[..., str]
 
 _WHEN_TO_COUNT = (
-    "Counters (--counting) are worth four times the memory when many rows are deleted, their ids "
-    "are still asked for, and the table is too large to build again often. They need a follower."
+    "A counting filter (--counting) can remove deleted rows, but takes four times the memory and "
+    "needs a follower. It pays off when deleted ids are often asked for, and the table is too "
+    "large to rebuild the filter often."
 )
 _UNUSABLE = {
     "missing": "There is no such filter: it was never built, or was evicted or deleted.",
@@ -93,10 +94,12 @@ def keeper_blocks(health: FilterHealth, paste: Paste) -> list[Block]:
         return [Paragraph(text, "good")]
     if health.followed:
         text = (
-            "Nothing keeps it current: its follower's lease has lapsed, so every answer is 'maybe'."
+            "Nothing keeps it current: the follower has stopped vouching for it (its lease has "
+            "lapsed), so every answer is 'maybe'."
             if health.lease_lapsed
             else "Nothing keeps it current yet, so rows added since the build look absent. Its "
-            "table is followed: a follower that is caught up takes it on within a second."
+            "table is followed: a follower that is caught up will start updating the filter within "
+            "a second."
         )
         return [Paragraph(text, "warning"), Code([paste("follow", "status")])]
     origin = live.origin
@@ -157,7 +160,7 @@ def info_document(health: FilterHealth, live: Filter, bits_set: int, paste: Past
     if health.evictable:
         notes.append(Paragraph("The server's policy may evict it; readers then get 'maybe'."))
     if health.building:
-        notes.append(Paragraph("A new generation is being built."))
+        notes.append(Paragraph("A replacement filter is being built."))
     notes.append(Paragraph(_about_counters(health, live), "quiet"))
     return Document(f"Filter {health.name}", [Facts(facts), *notes])
 
@@ -166,8 +169,14 @@ def _about_counters(health: FilterHealth, live: Filter) -> str:
     if not live.shape.counting:
         return f"A deleted row stays 'maybe' until the next build. {_WHEN_TO_COUNT}"
     if health.followed:
-        return "Its follower takes deleted rows off, which is worth its size if there are many."
-    return "No follower takes deleted rows off, so a quarter of the memory would do as well."
+        return (
+            "The follower removes deleted rows from this counting filter. That is worth the extra "
+            "memory if many rows are deleted."
+        )
+    return (
+        "No follower removes deleted rows from this counting filter, so a plain filter would do as "
+        "well in a quarter of the memory."
+    )
 
 
 def list_document(filters: Sequence[FilterHealth], paste: Paste) -> Document:

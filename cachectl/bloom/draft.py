@@ -118,7 +118,7 @@ class Draft:
         if not (reply := self._store.step(name, self._token, *arguments)):
             raise CannotFinish(
                 "the new filter was evicted, dropped or invalidated before it was finished",
-                "It has replaced nothing. Run the command again.",
+                "Nothing was replaced. Run the command again.",
             )
         return reply
 

@@ -45,7 +45,9 @@ def giving_way(db: Connection, *, unattended: bool) -> Iterator[None]:
             yield
         except psycopg.OperationalError as error:
             if why := _why_it_ended(watcher):
-                raise CannotFinish(why, "It has changed nothing, and can be run again.") from error
+                raise CannotFinish(
+                    why, "Nothing was changed. You can run the command again."
+                ) from error
             raise
 
 

@@ -31,7 +31,13 @@ def unevicted(evidence: Evidence, table: "TableStatus") -> Iterator[Verdict]:
             yield Verdict("fail", "discover", reason.strip(), advice, fix, only_absence=True)
         else:
             reason = f"{family.template} may cache {table.table}, and nothing evicts it. {reasons}"
-            yield Verdict("unknown", "discover", reason, "Give it a kind in cachectl.toml.", fix)
+            yield Verdict(
+                "unknown",
+                "discover",
+                reason,
+                "Say in cachectl.toml whether the family is cache or state.",
+                fix,
+            )
 
 
 def all_outside(prefix: str, names: list[bytes]) -> bool:
@@ -58,9 +64,10 @@ def uncovered(evidence: Evidence) -> Iterator[Verdict]:
         yield Verdict(
             "unknown",
             "keyspace",
-            f"No followed template or stale check covers {named}.",
-            f"They may hold the same rows.{finding} Add each to its table with cachectl follow "
-            "install --evict, or to the config's stale_checks.",
+            f"Neither cachectl follow nor a stale check covers {named}.",
+            f"Those families may also cache rows of the tables that are covered.{finding} Add each "
+            "family to its table with cachectl follow install --evict, or to the config's "
+            "stale_checks.",
             fix_lines.comment(
                 "If a family holds no row that must be current, give it a no_evict_reason under "
                 "families in cachectl.toml."

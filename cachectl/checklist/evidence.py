@@ -149,7 +149,8 @@ class Evidence:
                 yield Verdict("unknown", "stale", reason, advice)
             elif each.unseen_fields:
                 advice = (
-                    "Spell the field in the query as the cache does, or list it in ignore_fields."
+                    "Make the query return the field in the format that the cache uses, or list it "
+                    "in ignore_fields."
                 )
                 yield Verdict("unknown", "stale", reason, advice)
             else:

@@ -94,7 +94,7 @@ def _as_far_as_shown(gate: Gate, evidence: Evidence) -> Iterator[Verdict]:
     try:
         yield from gate.judge(evidence)
     except NotShown as error:
-        yield Verdict("unknown", "server", f"It was not checked: {error}.")
+        yield Verdict("unknown", "server", f"This gate was not checked: {error}.")
 
 
 def _result(gate: Gate, evidence: Evidence, today: datetime.date, strict: bool) -> GateResult:
@@ -114,10 +114,13 @@ def _result(gate: Gate, evidence: Evidence, today: datetime.date, strict: bool) 
     elif waiver and status in ("fail", "warn", "unknown"):
         status, reason = "waived", f"{reason} Waived until {waiver.until}: {waiver.reason}"
     elif attestation and against:
-        reason += " The attestation cannot outweigh this."
+        reason += " An attestation cannot override this evidence."
     to_settle = advice_from(gate.settled_by, evidence)
     if current and not attestation and status in ("fail", "unknown"):
-        reason += f" Its attestation until {current[0].until} does not count."
-        to_settle = "An attestation counts for a year at most: check it, and give it a nearer date."
+        reason += f" The gate's attestation until {current[0].until} does not count."
+        to_settle = (
+            "An attestation can run for a year at most. Check that it is still true, and give it a "
+            "nearer date."
+        )
     blocks = status == "fail" or (strict and status in ("warn", "unknown"))
     return GateResult(gate, status, reason, deciding, verdicts, blocks, to_settle)

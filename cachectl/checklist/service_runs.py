@@ -64,7 +64,10 @@ def _cold(run: SavedRun, saved: SavedStampede) -> Judged:
         why = f"one value was stored, but Postgres counted {run.origin_calls:,} calls"
         return _unknown(why, "Run it on a page that makes no query once it is cached.")
     if run.load_seconds and run.load_seconds < _SHORTEST_LOAD_S and not run.shared_misses:
-        why = f"a load of {format_duration(run.load_seconds)} may have ended before others asked"
+        why = (
+            f"a load of {format_duration(run.load_seconds)} may have ended before the other "
+            "callers arrived"
+        )
         return _unknown(why, "Run it on a page whose load is slower.")
     return "pass", reason, ""
 
@@ -99,15 +102,19 @@ def _outage(run: SavedRun, _: SavedStampede) -> Judged:
     pause, frozen = run.pause, f"with Redis frozen for {format_duration(run.pause.seconds)}"
     wait = "Give the Redis client timeouts of 250 ms or less, and no retries."
     if lost := run.errors + run.unfinished:
-        advice = "Treat an error of Redis as a miss, and load from the database."
+        advice = "Treat a Redis error as a miss, and load from the database."
         return "fail", f"{frozen}, {lost:,} of {plural(run.requests, 'request')} failed", advice
     if pause.held or run.stopped:
-        return "fail", f"{frozen}, {plural(pause.held, 'request')} waited until it was back", wait
+        return (
+            "fail",
+            f"{frozen}, {plural(pause.held, 'request')} waited until Redis was back",
+            wait,
+        )
     slower_ms = max(run.pause.p50_ms - pause.p50_before_ms, 0)
     reason = (
         f"{frozen}, all {pause.requests:,} requests were answered, "
         f"{slower_ms:,.0f} ms later than usual"
     )
     if slower_ms > _LONGEST_WAIT_MS:
-        return "warn", reason, f"{wait} Stop asking it for a while once it has failed."
+        return "warn", reason, f"{wait} After Redis fails, skip it for a while."
     return "pass", reason, ""

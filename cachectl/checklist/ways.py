@@ -14,7 +14,7 @@ class Way:
 
 
 ADD_APP = Way("add --app MODULE:ATTR", lambda e: e.app or e.probes)
-ATTEST = Way("attest to it")
+ATTEST = Way("vouch for it under [[attestations]] in cachectl.toml")
 EXAMINE_ALL = Way("add --full", lambda e: e.snapshot.keyspace.weight <= 1)
 LIST_CRITICAL_TABLES = Way(
     "list critical_tables in cachectl.toml and give --dsn", lambda e: e.config.critical_tables
@@ -35,11 +35,11 @@ def add_service_run(scenario: str) -> Way:
 
 
 def observe(when: str) -> Way:
-    in_vain = f"The traffic that was observed does not show it; it can only {when}."
+    in_vain = f"The observed traffic did not settle this gate. Traffic can do so only {when}."
     return Way(f"add --observe 10s {when}", lambda e: e.snapshot.observed, in_vain)
 
 
 def advice_from(ways: Sequence[Way], evidence: Evidence) -> str:
     left = [way.text for way in ways if not way.is_taken(evidence)]
     remarks = [way.in_vain for way in ways if way.in_vain and way.is_taken(evidence)]
-    return " ".join([f"To settle it: {', or '.join(left)}.", *remarks])
+    return " ".join([f"To check this gate: {', or '.join(left)}.", *remarks])

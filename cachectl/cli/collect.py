@@ -115,7 +115,7 @@ class Observing:
             if self._options.method == "exact" and changes.added & set("Em"):
                 self._agreed = run.consent("Go ahead?", {"command": self._command}, plan)
             else:
-                self._agreed = run.offer("Go ahead? Otherwise less can be told", plan)
+                self._agreed = run.offer("Go ahead? If not, the report has less detail", plan)
         return bool(self._agreed)
 
 

@@ -107,7 +107,8 @@ def _redis_options(*key_names: str) -> Callable[[F], F]:
         _redis(
             "--password-command",
             metavar="COMMAND",
-            help="Prints a password or token. It is run, with no shell, for each login.",
+            help="A command that prints a password or token. It is run, with no shell, for each "
+            "login.",
         ),
         _redis("--user", metavar="NAME", help="ACL user."),
         _redis("--tls", is_flag=True, help="Use TLS."),
@@ -120,8 +121,8 @@ def _redis_options(*key_names: str) -> Callable[[F], F]:
             "--provider",
             type=choice(*PROVIDERS),
             metavar="NAME",
-            help="Whose settings the fixes name, where the server does not show it: memorystore, "
-            "memorystore-valkey, heroku and others.",
+            help="Your managed provider, if it is not detected, so that fixes name its settings: "
+            "memorystore, memorystore-valkey, heroku and others.",
         ),
         _redis(
             "--map",
@@ -144,7 +145,7 @@ def max_load_option(function: F) -> F:
         type=PERCENT.at_most("100"),
         default="25",
         show_default=True,
-        help="Share of the server's time to use; 100 never pauses.",
+        help="Largest share of the server's time to use; at 100, cachectl never pauses.",
     )
     return decorate(function)
 

@@ -21,7 +21,7 @@ def check_options(run: Invocation, serve: object, every: float | None) -> None:
     if every and not serve:
         raise UsageError("--every needs --serve")
     if serve and (run.format != "text" or run.options.output):
-        raise UsageError("--serve goes with neither --format nor --output")
+        raise UsageError("--serve cannot be used with --format or --output")
 
 
 def serve_forever(

@@ -40,5 +40,5 @@ def free_connections(dsn: str) -> LoadLimit:
     whose = "Postgres"
     if allowed_here >= 0 and allowed_here - used_here < allowed - used:
         allowed, used, whose = allowed_here, used_here, "this database"
-    meaning = f"the free connections: {whose} allows {allowed:,}, with {used:,} open"
+    meaning = f"the number of free connections ({whose} allows {allowed:,}, and {used:,} are open)"
     return LoadLimit(max(allowed - used, 0), "postgres", meaning)

@@ -94,9 +94,9 @@ class Attempts:
         elif not screened.has_rows:
             why = "no table has a row for its ids"
         else:
-            why = "no row with its ids holds its values"
+            why = "rows with its ids exist, but hold other values"
         if screened.untried:
-            why += f"; the least likely {screened.untried:,} ways to look them up were not tried"
+            why += f"; {screened.untried:,} less likely ways to look up its ids were not tried"
         failed = {c.index.table for c in candidates if c.index in self._rows.failures}
         if unseen := len(failed | set(self._catalog.left_out)):
             why += f"; {plural(unseen, 'table')} could not be searched"

@@ -104,20 +104,26 @@ def follow_problem(match: Match, template: FoundTemplate) -> str | None:
     """Why `follow install` would refuse the template, or would not evict these very keys."""
     for _, column in template.fields:
         if not follow_keys.can_spell(column):
-            return f"A follower cannot know how keys spell {column.name}, given its type."
+            return (
+                f"'cachectl follow' cannot tell how {column.name} is written in key names, because "
+                "of the column's type."
+            )
     if any("*" in piece.texts[0] for piece in match.sampled.group.pieces if not piece.open):
-        return "Its names have a *, which a follower would take for any text."
+        return "The key names contain a *, which 'cachectl follow' would treat as a wildcard."
     try:
         follow_keys.parse(template.text)
     except (UsageError, CacheUsageError) as error:
-        return f"A follower cannot use it: {error}."
+        return f"'cachectl follow' cannot use the template: {error}."
     if template.text != template.text.strip():
-        return "Its names start or end with a space, which a template cannot."
+        return "The key names start or end with a space, which a template cannot express."
     alone = follow_keys.parse("key:{id}")  # so that a star in the template does not matter
     for span, column in template.fields:
         for sample, found in match.found.items():
             text = found.key_texts.get(column.name) or str(found.row[column.name])
             heads = alone.heads({"id": text}, {"id": follow_keys.kind_of(column)})
             if not {f"key:{span.texts[sample.place]}", f"key:{sample.id_in(span)}"} & set(heads):
-                return f"A follower would miss its keys: Postgres spells {column.name} otherwise."
+                return (
+                    f"'cachectl follow' would miss these keys: Postgres writes {column.name} "
+                    "differently from the key names."
+                )
     return None

@@ -27,7 +27,7 @@ def invalidate_on_commit(
     """
     connection = transaction.get_connection(using)
     if connection.connection and not connection.autocommit and not connection.in_atomic_block:
-        raise CacheUsageError("with autocommit off, Django does not tell of a commit")
+        raise CacheUsageError("with autocommit off, Django does not report when a commit happens")
     # A TestCase never commits, so its marks would keep the cache off for the rest of the test.
     will_commit = connection.in_atomic_block and not is_in_a_test_case(connection)
     if isinstance(getattr(cache, "cache", None), Cache):
@@ -40,8 +40,9 @@ def invalidate_on_commit(
         return
     if not isinstance(cache, Cache):
         raise CacheUsageError(
-            "invalidate_on_commit takes a Cache, or for keys alone one of Django's caches",
-            "Django's transactions are blocking, so beside an AsyncCache make a Cache "
+            "invalidate_on_commit takes a Cache; to evict only keys, it also takes one of Django's "
+            "caches",
+            "Django's transactions are blocking, so if you use an AsyncCache, also make a Cache "
             "with the same URL and prefix.",
         )
     pending = OnCommit(cache)

@@ -241,7 +241,8 @@ VARNISH = SharedCache(
     copy_of=_varnish,
     spares=lambda reply, login: login in ("cookie", "authorization"),
     signs={"x-varnish": ".", "via": r"\(Varnish/"},
-    habit="by default stores no answer to Cookie or Authorization, and knows no other login",
+    habit="by default stores no answer to a request with Cookie or Authorization, but recognises "
+    "no other login header",
 )
 NGINX = SharedCache(
     name="nginx",
@@ -250,7 +251,7 @@ NGINX = SharedCache(
     varies_by=_last_vary,
     signs={"server": "^(nginx|openresty)"},
     hides="X-Accel-Expires",
-    habit="with proxy_cache on stores an answer to a login like any other",
+    habit="with proxy_cache on stores a logged-in user's page like any other",
 )
 CLOUDFLARE = SharedCache(
     name="Cloudflare",
@@ -275,7 +276,7 @@ FASTLY = SharedCache(
     copy_of=_fastly,
     signs={"x-served-by": r"\bcache-", "x-fastly-request-id": "."},
     hides="Surrogate-Control",
-    habit="by default ignores no-cache, and stores an answer to a login like any other",
+    habit="by default ignores no-cache, and stores a logged-in user's page like any other",
 )
 CLOUDFRONT = SharedCache(
     name="CloudFront",

@@ -129,7 +129,11 @@ def _treatment(page: Page) -> str:
         return f"cannot use a copy: {reply.why_not_stored or why}"
     source = reply.lifetime[1].replace("guess", "guessed from Last-Modified")
     kept = f"may serve a copy for {format_duration(reply.fresh_s)} ({source})"
-    parts = [kept if reply.fresh_s else "may keep a copy, and must ask whether it still holds"]
+    parts = [
+        kept
+        if reply.fresh_s
+        else "may keep a copy, but must ask the origin whether it is still current"
+    ]
     for name, when in (("stale-while-revalidate", "refreshes"), ("stale-if-error", "gets errors")):
         if seconds := reply.stale_s.get(name):
             parts.append(f"{format_duration(seconds)} more while it {when}")

@@ -43,7 +43,7 @@ def _held_back(finding: Finding) -> Finding:
     """For a header that would undo the fix of a leak, or let one more cache share the page."""
     if finding.fix[0].startswith("#"):
         return finding
-    return replace(finding, fix=fix_lines.undecided("Once it is safe to share:", finding.fix))
+    return replace(finding, fix=fix_lines.undecided("Once the page is safe to share:", finding.fix))
 
 
 def _verdicts(page: Page) -> Iterator[Finding | Unchecked]:

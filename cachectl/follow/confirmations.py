@@ -23,7 +23,7 @@ class Questions:
         self._next_at = 0.0
         if isinstance(reply := self._subscribe(), Refusal):
             why = BUS_GRANT if reply.code == "NOPERM" else reply.reason("SUBSCRIBE")
-            log.warning("Guards will let every request through: %s", why)
+            log.warning("Bloom guards will let every request through: %s", why)
 
     def _subscribe(self) -> object:
         self._link = self._node.open_link()
@@ -35,7 +35,9 @@ class Questions:
         try:
             self._subscribe()
         except LoginFault as error:
-            log.warning("The last login may soon end: %s", error)
+            log.warning(
+                "Could not log in to Redis again, and the current login may soon expire: %s", error
+            )
             old.put_off_login()
         else:
             self._node.close_link(old)

@@ -147,7 +147,11 @@ class FilterKeeper:
         try:
             review = filter_upkeep.review(store, applied, table, capture)
         except Moving:
-            return applied, "its slot is moving to another node, and it has no lease meanwhile"
+            return (
+                applied,
+                "its cluster slot is moving to another node, so it is not trusted until the move "
+                "ends",
+            )
         after, live = review.kept, before.live if before else None
         self._metrics.lease(kept.name, review.lease_left_s)
         because = review.rebuild_because

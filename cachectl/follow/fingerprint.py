@@ -75,7 +75,10 @@ def reasons(
     if gap is not Gap.NOTED:
         unseen = [each for each in added(old, new, "dropped") if f"column {each.id}" not in old]
         if unseen or (gap is Gap.LONG and rewritten and added(old, new, "column")):
-            yield Disruption("a new column may have changed unseen", rows_came_or_went=False)
+            yield Disruption(
+                "a new column may have changed without the follower seeing it",
+                rows_came_or_went=False,
+            )
 
 
 def _differs(was: Fact, now: Fact | None, gap: Gap, rewritten: bool) -> bool:

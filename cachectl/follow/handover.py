@@ -36,7 +36,7 @@ def keeper_of(
     ):
         raise UsageError(
             f"the filter '{name}' follows all rows of {followed.label} ({', '.join(kept.columns)})",
-            "Build it from those, or choose another --name.",
+            "Build the filter from that whole table and those columns, or choose another --name.",
         )
     return keeper
 

@@ -101,7 +101,8 @@ def make_plan(
     if texts and not encoding.startswith(("UTF8", "LATIN")):
         raise UsageError(
             f"'{texts[0]}' cannot be followed in a {encoding} database",
-            "One value with no UTF-8 spelling would stop the follower. Use integers or uuids.",
+            "One value that cannot be converted to UTF-8 would stop the follower. Use integers or "
+            "uuids.",
         )
     after = replace(
         kept,

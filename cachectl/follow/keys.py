@@ -264,12 +264,13 @@ def parse(text: str) -> Template:
     separators = tuple(separator or ":" for separator in layout.separators)
     if any(map(_LOOSE_STAR.search, literals[:-1])):
         raise UsageError(
-            f"in '{text}', a * before a column needs a separator after it, where it ends",
+            f"in '{text}', a * before a column must be followed by a separator, to show where the "
+            "* ends",
             "As in 'views/card:*/products/{id}'.",
         )
     if not any(character.isalnum() for character in "".join(literals)):
         raise UsageError(
-            f"the template '{text}' has no word of its own, so it could name any key",
+            f"the template '{text}' has no fixed text, so it could match any key",
             "Give the whole key, as in 'user:{id}'.",
         )
     if text.encode().startswith(OWN_PREFIX):
@@ -277,7 +278,8 @@ def parse(text: str) -> Template:
     last, star, rest = literals[-1].partition("*")
     if any(literal.startswith("*") for literal in literals[1:]):
         raise UsageError(
-            f"'{text}' would also evict the keys of rows whose value starts alike",
+            f"'{text}' would also evict the keys of rows whose value starts with the same "
+            "characters",
             "Put a separator before the *, as in 'user:{id}:*'.",
         )
     head = (*(literal.replace("*", _SEGMENT) for literal in literals[:-1]), last)

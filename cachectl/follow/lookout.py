@@ -108,7 +108,9 @@ class Lookout:
                 self._start_over(followed, reasons)
                 now = replace(now, dropped_columns={})
             if followed.source == "wal" and self._may_stream_too_little(was, now, notes):
-                log.warning("%s gained a partition, which Postgres 14 may not send", followed.label)
+                log.warning(
+                    "%s gained a partition, whose changes Postgres 14 may not send", followed.label
+                )
                 slot.give_up(self._db)
             if now != last_seen.get(followed.id):
                 seen.save(self._db, followed.id, now)

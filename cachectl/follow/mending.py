@@ -31,7 +31,12 @@ def let_go_of_unwritable_tables(db: Connection) -> bool:
         table = sql.Identifier(schema, name)
         with contextlib.suppress(psycopg.errors.LockNotAvailable):
             db.execute(sql.SQL(SQL["let_go"]).format(table=table, schema=schema, name=name))
-            log.error("%s.%s is no longer published, so that its writes work", schema, name)
+            log.error(
+                "%s.%s is no longer published: the follower removed it from the publication, "
+                "because Postgres was refusing its writes",
+                schema,
+                name,
+            )
             let_go = True
     return let_go
 
@@ -72,8 +77,8 @@ class Mender:
             if self._db.broken:
                 raise
             if says_why:
-                log.warning("%s cannot be mended yet: %s", table.label, explained(error))
+                log.warning("%s cannot be repaired yet: %s", table.label, explained(error))
             return False
         what = "publication was" if table.source == "wal" else "triggers were"
-        log.info("%s: its %s set right after a migration", table.label, what)
+        log.info("%s: its %s repaired after a migration", table.label, what)
         return True

@@ -16,7 +16,9 @@ class FollowerMetrics:
         self.backlog = self._gauge("backlog", "About how many rows wait in the outbox")
         self.problems = self._gauge("problems", "Broken triggers, columns, slots and filters")
         self.retained = self._gauge("slot_retained_bytes", "WAL that the replication slot keeps")
-        self.retention_limit = self._gauge("slot_limit_bytes", "Past this, the slot is lost")
+        self.retention_limit = self._gauge(
+            "slot_limit_bytes", "The most WAL that the slot can keep before Postgres invalidates it"
+        )
         self._leases = self._gauge("lease_seconds", "Time left of a filter's lease", "filter")
         self._caught_up_at = time.monotonic()
         lag = self._gauge("lag_seconds", "Time since the follower had last caught up")

@@ -34,8 +34,8 @@ _REST_WORTH_A_WORD_S = 1
 def describe_rest(left_s: float) -> str:
     until = datetime.now(UTC) + timedelta(seconds=left_s)
     return (
-        f"after its last build, the next waits {format_duration(math.ceil(left_s))}, until "
-        f"{until:%H:%M:%S} UTC; bloom build does not wait"
+        f"the follower waits {format_duration(math.ceil(left_s))} before it builds the filter "
+        f"again, until {until:%H:%M:%S} UTC; to build it now, run cachectl bloom build"
     )
 
 

@@ -123,11 +123,11 @@ def _from_keys(family: Family, stats: "FamilySummary", usage: Usage | None) -> F
         return found(Role.QUEUE, "type", "it holds streams")
     alone = stats.examined == 1 and "*" not in family.pattern
     if alone and list(stats.types) == ["list"] and (stats.without_ttl or stats.ttl_given):
-        return found(Role.QUEUE, "type", "it is a lone list that was written with no TTL")
+        return found(Role.QUEUE, "type", "it is a single list that was written with no TTL")
     if usage and (used := by_usage(family, usage)).basis == "traffic":
         return used
     if stats.ttl_given:
-        return replace(family, evidence="its TTLs are from rejitter, not from its writer")
+        return replace(family, evidence="its TTLs were set by rejitter, not by the application")
     if stats.fields_expire:
         return found(Role.CACHE, "ttl", "its hashes' fields have a TTL", certain=False)
     # Keys of another type that last are another writer's, however few.
@@ -149,7 +149,7 @@ def by_usage(family: Family, usage: Usage) -> Family:
         return replace(family, role=Role.STATE, basis="traffic", evidence=evidence, certain=True)
     if usage.fills >= max(_ENOUGH_EVENTS, 0.9 * writes):
         # A cart that is made on first use looks the same.
-        evidence = "its misses were seen to be filled"
+        evidence = "its keys were seen to be written after a miss"
         return replace(family, role=Role.CACHE, basis="traffic", evidence=evidence, certain=False)
     return family
 

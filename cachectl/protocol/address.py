@@ -161,7 +161,7 @@ def parse_tunnels(text: str) -> tuple[tuple[Endpoint, Endpoint], ...]:
             announced, tunnel = _endpoint(far, 6379), _endpoint(near, 0)
         except ValueError:
             raise UsageError(
-                "a map is an announced address, =, and the tunnel that leads to it",
+                "each map entry must be ANNOUNCED_ADDRESS=TUNNEL_ADDRESS",
                 "It looks like 10.0.0.2:6379=127.0.0.1:7002.",
             ) from None
         if tunnels.setdefault(announced, tunnel) != tunnel:

@@ -90,14 +90,16 @@ def turned_away(text: str, where: Endpoint) -> ConnectionFault | None:
     if re.search("WRONGPASS|invalid (username|password)|without any password", text, re.IGNORECASE):
         return LoginFault(
             f"{where} rejected the user name or password",
-            f"In a URL a password follows a colon. The command also takes REDISCLI_AUTH. {_TOKENS}",
+            "In a URL the password follows a colon. The cachectl command also reads REDISCLI_AUTH. "
+            f"{_TOKENS}",
         )
     if "Authentication service is not available" in text:  # AWS's, for a moment now and then
         return ConnectionFault(f"{where} cannot check a token now: its IAM service is down")
     if re.search("NOAUTH|authentication required", text, re.IGNORECASE):
         return LoginFault(
             f"{where} needs a password",
-            f"Give it in the URL, or to the command in REDISCLI_AUTH. {_TOKENS}",
+            "Give the password in the URL. The cachectl command also reads REDISCLI_AUTH. "
+            f"{_TOKENS}",
         )
     if text.startswith(("DENIED", "BUSY")) or "max number of clients" in text:
         fault = SetupFault if text.startswith("DENIED") else ConnectionFault
@@ -108,8 +110,9 @@ def turned_away(text: str, where: Endpoint) -> ConnectionFault | None:
 def how_to_map(announced: list[Endpoint]) -> str:
     pairs = (f"{each}=127.0.0.1:{port}" for port, each in enumerate(announced, 7001))
     return (
-        "Through a tunnel, each address that the servers announce needs one of its own. Then add "
-        f"--map {','.join(pairs)} with your ports, or map= with the same to the URL."
+        "If you connect through a tunnel, open one tunnel for each address that the servers "
+        f"announce. Then add --map {','.join(pairs)} with your ports, or put the same list in the "
+        "URL as map=."
     )
 
 
@@ -126,9 +129,14 @@ def explain(
     if isinstance(error, ssl.SSLCertVerificationError):
         hint = "Give the authority that signed it: ?ssl_ca_certs=FILE in the URL or --cacert."
         if "mismatch" in error.verify_message:
-            hint = "Give the name that is on it, with ?sni=NAME in the URL or --sni."
+            hint = (
+                "Give the host name that is on the certificate, with ?sni=NAME in the URL or --sni."
+            )
         elif re.search("self.signed", error.verify_message):
-            hint += " Heroku gives none, so there use ?ssl_cert_reqs=none or --insecure."
+            hint += (
+                " Heroku provides no authority file, so on Heroku use ?ssl_cert_reqs=none or "
+                "--insecure."
+            )
         return SetupFault(f"cannot verify the certificate of {where}: {error.verify_message}", hint)
     if (tunnel := address.route(where)) != where:
         where = Endpoint(f"{where} (mapped to {tunnel})")

@@ -74,7 +74,9 @@ def checked(answer: object) -> str:
     if not token.strip():
         raise NoToken("the source of the password gave nothing")
     if "\n" in token or len(token) > _LONGEST_TOKEN:
-        raise NoToken("the source of the password gave more than one line, where a token is one")
+        raise NoToken(
+            "the source of the password gave more than one line, but a token must be one line"
+        )
     return token
 
 

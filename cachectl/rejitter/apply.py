@@ -87,7 +87,7 @@ def apply(
     journal.reserve(plan.candidates, plan.spool.size_bytes)
     given, until_ms = plan.given_ttls, start_ms + round(plan.given_for_s[1] * 1000)
     if given and not given_ttls.record(deployment, given, until_ms):
-        progress.notice("The server refused to record that these TTLs were given")
+        progress.notice("The server refused to record that rejitter set these TTLs")
     result = Result(plan.matched, plan.left_alone.copy(), unmeasured=plan.left_alone.total())
     chunks = (prepare(place, names) for place, names in plan.spool if names)
     # With no load limit, the next chunk is read and journalled while the server swaps this one.

@@ -166,8 +166,8 @@ def _cannot_go_later(holding: list[FamilySummary]) -> UsageError:
     named = [f"{s.pattern} ({s.inner_expiry.format})" for s in holding[:3] if s.inner_expiry]
     more = f" and {len(holding) - len(named)} more" if len(holding) > len(named) else ""
     return UsageError(
-        f"the values of {', '.join(named)}{more} hold their own expiry, so a later deadline "
-        "would not delay one miss",
+        f"the values of {', '.join(named)}{more} hold their own expiry, so a longer TTL would not "
+        "delay any miss",
         "Nothing was changed. Use --direction earlier, or leave them out with --except.",
     )
 

@@ -21,7 +21,9 @@ def read_json(path: Path, lead: str, how: str, most_bytes: int = 50 << 20) -> ob
         raise UsageError(f"{lead}cannot read {path}: {error.strerror}") from error
     if len(raw) > most_bytes:
         limit = format_size(most_bytes).replace(".0", "")
-        raise UsageError(f"{lead}{path} is larger than {limit}, which no such file is", how)
+        raise UsageError(
+            f"{lead}{path} is larger than {limit}, too large for a file of this kind", how
+        )
     try:
         return json.loads(raw)
     except (ValueError, RecursionError) as error:

@@ -9,11 +9,17 @@ from cachectl.stale.inspection import Staleness
 
 _FIGURES: dict[str, tuple[str, Callable[[Staleness], float | None]]] = {
     "ratio": ("The stale share of the entries that were compared", lambda each: each.share),
-    "ratio_high": ("The top of its 95% interval", lambda each: (each.interval or (0, None))[1]),
+    "ratio_high": (
+        "The top of the stale share's 95% interval",
+        lambda each: (each.interval or (0, None))[1],
+    ),
     "sampled": ("Entries that were read", lambda each: each.sampled),
     "entries": ("Those that were stale", lambda each: each.stale),
-    "unknown": ("Those that could not be compared", lambda each: each.unknown.total()),
-    "unseen_fields": ("Fields that mostly could not be", lambda each: len(each.unseen_fields)),
+    "unknown": ("Entries that could not be compared", lambda each: each.unknown.total()),
+    "unseen_fields": (
+        "Fields that mostly could not be compared",
+        lambda each: len(each.unseen_fields),
+    ),
 }
 
 

@@ -99,7 +99,7 @@ def runs_document(runs: Sequence[Run], where: str, setup: str, failed: Sequence[
         Paragraph(setup, "quiet"),
         _table(runs, ("Requests", "Origin calls", "Peak", "p99 ms", "Errors", "Stale"), verdict),
         *remarks(runs, failed),
-        Heading("Calls at the origin at once, queued ones included"),
+        Heading("Concurrent calls to the origin (the database), including queued calls"),
         *timelines(runs),
         *latency_blocks(runs),
     ]
@@ -129,14 +129,17 @@ def remarks(runs: Sequence[Run], failed: Sequence[str]) -> Iterator[Block]:
             kinds = ", ".join(f"{count:,} {kind}" for kind, count in run.errors.most_common())
             yield Paragraph(f"Errors in {name}: {kinds}.")
         if run.unfinished:
-            text = f"{plural(run.unfinished, 'request')} never finished, and are in no percentile"
+            text = (
+                f"{plural(run.unfinished, 'request')} never finished, and are left out of the "
+                "latencies"
+            )
             yield Paragraph(f"In {name}, {text}.", "warning")
     if behind := [run for run in runs if run.fell_behind]:
         names = ", ".join(run.name for run in behind)
         late = milliseconds(max(run.lateness_p99_ms for run in behind))
         yield Paragraph(
-            f"The load generator fell behind, by up to {late} ms, in {names}. That delay is in "
-            "those latencies; lower --rate or free some CPU.",
+            f"The load generator fell behind, by up to {late} ms, in {names}. The latencies of "
+            "those runs include that delay. Lower --rate or free some CPU.",
             "warning",
         )
 

@@ -133,7 +133,8 @@ class _Trial:
             raise CannotFinish(
                 f"{failed:,} of the library's commands failed in the {scenario.name} scenario, so "
                 "its figures would not be those of a working cache",
-                "Is Redis or this machine overloaded? The user needs the library's grants.",
+                "Is Redis or this machine overloaded? Also check that the Redis user has the ACL "
+                "grants that cachectl.client needs.",
             )
         return conclude(scenario, self._strategy.name, requests, start_at, reports, origin.visits)
 

@@ -38,7 +38,10 @@ _LOOKUPS = ("keyspace_hits", "keyspace_misses")
 _LEAST_UNHEARD = 5
 _UNANNOUNCED = {
     "HGETEX": "The server counts no hit or miss for HGETEX, so its misses are estimated.",
-    "HGETDEL": "The server counts no hit or miss for HGETDEL, so its reads are neither.",
+    "HGETDEL": (
+        "The server counts no hit or miss for HGETDEL, so its reads count as neither hits nor "
+        "misses."
+    ),
 }
 
 
@@ -112,7 +115,8 @@ def measure(deployment: Deployment, options: MeasureOptions, ask: Ask, session: 
             node.close()
     if reports and traffic.method != "counters":
         notes.append(
-            "Hits inside cachectl.client processes are not seen; --method counters has them."
+            "Hits that cachectl.client serves from a process's own memory are not seen. --method "
+            "counters includes them."
         )
     return replace(
         with_reasons(traffic, not_stored(reports, earlier_reports)),
@@ -237,8 +241,8 @@ def _observe(
         _require_every_miss(seen.check)
     for reason, count in seen.early_ends.items():
         notes.append(
-            f"This is a sample of {format_duration(seen.seconds)}: {plural(count, 'window')} "
-            f"ended early because {reason}."
+            f"This is a sample of {format_duration(seen.seconds)}: "
+            f"{plural(count, 'observation window')} ended early because {reason}."
         )
     notes += (_UNANNOUNCED[name] for name in sorted(seen.unannounced))
     # The server's count of misses leaves out those that it does not announce.
@@ -249,7 +253,7 @@ def _observe(
         seen.check = replace(seen.check, seen_misses=sum(each.misses for each in families))
     if exact and nodes[0].lacks_figures(*_LOOKUPS):
         exact = False
-        notes.append("Not exact: the server has no totals to hold these counts against.")
+        notes.append("Not exact: the server has no totals to check these counts against.")
     return Traffic(
         "exact" if exact else "estimated",
         seen.seconds,
@@ -269,7 +273,8 @@ def _require_every_miss(check: Check) -> None:
     """A server can take the flags and announce nothing, which would look like a perfect cache."""
     if check.unheard_misses > max(_LEAST_UNHEARD, _CHANCE_SHARE * check.server_lookups):
         raise NoNotifications(
-            f"the server counted {check.server_misses:,} misses and announced {check.seen_misses:,}"
+            f"the server counted {check.server_misses:,} misses but sent notifications for only "
+            f"{check.seen_misses:,}"
         )
 
 
@@ -277,7 +282,7 @@ def _unexplained(check: Check | None, session: Session) -> Iterator[str]:
     if check and check.unexplained > _CHANCE_SHARE * check.server_lookups:
         why = f" ({session.commands_problem})" if session.commands_problem else ""
         lookups = plural(check.unexplained, "lookup")
-        yield f"the server made {lookups} of keys that no command is known to name{why}"
+        yield f"the server counted {lookups} that cachectl could not trace to a command's keys{why}"
 
 
 def _counters_or_info(
@@ -297,12 +302,18 @@ def _counters_or_info(
             time.sleep(0.02)
     took_s = time.monotonic() - began
     if not earlier:
-        notes.append("No cachectl.client process publishes counters, so there is only the total.")
+        notes.append(
+            "No cachectl.client process publishes counters, so only the server's total hit rate is "
+            "known."
+        )
         return Traffic("info", took_s, (), interrupted=interrupt.is_set())
     now = read_reports(deployment)
     if {(r.id, r.uptime_s) for r in now} <= {(r.id, r.uptime_s) for r in earlier}:
         now, earlier = earlier, []
-        notes.append("No process reported anew in this time, so each counts from its start.")
+        notes.append(
+            "No process published new counters during the observation, so each process's counts "
+            "run from when it started."
+        )
     processes = plural(len(now), "process", "processes")
     notes.append(f"From {processes} that use cachectl.client; other readers are not seen.")
     families = counted(now, earlier, options.families)

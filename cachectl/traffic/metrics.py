@@ -75,7 +75,7 @@ class HitRateMetrics(Collector):
 def _load_metrics(last: Traffic, known: dict[str, Counter[str]]) -> Iterator[Metric]:
     about = "Last sample's median time from a miss to its fill"
     seconds = GaugeMetricFamily(f"{_NAME}_load_seconds", about, labels=["family"])
-    about = "Last sample's mean number of loads under way"
+    about = "Last sample's mean number of loads running at once"
     in_flight = GaugeMetricFamily(f"{_NAME}_loads_in_flight", about, labels=["family"])
     totals: dict[str, float] = {}
     for each in last.families:

@@ -173,4 +173,6 @@ class Traffic:
             return None
         if (share := self.unseen_share or 0) <= 0.5:
             return None
-        return f"{format_percent(share)} of the server's reads could not be put to a family"
+        return (
+            f"{format_percent(share)} of the server's reads could not be assigned to a key family"
+        )

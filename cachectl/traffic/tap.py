@@ -18,7 +18,10 @@ MOST_BACKLOG_BYTES = 24 << 20
 _READ_BYTES = 1 << 17
 _BUFFER_SHARE = 0.005  # of maxmemory, so that overshoot stays near 1%
 _MOST_BUFFER_BYTES = 8 << 20
-DEAF = "it is safe only with SUBSCRIBE, and here a MONITOR connection takes no more commands"
+DEAF = (
+    "MONITOR is safe only together with SUBSCRIBE, and here a MONITOR connection takes no more "
+    "commands"
+)
 
 
 class NotAllowed(CannotFinish):
@@ -68,7 +71,9 @@ class Tap:
             if isinstance(reply := link.attempt("SUBSCRIBE", channel), Refusal):
                 denied = f"the ACL denies its channel (grant &{channel})"
                 why = denied if "channel" in str(reply) else reply.reason("SUBSCRIBE")
-                raise NotAllowed(f"it is safe only with SUBSCRIBE, and {why}" if monitor else why)
+                raise NotAllowed(
+                    f"MONITOR is safe only together with SUBSCRIBE, and {why}" if monitor else why
+                )
             link.send(pack("UNSUBSCRIBE"))
             while isinstance(reply := link.read(1)[0], list) and reply[0] == b"message":
                 pass

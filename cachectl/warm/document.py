@@ -10,7 +10,7 @@ from cachectl.warm.plan import WarmingPlan
 from cachectl.warm.runner import GONE, MOST_IN_A_ROW, NOT_STORED, Warming
 
 _MOST_NAMED = 5
-_UNFIT = "the key matches no --app or --key"
+_UNFIT = "it fits no --app or --key"
 
 
 def planned_s(plan: WarmingPlan, rate: float, concurrency: int) -> float:
@@ -43,9 +43,9 @@ def _skipped(plan: WarmingPlan, done: Warming) -> Counter[str]:
     return +Counter(
         {
             _UNFIT: plan.unfit.total(),
-            "the key ranks below --top": plan.past_top,
+            "it is past --top": plan.past_top,
             GONE: done.gone,
-            "warming stopped before the key": done.not_reached,
+            "it was not reached": done.not_reached,
         }
     )
 

@@ -14,7 +14,7 @@ from cachectl.warm.pace import Pace
 from cachectl.warm.plan import Errand, WarmingPlan
 
 MOST_IN_A_ROW = 20
-NOT_STORED = "it answered, but the key did not appear in Redis"
+NOT_STORED = "the application answered, but the key did not appear in Redis"
 GONE = "the service has no such page"
 _LANDS_WITHIN_S = 1.0  # a service may store the value after it has answered
 _TICK_S = 0.05

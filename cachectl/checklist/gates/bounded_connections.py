@@ -12,13 +12,13 @@ def judge(evidence: Evidence) -> Iterator[Verdict]:
     yield from evidence.settings(
         lambda s: s.redis_timeout <= 0.25,
         "the pool is bounded and checked, and waits 250 ms at most",
-        "Redis is waited for over 250 ms",
+        "the Redis timeout is over 250 ms",
         "redis_timeout=0.25",
     )
     yield from evidence.settings(
         lambda s: s.health_check_interval,
         "",
-        "connections are not checked",
+        "connections get no health checks",
         "health_check_interval=1",
     )
     # Beside its pool, a client has one connection for renewals and one for the bus.
@@ -26,7 +26,9 @@ def judge(evidence: Evidence) -> Iterator[Verdict]:
     wanted = sum(settings.max_connections + 2 for settings in pools)
     allowed = min(node.max_clients or 0 for node in snapshot.nodes)
     if 0 < allowed < wanted:
-        reason = f"The pools can open {wanted:,} connections, and the server takes {allowed:,}."
+        reason = (
+            f"The pools can open {wanted:,} connections, but the server allows only {allowed:,}."
+        )
         yield Verdict("fail", "clients", reason, "Lower max_connections, or raise maxclients.")
 
 

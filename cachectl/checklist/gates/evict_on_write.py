@@ -13,8 +13,8 @@ def judge(evidence: Evidence) -> Iterator[Verdict]:
         yield Verdict("fail" if race.stale_reads else "pass", "app", reason)
     yield from evidence.settings(
         lambda s: s.refuse_stale_sets,
-        "a load that a write overtook is not stored",
-        "a slow load can store an evicted value",
+        "a loaded value is not stored if the key was evicted during the load",
+        "a slow load can put an old value back after its key was evicted",
         "refuse_stale_sets=True",
     )
     yield from evidence.staleness()
@@ -26,7 +26,8 @@ def judge(evidence: Evidence) -> Iterator[Verdict]:
 
 GATE = Gate(
     id="evict-on-write",
-    holds_when="Writes delete the key and never update it in place, and stale sets are refused.",
+    holds_when="Writes delete the key and never update it in place, and a slow load cannot put an "
+    "old value back.",
     settled_by=(ADD_APP, observe("while rows change"), LIST_STALE_CHECKS, ATTEST),
     judge=judge,
     probe="race",

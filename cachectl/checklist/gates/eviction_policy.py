@@ -16,7 +16,9 @@ def judge(evidence: Evidence) -> Iterator[Verdict]:
         yield Verdict("unknown", "keyspace", "There are no keys to judge the policy by.")
     elif kinds == {"unknown"}:
         reason = "No family is known to be either cache or state."
-        yield Verdict("unknown", "keyspace", reason, "Say what they are: cachectl init asks.")
+        yield Verdict(
+            "unknown", "keyspace", reason, "Run cachectl init to say which families are cache."
+        )
     held = " and ".join(sorted(kinds)).replace("unknown", "keys of unknown kind")
     if policies:
         yield Verdict("pass", "server", f"{policies} suits {held}.")

@@ -42,7 +42,7 @@ def _setup_faults(evidence: Evidence) -> Iterator[Verdict]:
     for source, fault in faults:
         if fault:
             reason = f"The application's cache is set up wrongly: {fault.rstrip('.')}."
-            yield Verdict("fail", source, reason, "Mend that, and call cache.check() at start-up.")
+            yield Verdict("fail", source, reason, "Fix that, and call cache.check() at start-up.")
 
 
 def judge(evidence: Evidence) -> Iterator[Verdict]:
@@ -53,25 +53,30 @@ def judge(evidence: Evidence) -> Iterator[Verdict]:
     if outage := evidence.probes.get("outage"):
         lost = outage.errors.total() + outage.unfinished
         reason = (
-            f"With Redis dead, then frozen, {lost:,} of {plural(outage.requests, 'read')} failed; "
-            f"p99 {outage.latency_ms['p99']:,.0f} ms."
+            f"With Redis dead, then frozen, {lost:,} of {plural(outage.requests, 'read')} failed. "
+            f"The p99 latency was {outage.latency_ms['p99']:,.0f} ms."
         )
         advice = "Reads must reach the loader in time; check load_timeout and max_loads."
         yield Verdict("fail" if lost else "pass", "app", reason, advice)
     yield from evidence.settings(
         lambda s: s.breaker_failures,
-        "reads fall back behind a breaker",
-        "there is no breaker, so every read waits for a frozen Redis",
+        "a circuit breaker lets reads skip a failing Redis",
+        "there is no circuit breaker, so every read waits for a frozen Redis",
         "breaker_failures=3",
     )
     yield from evidence.settings(
-        lambda s: s.max_loads, "", "nothing caps the loads in an outage", "max_loads=32", "warn"
+        lambda s: s.max_loads,
+        "",
+        "nothing limits the database loads in an outage",
+        "max_loads=32",
+        "warn",
     )
 
 
 GATE = Gate(
     id="graceful-failure",
-    holds_when="Reads work, and with Redis dead or frozen they fall back behind a breaker.",
+    holds_when="Reads work, and a circuit breaker sends them to the database when Redis is dead or "
+    "frozen.",
     settled_by=(ADD_APP, add_service_run("outage"), Way("attest to an outage drill")),
     judge=judge,
     probe="outage",

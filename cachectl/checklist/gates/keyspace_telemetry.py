@@ -27,6 +27,6 @@ def judge(evidence: Evidence) -> Iterator[Verdict]:
 GATE = Gate(
     id="keyspace-telemetry",
     holds_when="Hits, misses and latency are exported by key family.",
-    settled_by=(Way("run it while the application does"), SET_METRICS_URL),
+    settled_by=(Way("run the checklist while the application is running"), SET_METRICS_URL),
     judge=judge,
 )

@@ -23,8 +23,8 @@ def judge(evidence: Evidence) -> Iterator[Verdict]:
             backlog = max(node.info.sum_of_shown("repl_backlog_size") - node.limit_bytes / 10, 0)
             needed = node.limit_bytes * HEADROOM + backlog
             reason = (
-                f"A limit of {format_size(node.limit_bytes)} needs {format_size(needed)} of RAM, "
-                f"and there is {format_size(ram)}."
+                f"A memory limit of {format_size(node.limit_bytes)} needs {format_size(needed)} of "
+                f"RAM. The machine has {format_size(ram)}."
             )
             fix = lower_limit(node, snapshot, 0.98 * node.limit_bytes * ram / needed)
             advice = "Add RAM (cachectl size says how much), or lower the limit:"

@@ -28,18 +28,21 @@ def judge(evidence: Evidence) -> Iterator[Verdict]:
             template, sure = evidence.suggested_templates.get(table.table, ("KEY:{COLUMN}", False))
             fix = [paste.cachectl("follow", "install", "--table", table.table, "--evict", template)]
             question = (
-                "Is this how its keys are named, and may they be deleted as rows change? If so:"
+                "Does this template match the keys that cache the table, and may they be deleted "
+                "as rows change? If so:"
             )
             yield Verdict(
                 "fail",
                 "postgres",
                 f"{table.table} {what}.",
-                "Evict its keys as its rows change.",
+                "Evict the table's keys as its rows change.",
                 fix if sure else fix_lines.undecided(question, fix),
                 only_absence=True,
             )
         for warning in table.warnings:
-            advice = "Check its templates against the families that cachectl audit lists."
+            advice = (
+                "Check the table's key templates against the families that cachectl audit lists."
+            )
             yield Verdict("warn", "keyspace", f"{table.table}: {warning}.", advice)
         for problem in table.source_problems:
             fix = [paste.cachectl("follow", "install", "--table", table.table)]
@@ -49,10 +52,18 @@ def judge(evidence: Evidence) -> Iterator[Verdict]:
         yield Verdict("fail", "postgres", reason, "Keep this running, as a service:", fix)
     for each in status.abandoned_slots:
         advice = f"In Postgres, run SELECT pg_drop_replication_slot('{each.name}')."
-        yield Verdict("fail", "postgres", f"Nothing reads it, but {describe_slot(each)}.", advice)
+        yield Verdict(
+            "fail",
+            "postgres",
+            f"The replication slot {describe_slot(each)}, and nothing reads it.",
+            advice,
+        )
     kept = f" The slot {describe_slot(status.slot)}." if status.slot else ""
     if status.slot and status.slot.limit_bytes is None:
-        advice = "Set max_slot_wal_keep_size in Postgres, or a stopped follower fills its disk."
+        advice = (
+            "Set max_slot_wal_keep_size in Postgres, or WAL will fill the Postgres disk while the "
+            "follower is stopped."
+        )
         yield Verdict("warn", "postgres", kept.strip(), advice)
     names = ", ".join(table.table for table in status.tables)
     yield Verdict("pass", "postgres", f"The follower is caught up with {names}.{kept}")

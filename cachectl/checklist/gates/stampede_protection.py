@@ -30,13 +30,14 @@ def judge(evidence: Evidence) -> Iterator[Verdict]:
     yield from evidence.findings("traffic", "stampede")
     # Callers that never meet at a missing key show nothing about what happens when they do.
     yield from evidence.seen_in_traffic(
-        lambda signs: signs.shared_misses, "callers waited for another's load"
+        lambda signs: signs.shared_misses, "callers waited for another caller's load"
     )
 
 
 GATE = Gate(
     id="stampede-protection",
-    holds_when="Hot keys load once: singleflight, plus a lease or XFetch.",
+    holds_when="Hot keys load once: callers in a process share a load, and processes use a lock or "
+    "an early refresh.",
     settled_by=(ADD_APP, add_service_run("cold"), observe("while there is traffic"), ATTEST),
     judge=judge,
     probe="cold",

@@ -14,8 +14,10 @@ def judge(evidence: Evidence) -> Iterator[Verdict]:
     in_process = list(
         evidence.settings(
             lambda s: s.local_ttl <= _LONGEST_S or s.bus,
-            f"copies last at most {_LONGEST_S} s or follow the bus",
-            f"in-process copies last over {_LONGEST_S} s and hear of no eviction",
+            f"in-process copies last at most {_LONGEST_S} s, or are dropped when their key is "
+            "evicted",
+            f"in-process copies last over {_LONGEST_S} s, and are not dropped when their key is "
+            "evicted",
             "local_ttl=1, bus=True",
         )
     )
@@ -37,7 +39,12 @@ def _edge(edge: Assessment, *, alone: bool) -> Iterator[Verdict]:
     for reason in dict.fromkeys(each.reason for each in edge.unchecked):
         yield Verdict("unknown", "edge", f"Not checked: {reason}.", "cachectl edge says more.")
     if alone:
-        yield Verdict("unknown", "edge", "The edge_urls cannot show how a process keeps copies.")
+        yield Verdict(
+            "unknown",
+            "edge",
+            "Checking the edge_urls does not show how long the application keeps in-process "
+            "copies.",
+        )
     elif not (edge.findings or edge.unchecked):
         yield Verdict("pass", "edge", "The edge_urls have no finding.")
 
@@ -46,6 +53,6 @@ GATE = Gate(
     id="tier-coherence",
     holds_when="In-process copies live 5 s at most, or follow an invalidation bus; and the "
     "config's edge_urls are cached safely.",
-    settled_by=(ADD_APP, Way("attest to how the application keeps copies")),
+    settled_by=(ADD_APP, Way("attest to how the application keeps in-process copies")),
     judge=judge,
 )

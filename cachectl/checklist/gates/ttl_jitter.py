@@ -13,8 +13,8 @@ def judge(evidence: Evidence) -> Iterator[Verdict]:
     if any(stats.ttl_s for stats in evidence.snapshot.families(Role.CACHE)):
         keyspace = evidence.snapshot.keyspace
         peak = plural(keyspace.forecast.peak_per_s, "expiry", "expiries")
-        sample = ", by a sample" if keyspace.weight > 1 else ""
-        yield Verdict("pass", "keyspace", f"No cliff: at most {peak} a second{sample}.")
+        sample = ", estimated from a sample" if keyspace.weight > 1 else ""
+        yield Verdict("pass", "keyspace", f"No expiry cliff: at most {peak} a second{sample}.")
     else:
         yield Verdict("unknown", "keyspace", "No cache key has a TTL to forecast.")
 

@@ -38,7 +38,7 @@ _LIGHT_SAMPLE, _EVERY_S = 20_000, 300
 )
 @options.fail_on_option
 @click.option(
-    "--all", "everything", is_flag=True, help="List every finding and family, as a file does."
+    "--all", "everything", is_flag=True, help="List every finding and family, as -o FILE does."
 )
 @click.option(
     "--compare", "saved", type=options.FILE, help="Show what changed since this JSON audit."
@@ -86,11 +86,11 @@ def command(
     run = Invocation()
     serving.check_options(run, serve, every)
     if rdb is not None and (observe or serve):
-        raise UsageError("a dump has no traffic, so --rdb goes with neither --observe nor --serve")
+        raise UsageError("a dump has no traffic, so --rdb cannot be used with --observe or --serve")
     if rdb and run.options.output and Path(rdb).resolve() == Path(run.options.output).resolve():
         raise UsageError("--output would overwrite the dump")
     if serve and (saved or fail_on):
-        raise UsageError("--serve goes with neither --compare nor --fail-on")
+        raise UsageError("--serve cannot be used with --compare or --fail-on")
     observing = Observing(run, observe) if observe else None
     if serve:
         is_billed = billing.bills(run.provider)

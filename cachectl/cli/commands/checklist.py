@@ -38,7 +38,8 @@ if TYPE_CHECKING:
 @click.option(
     "--prefix",
     metavar="TEXT",
-    help="Judge only the library's processes that have this prefix. By default, that of --app.",
+    help="Judge only cachectl.client processes that use this key prefix. Default: the prefix of "
+    "--app.",
 )
 @click.option(
     "--gate",

@@ -24,7 +24,10 @@ _MARGIN_S = 0.05
     short_help="Predict the load on Postgres if Redis restarts or is gone.",
     examples=[
         ("Would Postgres have the connections?", "cachectl cold-start --dsn postgresql://db/shop"),
-        ("Fail a job if a pool of 40 would not do", "cachectl cold-start --limit 40 --strict -y"),
+        (
+            "Fail a job if 40 connections would be too few",
+            "cachectl cold-start --limit 40 --strict -y",
+        ),
         ("Keep the keys for cachectl warm", "cachectl cold-start --save keys.json"),
     ],
 )
@@ -33,25 +36,27 @@ _MARGIN_S = 0.05
     type=options.DURATION.at_most("1h"),
     default="60s",
     show_default=True,
-    help="How long to observe, and so how far past a flush it can see.",
+    help="How long to observe. The prediction covers this long after a flush.",
 )
 @click.option(
     "--limit",
     type=options.COUNT,
     help="Loads that the database can take at once.  [default: the free connections of --dsn]",
 )
-@click.option("--strict", is_flag=True, help="Exit 1 if the limit is passed.")
-@click.option("--save", type=options.FILE, help="Write the keys most worth having, for warm.")
+@click.option("--strict", is_flag=True, help="Exit 1 if the limit is exceeded.")
+@click.option(
+    "--save", type=options.FILE, help="Save the keys most worth warming, for cachectl warm."
+)
 @click.option(
     "--load-time",
     type=options.DURATION.at_most("10m"),
-    help="Of the families in which no fill is seen.",
+    help="The load time to assume for families whose loads could not be timed.",
 )
 @click.option(
     "--shared-loads/--no-shared-loads",
     "shared",
     default=None,
-    help="Whether callers wait for another's load of a key.  [default: as the traffic shows]",
+    help="Whether callers that miss the same key share one load.  [default: as the traffic shows]",
 )
 @options.max_load_option
 @options.consent_options
@@ -68,9 +73,9 @@ def command(
 ) -> Exit:
     """Predict the loads in each second after a flush, and during an outage, without causing either.
 
-    It watches the traffic as hitrate does, times each family's loads, and replays the reads
-    against an empty cache. The loads under way are held against the connections that Postgres has
-    free, or against --limit.
+    It watches the traffic as hitrate does, times each family's loads, and replays the reads against
+    an empty cache. It compares the number of loads running at once with Postgres's free
+    connections, or with --limit.
     """
     from cachectl.cli.collect import Observing
     from cachectl.cli.invocation import Invocation
@@ -151,7 +156,10 @@ def _next_step(
     from cachectl.units import plural
 
     if save and saved:
-        advice = f"Saved {plural(saved, 'key')}. To fill them before the traffic comes, one of:"
+        advice = (
+            f"Saved {plural(saved, 'key')}. To fill them before the traffic comes, run one of "
+            "these:"
+        )
         ways = (["--app", "MODULE:FUNCTION"], ["--key", "TEMPLATE", "--http", "URL"])
         return advice, [
             shell("cachectl", "warm", save, *ways[0]),

@@ -29,9 +29,10 @@ from cachectl.errors import CannotFinish, Exit
 def command(sample: int | None, query_timeout: float | None) -> Exit:
     """Find each family's key template, its table, and the columns that it holds.
 
-    It looks the ids of a few keys up in the unique indexes that could hold them, and compares
-    those rows with the values. It only reads, and shows no value. A family that holds nothing but
-    its row gets the command that keeps it fresh. One that may be state gets a question.
+    It takes the ids from a few keys' names, looks them up in Postgres's unique indexes, and
+    compares the rows with the cached values. It only reads, and shows no value. For a family that
+    is a plain copy of its rows, it prints the command that keeps the keys fresh. For a family that
+    may be state, it prints a question for you.
     """
     from cachectl.cli.discovering import cost_of, discover_with, options_of
     from cachectl.cli.invocation import Invocation

@@ -22,12 +22,15 @@ if TYPE_CHECKING:
     ],
 )
 @click.argument("urls", metavar="[URL]...", nargs=-1)
-@options.header_option("Also ask with this header, and compare; repeatable.")
+@options.header_option("Also request the page with this header, and compare the two; repeatable.")
 @options.shared(
-    "-y", "--yes", is_flag=True, help="Send the headers even where visitors could get the answer."
+    "-y",
+    "--yes",
+    is_flag=True,
+    help="Send your headers even if a cache could then show your page to visitors.",
 )
 @options.fail_on_option
-@click.option("--all", "everything", is_flag=True, help="List every finding, as a file does.")
+@click.option("--all", "everything", is_flag=True, help="List every finding, as -o FILE does.")
 @click.option(
     "--timeout",
     type=options.DURATION.at_most("5m"),
@@ -50,9 +53,9 @@ def command(
     """Say how the RFC, Varnish, nginx, Cloudflare, Fastly and CloudFront would cache each URL, and
     whether any would give one user's page to another.
 
-    It sends a handful of GET requests for each, and follows no redirect. Your headers
-    go to the URL with a random parameter, which no visitor asks for. With no URL it takes the
-    config's edge_urls. Cookies, tokens and bodies never appear in its output.
+    It sends a handful of GET requests for each, and follows no redirect. Requests with your headers
+    add a random parameter to the URL, so that visitors do not get a cached copy of your page. With
+    no URL it takes the config's edge_urls. Cookies, tokens and bodies never appear in its output.
     """
     import datetime
 

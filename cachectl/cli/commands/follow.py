@@ -72,7 +72,8 @@ def command() -> None:
     "blooms",
     metavar="NAME[=COLUMN,...]",
     multiple=True,
-    help="Keep this filter current. Default columns: those it was built from, or the primary key.",
+    help="Keep this filter current. Default columns: those the filter was built from, or the "
+    "primary key.",
 )
 @click.option(
     "--evict",
@@ -92,7 +93,7 @@ def command() -> None:
     "ignored",
     metavar="COLUMN",
     multiple=True,
-    help="Evict nothing for an UPDATE that changes only such columns.",
+    help="Evict nothing for an UPDATE that changes only the columns named with this option.",
 )
 @click.option(
     "--source",
@@ -102,7 +103,7 @@ def command() -> None:
 @click.option(
     "--allow-unlimited-wal",
     is_flag=True,
-    help="Make a slot although max_slot_wal_keep_size does not limit it.",
+    help="Make a replication slot even if max_slot_wal_keep_size is unlimited.",
 )
 @click.option(
     "--sweep", is_flag=True, help="Also evict all of the table's keys that are cached now."
@@ -112,7 +113,11 @@ def command() -> None:
     is_flag=True,
     help="Do without the event trigger that notes each DDL command, and drop it if it is there.",
 )
-@click.option("--replace", is_flag=True, help="Forget what was asked for this table before.")
+@click.option(
+    "--replace",
+    is_flag=True,
+    help="Replace the table's earlier follow options, instead of adding to them.",
+)
 @_script_options
 @both_servers
 def install(
@@ -166,7 +171,11 @@ def install(
             found, names = state.read(db), {each.name for each in plan.after.filters}
             ended = [f for f in plan.before.filters if f.name not in names] if plan.before else []
             if ended and (why := _release(run, found, ended, last=False)):
-                click.echo(f"A lease was left to end by itself: {why}", err=True)
+                click.echo(
+                    "Redis was not told that a filter is no longer followed, so the filter stays "
+                    f"trusted until its lease runs out: {why}",
+                    err=True,
+                )
             data["event_trigger"] = watched = state.has_event_trigger(db)
             run.emit(data, lambda: document.installed(plan, found.led, watched, paste))
     return Exit.DONE
@@ -201,7 +210,13 @@ def _built(run: "Invocation", name: str) -> "Filter | None":
         with run.connect() as deployment:
             live = FilterStore(deployment, FilterKeys(name)).read().live
     except ConnectionFault as error:
-        click.echo(printable(f"The filter '{name}' gets the primary key: {error}."), err=True)
+        click.echo(
+            printable(
+                f"The filter '{name}' will use the primary key, because its current columns could "
+                f"not be read: {error}."
+            ),
+            err=True,
+        )
         return None
     return live if isinstance(live, Filter) else None
 
@@ -240,14 +255,14 @@ def _release(
     type=options.DURATION.at_most("10m"),
     default="5s",
     show_default=True,
-    help="The promised lag: how long filters are trusted after the follower had caught up.",
+    help="How long Bloom filters stay trusted after the follower was last caught up.",
 )
 @click.option(
     "--sweep-rate",
     type=options.COUNT,
     default="2000",
     show_default=True,
-    help="Most keys a second that the sweep of a whole table evicts.",
+    help="Most keys to evict a second, when evicting all of a table's keys.",
 )
 @click.option("--metrics", type=options.LISTEN, help="Serve metrics here; the host is 127.0.0.1.")
 @click.option("--allow-eviction", is_flag=True, help="Build filters even if Redis must evict keys.")
@@ -315,7 +330,7 @@ def status(tables: tuple[str, ...]) -> Exit:
 @_script_options
 @both_servers
 def uninstall(table: str, only_sql: bool, lock_timeout: float) -> Exit:
-    """Stop following a table, and end its filters' leases. The last takes the schema and slot."""
+    """Stop following a table. Removing the last table also drops the schema and the slot."""
     from cachectl.cli.invocation import Invocation
     from cachectl.follow import document, state
     from cachectl.follow.install import find_followed, require_table

@@ -49,9 +49,10 @@ def command(
 ) -> Exit:
     """Measure the hit rate of each key family, with no change to the application.
 
-    It watches commands with MONITOR, under a watchdog that protects the server. Exact rates, and
-    why keys miss, also need notifications, which it turns on for the time being if you agree;
-    otherwise it estimates. Where MONITOR is not allowed it reads what cachectl.client publishes.
+    It watches commands with MONITOR, under a watchdog that protects the server. Exact rates and the
+    causes of misses also need keyspace notifications. If you agree, it turns those on while it
+    runs. Otherwise it estimates. Where MONITOR is not allowed it reads what cachectl.client
+    publishes.
     """
     from cachectl.cli import billing, serving
     from cachectl.cli.collect import Observing
@@ -60,7 +61,7 @@ def command(
     run = Invocation()
     serving.check_options(run, serve, every)
     if watch and (serve or run.writes_a_file):
-        raise UsageError("--watch goes with none of --serve, --format and --output")
+        raise UsageError("--watch cannot be used with --serve, --format or --output")
     duration = duration or (3 if watch or serve else 10)
     observing = Observing(run, duration, method)
     if run.options.dry_run:

@@ -98,7 +98,10 @@ def command(name: str) -> None:
         raise CannotFinish(f"cannot write {existing or path}: {error.strerror}") from error
     if found:
         cache, new = plural(len(proposed), "family", "families"), plural(len(checks), "check")
-        done += f" From the rows in Postgres, it gained {cache} as cache, and {new} for stale."
+        done += (
+            f" From the rows in Postgres, it marked {cache} as cache, and added {new} for cachectl "
+            "stale."
+        )
     elif dsn_of(run):
         done += " Postgres was not searched: that needs your consent (--yes)."
     data = {
@@ -141,7 +144,7 @@ def _ask(audit: "Audit", proposed: Collection[str], found: "Discovery | None") -
     mapped = {s.pattern: families_in(found, s.pattern) for s in families} if found else {}
     settled = [p for p, each in mapped.items() if each and all(f.pattern in proposed for f in each)]
     remarks = {
-        pattern: printable(f"It is like rows of {family.table}. {doubt.reason}")
+        pattern: printable(f"The values resemble rows of {family.table}. {doubt.reason}")
         for pattern, each in mapped.items()
         for family in each
         for doubt in family.doubts

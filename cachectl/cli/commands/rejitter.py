@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 @click.command(
     "rejitter",
     cls=Command,
-    short_help="Flatten an expiry cliff by spreading live keys' deadlines.",
+    short_help="Flatten an expiry cliff by spreading out keys' expiry times.",
     examples=[
         ("See the plan, then decide", "cachectl rejitter 'product:*'"),
         (
@@ -43,26 +43,36 @@ if TYPE_CHECKING:
     "--direction",
     type=options.choice("later", "earlier", "both"),
     default="later",
-    help="Which way deadlines move. Values that hold their own expiry take only earlier.  "
-    "[default: later]",
+    help="Which way expiry times move. Keys whose values hold their own expiry can only move "
+    "earlier.  [default: later]",
 )
 @click.option(
     "--distribution",
     type=options.choice("uniform", "gaussian"),
     default="uniform",
-    help="How deadlines fill the window.  [default: uniform]",
+    help="How expiry times are spread across the window.  [default: uniform]",
 )
 @click.option("--except", "excepted", metavar="PATTERN", multiple=True, help="Leave these alone.")
 @click.option("--include-unknown", is_flag=True, help="Also change keys of unknown kind.")
-@click.option("--include-state", is_flag=True, help="Also change those, and locks and other state.")
+@click.option(
+    "--include-state",
+    is_flag=True,
+    help="Also change locks and other state, and keys of unknown kind.",
+)
 @click.option(
     "--set-missing",
     type=options.DURATION.at_most("3650d"),
-    help="Give this TTL, jittered, to cache keys that have none. They will then be deleted.",
+    help="Give this TTL, jittered, to cache keys that have none. They are deleted when that TTL "
+    "ends.",
 )
-@click.option("--missing-only", is_flag=True, help="With --set-missing: move no other deadline.")
-@click.option("--journal", type=options.FILE, help="Default: a new file in your state folder.")
-@click.option("--undo", type=options.FILE, help="Restore the deadlines in this journal.")
+@click.option("--missing-only", is_flag=True, help="With --set-missing: leave existing TTLs alone.")
+@click.option(
+    "--journal",
+    type=options.FILE,
+    help="Where to record the old expiry times, for --undo. Default: a new file in your state "
+    "folder.",
+)
+@click.option("--undo", type=options.FILE, help="Restore the expiry times in this journal.")
 @click.option(
     "--max-lag",
     type=options.DURATION,
@@ -89,7 +99,7 @@ def command(
     undo: str | None,
     max_lag: float,
 ) -> Exit:
-    """Spread the deadlines of the keys that match PATTERN, so that they do not expire together.
+    """Spread out the expiry times of keys that match PATTERN, so that they do not expire together.
 
     It shows its plan and asks. It leaves alone keys without a TTL, keys that are not known to be
     cache, and any key that the application rewrites meanwhile. A second run changes nothing.
@@ -210,8 +220,9 @@ def _undo(run: "Invocation", path: Path, max_lag_s: float) -> Exit:
             node.require("PERSIST")
         keys = count_keys(journal)
         intent = Paragraph(
-            f"Up to {units.plural(keys, 'key')} will get back the deadline in {path}: "
-            "those that still have the one that rejitter gave them, and would not expire at once."
+            f"Up to {units.plural(keys, 'key')} will get back the expiry time recorded in {path}. "
+            "A key is skipped if its TTL was changed after rejitter ran, or if the old time would "
+            "expire it at once."
         )
         plan = Document(f"Plan to undo on {deployment.address}", [intent])
         cost = billing.cost(deployment.provider, billing.FOR_A_NEW_TTL * keys)
@@ -231,7 +242,7 @@ def _finish(
         data | result_data(result, journal), lambda: result_document(result, journal, run.pasteable)
     )
     if result.failure:
-        raise CannotFinish(result.failure, f"{how_far(result)} Running it again is safe.")
+        raise CannotFinish(result.failure, f"{how_far(result)} Running the command again is safe.")
     if result.interrupted:
         return Exit.INTERRUPTED
     if result.unreached > result.matched / 2:

@@ -19,7 +19,7 @@ _GROWTH = options.Quantity("factor", units.parse_growth, "1000x")
     ],
 )
 @click.option("--keys", type=options.COUNT, help="How many keys.")
-@click.option("--key-bytes", type=options.SIZE, help="The mean length of a name.")
+@click.option("--key-bytes", type=options.SIZE, help="The mean length of a key's name.")
 @click.option("--value-bytes", type=options.SIZE, help="The mean size of a value.")
 @click.option("--growth", type=_GROWTH, help="Plan for this much more data, as in 2x or +50%.")
 @click.option(
@@ -65,12 +65,18 @@ def command(
     if headroom and headroom < 1:
         raise UsageError("--headroom must be at least 1")
     if observe and (keys or key_bytes or value_bytes):
-        raise UsageError("--observe measures a live server, so it takes none of its numbers")
+        raise UsageError(
+            "--observe measures a live server, so it cannot be used with --keys, --key-bytes or "
+            "--value-bytes"
+        )
     curve = None
     if keys and key_bytes and value_bytes:
         demand = sizing.from_numbers(keys, key_bytes, value_bytes)
     elif keys or key_bytes or value_bytes:
-        raise UsageError("give all of --keys, --key-bytes and --value-bytes, or none to measure")
+        raise UsageError(
+            "give all of --keys, --key-bytes and --value-bytes, or none of them to measure a live "
+            "server"
+        )
     else:
         with run.connect() as deployment:
             curve = Observing(run, observe).curve(deployment) if observe else None

@@ -33,7 +33,9 @@ _EVERY_S = 300
     ],
 )
 @click.option("--key", "template", metavar="TEMPLATE", help="The keys, such as 'user:{id}'.")
-@click.option("--query", metavar="SQL", help="Their rows. $1 is the template's first field.")
+@click.option(
+    "--query", metavar="SQL", help="The query for a key's row. $1 is the template's first field."
+)
 @click.option("--app", metavar="MODULE:FUNCTION", help="A function with @cache.cached, instead.")
 @click.option(
     "--ignore-field", "ignored", metavar="NAME", multiple=True, help="Do not compare this field."
@@ -43,7 +45,7 @@ _EVERY_S = 300
 @click.option(
     "--settle",
     type=options.DURATION.at_most("1h"),
-    help="How long a difference must last.  [default: 2s]",
+    help="How long a difference must last to count as stale.  [default: 2s]",
 )
 @click.option("--max-rate", type=options.RATE, help="Most queries a second.  [default: 10,000]")
 @click.option(
@@ -81,10 +83,10 @@ def command(
 ) -> Exit:
     """Compare cached values with their rows, and exit 1 if any is stale.
 
-    A difference counts only if the same wrong value is still there a moment later. What cannot be
-    decoded is unknown, never fresh, and if that is most entries it exits 3. With neither --key nor
-    --app it runs the config's stale_checks, and without those it checks every family that
-    cachectl discover maps.
+    A difference counts only if the same wrong value is still there a moment later. An entry that
+    cannot be decoded counts as unknown, never as fresh. If most entries are unknown, it exits 3.
+    With neither --key nor --app it runs the config's stale_checks, and without those it checks
+    every family that cachectl discover maps.
     """
     from dataclasses import asdict, replace
 
@@ -98,13 +100,14 @@ def command(
     run = Invocation()
     serving.check_options(run, serve, every)
     if serve and (evict or show_values):
-        raise UsageError("--serve goes with neither --evict nor --show-values")
+        raise UsageError("--serve cannot be used with --evict or --show-values")
     checks = run.config.stale_checks
     if (template, query, app) != (None, None, None):
         checks = (StaleCheck(template, query, app),)
     if not all(each.is_whole for each in checks):
         raise UsageError(
-            "give --key and --query, or --app", "With none of them, it finds the checks itself."
+            "give --key and --query, or --app",
+            "With none of these options, stale finds what to check by itself.",
         )
     checks = tuple(
         replace(each, ignore_fields=(*each.ignore_fields, *ignored), settle=settle or each.settle)
@@ -177,7 +180,10 @@ def _whole_cache(
     from cachectl.stale.document import limits_of
 
     chosen = options_of(run, timeout_s=runner.timeout_s, ignored=ignored)
-    then = f"Compare each family that it maps. {limits_of(runner.options, runner.timeout_s)}."
+    then = (
+        "Compare each family that was mapped to a table. "
+        f"{limits_of(runner.options, runner.timeout_s)}."
+    )
     data = {"command": "stale", "checks": [], "discover": True}
     cost = cost_of(run, chosen, billing.FOR_A_COMPARISON)
     if runner.options.sample is None:

@@ -32,7 +32,7 @@ _AT_ONCE = 4
     "apps",
     metavar="MODULE:FUNCTION",
     multiple=True,
-    help="Call this function with @cache.cached for its keys; repeatable.",
+    help="A @cache.cached function to call to fill its keys; repeatable.",
 )
 @click.option(
     "--key",
@@ -42,7 +42,11 @@ _AT_ONCE = 4
     help="Keys such as user:{id}; repeatable, each with its --http.",
 )
 @click.option(
-    "--http", "urls", metavar="URL", multiple=True, help="GET this to fill a key, with its fields."
+    "--http",
+    "urls",
+    metavar="URL",
+    multiple=True,
+    help="The URL to GET to fill a key. It holds the key's fields, such as {id}.",
 )
 @click.option(
     "--rate",
@@ -85,8 +89,8 @@ def command(
 ) -> Exit:
     """Fill the keys of FILE that are missing, costliest first. cold-start --save writes FILE.
 
-    Your application loads and stores each value, in a cached function or behind a URL; this
-    command writes none. It shows its plan and asks, keeps to --rate, and slows down when loads do.
+    Your application loads and stores each value, in a cached function or behind a URL; this command
+    writes none. It shows its plan and asks, keeps to --rate, and slows down if loads get slower.
     """
     from cachectl.cli.invocation import Invocation
     from cachectl.servers.http import HttpOptions, read_headers

@@ -54,8 +54,11 @@ CONFIG_KEYS = {
     "thresholds": "Each [thresholds.RULE] changes limits that are listed below.",
     "waivers": "Each [[waivers]] has a rule, optionally with a family or a url, or else a gate; "
     "a reason; and until, its last day.",
-    "attestations": "Each [[attestations]] has a gate, a reason and until, which is at most a "
-    "year ahead. It stands in for evidence, and never outweighs any.",
+    "attestations": (
+        "Each [[attestations]] has a gate, a reason and until, which is at most a year ahead. An "
+        "attestation stands in for missing evidence, and never overrides evidence against the "
+        "gate."
+    ),
 }
 _CONFIG_EXAMPLE = """\
 [[families]]

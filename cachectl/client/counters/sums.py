@@ -79,7 +79,10 @@ class Sums:
             if self._sealed:
                 return False
             if key not in totals and len(totals) >= _MOST_KEYS:
-                raise RedisUnavailable(f"{_MOST_KEYS:,} keys of '{self.spec.name}' wait for Redis")
+                raise RedisUnavailable(
+                    f"{_MOST_KEYS:,} keys of the counter '{self.spec.name}' are already waiting to "
+                    "be sent to Redis"
+                )
             totals[key] = totals.get(key, 0) + amount
         return True
 
@@ -122,7 +125,10 @@ class Sums:
         if self._settings.enabled:
             await self._push()
         if has_open_transaction():
-            raise CacheUsageError("a flush inside a transaction would be lost with its rollback")
+            raise CacheUsageError(
+                "a counter cannot be flushed inside a transaction, since a rollback would lose the "
+                "counts"
+            )
         if not await self._flushing.take(self._settings.load_timeout):
             return False
         try:
@@ -148,7 +154,10 @@ class Sums:
                 await self._router.execute([(b"ZREM", self._keys[3], self._last_push)])
         except Exception as error:
             if self._totals or self._unconfirmed:
-                log.error("Closed with adds to '%s' that never reached Redis", self.spec.name)
+                log.error(
+                    "The cache closed with adds to the counter '%s' that never reached Redis",
+                    self.spec.name,
+                )
             else:
                 self._warn(error)
 

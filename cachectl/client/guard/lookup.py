@@ -171,8 +171,8 @@ class Guards:
         for known in self.known.values():
             if known.unconfirmed or known.lost_adds:
                 log.error(
-                    "Closed with ids that never reached the filter '%s'; "
-                    "unless a follower keeps it, build it again",
+                    "The cache closed with ids that never reached the filter '%s'; unless cachectl "
+                    "follow keeps that filter current, build it again",
                     known.keys.name,
                 )
 
@@ -222,7 +222,7 @@ class Guards:
                 # Their rows may have been committed since the follower last looked.
                 if await self._confirmation(known).after(now_ms, began):
                     return await self._look_up(guard, known, absent, confirmed=True)
-                self._doubt(known, "its follower did not confirm an absence in time")
+                self._doubt(known, "its follower did not confirm in time that an id is absent")
                 return {}
             live = None
         raise _Doubt("it keeps being replaced")

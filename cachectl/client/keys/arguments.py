@@ -28,7 +28,10 @@ class _Speller:
         cls = type(value)
         self._parts += 1
         if depth > _DEEPEST or self._parts > _MOST_PARTS:
-            raise NoKey(f"an argument is over {_DEEPEST} deep, or has over {_MOST_PARTS:,} parts")
+            raise NoKey(
+                f"an argument is nested over {_DEEPEST} levels deep, or has over {_MOST_PARTS:,} "
+                "parts"
+            )
         if cls in _PLAIN or isinstance(value, _SELF_SPELLING):
             return repr(value)
         if cls is dict:
@@ -81,5 +84,8 @@ def checked_text(value: str) -> str:
     """A function that escapes its argument leaves markup alone, which plain text must not get."""
     plain: str = unmarked(value)
     if plain is not value and html.escape(plain) != plain:
-        raise NoKey("an argument is markup, which would share a key with text that is not")
+        raise NoKey(
+            "an argument is marked as safe markup, and would share a key with the same text "
+            "unmarked"
+        )
     return plain

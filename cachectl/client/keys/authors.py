@@ -71,7 +71,8 @@ class Authors:
         if len(first) != len(parts) or not all(map(_is_same, first, parts)):
             raise CacheUsageError(
                 f"two different functions are both called {name}, and share the keys {family}",
-                "Put what sets them apart in the template, or if they answer alike give one name=.",
+                "Put whatever distinguishes them in the key template. If they return the same "
+                "results, give both the same name=.",
             )
         return name
 

@@ -68,7 +68,7 @@ def _is_unfilled(text: str, layouts: Iterable[Layout]) -> bool:
 
 
 def _mistake_in(text: str, what: str, layouts: Iterable[Layout]) -> CacheUsageError | None:
-    escape = f"For a {what} that really looks so, pass Key(text)."
+    escape = f"If the {what} really contains those characters, pass Key(text)."
     if _GLOB.search(text):
         return CacheUsageError(
             f"an eviction takes whole {what}s, and this is a pattern, which matches nothing",

@@ -34,8 +34,9 @@ class Identity:
         if name := self.class_of(args):
             own, field = ("cls", "cls") if isinstance(args[0], type) else ("self", "self.__class__")
             hint = (
-                f"Put {{{field}.__name__}}, or a field that sets them apart, in it. "
-                f"If they answer alike, pass ignore=['{own}.__class__']."
+                f"Put {{{field}.__name__}}, or another field that distinguishes the classes, in "
+                "the template. If the classes return the same results, pass "
+                f"ignore=['{own}.__class__']."
             )
             self._refuse_a_second(self._template.own_parts(args, kwargs), name, hint)
 
@@ -46,12 +47,15 @@ class Identity:
                 raise CacheUsageError(
                     f"the key template '{self._template.text}' gives one key to rows of "
                     f"{first} and {table} that have the same id",
-                    f"Put {{{path}.__class__.__name__}} in it. "
-                    f"If it tells them apart already, pass ignore=['{path}.__class__'].",
+                    f"Put {{{path}.__class__.__name__}} in the template. If the template already "
+                    f"tells those rows apart, pass ignore=['{path}.__class__'].",
                 )
         for path, value in self._template.objects(args, kwargs):
             if isinstance(value, enum.Enum):
-                hint = f"Give each Enum that {{{path}}} takes a function of its own."
+                hint = (
+                    "Use a separate cached function for each Enum class that is passed as "
+                    f"{{{path}}}."
+                )
                 self._refuse_a_second((path, repr(value.value)), type(value).__qualname__, hint)
 
     def as_stored_by_0_2(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str:

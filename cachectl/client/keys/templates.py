@@ -234,15 +234,15 @@ class KeyTemplate:
         whole, ignorable = name.partition(".")[0], name.removesuffix(f".{THE_REST}")
         addition = ignorable if whole == "self" else whole
         rest = (
-            f", or ignore=['{whole}'] if the key has all of it that matters"
+            f", or ignore=['{whole}'] if the key already has every part of it that matters"
             if whole != ignorable
             else ""
         )
         return CacheUsageError(
             f"the key template '{self.text}' leaves out the {what} '{name}', "
             "so different calls would share a key",
-            f"Put {{{addition}}} in it. Or pass ignore=['{ignorable}'] "
-            f"if that never changes the result{rest}.",
+            f"Put {{{addition}}} in the template. Or pass ignore=['{ignorable}'] if that never "
+            f"changes the result{rest}.",
         )
 
     def _require_every_field(self, name: str, value: Any) -> None:

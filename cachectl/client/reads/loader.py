@@ -307,6 +307,6 @@ def _checked_batch(result: Any, asked: list[str]) -> Mapping[str, Any]:
     if not set(asked).issuperset(result):
         raise CacheUsageError(
             "the batch loader returned a key that it was not given",
-            "Its dict maps the cache keys in its argument to their values.",
+            "Return a dict that maps the cache keys the loader was given to their values.",
         )
     return result

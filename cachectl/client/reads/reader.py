@@ -240,7 +240,10 @@ class Reader:
         if not stale or not self._decode(key, stale[flight], flight.spec, family, read):
             why = f"waited {request.timeout_s:g} s for a value of {family.pattern}"
             if self._loader.slots.are_taken(function_of(request.loader, flight), key):
-                why += f", while other loads held the slots (max_loads={self._settings.max_loads})"
+                why += (
+                    ", while the limit on concurrent loads was reached "
+                    f"(max_loads={self._settings.max_loads})"
+                )
             raise LoadTimeout(why)
         family.stale_served += 1
 

@@ -25,7 +25,8 @@ _AFTER_A_SETUP_FAULT_S = 2  # each try may ask for a token
 def bus_denied(refusal: Refusal) -> SetupFault:
     if refusal.code != "NOPERM" and refusal.is_unknown_command:
         return SetupFault(
-            "the server, or a proxy before it, has no pub/sub for the bus",
+            "the server, or a proxy in front of it, has no pub/sub, which processes need to hear "
+            "of evictions",
             "Set bus=False and local_ttl=0.",
         )
     return SetupFault("the ACL denies the bus", f"Set bus=False, or {names.BUS_GRANT}.")
@@ -109,7 +110,7 @@ class Bus:
                     if isinstance(fault, SetupFault):
                         pause_s = _AFTER_A_SETUP_FAULT_S
                     if self._settings.local_ttl:
-                        self._telemetry.warn(f"The in-process tier is off for now: {fault}")
+                        self._telemetry.warn(f"In-process copies are off for now: {fault}")
                 finally:
                     self._local.reset(trusted=False)
                     at_home = self.connected or not at_home

@@ -163,9 +163,13 @@ class Invalidator:
         if problem is None:
             return True
         if lost:
-            raise InvalidationFailed(problem, "Too many are pending, so it will NOT be retried.")
+            raise InvalidationFailed(
+                problem, "Too many evictions are pending, so this one will NOT be retried."
+            )
         if self._settings.raise_on_failed_invalidation:
-            raise InvalidationFailed(problem, "This process retries until Redis confirms it.")
+            raise InvalidationFailed(
+                problem, "This process retries until Redis confirms the eviction."
+            )
         self._telemetry.warn(f"Will retry; {problem}")
         return False
 
@@ -235,8 +239,8 @@ class Invalidator:
         await self.catch_up(float("inf"))
         if self.pending:
             log.error(
-                "Closed with %d evictions that Redis never confirmed; "
-                "those keys may be stale until they expire",
+                "The cache closed with %d evictions that Redis never confirmed; those keys may be "
+                "stale until they expire",
                 len(self.pending),
             )
 

@@ -12,18 +12,21 @@ def check(page: Page) -> Verdicts:
     if page.front:
         what += f", through {named(page.front)}"
     if caches := page.would_leak():
-        what += f". By its headers, {named(caches)} would do so"
+        what += f". Given the page's headers, {named(caches)} would leak it"
     if trial.at_every_url:
         what += ". The copy is at the URL that visitors use: purge it now, and end that login"
-    advice = "Send these to those who log in, and any Vary to everyone. Then purge the cache:"
+    advice = (
+        "Send these headers to logged-in users, and send any Vary header to everyone. Then purge "
+        "the cache:"
+    )
     if not page.front:
         advice = (
-            "The cache does not name itself. It may be in the application, as Django's cache_page "
-            f"is: take the page out of it. {advice}"
+            "No header identifies the cache. It may be inside the application, like Django's "
+            f"cache_page. If so, stop caching this page there. {advice}"
         )
     elif not any(cache in caches for cache in page.front):
         advice = (
-            "The headers that were seen do not explain it. Remove any setting that overrides them, "
+            "The response headers do not explain the leak. Remove any setting that overrides them, "
             f"such as a forced lifetime, and any page cache in the application. {advice}"
         )
     fix = own_page_headers(page, trial)
@@ -34,8 +37,8 @@ RULE = EdgeRule(
     id="leak-seen",
     severity="critical",
     what="After a request with your headers, a request with none got your page or your cookie.",
-    why="A cache stored it, whatever the headers say. The same happens to every user who is the "
-    "first to ask for the page.",
+    why="A cache stored your response, whatever the headers say. The same happens to every user "
+    "who is the first to ask for the page.",
     fix="Send a user's own pages with Cache-Control: private, no-store, remove any setting of the "
     "cache that overrides it, and purge the cache.",
     check=check,

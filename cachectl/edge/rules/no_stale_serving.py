@@ -22,8 +22,8 @@ def check(page: Page) -> Verdicts:
             page,
             reply,
             "has neither stale-while-revalidate nor stale-if-error",
-            "When it expires, visitors wait for the origin and see its errors. This lets a cache "
-            "serve the old copy meanwhile:",
+            "When the cached copy expires, visitors wait for the origin and see its errors. This "
+            "header lets a cache serve the old copy meanwhile:",
             [reply.header(stale)],
         )
 
@@ -33,8 +33,8 @@ RULE = EdgeRule(
     severity="info",
     what="A page with a lifetime does not let a cache serve its old copy while it fetches a new "
     "one, or while the origin fails.",
-    why="Without that, every visitor who comes just after it expires waits for the origin, and "
-    "may be passed on to it.",
+    why="Every visitor who comes just after the copy expires then waits for the origin, and each "
+    "of their requests may reach the origin.",
     fix="Add stale-while-revalidate and stale-if-error (RFC 5861), or must-revalidate if an old "
     "copy is never acceptable. Neither works beside s-maxage, which forbids an old copy.",
     check=check,

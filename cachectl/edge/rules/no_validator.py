@@ -36,9 +36,9 @@ def check(page: Page) -> Verdicts:
 RULE = EdgeRule(
     id="no-validator",
     severity="warning",
-    what="A page has no validator, an ETag or Last-Modified, or a request that quotes it gets no "
-    "304.",
-    why="With one, a cache renews its copy with a short answer that has no body.",
+    what="A page has no validator (ETag or Last-Modified), or does not answer 304 to a request "
+    "that sends its validator.",
+    why="With a validator, a cache renews its copy with a short answer that has no body.",
     fix="Send an ETag that depends only on the content, and honour If-None-Match.",
     check=check,
 )

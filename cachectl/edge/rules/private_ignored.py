@@ -16,7 +16,7 @@ def check(page: Page) -> Verdicts:
     what = f"says {word}, but {named(caches)} would give it to anyone"
     if others := outranking_in(reply):
         what += f", because of {listed(others)}"
-    advice = "Unless it is meant for everyone, send:"
+    advice = "Unless the page is meant for everyone, send:"
     yield finding(severity, page, reply, what, advice, private_headers(page, reply), caches)
 
 
@@ -26,8 +26,8 @@ RULE = EdgeRule(
     what="A response says private or no-store, and has another header that makes some cache share "
     "it.",
     why="Surrogate-Control, X-Accel-Expires and CDN-Cache-Control outrank Cache-Control in the "
-    "caches that know them. It is critical for a page that says private and was not tried with "
-    "--header, which shows whether it is a user's own.",
+    "caches that know them. The finding is critical if the page says private and you gave no "
+    "--header. With --header, cachectl can test whether the page differs by user.",
     fix="Leave those headers off a private page, or have each forbid a copy too.",
     check=check,
     guards=True,

@@ -6,14 +6,16 @@ from cachectl.findings import fix_lines
 from cachectl.findings.rule import Severity, Verdicts
 
 _SHARED = "Cache-Control: public, max-age=60, stale-while-revalidate=30, stale-if-error=600"
-_QUESTION = "Is it the same for every visitor, and may it be a minute old? If so:"
+_QUESTION = "Is the page the same for every visitor, and may it be a minute old? If so:"
 
 
 def check(page: Page) -> Verdicts:
     reply = page.reply
     if contradictions := list(reply.contradictions()):
         what = f"has directives that disagree: {'; '.join(contradictions)}"
-        advice = "Caches settle that in different ways. This keeps the stricter meaning:"
+        advice = (
+            "Caches resolve the conflict in different ways. This header keeps the stricter meaning:"
+        )
         yield finding("warning", page, reply, what, advice, [_stricter(reply)])
         return
     severity: Severity = "warning"
@@ -31,14 +33,14 @@ def check(page: Page) -> Verdicts:
         severity, what = "info", "is never fresh, so a cache must ask the origin each time"
     else:
         what = "is never fresh and has no validator, so a cache cannot use a copy"
-    advice = "Every request for it can reach your application."
+    advice = "Every request for the page can reach your application."
     if page.was_hit:
         severity, advice = "info", "The cache in front served it anyway, by a rule of its own."
     shared = _SHARED.replace("Cache-Control", reply.header_name)
     fix = fix_lines.undecided(_QUESTION, [shared])
     if page.varies_by_logins:
         fix = fix_lines.comment(
-            "It varies by a login. Add --header to see if it is a private page."
+            "The page varies by a login header. Add --header to see if it is a private page."
         )
     yield finding(severity, page, reply, what, advice, fix)
 
@@ -62,8 +64,8 @@ RULE = EdgeRule(
     id="uncacheable",
     severity="warning",
     what="A shared cache cannot serve a page by itself, or its directives contradict each other.",
-    why="Every request then reaches your application. That is right for a user's own page, which "
-    "a waiver can say.",
+    why="Every request then reaches your application. That is correct for a user's own page: add a "
+    "waiver for such a page.",
     fix="Give a page that is the same for everyone a lifetime, such as Cache-Control: public, "
     "max-age=60.",
     check=check,

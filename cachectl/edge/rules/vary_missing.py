@@ -77,21 +77,21 @@ def _leak(page: Page, trial: HeaderTrial, caches: Sequence[SharedCache]) -> Find
         "user's page to anyone"
     )
     if outranking := outranking_in(own):
-        what += f". Some obey {listed(outranking)} before Cache-Control"
+        what += f". Some caches obey {listed(outranking)} before Cache-Control"
     if any(login in own.vary for login in page.logins):
         what += ". Not every cache obeys Vary"
     for cache in page.front:
         verb = "would" if cache in caches else "would not"
         what += f". {cache.name} is in front, and by default {verb}"
-    advice = "Send these to those who log in, and any Vary to everyone:"
+    advice = "Send these headers to logged-in users, and send any Vary header to everyone:"
     return finding("critical", page, own, what, advice, own_page_headers(page, trial), caches)
 
 
 RULE = EdgeRule(
     id="vary-missing",
     severity="critical",
-    what="A response that a shared cache would store differs with a request header that its Vary "
-    "does not name, or that the cache ignores in Vary.",
+    what="A response that a shared cache would store depends on a request header. Either Vary does "
+    "not name that header, or the cache ignores Vary for it.",
     why="The cache gives one visitor's copy to the next. If the header is a login, that shows one "
     "user's page to others.",
     fix="Name the header in Vary. Send a user's own pages with Cache-Control: private, no-store, "

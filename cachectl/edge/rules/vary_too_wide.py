@@ -40,8 +40,13 @@ def _by_a_login(page: Page) -> Verdicts:
             f"varies by {which}, but {named(caches)} would ignore that, and give one user's page "
             "to anyone"
         )
-        advice = "Other caches keep a copy for each user. Try it with a working login in --header."
-        fix = fix_lines.undecided("Does it differ by user? If so:", private_headers(page, reply))
+        advice = (
+            "Other caches keep a copy for each user. To test for a leak, give a working login in "
+            "--header."
+        )
+        fix = fix_lines.undecided(
+            "Does the page differ by user? If so:", private_headers(page, reply)
+        )
         yield finding("warning", page, reply, what, advice, fix, caches)
 
 
@@ -50,8 +55,8 @@ RULE = EdgeRule(
     severity="warning",
     what="Vary is *, or names a header that nearly every visitor sends differently.",
     why="A cache keeps a copy for each value of User-Agent or Cookie, so it seldom has the right "
-    "one. Cloudflare and CloudFront ignore Vary, and keep one copy for all. A header that --header "
-    "shows to change the page is not reported.",
+    "one. Cloudflare and CloudFront ignore Vary, and keep one copy for all. A header is not "
+    "reported if a test with --header shows that it changes the page.",
     fix="Take the header out of Vary, or have the cache reduce it to a few values first. Leave "
     "Cookie and Authorization in, and mark a user's own page private.",
     check=check,

@@ -72,14 +72,20 @@ def _server_steps(
         yield f"The setting {problem}."
     encoding = db.info.parameter_status("server_encoding") or ""
     if not encoding.startswith(("UTF8", "LATIN")):
-        yield f"In a {encoding} database, one value with no UTF-8 spelling stops the WAL. {_OUTBOX}"
+        yield (
+            f"In a {encoding} database, one value that cannot be converted to UTF-8 would stop the "
+            f"follower from reading the WAL. {_OUTBOX}"
+        )
 
 
 def _role_steps(dsn: str, server: _Server, table: Relation) -> Iterator[str]:
     try:
         open_replication(dsn).close()
     except CannotFinish as error:
-        yield f"It needs a replication connection, not through a pooler ({error}). The role needs:"
+        yield (
+            "The follower needs a replication connection that does not go through a pooler "
+            f"({error}). The role needs:"
+        )
         yield f"  ALTER ROLE {server.role} REPLICATION;  -- on RDS, GRANT rds_replication"
     if not server.owns_table:
         yield f"Only the owner of {table.label} can publish it. Connect as that role."
@@ -105,11 +111,14 @@ def _table_steps(
         yield f"With no primary key, Postgres would refuse updates to new partitions. {_OUTBOX}"
     elif lacking and full_is_unsafe:
         yield (
-            "The WAL lacks old values that are needed, and logging them all would clash with a "
-            f"generated column or another publication of this table. {_OUTBOX}"
+            "The WAL lacks old column values that the follower needs. Logging them all would clash "
+            f"with a generated column or another publication of this table. {_OUTBOX}"
         )
     elif lacking:
-        yield "The WAL lacks old values that are needed. This logs whole rows, in more WAL:"
+        yield (
+            "The WAL lacks old column values that the follower needs. This logs whole rows, which "
+            "writes more WAL:"
+        )
         for member in lacking[:_MOST_LISTED]:
             yield f"  ALTER TABLE {member.label} REPLICA IDENTITY FULL;"
         if db.info.server_version >= 180_000:

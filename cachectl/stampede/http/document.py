@@ -48,17 +48,18 @@ def plan_document(
         facts.append(("Postgres", f"Read the statistics of {postgres}"))
     total = sum(planned_requests(each, rig) for each in scenarios)
     text = (
-        f"About {plural(total, 'GET request')}. A process stops once {MOST_ERRORS} of "
-        f"{OF_THE_LAST} in a row have failed. A service with no protection passes this load on to "
+        f"About {plural(total, 'GET request')}. Each sending process stops if {MOST_ERRORS} of its "
+        f"last {OF_THE_LAST} requests failed. A service with no protection passes this load on to "
         "its database."
     )
     blocks: list[Block] = [Facts(facts), Paragraph(text)]
     if scenarios[-1].name == "outage":
         warning = (
-            f"It pauses {redis} for {format_duration(scenarios[-1].duration_s - AFTER_PAUSE_S)}, "
-            "for every client of every database, so use a staging server. Redis ends the pause "
-            "by itself, even if cachectl is killed. A Sentinel or a health check with a shorter "
-            "timeout will take the server for dead."
+            f"The outage scenario pauses {redis} for "
+            f"{format_duration(scenarios[-1].duration_s - AFTER_PAUSE_S)}, for every client of "
+            "every database, so use a staging server. Redis ends the pause by itself, even if "
+            "cachectl is killed. A Sentinel or a health check with a shorter timeout will take the "
+            "server for dead."
         )
         blocks.append(Paragraph(warning, "warning"))
     return Document(f"Plan for {shown_url(rig.service.template)}", blocks)
@@ -96,7 +97,7 @@ def runs_data(runs: Sequence[HttpRun]) -> list[dict[str, object]]:
 
 def _notes(each: HttpRun) -> Iterator[str]:
     if each.stopped:
-        yield f"It stopped early: {each.stopped}."
+        yield f"The run stopped early: {each.stopped}."
     if each.proves_nothing:
         yield f"This proves little: {each.proves_nothing}"
     yield from each.notes
@@ -104,11 +105,12 @@ def _notes(each: HttpRun) -> Iterator[str]:
 
 def _pause_block(pause: PauseEffect) -> Paragraph:
     text = (
-        f"outage: of {plural(pause.requests, 'request')} in a pause of "
-        f"{format_duration(pause.seconds)}, {pause.errors:,} failed and {pause.held:,} waited "
-        f"until Redis was back. The median took {document.milliseconds(pause.p50_ms or 0)} ms, "
-        f"against {document.milliseconds(pause.p50_before_ms)} ms before. "
-        f"Afterwards, {pause.errors_after:,} failed."
+        f"outage: Redis was paused for {format_duration(pause.seconds)}. Of "
+        f"{plural(pause.requests, 'request')} in the pause, {pause.errors:,} failed and "
+        f"{pause.held:,} waited until Redis was back. The median request took "
+        f"{document.milliseconds(pause.p50_ms or 0)} ms, against "
+        f"{document.milliseconds(pause.p50_before_ms)} ms before the pause. Afterwards, "
+        f"{pause.errors_after:,} failed."
     )
     is_harmed = pause.errors or pause.held or pause.errors_after
     return Paragraph(text, "warning" if is_harmed else "plain")

@@ -45,10 +45,12 @@ def watching_fills(
         with _watching(deployment, families, ()) as before:
             time.sleep(_QUIET_S)
         if before.reads and of_reads:
-            yield Fills(problem="other traffic reads keys too; --evict names this page's keys")
+            yield Fills(problem="other traffic reads keys too; name this page's keys with --evict")
             return
         if before.count and not of_reads:
-            yield Fills(problem="other traffic stores values too; --evict names this page's keys")
+            yield Fills(
+                problem="other traffic stores values too; name this page's keys with --evict"
+            )
             return
     with _watching(deployment, families, only) as fills:
         yield fills
@@ -83,7 +85,7 @@ def _count(traffic: Traffic, only: Sequence[str], fills: Fills) -> None:
     if only:
         caches = [each for each in traffic.families if each.family.pattern in only]
     elif not caches:
-        fills.problem = "the service did not use it"
+        fills.problem = "the service did not use this Redis"
         return
     fills.count = 0
     for each in caches:

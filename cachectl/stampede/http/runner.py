@@ -97,7 +97,10 @@ def _run(rig: HttpRig, scenario: Scenario) -> HttpRun:
         [f"Fills were not counted in Redis: {fills.problem}."] if fills and fills.problem else []
     )
     if count and count.calls == 0 and fills and fills.count:
-        notes.append("Postgres counted nothing, though values were stored. Is --dsn the right one?")
+        notes.append(
+            "Postgres counted no queries, though values were stored in Redis. Does --dsn name the "
+            "service's database?"
+        )
         count = None
     if (count is None or count.calls is None) and fills:
         count = _from_fills(fills, notes)
@@ -108,7 +111,8 @@ def _run(rig: HttpRig, scenario: Scenario) -> HttpRun:
     idle = _IDLE.get(scenario.name) if calls == 0 else None
     if never_there and not sent.run.errors:
         idle = (
-            f"{mask(never_there[0])} was in Redis neither before nor after; is it this page's key?"
+            f"{mask(never_there[0])} was not in Redis before or after the run; is it this page's "
+            "key?"
         )
     fills = fills or Fills()
     return replace(
@@ -220,6 +224,9 @@ def _from_fills(fills: Fills, notes: list[str]) -> Count:
     if fills.count is None:
         return Count(None, "redis")
     if fills.unfilled_misses or not fills.count:
-        notes.append("Redis cannot show what a request did that stored nothing; --dsn can.")
+        notes.append(
+            "Redis cannot show whether a request that stored nothing reached the database. Add "
+            "--dsn to count those."
+        )
         return Count(None, "redis")
     return Count(fills.count, "redis")

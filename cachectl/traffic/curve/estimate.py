@@ -182,13 +182,16 @@ class NodeEstimate:
         if share >= 1:
             return Gain()
         if share <= 0:
-            why = "the server itself needs more than that"
+            why = "Redis itself needs more memory than that"
         elif self._policy.endswith(("random", "ttl", "lrm")):
-            why = f"{self._policy} does not evict by use"
+            why = f"{self._policy} does not choose keys to evict by how they are used"
         elif residents.problem or not residents.key_seconds:
             why = residents.problem or "no key that can be evicted was watched"
         elif residents.extra[share].too_fast > residents.batches / 2:
-            why = "its keys would stay for less than the second that the server's clock can tell"
+            why = (
+                "at that size keys would stay for under a second, which is too short for the "
+                "server's clock to measure"
+            )
         else:
             extra = residents.extra[share]
             per_s = self.keys * self._misses_of_an_absence / residents.key_seconds

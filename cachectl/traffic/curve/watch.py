@@ -131,7 +131,10 @@ class _NodeWatch:
 
 def why_no_curve(deployment: Deployment) -> str | None:
     if (provider := deployment.provider) and provider.bills_commands:
-        return f"{provider.name} bills each command, and a curve takes thousands a second"
+        return (
+            f"{provider.name} bills each command, and predicting hit rates takes thousands of "
+            "commands a second"
+        )
     figures = ("used_memory", "maxmemory", "keyspace_hits", "keyspace_misses", "evicted_keys")
     return next(filter(None, (node.lacks_figures(*figures) for node in deployment.nodes)), None)
 
@@ -194,7 +197,7 @@ def _run(
             watch.probe(left_s)
             if watch.is_saturated():
                 notes.append(
-                    f"It stopped early, because {watch.node.endpoint} had no time to spare."
+                    f"The observation stopped early, because {watch.node.endpoint} was too busy."
                 )
     for watch in watches:
         while watch.estimate.residents.waiting:
@@ -211,9 +214,8 @@ def _notes(deployment: Deployment) -> list[str]:
         "There is no maxmemory, so 1× is the memory in use.": not all(
             info.number("maxmemory") for info in infos
         ),
-        "The smaller sizes are with allkeys-lru; under noeviction, writes would be refused.": any(
-            info.text("maxmemory_policy") == "noeviction" for info in infos
-        ),
+        "The predictions for smaller sizes assume allkeys-lru. Under noeviction, writes would be "
+        "refused.": any(info.text("maxmemory_policy") == "noeviction" for info in infos),
         "Reads on replicas are not counted.": any(info.replicas() for info in infos),
         "A shard that cannot be reached is left out.": bool(deployment.unreachable),
     }
@@ -257,7 +259,12 @@ def _point(
     if why := next(filter(None, (gain.unknown for gain in gains)), None):
         return _unknown(factor, size, why, None)
     if needs_s := max((gain.needs_s or 0 for gain in gains), default=0):
-        return _unknown(factor, size, "less than that much memory was evicted", needs_s)
+        return _unknown(
+            factor,
+            size,
+            "too little was evicted during the observation to predict this size",
+            needs_s,
+        )
     return _unknown(factor, size, "too few reads were seen", 1.5 * seconds * (margin / widest) ** 2)
 
 

@@ -38,8 +38,9 @@ def why_not_add(added: Flags, flags: str, info: Info) -> str | None:
     sums_up = added & set("ex") and set("g$lshzxet") <= added | set(flags)
     if added and (hides or sums_up):
         return (
-            f"{SETTING} {'has' if hides else 'would have'} A, which hides other flags that a "
-            f"change would lose; add {' and '.join(sorted(added))} to it yourself"
+            f"{SETTING} {'has' if hides else 'would have'} the flag A, which hides other flags "
+            f"that cachectl could erase by changing the setting; add {' and '.join(sorted(added))} "
+            "to it yourself"
         )
     return None
 

@@ -92,13 +92,14 @@ class _Ward:
                 if left := self.hold.release():
                     sys.stderr.write(
                         f"cachectl: someone changed {SETTING} on {self.order.endpoint} meanwhile, "
-                        f"and may rely on what cachectl added. It keeps {''.join(sorted(left))}.\n"
+                        "and may rely on what cachectl added. So the setting keeps the flags "
+                        f"{''.join(sorted(left))}.\n"
                     )
                 return
         if self.hold:
             sys.stderr.write(
-                f"cachectl: could not restore {SETTING} on {self.order.endpoint}. "
-                f"Remove those of {''.join(sorted(self.order.flags))} that it lacked before.\n"
+                f"cachectl: could not restore {SETTING} on {self.order.endpoint}. Remove the flags "
+                f"{''.join(sorted(self.order.flags))} from it, except any that it had before.\n"
             )
 
 

@@ -19,7 +19,7 @@ def _error_rate_option(function: F) -> F:
         type=options.Quantity("rate", _error_rate),
         default="0.01",
         show_default=True,
-        help="Share of absent keys that may pass at capacity, as in 0.001 or 0.1%.",
+        help="Share of absent ids that a full filter may answer 'maybe' for, as in 0.001 or 0.1%.",
     )(function)
 
 
@@ -32,7 +32,9 @@ def _rows_options(function: F) -> F:
             multiple=True,
             help="The key; repeat it for a composite one.  [default: the primary key]",
         ),
-        click.option("--where", metavar="SQL", help="Only the table's rows that meet this."),
+        click.option(
+            "--where", metavar="SQL", help="Only the table's rows that meet this SQL condition."
+        ),
         click.option("--query", metavar="SQL", help="A SELECT of the keys, in place of --table."),
     )(function)
 
@@ -170,7 +172,7 @@ def add(name: str, values: tuple[str, ...]) -> None:
 
 
 @command.command(
-    short_help="Show a filter's age, fill, error rate and keeper.",
+    short_help="Show a filter's age, fill, error rate and what updates it.",
     examples=[("One filter", "cachectl bloom info users")],
 )
 @click.argument("name")

@@ -64,7 +64,8 @@ def build(
     if counting and (pybloom is not None or asked.query or asked.where):
         raise UsageError(
             "--counting needs a whole table, and a filter in Redis",
-            "Only a follower lowers its counters. Leave out --pybloom, --query and --where.",
+            "Only 'cachectl follow run' removes deleted rows from a counting filter. Leave out "
+            "--pybloom, --query and --where.",
         )
     if pybloom is not None:
         return _build_file(run, asked, Path(pybloom), name, error_rate, capacity)
@@ -120,12 +121,13 @@ def _agreed(run: Invocation, store: FilterStore, planned: Filter, allow_eviction
             raise problem
         losses.append(f"Redis will evict other keys to make room: {problem}.")
     if old == "unknown-version":
-        losses.append("It replaces a filter in a newer format.")
+        losses.append("This replaces a filter in a newer format.")
     elif isinstance(old, Filter) and not old.origin.same_rows(planned.origin):
         database = f" in the database {old.origin.database}" if old.origin.database else ""
         losses.append(
-            f"It replaces a filter that was built from {old.origin}{database}, whose readers "
-            "would be told that their keys are absent. --name keeps the two apart."
+            f"This replaces a filter that was built from {old.origin}{database}, and that filter's "
+            "readers would be told that their keys are absent. To keep both filters, choose "
+            "another --name."
         )
     title = f"Plan to build the filter {store.keys.name} from {planned.origin}"
     return _consent(run, title, {"name": store.keys.name}, planned, losses)
@@ -240,7 +242,7 @@ def verify(name: str, asked: Rows) -> Exit:
     run.emit(data | {"kept_current_by": health.keeper}, lambda: Document("", blocks))
     if live.entries and not verdict.rows:
         raise CannotFinish(
-            f"this is no all-clear: the filter has {live.entries:,} entries, and no row was found",
+            f"nothing was verified: the filter has {live.entries:,} entries, but no row was found",
             "Is this the database that it was built from?",
         )
     return Exit.GATE_FAILED if verdict.missing else Exit.DONE

@@ -40,7 +40,8 @@ _TIME = options.DURATION.at_most("10m")
     type=options.choice(*SCENARIOS),
     multiple=True,
     metavar="NAME",
-    help=f"Repeatable: {', '.join(SCENARIOS)}.  [default: all, but for outage with --http]",
+    help=f"Repeatable: {', '.join(SCENARIOS)}.  [default: all; with --http, outage runs only if "
+    "you name it]",
 )
 @click.option(
     "--strategy",
@@ -48,7 +49,7 @@ _TIME = options.DURATION.at_most("10m")
     type=options.choice(*STRATEGIES),
     multiple=True,
     metavar="NAME",
-    help=f"Repeatable: {', '.join(STRATEGIES)}.  [default: those that bear on the scenario]",
+    help=f"Repeatable: {', '.join(STRATEGIES)}.  [default: those relevant to the scenario]",
 )
 @click.option("--app", metavar="MODULE:ATTR", help="Probe your own Cache or AsyncCache.")
 @click.option("--http", metavar="URL", help="Send the load to your own service, as GET requests.")
@@ -65,7 +66,7 @@ _TIME = options.DURATION.at_most("10m")
     type=options.COUNT.at_most("5000"),
     default="50",
     show_default=True,
-    help="Callers in each process, for cold; threads, for a blocking --app.",
+    help="Callers in each process in the cold scenario; also threads for a blocking --app.",
 )
 @click.option("--rate", type=options.RATE.at_most("1M"), help="Requests a second, in all.")
 @click.option("--duration", type=_TIME, help="Of each run.")
@@ -93,17 +94,22 @@ _TIME = options.DURATION.at_most("10m")
 @click.option(
     "--max-origin-calls",
     type=options.Quantity("count", units.parse_count, zero=True),
-    help="Exit 1 if a run makes more.",
+    help="Exit 1 if a run makes more origin calls than this.",
 )
-@click.option("--max-p99", type=options.DURATION, help="Exit 1 if a run's p99 is longer.")
+@click.option(
+    "--max-p99", type=options.DURATION, help="Exit 1 if a run's p99 latency is longer than this."
+)
 @click.option("--hdr", type=options.FILE, help="Write an HdrHistogram log.")
 @click.option(
-    "--evict", metavar="KEY", multiple=True, help="With --http, delete this key before cold."
+    "--evict",
+    metavar="KEY",
+    multiple=True,
+    help="With --http, delete this key before the cold scenario.",
 )
 @click.option(
     "--pause",
     type=options.DURATION.at_most("10s"),
-    help="With --http, how long outage freezes Redis.  [default: 3s]",
+    help="With --http, how long the outage scenario freezes Redis.  [default: 3s]",
 )
 @options.header_option("With --http, send this header; repeatable.")
 @click.option(
@@ -119,7 +125,7 @@ _TIME = options.DURATION.at_most("10m")
     type=click.IntRange(300, 599),
     metavar="CODE",
     multiple=True,
-    help="With --http, a status that is no error.",
+    help="With --http, an HTTP status to count as success.",
 )
 @click.option(
     "--http-timeout",
@@ -154,9 +160,9 @@ def command(
     The origin is simulated unless you give --query. Each scenario has its own default rate,
     duration, TTL and latency, so that all of them take under 30 seconds.
 
-    With --http it puts cold, expiry and penetration to your own service instead, after you agree,
-    and counts what reaches Postgres (--dsn) and what is stored in Redis (-u). Only if you
-    name the scenario outage, it also pauses that Redis for a few seconds.
+    With --http it runs the cold, expiry and penetration scenarios against your own service instead,
+    after you agree. It then counts what reaches Postgres (--dsn) and what is stored in Redis (-u).
+    It pauses that Redis, for a few seconds, only if you ask for the outage scenario.
     """
     from cachectl.cli.invocation import Invocation, require_writable
 

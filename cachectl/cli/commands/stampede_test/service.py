@@ -40,7 +40,10 @@ def drive_service(
     # A default server may have nothing to do with this service.
     dsn, uses_redis = dsn_of(run), bool(evict) or run.names_a_server
     if load["max_origin_calls"] is not None and not (dsn or uses_redis):
-        raise UsageError("--max-origin-calls needs something to count with: --dsn, or -u for Redis")
+        raise UsageError(
+            "--max-origin-calls needs --dsn to count queries in Postgres, or -u to count values "
+            "stored in Redis"
+        )
     keys = [unescape(key.replace(FIELD, service.present_id)) for key in evict]
     rig = HttpRig(
         service, load["processes"], load["concurrency"], load["seed"], keys, run.config.families
