@@ -65,7 +65,7 @@ def doubts_of_state(match: Match, template: FoundTemplate) -> Iterator[Doubt]:
         )
     if fields := other_fields(match):
         yield Doubt(
-            f"The values also hold {_listed(fields)}, which cannot be traced to the row.",
+            f"The cached values also hold {_listed(fields)}, which cannot be traced to the row.",
             comparable=True,
         )
 

@@ -103,7 +103,7 @@ class WholeCache:
         found = self.found
         rows = [(each.pattern, each.reason, found.keys(each)) for each in found.unmapped]
         rows += [
-            (each.pattern, f"The values resemble rows of {each.table}. {why}", found.keys(each))
+            (each.pattern, f"The values look like rows of {each.table}. {why}", found.keys(each))
             for each in found.families
             if (why := each.why_unchecked)
         ]

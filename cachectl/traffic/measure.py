@@ -273,7 +273,7 @@ def _require_every_miss(check: Check) -> None:
     """A server can take the flags and announce nothing, which would look like a perfect cache."""
     if check.unheard_misses > max(_LEAST_UNHEARD, _CHANCE_SHARE * check.server_lookups):
         raise NoNotifications(
-            f"the server counted {check.server_misses:,} misses but sent notifications for only "
+            f"the server counted {check.server_misses:,} misses but sent notifications for "
             f"{check.seen_misses:,}"
         )
 

@@ -207,7 +207,7 @@ def test_a_sample_has_its_error_and_claims_no_more(server, audit, cachectl):
     assert report["keyspace"]["without_ttl"] == 20
     assert "missing-ttl" in unchecked(report)
     assert (
-        "A sample of 2,000 of 100,020 keys"
+        "Sampled 2,000 of 100,020 keys"
         in cachectl("audit", "-u", server.url, "--sample", "2k").words
     )
     assert families(audit(server, "--full"))["rare:*"]["without_ttl"] == 20

@@ -128,7 +128,7 @@ def test_an_evicted_draft_fails_the_build(shop, monkeypatch):
     after_the_scan(monkeypatch, lambda: shop.redis.delete(DRAFT))
     result = shop.run("bloom", "build", "--table", "users")
     assert result.code == 3
-    assert "replaced nothing" in result.err
+    assert "Nothing was replaced" in result.err
     assert (shop.redis.get(KEY), shop.redis.exists(DRAFT)) == (before, 0)
 
 

@@ -37,7 +37,7 @@ def test_an_empty_server_proves_nothing(sandbox, cachectl):
     command = ("checklist", "-u", sandbox.redis(*HEALTHY).url, "--format", "json")
     result = cachectl(*command)
     assert (result.code, set(statuses(result).values())) == (0, {"unknown"})
-    assert all(gate["advice"].startswith("To settle it") for gate in result.json["gates"])
+    assert all(gate["advice"].startswith("To check this gate") for gate in result.json["gates"])
     assert cachectl(*command, "--strict").code == 1
 
 

@@ -168,7 +168,7 @@ def test_a_dead_follower_fails_its_gate_whatever_is_attested(shop, checklist):
     try:
         with config(ATTESTED):
             wait_until(lambda: not_passed(checklist()).get("outbox-invalidation") == "fail", "it")
-            assert "cannot outweigh" in checklist()["outbox-invalidation"]["reason"]
+            assert "cannot override" in checklist()["outbox-invalidation"]["reason"]
     finally:
         shop.follower.send_signal(signal.SIGCONT)
     shop.healthy()

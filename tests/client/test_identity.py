@@ -122,7 +122,7 @@ def test_two_functions_never_answer_for_each_other(cache, caplog):
     def nothing(id, kind="user"): ...
 
     assert [get(1) for get in [name, nothing] * 2] == ["name", None] * 2
-    assert "give each its own template, or both the same name=" in caplog.text
+    assert "Give each its own template, or give both the same name=" in caplog.text
 
 
 def test_two_functions_of_one_name_are_refused(cache):

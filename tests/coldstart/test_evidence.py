@@ -54,7 +54,7 @@ def test_a_service_that_waits_for_redis(server, cachectl):
     assert server.client().acl_log() == []
     found = gate(cachectl, server, "outage", "run.json")
     assert (found["status"], found["sources"]) == ("fail", ["stampede"])
-    assert "waited until it was back" in found["reason"]
+    assert "waited until Redis was back" in found["reason"]
 
 
 def test_the_pause_ends_though_the_command_is_killed(server):

@@ -96,7 +96,7 @@ def test_pauses_are_cut_out():
     loads, _ = after_flushes(5, shared=False)
     assert sum(loads_of(prediction)[:5]) == pytest.approx(sum(loads), rel=0.05)
     assert prediction.outage.loads_per_s == pytest.approx(600, rel=0.05)
-    assert "pauses were cut out" in str(prediction_data(prediction)["notes"])
+    assert "The observation had pauses" in str(prediction_data(prediction)["notes"])
 
 
 def test_a_sample_of_the_keys_stands_for_them_all():
@@ -106,7 +106,7 @@ def test_a_sample_of_the_keys_stands_for_them_all():
     assert prediction.key_sample < 0.5
     assert sum(loads_of(prediction)[:10]) == pytest.approx(sum(loads), rel=0.1)
     assert worth_having(prediction)[0].key == "report:3"
-    assert "stand for them all" in str(prediction_data(prediction)["notes"])
+    assert "scaled the sample up" in str(prediction_data(prediction)["notes"])
 
 
 @pytest.mark.parametrize("length", [10, 20_000])

@@ -203,7 +203,7 @@ def test_what_cannot_be_mapped_is_listed_with_the_reason(shop, run):
     result = run("discover")
     expected = {
         "q:*": "hash",
-        "card:*": "no row with its ids holds its values",
+        "card:*": "rows with its ids exist, but hold other values",
         "friends:*": "lists",
         "far:*": "no table has a row",
         "none:*": "null",

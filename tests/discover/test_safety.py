@@ -15,7 +15,7 @@ def test_it_asks_first(shop, run):
     for command in ("discover", "stale", "init"):
         refused = run(command, consent=(), format="text")
         assert (refused.code, "--yes" in refused.err) == (2, True)
-        assert "unique indexes, read-only" in refused.words
+        assert "unique indexes. Each query is read-only" in refused.words
     assert run("discover", consent=["--dry-run"]).json["dry_run"] is True
     assert calls(shop.redis, "getrange") == before
 

@@ -31,7 +31,7 @@ def fill_with_state(shop):
         "hits:{id}": "all higher",
         "draft:{id}": "the word 'draft'",
         "session:{id}": "the word 'session'",
-        "seen:*:{id}": "no column",
+        "seen:*:{id}": "not a column",
     }
 
 

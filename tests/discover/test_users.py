@@ -95,7 +95,7 @@ def test_init_writes_the_checks_and_asks_only_what_is_left(shop, run, tmp_path, 
         {"m:*": "cache"},
         {"b:*": "state", "m:*:notes": "state"},
     )
-    assert "It is like rows of members. It also holds items" in result.words
+    assert "The values look like rows of members. The cached values also hold items" in result.words
     config = tomllib.loads((tmp_path / "cachectl.toml").read_text())
     kinds = [(each["pattern"], each["kind"]) for each in config["families"]]
     assert kinds.index(("m:*:notes", "state")) < kinds.index(("m:*", "cache"))

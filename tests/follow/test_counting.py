@@ -48,7 +48,7 @@ def test_a_build_counts_as_the_script_would(ids, scheme):
 def test_deleted_rows_become_absent(shop, follower, duties):
     built = shop.build("--counting")
     assert (built["counting"], built["bytes"]) == (True, (built["bits"] + 1) // 2)
-    assert "No follower takes" in shop.run("bloom", "info", "users").words
+    assert "No follower removes" in shop.run("bloom", "info", "users").words
     install(shop, *duties)
     follower.settle()
     generation = shop.health().filter.generation

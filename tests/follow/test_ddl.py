@@ -132,7 +132,7 @@ def test_a_table_that_cannot_be_mended_is_loudly_not_followed(shop, follower, ca
     shop.sql(SWAP)
     shop.session(autocommit=False).execute("DELETE FROM users WHERE id = 7")
     follower.settle()
-    assert "cannot be mended yet: gave up waiting for a lock" in caplog.text
+    assert "cannot be repaired yet: gave up waiting for a lock" in caplog.text
     for told in (caplog.text, shop.run("follow", "status").words):
         assert "a trigger on users is missing" in told
     assert shop.answers(STRANGER) == ["maybe"]
@@ -242,7 +242,7 @@ def test_install_says_whether_it_made_the_event_trigger(shop):
         "ALTER TABLE users OWNER TO {}", f"GRANT CREATE ON DATABASE {shop.name} TO {{}}"
     )
     words = ("follow", "install", "--table", "users", *BY_ID, *PATIENT)
-    assert "no event trigger" in shop.run(*words, dsn=owner).words
+    assert "No event trigger" in shop.run(*words, dsn=owner).words
     assert not shop.json(*words)["event_trigger"]  # it would write to a lesser role's table
     shop.json("follow", "uninstall", "--table", "users", "--yes")
     assert shop.json(*words)["event_trigger"]

@@ -172,7 +172,7 @@ def test_where_colons_are_usual_any_value_may_hold_them(shop, follower, monkeypa
     shop.sql("TRUNCATE users")
     follower.settle()
     assert cached(shop) == {"other:a"}
-    assert "however many colons" in shop.run("follow", "status").words
+    assert "even a key with extra colons" in shop.run("follow", "status").words
 
 
 @both_sources
@@ -315,7 +315,7 @@ def test_everyday_maintenance_disturbs_nothing(shop, follower):
             ]
         ),
         ("outbox", "DISABLE TRIGGER ALL", "is disabled"),
-        ("outbox", "ALTER id TYPE real", "whose spelling in a key is not known"),
+        ("outbox", "ALTER id TYPE real", "that cachectl cannot write into a key name"),
         ("wal", "REPLICA IDENTITY DEFAULT", "lacks the old values of 'email'"),
     ],
 )

@@ -126,6 +126,9 @@ def test_a_rebuild_that_must_wait_says_until_when(shop, follower, caplog, monkey
     monkeypatch.setattr("cachectl.follow.filter_keeper._REST_NOTE_MS", 600_000)
     follower.check()
     follower.check()
-    said = r"it is missing; after its last build, the next waits [23]m.*, until \d\d:\d\d:\d\d UTC"
+    said = (
+        "it is missing; the follower waits [23]m.* before it builds the filter again, until "
+        "\\d\\d:\\d\\d:\\d\\d UTC"
+    )
     assert len(re.findall(said, caplog.text)) == 1
     assert re.search(said, shop.run("follow", "status").words)

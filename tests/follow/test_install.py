@@ -81,7 +81,7 @@ def test_a_filter_keeps_the_columns_that_it_was_built_from(shop):
 def test_neither_install_nor_uninstall_needs_redis(shop):
     shop.url = f"redis://127.0.0.1:{free_port()}"
     result = shop.run(*INSTALL, *DUTIES, *PATIENT)
-    assert (result.code, "gets the primary key" in result.err) == (0, True)
+    assert (result.code, "will use the primary key" in result.err) == (0, True)
     assert "Redis was not told" in shop.run("follow", "uninstall", "--table", "users", *PATIENT).out
     assert traces(shop) == []
 
@@ -95,9 +95,9 @@ def test_neither_install_nor_uninstall_needs_redis(shop):
         ("users", ["--evict", "u:{emial}"], "Did you mean 'email'?"),
         ("users", ["--evict", "u:{id"], "malformed"),
         ("users", ["--evict", "u:{id:05}"], "has a format"),
-        ("users", ["--evict", "{email}*"], "no word of its own"),
-        ("users", ["--evict", "u:*{id}"], "needs a separator after it"),
-        ("users", ["--evict", "u:{id}*:{plan}"], "starts alike"),
+        ("users", ["--evict", "{email}*"], "no fixed text"),
+        ("users", ["--evict", "u:*{id}"], "must be followed by a separator"),
+        ("users", ["--evict", "u:{id}*:{plan}"], "starts with the same characters"),
         ("users", ["--evict", "cachectl:{id}"], "cachectl's own"),
         ("users", ["--evict", ""], "needs a key template"),
         ("users", [], "--bloom NAME"),
@@ -264,7 +264,10 @@ def test_a_column_that_is_replaced_in_one_step_is_swept_for(shop, follower):
 
 
 def test_a_star_needs_a_separator(shop):
-    assert "starts alike" in shop.run(*INSTALL, "--evict", "feed:{id}*", "--yes").err
+    assert (
+        "starts with the same characters"
+        in shop.run(*INSTALL, "--evict", "feed:{id}*", "--yes").err
+    )
 
 
 def test_text_columns_need_an_encoding_that_always_converts(shop, postgres):

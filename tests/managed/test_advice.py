@@ -89,8 +89,8 @@ def full_of_cache(sandbox, tmp_path):
         ("Memorystore for Valkey", {}, "--update-engine-configs maxmemory-policy=allkeys-lru"),
         ("Redis Cloud", {"info": {}}, "set the data eviction policy to allkeys-lru"),
         # Not recognised, so by what CONFIG answers.
-        ("Memorystore for Valkey", {"provider": ""}, "--provider names them"),
-        ("Redis Cloud", {"provider": "", "info": {}}, "--provider names them"),
+        ("Memorystore for Valkey", {"provider": ""}, "Add --provider to see"),
+        ("Redis Cloud", {"provider": "", "info": {}}, "Add --provider to see"),
     ],
 )
 def test_a_fix_names_the_providers_setting(full_of_cache, cachectl, name, changes, expected):

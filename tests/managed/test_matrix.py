@@ -18,8 +18,8 @@ from tests.support import ROOT
 pytestmark = pytest.mark.xdist_group("managed")
 PAGE = ROOT / "docs/managed.md"
 CAUSE = re.compile(
-    "has no |withholds|scripts turned off|takes no more commands|as twemproxy does|"
-    "just used|and announced 0|does not show|does not say"
+    "has no |withholds|scripts turned off|takes no more commands|as twemproxy does|just "
+    "used|notifications for 0|does not show|does not say"
 )
 # What cachectl once made up, or advised where nobody can follow it.
 INVENTED = re.compile(

@@ -80,7 +80,7 @@ def test_with_no_figures_the_librarys_counters_still_tell(server, cachectl):
     ("ways", "method", "why"),
     [
         (Ways(deaf_monitor=True), "info", "a MONITOR connection takes no more commands"),
-        (Ways(announces_misses=False), "estimated", "misses and announced 0"),
+        (Ways(announces_misses=False), "estimated", "misses but sent notifications for 0"),
         (Ways(info={"keyspace_hits": None}), "estimated", "no totals"),
     ],
 )

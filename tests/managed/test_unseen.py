@@ -31,7 +31,7 @@ def test_a_sweep_that_cannot_run(shop):
     install(shop, "--evict", "user:{id}", "--sweep")
     result = shop.run("follow", "status")
     assert (result.code, result.out.startswith("Unhealthy")) == (1, True)
-    assert "a sweep, which cannot run" in result.words
+    assert "a scan, but the scan cannot run" in result.words
 
 
 def test_envoys_clock():

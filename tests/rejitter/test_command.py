@@ -152,7 +152,7 @@ def test_the_plan_says_what_will_be_deleted_and_lists_that_first(server, cachect
     fill(client, numbered(":1:template.cache.menu.%d", 20))
     command = ("rejitter", "*", "--set-missing", "1h", "-u", server.url, "--dry-run")
     words = cachectl(*command).words
-    assert "20 keys with no TTL will be deleted, in 1h to 1h9m" in words
+    assert "20 keys with no TTL will get one, and so be deleted in 1h to 1h9m" in words
     assert words.index("menu.* cache 20 20") < words.index("cart:* unknown 900 0")
     monkeypatch.setattr("cachectl.rejitter.plan._SAMPLE", 100)
     fill(client, numbered(":1:template.cache.soon.%d", 500), ex=900)
@@ -477,8 +477,8 @@ def test_a_lost_connection_says_how_far_it_got(server, cachectl, monkeypatch, st
     changed = sum(deadline != at_ms for deadline in deadlines(client, names))
     assert result.code == 3
     assert 0 < changed < 12_000
-    assert "It stopped after " in result.err
-    assert "Running it again is safe" in result.err
+    assert "The run stopped after " in result.err
+    assert "Running the command again is safe" in result.err
     # Only a swap that got no answer leaves the count in doubt.
     assert f"Changed {'at least ' * (step == 'swap')}{changed:,} " in result.out
     assert "--undo" in result.out

@@ -94,7 +94,7 @@ def test_a_field_that_cannot_be_read_leaves_out_only_itself(shop, stale):
         shop.redis.set(f"user:{id}", pickle.dumps(user))
     done = stale(*USERS, format="text")
     assert (done.code, stale(*USERS, "--strict").code) == (0, 1)
-    assert "None of 10 entries is stale. That leaves out email" in done.words
+    assert "None of 10 entries is stale. These fields could not be compared: email" in done.words
     shop.sql("UPDATE users SET plan = 'pro' WHERE id = 1")
     report = stale(*USERS).json
     assert (report["stale"], report["unknown"], report["uncompared_fields"]) == (
@@ -119,7 +119,11 @@ def test_following_is_not_advised_twice(shop, stale):
     assert "follow install" in stale(*USERS).json["fix"]
     shop.json("follow", "install", "--table", "users", "--evict", "user:{id}", "-y")
     text = stale(*USERS, format="text").words
-    assert ("follow install" in text, "already followed" in text, "follow status" in text) == (
+    assert (
+        "follow install" in text,
+        "already set up to evict" in text,
+        "follow status" in text,
+    ) == (
         False,
         True,
         True,

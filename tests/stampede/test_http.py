@@ -143,7 +143,7 @@ def test_what_cannot_be_counted_is_null(counted, probe, server, sandbox):
         elsewhere = probe(*cold, "-u", sandbox.redis().url, "--max-origin-calls", 1)
         assert (elsewhere.code, elsewhere.json["runs"][0]["origin_calls"]) == (1, None)
         wrong = probe(*cold, "-u", server.url, "--evict", "usr:1", "--max-p99", "1m")
-        assert "usr:1 was in Redis neither" in wrong.json["failures"][0]
+        assert "usr:1 was not in Redis before or after" in wrong.json["failures"][0]
         absent = probe(site.users, "--scenario", "penetration", "--duration", 0.2, "-u", server.url)
         assert absent.json["runs"][0]["origin_calls"] is None
         assert "not known" in probe(*cold, format="text").words

@@ -93,7 +93,7 @@ def test_each_cause_and_its_advice(sandbox, cachectl):
         ("brief:*", "expired", "longer TTL"),
         ("big:*", "evicted", "add memory"),
         ("edited:*", "invalidated", "evict only"),
-        ("ghost:*", "never_seen", "Bloom guard"),
+        ("ghost:*", "never_seen", "Bloom filter"),
         ("new:*", "never_seen", "were new"),
     ]:
         found = report[family]

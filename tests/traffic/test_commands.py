@@ -124,7 +124,10 @@ def test_reads_that_no_command_names_are_a_gap_in_the_first_line(server, cachect
         done = cachectl("hitrate", "-u", server.url, "-y", "--duration", 0.5, "--max-load", 100)
         top = cachectl("top", "-u", server.url, "-y", "--duration", 0.5, "--max-load", 100)
     for each in (done, top):
-        assert (each.code, "of the server's reads could not be put to a family" in each.out) == (
+        assert (
+            each.code,
+            "of the server's reads could not be assigned to a key family" in each.out,
+        ) == (
             3,
             True,
         )

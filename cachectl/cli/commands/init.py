@@ -144,7 +144,7 @@ def _ask(audit: "Audit", proposed: Collection[str], found: "Discovery | None") -
     mapped = {s.pattern: families_in(found, s.pattern) for s in families} if found else {}
     settled = [p for p, each in mapped.items() if each and all(f.pattern in proposed for f in each)]
     remarks = {
-        pattern: printable(f"The values resemble rows of {family.table}. {doubt.reason}")
+        pattern: printable(f"The values look like rows of {family.table}. {doubt.reason}")
         for pattern, each in mapped.items()
         for family in each
         for doubt in family.doubts
