@@ -13,7 +13,7 @@ from cachectl.units import format_duration, format_percent, plural
 _MOST_ROWS, _MOST_COLUMNS, _MOST_TABLES = 20, 4, 5
 _LONGEST_UNFOLDED = 36
 _DECLARE = (
-    "To record the answer, set the family's kind in cachectl.toml, or run cachectl init --dsn."
+    "To record the answer, set the family's kind in cachectl.toml, or run cachectl init with --dsn."
 )
 
 

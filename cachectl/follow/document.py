@@ -29,9 +29,9 @@ _WATCHING = (
     " An event trigger will also watch the database's ALTER commands, if this role may create one."
 )
 _UNWATCHED = (
-    "No event trigger was installed, because that needs a superuser who owns the schema cachectl. "
-    "The follower polls for schema changes instead. A schema change that is undone between two "
-    "polls can leave keys stale"
+    "There is no event trigger; installing one needs a superuser who owns the schema cachectl. The "
+    "follower polls for schema changes instead. A schema change that is undone between two polls "
+    "can leave keys stale"
 )
 _UNWATCHED_ENDS = {
     "outbox": ".",

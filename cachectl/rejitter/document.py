@@ -128,7 +128,7 @@ def _nothing_to_change(plan: RejitterPlan) -> str:
 def _left_out(keys: int) -> Iterator[Paragraph]:
     if keys:
         note = (
-            f"The forecast leaves out {plural(keys, 'skipped key')}, which may still expire "
+            f"These expiry figures leave out {plural(keys, 'skipped key')}, which may still expire "
             "together."
         )
         yield Paragraph(note, "warning")

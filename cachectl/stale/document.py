@@ -22,7 +22,7 @@ def limits_of(options: CheckOptions, timeout_s: float) -> str:
     keys = "every key" if options.sample is None else f"up to {plural(options.sample, 'key')}"
     return (
         f"Each check compares {keys}, at most {options.max_rate:,.0f} a second. It works at most "
-        f"{format_percent(options.max_load)} of the time, and gives each query or call "
+        f"{format_percent(options.max_load)} of the time, and gives each query or call up to "
         f"{format_duration(timeout_s)}"
     )
 
@@ -55,8 +55,8 @@ def advice_for(outcome: Staleness) -> str:
         remove = "" if outcome.evicted else " 'cachectl stale --evict' removes the stale entries."
         return (
             "'cachectl follow' is already set up to evict these keys. Either the stale entries "
-            "were cached before that, or the follower is not working, or they hold columns of "
-            f"another table.{remove} To check the follower:"
+            "were cached before that, or the follower is not working, or the entries hold columns "
+            f"of another table.{remove} To check the follower:"
         )
     unsure = (
         "Postgres did not say whether 'cachectl follow' already covers these keys. "

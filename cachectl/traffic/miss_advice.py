@@ -13,12 +13,22 @@ _LEAST_SHARE = 0.25  # of the misses, for a cause to be worth acting on
 _LEAST_EXPLAINED = 0.1  # lower, since the reports cover another span of time
 _MOST_REASONS = 12
 _HELP = {
-    "expired": "{} had expired: give them a longer TTL.",
-    "evicted": "{} had been evicted: add memory. 'cachectl size --observe' says how much.",
-    "invalidated": "{} had been deleted: evict only when a cached field changes.",
-    "unfilled": "{} were never stored afterwards: cache 'not found', or use a Bloom filter.",
+    "expired": "{} of misses were on keys that had expired: give them a longer TTL.",
+    "evicted": (
+        "{} of misses were on keys evicted to make room: add memory. 'cachectl size --observe' "
+        "says how much."
+    ),
+    "invalidated": (
+        "{} of misses were on keys that had been deleted: delete a key only when a cached field "
+        "changes."
+    ),
+    "unfilled": (
+        "{} of misses were on keys that were never stored afterwards: cache 'not found', or use a "
+        "Bloom filter."
+    ),
     "first": (
-        "{} were new keys, or were gone before the watch began: a longer --duration tells which."
+        "{} of misses were on keys that were new, or already gone before the watch began: a longer "
+        "--duration tells which."
     ),
 }
 
@@ -31,7 +41,10 @@ def what_would_help(each: FamilyTraffic) -> list[str]:
     advice = []
     for cause, share in leading_causes(each).items():
         if cause == "not_stored":
-            advice.append(f"{format_percent(share)} were not stored. {library_advice(each)}")
+            advice.append(
+                f"{format_percent(share)} of misses loaded a value that was not stored. "
+                f"{library_advice(each)}"
+            )
         else:
             advice.append(_HELP[cause].format(format_percent(share)))
     return advice

@@ -242,7 +242,7 @@ def test_install_says_whether_it_made_the_event_trigger(shop):
         "ALTER TABLE users OWNER TO {}", f"GRANT CREATE ON DATABASE {shop.name} TO {{}}"
     )
     words = ("follow", "install", "--table", "users", *BY_ID, *PATIENT)
-    assert "No event trigger" in shop.run(*words, dsn=owner).words
+    assert "no event trigger" in shop.run(*words, dsn=owner).words
     assert not shop.json(*words)["event_trigger"]  # it would write to a lesser role's table
     shop.json("follow", "uninstall", "--table", "users", "--yes")
     assert shop.json(*words)["event_trigger"]

@@ -92,7 +92,7 @@ def test_each_cause_and_its_advice(sandbox, cachectl):
     for family, cause, advice in [
         ("brief:*", "expired", "longer TTL"),
         ("big:*", "evicted", "add memory"),
-        ("edited:*", "invalidated", "evict only"),
+        ("edited:*", "invalidated", "delete a key only"),
         ("ghost:*", "never_seen", "Bloom filter"),
         ("new:*", "never_seen", "were new"),
     ]:

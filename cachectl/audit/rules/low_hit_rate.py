@@ -54,7 +54,7 @@ def _remedy(each: FamilyTraffic, snapshot: Snapshot) -> tuple[str, list[str]]:
         "not_stored": fix_lines.comment("The application's log names the function and the cause."),
         "first": [paste.cachectl("hitrate", "--duration", _longer(snapshot))],
     }
-    advice = f"Of the misses, {' '.join(what_would_help(each))}"
+    advice = " ".join(what_would_help(each))
     return advice, fix_lines.merged(fixes[cause] for cause in causes)
 
 

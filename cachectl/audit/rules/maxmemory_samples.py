@@ -23,7 +23,7 @@ def check_node(node: NodeSnapshot, snapshot: Snapshot, limits: Limits) -> Verdic
             f"Each eviction chooses among only {plural(samples, 'key')}, so some hot keys get "
             "evicted.",
             {"maxmemory_samples": samples, "evicted_keys": evicted and int(evicted)},
-            "With 10 samples, eviction nearly always picks well, for a little more CPU:",
+            "With 10 samples, Redis comes close to picking the best key, for a little more CPU:",
             fixes.configure(node, snapshot, maxmemory_samples=_NEAR_EXACT),
         )
 

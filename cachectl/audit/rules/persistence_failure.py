@@ -14,7 +14,7 @@ def check_node(node: NodeSnapshot, snapshot: Snapshot, limits: Limits) -> Verdic
         if node.info.text(status) == "err":
             yield Finding(
                 "critical",
-                f"The last {what} failed. The server may refuse all writes until the next {what} "
+                f"The last {what} failed. The server may refuse all writes until a later {what} "
                 "succeeds.",
                 {status: "err"},
                 "The server's log gives the cause, often a full disk. Fix that, then retry the "

@@ -33,7 +33,7 @@ def verdict(curve: Curve) -> str:
         return "This observation is not enough to predict the hit rate at other memory sizes."
     if knee:
         return (
-            f"Memory beyond {format_size(knee.maxmemory_bytes)} ({knee.factor:g}× today's limit) "
+            f"Memory beyond {format_size(knee.maxmemory_bytes)} ({knee.factor:g}× today's size) "
             f"gains little. At that size the hit rate is {knee.hit_rate:.1%}. Each doubling from "
             f"there adds under {little_gain(knee.hit_rate or 0) * 100:.2g} percentage points. "
             f"Sizes above {known[-1].factor:g}× were not predicted."

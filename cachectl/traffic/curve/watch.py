@@ -262,7 +262,7 @@ def _point(
         return _unknown(
             factor,
             size,
-            "too little was evicted during the observation to predict this size",
+            "too little was evicted during the observation to tell",
             needs_s,
         )
     return _unknown(factor, size, "too few reads were seen", 1.5 * seconds * (margin / widest) ** 2)
