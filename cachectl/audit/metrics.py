@@ -34,7 +34,7 @@ class AuditMetrics(Collector):
         metrics, at_s = self._latest
         yield GaugeMetricFamily(f"{_NAME}_up", "Whether the last audit worked", bool(metrics))
         yield GaugeMetricFamily(
-            f"{_NAME}_last_success_timestamp_seconds", "When one last did", at_s
+            f"{_NAME}_last_success_timestamp_seconds", "When an audit last worked", at_s
         )
         yield from metrics
 

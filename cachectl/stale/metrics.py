@@ -14,7 +14,7 @@ _FIGURES: dict[str, tuple[str, Callable[[Staleness], float | None]]] = {
         lambda each: (each.interval or (0, None))[1],
     ),
     "sampled": ("Entries that were read", lambda each: each.sampled),
-    "entries": ("Those that were stale", lambda each: each.stale),
+    "entries": ("Entries that were stale", lambda each: each.stale),
     "unknown": ("Entries that could not be compared", lambda each: each.unknown.total()),
     "unseen_fields": (
         "Fields that mostly could not be compared",

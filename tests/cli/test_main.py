@@ -87,7 +87,13 @@ def test_the_demo_tells_its_story_and_keeps_its_server_until_ctrl_c():
     shown = ""
     while not (export := re.search(r"export REDIS_URL=(\S+)\n", shown)):
         shown += process.stdout.readline() or pytest.fail(process.stderr.read())
-    story = ["CRITICAL expiry-cliff", "holds rows", "1 of 500 entries", "Failed: ", "Changed "]
+    story = [
+        "CRITICAL expiry-cliff",
+        "holds database rows",
+        "1 of 500 entries",
+        "Failed: ",
+        "Changed ",
+    ]
     story.append("Passed under --strict: 12 pass.")
     assert [shown.index(part) for part in story] == sorted(shown.index(part) for part in story)
     pid = redis.Redis.from_url(export[1]).info()["process_id"]

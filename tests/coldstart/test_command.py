@@ -53,7 +53,11 @@ def test_the_limit_and_the_exit_code(server, predict):
         unknown = predict(server.url, "--limit", 50, "--strict")
         within = predict(server.url, "--limit", 50, "--load-time", "1ms", "--strict")
     assert (over.code, unknown.code, within.code) == (1, 3, 0)
-    for said in ("would pass the limit of 1 load", "after a flush, and in an outage", "by family"):
+    for said in (
+        "would exceed the limit of 1 load",
+        "after a flush, and in an outage",
+        "by family",
+    ):
         assert said in over.words
     assert [each.json["over_limit"] for each in (unknown, within)] == [None, False]
     assert (within.json["limit"], within.json["limit_source"]) == (50, "option")

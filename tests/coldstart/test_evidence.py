@@ -79,7 +79,7 @@ def test_it_pauses_only_when_named_and_agreed_and_the_service_is_well(server, ca
         words = ("stampede-test", "--http", site.url)
         assert "pause" not in cachectl(*words, "-u", server.url, "--dry-run").words
         asked = cachectl(*words, "-u", server.url, "--scenario", "outage")
-        assert (asked.code, f"It pauses {server.url} for 3s" in asked.words) == (2, True)
+        assert (asked.code, f"scenario pauses {server.url} for 3s" in asked.words) == (2, True)
         assert "name the staging server" in cachectl(*words, "--scenario", "outage", "-y").err
         assert "--pause goes with" in cachectl(*words, "-u", server.url, "--pause", 2).err
         denied = cachectl(*words, *OUTAGE, "-u", limited_url(server, "stampede-test --http"))

@@ -24,7 +24,7 @@ def fill_with_state(shop):
     cache(shop, "'session:' || id", some(EDITED))
     cache(shop, "'seen:' || md5(login) || ':' || id")
     return {
-        "b:{id}": "also holds items",
+        "b:{id}": "also hold items",
         "d:{id}": "differ from their rows in name",
         "w:{id}": "newer than their rows",
         "lasting:{id}": "never expire",

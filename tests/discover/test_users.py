@@ -38,7 +38,10 @@ def test_stale_says_how_much_of_the_whole_cache_is_wrong(shop, run):
         ["follow", "install", "--table", "members", "--evict", "m:{id}"],
     ]
     text = run("stale", format="text").words
-    assert "80% of 200 keys could be checked, and 10% are state. Of those checked, 5.0% are" in text
+    assert (
+        "80% of 200 keys could be checked, and 10% are state, not cache. Of those checked, 5.0% are"
+        in text
+    )
     assert run("stale", "--ignore-field", "name").json["stale"] == 2
 
 

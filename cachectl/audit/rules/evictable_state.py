@@ -64,7 +64,7 @@ def check(snapshot: Snapshot, limits: Limits) -> Verdicts:
             advice,
             fix,
             stats.pattern,
-            Cause(headline, loss.capitalize(), name),
+            Cause(headline, f"Eviction {loss}", name),
             asks=[stats] if family.kind == "unknown" or by_words_alone else [],
         )
     for keyspace in snapshot.keyspaces().values():

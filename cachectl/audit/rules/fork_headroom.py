@@ -42,6 +42,8 @@ RULE = Rule(
     fields=("total_system_memory", "maxmemory", "used_memory"),
     thresholds={
         "factor": Threshold("1.35", units.parse_number, "RAM needed for each byte of limit"),
-        "factor_without_forks": Threshold("1.15", units.parse_number, "if it never forks"),
+        "factor_without_forks": Threshold(
+            "1.15", units.parse_number, "the same, if the server never forks"
+        ),
     },
 )

@@ -52,7 +52,7 @@ def scenarios_for(
 ) -> list[Scenario]:
     """By default, those that the options make possible. An outage runs only if it is named."""
     if other := next((name for name in names if name not in _NAMES), None):
-        raise UsageError(f"--http has no scenario {other}", f"It has {', '.join(_NAMES)}.")
+        raise UsageError(f"--http has no scenario {other}", f"The choices are {', '.join(_NAMES)}.")
     if "penetration" in names and FIELD not in service.template:
         raise UsageError(f"penetration needs {FIELD} in the URL, for the ids that do not exist")
     possible = {"cold": True, "expiry": bool(ttl_s), "penetration": FIELD in service.template}
