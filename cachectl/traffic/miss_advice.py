@@ -13,11 +13,23 @@ _LEAST_SHARE = 0.25  # of the misses, for a cause to be worth acting on
 _LEAST_EXPLAINED = 0.1  # lower, since the reports cover another span of time
 _MOST_REASONS = 12
 _HELP = {
-    "expired": "{} had expired: give them a longer TTL.",
-    "evicted": "{} had been evicted: add memory. 'cachectl size --observe' says how much.",
-    "invalidated": "{} had been deleted: evict only when a cached field changes.",
-    "unfilled": "{} were never stored afterwards: cache 'not found', or use a Bloom guard.",
-    "first": "{} were new, or had left before the window began: a longer --duration tells which.",
+    "expired": "{} of misses were on keys that had expired: give them a longer TTL.",
+    "evicted": (
+        "{} of misses were on keys evicted to make room: add memory. 'cachectl size --observe' "
+        "says how much."
+    ),
+    "invalidated": (
+        "{} of misses were on keys that had been deleted: delete a key only when a cached field "
+        "changes."
+    ),
+    "unfilled": (
+        "{} of misses were on keys that were never stored afterwards: cache 'not found', or use a "
+        "Bloom filter."
+    ),
+    "first": (
+        "{} of misses were on keys that were new, or already gone before the watch began: a longer "
+        "--duration tells which."
+    ),
 }
 
 
@@ -29,7 +41,10 @@ def what_would_help(each: FamilyTraffic) -> list[str]:
     advice = []
     for cause, share in leading_causes(each).items():
         if cause == "not_stored":
-            advice.append(f"{format_percent(share)} were not stored. {library_advice(each)}")
+            advice.append(
+                f"{format_percent(share)} of misses loaded a value that was not stored. "
+                f"{library_advice(each)}"
+            )
         else:
             advice.append(_HELP[cause].format(format_percent(share)))
     return advice
@@ -95,5 +110,8 @@ def cause_blocks(traffic: Traffic, families: Sequence[FamilyTraffic]) -> Iterato
         if advice := [(e.family.pattern, text) for e in missing for text in what_would_help(e)]:
             yield Facts(advice)
     elif missing and traffic.method in ("exact", "estimated"):
-        text = "Why they miss is not known: that needs notifications of expired and evicted keys."
+        text = (
+            "The cause of the misses is unknown. Finding it needs the server's notifications of "
+            "expired and evicted keys."
+        )
         yield Paragraph(text, "quiet")

@@ -24,14 +24,14 @@ def fill_with_state(shop):
     cache(shop, "'session:' || id", some(EDITED))
     cache(shop, "'seen:' || md5(login) || ':' || id")
     return {
-        "b:{id}": "also holds items",
+        "b:{id}": "also hold items",
         "d:{id}": "differ from their rows in name",
         "w:{id}": "newer than their rows",
         "lasting:{id}": "never expire",
         "hits:{id}": "all higher",
         "draft:{id}": "the word 'draft'",
         "session:{id}": "the word 'session'",
-        "seen:*:{id}": "no column",
+        "seen:*:{id}": "not a column",
     }
 
 

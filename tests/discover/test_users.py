@@ -38,7 +38,10 @@ def test_stale_says_how_much_of_the_whole_cache_is_wrong(shop, run):
         ["follow", "install", "--table", "members", "--evict", "m:{id}"],
     ]
     text = run("stale", format="text").words
-    assert "80% of 200 keys could be checked, and 10% are state. Of those checked, 5.0% are" in text
+    assert (
+        "80% of 200 keys could be checked, and 10% are state, not cache. Of those checked, 5.0% are"
+        in text
+    )
     assert run("stale", "--ignore-field", "name").json["stale"] == 2
 
 
@@ -95,7 +98,7 @@ def test_init_writes_the_checks_and_asks_only_what_is_left(shop, run, tmp_path, 
         {"m:*": "cache"},
         {"b:*": "state", "m:*:notes": "state"},
     )
-    assert "It is like rows of members. It also holds items" in result.words
+    assert "The values look like rows of members. The cached values also hold items" in result.words
     config = tomllib.loads((tmp_path / "cachectl.toml").read_text())
     kinds = [(each["pattern"], each["kind"]) for each in config["families"]]
     assert kinds.index(("m:*:notes", "state")) < kinds.index(("m:*", "cache"))

@@ -132,7 +132,7 @@ def test_a_table_that_cannot_be_mended_is_loudly_not_followed(shop, follower, ca
     shop.sql(SWAP)
     shop.session(autocommit=False).execute("DELETE FROM users WHERE id = 7")
     follower.settle()
-    assert "cannot be mended yet: gave up waiting for a lock" in caplog.text
+    assert "cannot be repaired yet: gave up waiting for a lock" in caplog.text
     for told in (caplog.text, shop.run("follow", "status").words):
         assert "a trigger on users is missing" in told
     assert shop.answers(STRANGER) == ["maybe"]
