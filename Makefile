@@ -11,13 +11,13 @@ test: $(VENV)/.dev
 	$(BIN)/pytest -q -n 3 --dist loadgroup $(ARGS)
 
 test-system: $(VENV)/.system
-	PATH="$$PATH:$(abspath $(BIN))" $(BIN)/pytest -q -m system
+	PATH="$$PATH:$(abspath $(BIN))" $(BIN)/pytest -q -n 2 --dist loadgroup -m system $(ARGS)
 
 test-versions:
 	.ci/versions
 
 bench: $(VENV)/.bench
-	for name in $(or $(ONLY),audit rejitter hitrate curve cold_start stale distance discover stampede service checklist client shapes applications bloom follow); do \
+	for name in $(or $(ONLY),audit rejitter hitrate curve cold_start stale distance discover stampede service checklist commands client shapes calls applications bloom follow); do \
 		echo "== $$name"; $(BIN)/python -m benchmarks.$$name || exit; done
 
 generate: $(VENV)/.dev

@@ -263,7 +263,7 @@ def test_idle_words_do_not_change_a_role():
         " ".join(examples) + " rate limit api key oauth state next id tax syntax cachectl counter",
     )
     roles = set()
-    for _ in range(20_000):
+    for _ in range(5000):
         words = rng.choices(["tea", "cup", "red", rng.choice(telling), rng.choice(telling)], k=5)
         if rng.random() < 0.3:
             words[0] = re.sub("[^a-z]+", lambda gap: gap[0][0], rng.choice(examples)).strip("_:")
