@@ -137,7 +137,7 @@ def _cost_blocks(families: list[FamilyTraffic]) -> Iterator[Block]:
     if rows:
         pattern, *_, share = rows[0]
         yield Paragraph(f"Misses of {pattern} cost most: {share} of the time spent loading.")
-        yield Table(("Family", "Loads/s", "Load time", "Under way", "Share"), rows)
+        yield Table(("Family", "Loads/s", "Load time", "At once", "Share"), rows)
 
 
 def left_out(traffic: Traffic) -> str | None:

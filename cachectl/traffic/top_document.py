@@ -17,7 +17,7 @@ from cachectl.units import format_duration, format_number, format_size
 _MOST_IN_JSON, _MOST_IN_TEXT = 100, 10
 _TITLES = {"families": "Family", "keys": "Key", "clients": "Client", "commands": "Command"}
 _COLUMNS = ("Reads/s", "Writes/s", "In/s", "Hit rate")
-_LOAD_COLUMNS = ("Load", "Under way")
+_LOAD_COLUMNS = ("Load", "At once")
 _WIDTHS = (9, 9, 11, 9)
 _LOAD_WIDTHS = (8, 10)
 _VIEWS = dict(zip("12345", (*_TITLES, "slow"), strict=True))
@@ -27,7 +27,7 @@ _ORDERS: dict[str, tuple[str, Callable[[Row], float]]] = {
     "w": ("writes", lambda row: row.counts.writes),
     "b": ("bytes", lambda row: row.counts.bytes_in),
     "m": ("misses", lambda row: row.counts.misses),
-    "l": ("loads under way", lambda row: row.loads_in_flight),
+    "l": ("loads running at once", lambda row: row.loads_in_flight),
 }
 _KEYS = "q quit  p pause  s sort (or r w b m l t)  1-5 one list  0 all"
 _MOST_SLOW_KEPT = 100

@@ -112,7 +112,7 @@ def test_the_text_top_and_the_exporter(server, cachectl):
         assert "Misses of report:* cost most" in cachectl("hitrate", *words).words
         metrics = samples(cachectl("hitrate", *words, "--format", "prometheus").out)
         top = {f["name"]: f for f in cachectl("top", *words, "--format", "json").json["families"]}
-        assert "Family Load Under way Reads/s" in cachectl("top", *words).words
+        assert "Family Load At once Reads/s" in cachectl("top", *words).words
     assert costs.could_be(metrics["cachectl_hitrate_load_seconds", "report:*"])
     assert costs.could_be(top["report:*"]["load_seconds"])
     assert metrics["cachectl_hitrate_loads_in_flight", "report:*"] > 0
