@@ -185,7 +185,10 @@ def _matches(
             found[place] += names or []
             if names is None:
                 del scans[place]
-            if found[place] and (names is None or len(found[place]) >= CHUNK):
+            # The first names teach the families. Each costs far more than a later one, so they
+            # come in small chunks.
+            enough = CHUNK if done > CHUNK else 1
+            if found[place] and (names is None or len(found[place]) >= enough):
                 yield place, found[place]
                 found[place] = []
             done += BATCH
