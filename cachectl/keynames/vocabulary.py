@@ -36,20 +36,20 @@ def _in_frameworks() -> re.Pattern[bytes]:
     return re.compile("|".join(found).encode())
 
 
-def stand_ins(names: list[bytes]) -> Iterator[tuple[bytes, bytes]]:
-    """Those that are made of words, each with a far commoner name that shows the same role."""
+def stand_ins(names: list[bytes]) -> Iterator[tuple[list[bytes], list[bytes]]]:
+    """Lists of those that are made of words, and of far commoner names with the same roles."""
     if lists := [*filter(_LIST_OF_WORDS.fullmatch, names)]:
-        yield from zip(lists, without_idle_words(b"\n".join(lists)).split(b"\n"), strict=True)
+        yield lists, without_idle_words(b"\n".join(lists)).split(b"\n")
     everything = b"".join(names)  # one look at it spares most batches a look at each name
     if not everything.islower() and (camels := [*filter(_CAMEL_CASE.fullmatch, names)]):
         parts = _CAPITALISED.split(b"\n".join(camels))
         parts[1::2] = map(_capitalised_stand_in, parts[1::2])
-        yield from zip(camels, b"".join(parts).split(b"\n"), strict=True)
+        yield camels, b"".join(parts).split(b"\n")
     if everything.isascii():
         return
     if foreign := [name for name in filterfalse(bytes.isascii, names) if b"\n" not in name]:
         text = _OTHER_LETTERS.sub("é", b"\n".join(foreign).decode(errors="surrogateescape"))
-        yield from zip(foreign, text.encode(errors="surrogateescape").split(b"\n"), strict=True)
+        yield foreign, text.encode(errors="surrogateescape").split(b"\n")
 
 
 def _is_idle(word: bytes) -> bool:

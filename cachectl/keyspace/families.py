@@ -32,8 +32,8 @@ class OwnRoles(dict[bytes, Role]):
         """Judges those that are made of words at once, which is many times quicker."""
         if len(self) > _MAX_REMEMBERED:
             self.clear()
-        for name, alike in stand_ins([*filterfalse(self.__contains__, names)]):
-            self[name] = self[alike]
+        for worded, alike in stand_ins([*filterfalse(self.__contains__, names)]):
+            self.update(zip(worded, map(self.__getitem__, alike), strict=True))
 
     def __missing__(self, squeezed: bytes) -> Role:
         if len(self) > 2 * _MAX_REMEMBERED:  # nobody calls `expect`
