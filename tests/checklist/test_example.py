@@ -174,6 +174,26 @@ def test_a_dead_follower_fails_its_gate_whatever_is_attested(shop, checklist):
     shop.healthy()
 
 
+def test_a_trigger_that_is_turned_off_fails_the_gate_and_the_fix_mends_it(sandbox, cachectl):
+    server, postgres = sandbox.redis(), sandbox.postgres()
+    servers = ("-u", server.url, "--dsn", postgres.dsn)
+
+    def reasons():
+        only = ("--gate", "outbox-invalidation", "--format", "json")
+        (gate,) = cachectl("checklist", *servers, *only).json["gates"]
+        return [each["reason"] for each in gate["evidence"] if "trigger" in each["reason"]]
+
+    Path("cachectl.toml").write_text('critical_tables = ["users"]\n')
+    with psycopg.connect(postgres.dsn, autocommit=True) as db:
+        db.execute("CREATE TABLE users (id int PRIMARY KEY)")
+        cachectl("follow", "install", "--table", "users", "--evict", "user:{id}", "-y", *servers)
+        assert reasons() == []
+        db.execute("ALTER TABLE users DISABLE TRIGGER USER")
+    assert len(reasons()) == 1
+    assert cachectl("follow", "install", "--table", "users", "-y", *servers).code == 0
+    assert reasons() == []
+
+
 def test_a_table_that_is_not_followed_can_be_attested(checklist, tmp_path):
     (tmp_path / "cachectl.toml").write_text('critical_tables = ["users", "orders"]\n')
     assert not_passed(checklist()) == {"outbox-invalidation": "fail"}

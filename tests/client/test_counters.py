@@ -10,7 +10,8 @@ import threading
 import fakeredis
 import pytest
 
-from cachectl.client import AsyncCache, CacheUsageError, RedisUnavailable
+from cachectl.client import AsyncCache, CacheUsageError, LoadTimeout, RedisUnavailable
+from cachectl.client.counters import sums
 from cachectl.sandbox.processes import wait_until
 from tests.client.support import CALM, Origin, calls, start
 
@@ -124,6 +125,38 @@ def test_an_outage_and_a_lost_reply_lose_and_double_nothing(open_sync, proxy):
     sums._unconfirmed = unconfirmed  # as if Redis had taken it, and the reply were lost
     views.flush()
     assert db.totals == {"a": 2}
+
+
+def test_a_flush_waits_for_another_process_and_then_gives_up(open_sync):
+    slow, quick = Database(), Database()
+    slow.gate = Origin(held=True)
+    first = open_sync().counter("views", slow, every=NEVER)
+    second = open_sync(load_timeout=0.2).counter("views", quick, every=NEVER)
+    first.add("a")
+    flushing = start(first.flush)
+    slow.gate.await_load()
+    second.add("a", 10)
+    with pytest.raises(LoadTimeout, match="another flush"):
+        second.flush()
+    slow.gate.release()
+    flushing.result()
+    first.flush()
+    assert (slow.totals, quick.totals) == ({"a": 11}, {})
+
+
+def test_adds_that_wait_for_redis_are_bounded(open_sync, proxy, monkeypatch):
+    monkeypatch.setattr(sums, "_MOST_KEYS", 3)
+    db = Database()
+    views = open_sync(proxy.url, breaker_failures=0).counter("views", db, every=NEVER)
+    proxy.kill()
+    for key in "abcd":  # the first is on its way, and the others wait
+        views.add(key)
+    with pytest.raises(RedisUnavailable, match="already waiting"):
+        views.add("e")
+    views.add("d")
+    proxy.restore()
+    views.flush()
+    assert db.totals == {"a": 1, "b": 1, "c": 1, "d": 2}
 
 
 def test_closing_flushes_and_leaves_nothing(open_cache, admin):

@@ -227,6 +227,34 @@ def test_sqlalchemy(shop, engine, open_sync, admin, scoped, by_query):
     session.close()
 
 
+def test_a_row_that_is_passed_in_shows_no_uncommitted_change(engine, open_sync, admin):
+    @open_sync().cached("plan:{member.id}", ttl=900)
+    def plan(member: Member) -> str:
+        return member.plan
+
+    with orm.Session(engine) as session:
+        member = session.get(Member, 7)
+        member.plan = "uncommitted"
+        assert (plan(member), admin.exists("plan:7")) == ("uncommitted", 0)
+        session.flush()
+        assert (plan(member), admin.exists("plan:7")) == ("uncommitted", 0)
+        session.rollback()
+        session.refresh(member)
+    assert (plan(member), admin.exists("plan:7")) == ("free", 1)
+
+
+def test_a_transaction_that_cannot_be_asked_stores_nothing(shop, open_sync, admin):
+    cache, db = open_sync(), shop.session(autocommit=False)
+
+    def load():
+        plan = Repository(db).plan()
+        shop.sql("SELECT pg_terminate_backend(%s, 20000)", db.info.backend_pid)
+        return plan
+
+    db.execute(WRITE)
+    assert (cache.get_or_load("plan", load, 900), admin.exists("plan")) == ("uncommitted", 0)
+
+
 @pytest.mark.parametrize("driver", ["psycopg", "asyncpg"])
 def test_an_async_session(shop, url, admin, driver):
     engine = sqlalchemy_asyncio.create_async_engine(f"postgresql+{driver}{shop.sqlalchemy}")

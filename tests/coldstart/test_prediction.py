@@ -5,10 +5,11 @@ import tracemalloc
 
 import pytest
 
-from cachectl.coldstart.document import prediction_data
+from cachectl.coldstart.document import prediction_data, prediction_document
 from cachectl.coldstart.key_file import worth_having
 from cachectl.coldstart.limit import given_limit
 from cachectl.errors import CannotFinish
+from cachectl.report.model import CHART_COLUMNS, Chart
 from cachectl.traffic.history import History
 from tests.coldstart.streams import LOAD_S, predicted, simulate, zipf_reads
 from tests.traffic.test_stream import line, miss
@@ -128,6 +129,32 @@ def test_how_long_warming_up_takes():
     lines, _ = simulate(reads, {key: 99 for _, key in reads[1:399]}, shared=True)
     assert predicted(lines, [(0, 10)]).warm_after_s == 4
     assert predicted(lines, [(0, 4)]).warm_after_s is None
+
+
+@pytest.mark.parametrize(
+    ("assumed", "headline"),
+    [
+        (
+            {"limit": given_limit(1), "load_s": 1},
+            "A flush would exceed the limit of 1 load at once",
+        ),
+        ({"limit": given_limit(3), "load_s": 1}, "An outage would exceed the limit of 3 loads"),
+        ({"limit": given_limit(99), "load_s": 1}, "would both stay within the limit of 99 loads"),
+        (
+            {"limit": given_limit(99)},
+            "Cannot tell whether the limit of 99 loads at once would hold",
+        ),
+        ({}, "With Redis gone, the database would get 10 loads a second."),
+    ],
+)
+def test_the_headline_of_a_long_observation(assumed, headline):
+    lines = [(n / 10, line("GET", f"a:{n % 2}", at=n / 10)) for n in range(1200)]
+    prediction = predicted(lines, [(0, 120)], shared=True, **assumed)
+    blocks = prediction_document(prediction, "the server", "", []).blocks
+    (chart,) = (each for each in blocks if isinstance(each, Chart))
+    assert headline in blocks[0].text
+    assert len(chart.values) <= CHART_COLUMNS
+    assert chart.values[0] == max(loads_of(prediction)) > 0
 
 
 def test_what_is_not_known_is_no_pass():

@@ -111,6 +111,18 @@ def test_a_lasting_refusal_is_logged_once_and_loses_nothing(shop, server):
     assert (result.code, result.err.count("grant +unlink")) == (130, 1)
 
 
+def test_a_follower_that_may_not_publish_still_evicts_and_warns_once(shop, server):
+    shop.use(server)
+    install(shop, "--evict", "user:{id}")
+    shop.url = limited_url(server)
+    shop.redis.execute_command("ACL", "SETUSER", "few", "~*", "&*", "+@all", "-publish")
+    process = launch(shop)
+    for id in (500, 501):
+        await_eviction(shop, id)
+    process.terminate()
+    assert finish(process).err.count("Evictions are not announced") == 1
+
+
 def test_a_wrong_start_is_an_error(shop):
     assert "follow install" in shop.run("follow", "run").err
     install(shop)

@@ -174,6 +174,25 @@ def test_a_login_outlasts_a_failing_source(service, often, caplog, build):
     cache.close()
 
 
+@both_caches
+def test_a_connection_that_is_lost_at_its_renewal_is_replaced(service, often, build):
+    asked = []
+
+    def token():
+        asked.append(1)
+        if len(asked) == 2:
+            service.cut()
+        return service.issuer()
+
+    quiet = {"bus": False, "local_ttl": 0, "publish_interval": 0, "health_check_interval": 0}
+    cache = build(service.url, password=token, max_connections=1, **quiet, **CALM)
+    cache.get_or_load("a:1", lambda: 1, 60)
+    wait_until(lambda: len(asked) > 1, "a renewal")
+    wait_until(lambda: cache.get_or_load("a:1", lambda: 2, 60) == 1, "a hit")
+    assert service.logins.count("first") > 1
+    cache.close()
+
+
 def test_what_the_library_takes_for_a_password(service, server):
     async def token():
         return service.issuer()

@@ -1,4 +1,5 @@
 import json
+import os
 import pickle
 import random
 import shlex
@@ -264,6 +265,42 @@ def test_a_function_is_run_past_every_cache(shop, tmp_path):
     assert {key: shop.redis.get(key) for key in shop.redis.keys("[ptu]*")} == before
     assert "'session'" in stale("with_session").err
     assert "Did you mean 'plan'" in stale("plna").err
+
+
+FAILING = """
+import os, time
+from cachectl.client import Cache
+
+@Cache("{url}").cached("n:{{id}}", ttl=900)
+def number(id: int) -> int:
+    time.sleep(float(os.environ.get("SLEEP", 0)))
+    if id < int(os.environ.get("FAIL_BELOW", 0)):
+        raise LookupError("a secret")
+    return id
+
+if __name__ == "__main__":
+    for id in range(30):
+        number(id)
+"""
+
+
+def test_a_function_that_fails_is_no_all_clear_and_evicts_nothing(shop, tmp_path):
+    (tmp_path / "app.py").write_text(FAILING.format(url=shop.url))
+    subprocess.run([sys.executable, "app.py"], check=True)
+
+    def stale(**env):
+        words = ("--app", "app:number", "--query-timeout", 1, "--evict", "-y", "--format", "json")
+        done = finish(spawn("stale", *words, env=os.environ | env))
+        assert "a secret" not in done.out + done.err
+        return done
+
+    some = stale(FAIL_BELOW="3").json
+    assert (some["stale"], some["unknown"]) == (0, 3)
+    assert "the function raised LookupError" in str(some["unknown_reasons"])
+    for env, said in [({"FAIL_BELOW": "30"}, "keeps raising"), ({"SLEEP": "60"}, "took over 1s")]:
+        done = stale(**env)
+        assert (done.code, said in done.err) == (3, True)
+    assert len(shop.redis.keys("n:*")) == 30
 
 
 def test_the_configs_checks_are_served_and_are_evidence(shop, cachectl, tmp_path):

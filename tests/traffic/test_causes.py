@@ -85,6 +85,8 @@ def test_each_cause_and_its_advice(sandbox, cachectl):
         if client.get("brief:1") is None:
             client.pipeline().set("brief:1", 1).pexpire("brief:1", 1).execute()
 
+    for _ in range(100):  # so that evictions are under way however slow the machine is
+        step()
     words = ("hitrate", "-u", server.url, "--duration", 3, "--max-load", 100, "-y")
     with Load(step, 0.003), Load(brief, 0.01):
         report = by_pattern(cachectl(*words, "--format", "json").json["families"])

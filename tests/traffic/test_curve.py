@@ -19,10 +19,11 @@ from tests.traffic.load import Load
 
 SETTING = "notify-keyspace-events"
 # Uniform reads, whose hit rate is the share of the keys that fit, whatever the policy.
+# A full server refuses a write now and then, when its sample finds no key to evict.
 READ = """
 for i = 1, #ARGV do
   if not redis.call('GET', ARGV[i])
-  then redis.call('SET', ARGV[i], string.rep('v', 7000), 'EX', 9000) end
+  then redis.pcall('SET', ARGV[i], string.rep('v', 7000), 'EX', 9000) end
 end
 """
 
