@@ -82,7 +82,8 @@ def populate(server, r, config):
     config.write_text('[[families]]\npattern = "page:*"\nkind = "cache"\n' * (r.random() < 0.7))
     client = server.client()
     used = client.info("memory")["used_memory"]
-    client.config_set("maxmemory", r.choice([0, round(used * 1.18), used * 2, 200 << 20]))
+    nearly_full = round(used / 0.825)  # clear of the rules' thresholds, which a buffer could cross
+    client.config_set("maxmemory", r.choice([0, nearly_full, used * 2, 200 << 20]))
     client.config_set("maxmemory-policy", r.choice(POLICIES))
     return precious
 
