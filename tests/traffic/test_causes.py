@@ -1,9 +1,11 @@
 """Why keys miss."""
 
+import contextlib
 import itertools
 
 import hiredis
 import pytest
+import redis
 
 from cachectl.client import Cache
 from cachectl.traffic import departures
@@ -76,19 +78,25 @@ def test_each_cause_and_its_advice(sandbox, cachectl):
         for key in (f"edited:{turn % 5}", f"new:{turn}"):
             if client.get(key) is None:
                 client.set(key, 1)
-        for number in range(10 * turn, 10 * turn + 10):  # small, or MONITOR's buffer would fill
-            if client.get(key := f"big:{number % 1000}") is None:
-                client.set(key, "v" * 1000, ex=900)
+        # In two round trips, so that even a slow machine goes through them all several times.
+        big = [f"big:{number % 1000}" for number in range(15 * turn, 15 * turn + 15)]
+        with client.pipeline(transaction=False) as fills:
+            for key, value in zip(big, client.mget(big), strict=True):
+                if value is None:
+                    fills.set(key, "v" * 1000, ex=900)  # small, or MONITOR's buffer would fill
+            fills.execute()
         client.get(f"ghost:{turn}")
 
     def brief():
         if client.get("brief:1") is None:
             client.pipeline().set("brief:1", 1).pexpire("brief:1", 1).execute()
 
-    for _ in range(100):  # so that evictions are under way however slow the machine is
-        step()
+    def unless_full(action):
+        with contextlib.suppress(redis.OutOfMemoryError):  # a large reply can take all the room
+            action()
+
     words = ("hitrate", "-u", server.url, "--duration", 3, "--max-load", 100, "-y")
-    with Load(step, 0.003), Load(brief, 0.01):
+    with Load(lambda: unless_full(step), 0.005), Load(lambda: unless_full(brief), 0.01):
         report = by_pattern(cachectl(*words, "--format", "json").json["families"])
         text = cachectl(*words[:4], 1, *words[5:]).words
     for family, cause, advice in [
