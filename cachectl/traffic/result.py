@@ -125,7 +125,8 @@ class Check:
     @property
     def unheard_misses(self) -> int:
         """Those that were not announced, even if every lookup that was not a read missed."""
-        return max(self.server_misses - self.seen_misses - (self.server_lookups - self.reads), 0)
+        others = max(self.server_lookups - self.reads, 0)  # the server does not count every read
+        return max(self.server_misses - self.seen_misses - others, 0)
 
     @property
     def unexplained(self) -> int:

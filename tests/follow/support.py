@@ -49,6 +49,8 @@ class _Requests(list):
 class Stepped:
     """Its lease outlasts the test, and it rebuilds only in `settle`."""
 
+    sweep_keys_per_s = 10**9  # so that one check finishes a sweep
+
     def __init__(self, shop, name="stepped"):
         self.shop, self.name, self.requests, self.inner = shop, name, _Requests(), None
 
@@ -56,7 +58,9 @@ class Stepped:
         shop = self.shop
         db, deployment = open_connection(shop.dsn), shop.enter_context(shop.connect())
         shop.callback(db.close)
-        options = FollowOptions(poll_s=0.01, lease_s=600, max_load=1)
+        options = FollowOptions(
+            poll_s=0.01, lease_s=600, max_load=1, sweep_keys_per_s=self.sweep_keys_per_s
+        )
         metrics = FollowerMetrics()
         self.applier = Applier(db, deployment, options, self.requests, metrics)
         if self.inner:

@@ -13,6 +13,7 @@ from cachectl.bloom import giving_way, scan, source
 from cachectl.bloom.draft import Publishing
 from cachectl.errors import CannotFinish
 from cachectl.follow import rebuilds, sweeper
+from cachectl.follow.applier import FollowOptions
 from cachectl.follow.metrics import FollowerMetrics
 from cachectl.sandbox.processes import wait_until
 from cachectl.servers import postgres
@@ -98,7 +99,7 @@ def test_a_sweep_needs_a_template(shop):
 
 
 def test_a_tables_sweep_is_paced_and_holds_up_no_rows_keys(shop, follower, monkeypatch):
-    now = [time.monotonic()]
+    now, follower.sweep_keys_per_s = [time.monotonic()], FollowOptions.sweep_keys_per_s
     monkeypatch.setattr(sweeper, "time", SimpleNamespace(monotonic=lambda: now[0]))
     shop.sql("CREATE TABLE feeds (id int)")
     install(shop, "--evict", "feed:{id}:*", table="feeds")

@@ -13,6 +13,7 @@ from cachectl.traffic import key_specs
 from cachectl.traffic.commands import Commands, Effect
 from cachectl.traffic.document import traffic_blocks
 from cachectl.traffic.measure import MeasureOptions, Session, measure
+from cachectl.traffic.result import Check
 from tests.client.support import CALM
 from tests.grants import limited_url
 from tests.support import version
@@ -115,6 +116,12 @@ def test_reads_that_the_server_does_not_count_are_not_taken_for_hits(server):
     rates = {each.family.pattern: (each.reads, each.hit_rate) for each in traffic.families}
     assert rates == {"full:*": (1, 1), "empty:*": (1, 0), "taken:*": (1, None)}
     assert (traffic.check.server_lookups, traffic.gaps) == (traffic.check.seen_lookups, ())
+
+
+def test_many_uncounted_reads_do_not_look_like_unannounced_misses():
+    counted = {"server_lookups": 80, "server_misses": 80, "reads": 500}
+    assert Check(**counted, seen_misses=80).unheard_misses == 0
+    assert Check(**counted, seen_misses=0).unheard_misses == 80
 
 
 def test_reads_that_no_command_names_are_a_gap_in_the_first_line(server, cachectl):
