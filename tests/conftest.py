@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -21,6 +22,9 @@ _ADDRESSES = ("REDIS_URL", "REDISCLI_AUTH", "CACHECTL_PASSWORD_COMMAND", "DATABA
 for name in list(os.environ):
     if name.startswith("PG") or name in _ADDRESSES:
         del os.environ[name]
+
+# A shell's background job ignores Ctrl-C, and the commands that tests start would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(autouse=True)
