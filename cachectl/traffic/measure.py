@@ -237,6 +237,8 @@ def _observe(
             session.began,
         )
         seen = observer.observe(session.watchdog, options.duration_s)
+    if seen.early_ends and not (seen.seconds or interrupt.is_set()):
+        raise NotAllowed("each MONITOR connection was cut off before it showed anything")
     if exact and seen.check and not interrupt.is_set():
         _require_every_miss(seen.check)
     for reason, count in seen.early_ends.items():

@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Sequence
 
 from cachectl.errors import CannotFinish
-from cachectl.protocol.faults import Refusal
+from cachectl.protocol.faults import HungUp, Refusal
 from cachectl.servers.link import pack
 from cachectl.servers.topology import Node
 from cachectl.traffic.watchdog.flags import Flags
@@ -79,8 +79,13 @@ class Tap:
                 pass
         if problem := watchdog.watch(link, order):
             raise NoNotifications(problem) if flags else CannotFinish(problem)
-        link.send(pack("MONITOR") * monitor + pack("SUBSCRIBE", *channels))
-        if monitor and (answer := link.read_line()).startswith(b"-"):
+        try:
+            link.send(pack("MONITOR") * monitor + pack("SUBSCRIBE", *channels))
+            answer = link.read_line() if monitor else b""
+        except HungUp:  # the watchdog can cut it before its first reply is read, as at any time
+            self.close()
+            return
+        if answer.startswith(b"-"):
             raise NotAllowed(Refusal(answer[1:].decode(errors="replace")).reason("MONITOR"))
         self.socket.setblocking(False)
         self.open = True

@@ -5,30 +5,53 @@ import random
 import threading
 import time
 from collections import Counter
+from unittest import mock
 
+from cachectl.traffic.observer import Observer
 from tests.support import fill, numbered
 
 
 class Load:
-    """Repeats `step` in a thread. Each family's share of hits is the same at every moment."""
+    """Repeats `step` in a thread. Each family's share of hits is the same at every moment.
 
-    def __init__(self, step, pause_s=0.001):
-        self._step, self._pause_s = step, pause_s
+    How many steps fit in a second depends on the machine. So a command that this process runs
+    keeps each MONITOR window open past its duration, until it has seen `least_steps` whole steps.
+    """
+
+    def __init__(self, step, pause_s=0.001, least_steps=1):
+        self._step, self._pause_s, self._least_steps = step, pause_s, least_steps
+        self._steps = 0
         self._stop = threading.Event()
         self._thread = threading.Thread(target=self._run)
 
     def _run(self):
         while not self._stop.is_set():
             self._step()
+            self._steps += 1
             time.sleep(self._pause_s)
 
+    def _prolonged(self, listen):
+        def listen_long_enough(observer, windows, watchdog, loads, end_at):
+            enough = self._steps + 1 + self._least_steps  # the step under way is seen in part
+            while True:
+                early_end = listen(observer, windows, watchdog, loads, end_at)
+                is_over = early_end or observer.stopped() or not self._thread.is_alive()
+                if is_over or self._steps >= enough:
+                    return early_end
+                end_at = time.monotonic() + 0.05
+
+        return listen_long_enough
+
     def __enter__(self):
+        self._patch = mock.patch.object(Observer, "_listen", self._prolonged(Observer._listen))
+        self._patch.start()
         self._thread.start()
         return self
 
     def __exit__(self, *_):
         self._stop.set()
         self._thread.join()
+        self._patch.stop()
 
 
 class CacheAside:

@@ -1,6 +1,9 @@
+import contextlib
 import itertools
+import math
 import os
 import signal
+import socket
 import time
 import urllib.request
 
@@ -9,6 +12,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from cachectl.client import Cache
 from cachectl.sandbox.processes import wait_until
+from cachectl.servers.link import Link
 from cachectl.traffic import miss_estimator
 from tests.support import by_pattern, calls, cluster_client, fill, finish, numbered, spawn, version
 from tests.traffic.load import CacheAside, Load
@@ -55,7 +59,7 @@ def assert_true_rates(report, load, points):
 def test_rates_match_the_generators_own_count(sandbox, hitrate, options, method, points):
     server = sandbox.redis(f"{SETTING} Kx")
     load = CacheAside(server.client())
-    with Load(load):
+    with Load(load, least_steps=200):
         report = hitrate(server, *options)
     assert report["method"] == method
     assert_true_rates(report, load, points)
@@ -77,7 +81,7 @@ def test_an_estimate_from_a_sample_of_probes(server, hitrate, monkeypatch):
         start = next(turns) * 50 % 5000
         client.mget([f"a:{start + n + 9000 * (n % 5 == 0)}" for n in range(50)])
 
-    with Load(step):
+    with Load(step, least_steps=200):
         assert rates(hitrate(server, duration=3))["a:*"] == pytest.approx(0.8, abs=0.04)
 
 
@@ -97,7 +101,7 @@ def test_mget_scripts_and_transactions_beside_audits(server, hitrate, options):
     def audit():
         assert finish(spawn("audit", "-u", server.url)).code == 0
 
-    with Load(step), Load(audit):
+    with Load(step, least_steps=100), Load(audit):
         found = rates(hitrate(server, *options, duration=3))
     expected = {"a:*": 0.9, "b:*": 0.1, "lua:*": 0.5, "multi:*": 0.5, "h:*": 0.5}
     assert found == pytest.approx(expected, abs=0.02)
@@ -112,7 +116,7 @@ def test_reads_on_a_replica(sandbox, server, hitrate):
     replica = sandbox.replica(server)
     load = CacheAside(replica.client(), writer=server.client())
     wait_until(lambda: replica.client().dbsize() == 400, "the replica")
-    with Load(load):
+    with Load(load, least_steps=200):
         report = hitrate(server, "-y")
     assert_true_rates(report, load, 1)
     assert by_pattern(report["families"])["poor:*"]["signs"]["overwrites"] < 10
@@ -122,14 +126,14 @@ def test_reads_on_a_replica(sandbox, server, hitrate):
 @pytest.mark.parametrize(("options", "points"), [(["-y"], 1), ([], 3)])
 def test_cluster(cluster, hitrate, options, points):
     load = CacheAside(cluster_client(cluster))
-    with Load(load):
+    with Load(load, least_steps=200):
         assert_true_rates(hitrate(cluster, *options), load, points)
 
 
 def test_tls(sandbox, hitrate):
     server = sandbox.redis(tls=True, password="pw")
     load = CacheAside(server.client())
-    with Load(load):
+    with Load(load, least_steps=200):
         assert_true_rates(hitrate(server, "-y", "--cacert", sandbox.certificates.ca), load, 1)
 
 
@@ -142,7 +146,7 @@ def test_the_library(server, hitrate, method):
             cache.get_or_load(f"u:{next(turns) // 4}", lambda: 1, ttl=60, family="u:*")
             cache.get_or_load("none:1", lambda: None, ttl=60, family="none:*")
 
-        with Load(step):
+        with Load(step, least_steps=200):
             wait_until(lambda: server.client().exists("cachectl:clients"), "a report")
             report = hitrate(server, "-y", "--method", method)
     assert rates(report) == pytest.approx({"u:*": 0.75, "none:*": 1}, abs=0.02)
@@ -217,6 +221,45 @@ def test_a_frozen_or_killed_run_costs_a_full_cache_little(sandbox, blow):
     finally:
         process.kill()
     finish(process)
+
+
+def cut_off_at_once(monkeypatch, windows):
+    """As the watchdog does when a burst comes before the observer has read MONITOR's reply."""
+    read_line, turns = Link.read_line, itertools.count()
+
+    def read_too_late(link):
+        if next(turns) < windows:
+            link.socket.shutdown(socket.SHUT_RDWR)
+            with contextlib.suppress(OSError):
+                while link.socket.recv(1 << 16):
+                    pass
+        return read_line(link)
+
+    monkeypatch.setattr(Link, "read_line", read_too_late)
+
+
+def test_a_window_that_is_cut_off_as_it_opens_is_opened_again(server, hitrate, monkeypatch):
+    client = server.client()
+    cut_off_at_once(monkeypatch, windows=1)
+    with Load(lambda: client.get("a:1")):
+        report = hitrate(server, "-y", duration=3)
+    assert (report["method"], rates(report)) == ("exact", {"a:*": 0})
+    assert "ended early" in report["notes"][0]
+    assert flags(client) == set()
+
+
+def test_windows_that_are_all_cut_off_do_not_pass_for_no_traffic(
+    server, hitrate, cachectl, monkeypatch
+):
+    client = server.client()
+    cut_off_at_once(monkeypatch, windows=math.inf)
+    with Load(lambda: client.get("a:1")):
+        report = hitrate(server, "-y", duration=0.3)
+        exact = cachectl("hitrate", "-u", server.url, "-y", "--duration", 0.3, "--method", "exact")
+    assert (report["method"], report["server"]["hit_rate"]) == ("info", 0)
+    assert "before it showed anything" in report["notes"][0]
+    assert (exact.code, "before it showed anything" in exact.words) == (3, True)
+    assert flags(client) == set()
 
 
 def test_two_runs_at_once(server):
@@ -330,7 +373,7 @@ def test_audit_observe_adds_the_traffic_rules(server, cachectl, tmp_path):
             client.set(key, 1, ex=900)
         client.set("edit:1", 1, ex=900)
 
-    with Load(step, pause_s=0.005):
+    with Load(step, pause_s=0.005, least_steps=200):
         words = ("-u", server.url, "--format", "json", "--max-load", 100, "--observe", 3, "-y")
         report = cachectl("audit", *words).json
     assert {(f["rule"], f["family"]) for f in report["findings"] if f["family"]} == {
