@@ -59,9 +59,10 @@ def test_a_family_that_was_denied_has_neither_gone_nor_come(server, cachectl):
         assert [each["pattern"] for each in report["comparison"]["families"]] == ["page:*"]
 
 
-def test_fail_on_does_not_pass_when_most_rules_were_not_checked(server, cachectl):
+@pytest.mark.parametrize("options", [(), ("--fail-on", "critical")])
+def test_most_rules_unchecked_is_no_all_clear(server, cachectl, options):
     fill(server.client(), numbered("page:%d", 10), ex=900)
-    gate = ("audit", "-u", limited_url(server, "audit"), "--fail-on", "critical")
+    gate = ("audit", "-u", limited_url(server, "audit"), *options)
     server.client().execute_command("ACL", "SETUSER", "few", "-config", "-client", "-slowlog")
     assert cachectl(*gate).code == 0  # as on many managed services
     server.client().execute_command("ACL", "SETUSER", "few", "-info")
@@ -81,7 +82,8 @@ def test_the_metrics_say_what_was_denied():
 
 def test_an_empty_database_beside_a_full_one(server, cachectl):
     fill(server.client(db=3), numbered("page:%d", 10), ex=900)
-    assert "Most keys are in other databases than 0." in cachectl("audit", "-u", server.url).words
+    done = cachectl("audit", "-u", server.url)
+    assert (done.code, "Most keys are in other databases than 0." in done.words) == (3, True)
     assert cachectl("audit", "-u", server.url, "--fail-on", "critical").code == 3
 
 
@@ -141,7 +143,7 @@ def test_rewrites_by_a_frameworks_readers_are_no_update_in_place(server, cachect
         for template, value in written.items():
             client.set(template % number, value, ex=900)
 
-    with Load(write, pause_s=0.01):
+    with Load(write, pause_s=0.01, least_steps=100):
         options = ("--observe", 1.5, "-y", "--max-load", 100, "--format", "json")
         report = cachectl("audit", "-u", server.url, *options).json
     rule = "update-in-place"

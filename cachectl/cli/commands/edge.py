@@ -88,6 +88,6 @@ def command(
         raise CannotFinish(f"the report is partial: {failed.url}: {failed.failure}")
     if fail_on and assessment.reaches(fail_on):
         return Exit.GATE_FAILED
-    if fail_on and (why := mostly_unseen(pages)):
+    if why := mostly_unseen(pages):
         raise CannotFinish(f"this is no all-clear: {why}")
     return Exit.DONE
