@@ -30,13 +30,11 @@ class OwnRoles(dict[bytes, Role]):
 
     def expect(self, names: Iterable[bytes]) -> None:
         """Judges those that are made of words at once, which is many times quicker."""
-        if len(self) > _MAX_REMEMBERED:
-            self.clear()
         for worded, alike in stand_ins([*filterfalse(self.__contains__, names)]):
             self.update(zip(worded, map(self.__getitem__, alike), strict=True))
 
     def __missing__(self, squeezed: bytes) -> Role:
-        if len(self) > 2 * _MAX_REMEMBERED:  # nobody calls `expect`
+        if len(self) > 2 * _MAX_REMEMBERED:  # for a user with no `FamilyIndex`
             self.clear()
         # In a slug, "lock" or "session" is a word like any other.
         return self.setdefault(squeezed, role_of(_SLUG.sub(OPEN, shape_of(squeezed))))
@@ -120,8 +118,9 @@ class FamilyIndex:
 
     def assign(self, keys: list[bytes], squeezed: list[bytes] | None = None) -> list[int]:
         slots, squeezed = self._slots, squeezed or squeeze_many(keys)
-        if len(slots) > _MAX_REMEMBERED:
-            slots.clear()
+        for remembered in (slots, self.own_roles):
+            if len(remembered) > _MAX_REMEMBERED:
+                remembered.clear()
         if self._declared or self._is_grouped:
             self.own_roles.expect(squeezed)
         if not self._declared:

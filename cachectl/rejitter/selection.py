@@ -54,8 +54,8 @@ class Selection:
         # A pattern's keys mostly differ only in their ids, and then one can stand for all.
         alike = not self._request.families and squeezed.count(squeezed[0]) == len(names)
         judged, copies = (squeezed[:1], len(names)) if alike else (squeezed, 1)
-        self._own_roles.expect(judged)
         slots = np.array(self._index.assign(names, judged), np.int64).repeat(copies)
+        self._own_roles.expect(judged)
         codes = bytes(map(_CODES.__getitem__, map(self._own_roles.__getitem__, judged))) * copies
         if not self._request.include_state and max(map(len, names), default=0) > MAX_NAME_BYTES:
             hidden = zip(map(self._own_roles.hides_marker, names), codes, strict=True)
