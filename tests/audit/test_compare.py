@@ -69,7 +69,7 @@ def test_changed_ttls_sizes_and_hit_rates(server, audit):
         fill(client, numbered("page:%d", 50), "v" * size, ex=ttl)
         fill(client, numbered("user:%d", 50), **more)
         keys = [f"page:{n if n < present else 100 + n}" for n in range(10)]
-        return Load(lambda: client.mget(keys))
+        return Load(lambda: client.mget(keys), least_steps=50)
 
     observing = ("--observe", 0.5, "-y", "--format", "json")
     with deploy(3600, 100, 9, ex=600):

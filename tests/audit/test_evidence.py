@@ -138,7 +138,7 @@ def test_traffic_tells_cache_from_counters_and_carts(sandbox, report):
         if not client.hgetall(f"basket:{turn // 3}"):
             client.hset(f"basket:{turn // 3}", "sku", 1)
 
-    with Load(step, pause_s=0.005):
+    with Load(step, pause_s=0.005, least_steps=200):
         audit = report(server, "audit", "--observe", 3, "-y", "--max-load", 100)
     assert kinds(audit) == {"page:*": "cache", "views:*": "state", "basket:*": "unknown"}
     assert "penetration" not in by_rule(audit)

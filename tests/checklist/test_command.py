@@ -167,7 +167,7 @@ def test_traffic_of_any_language(sandbox, cachectl, tmp_path):
         (careless, ["fail", "unknown", "fail"]),
         (careful, ["pass"] * 3),
     ):
-        with Load(step, pause_s=0.005):
+        with Load(step, pause_s=0.005, least_steps=200):
             found = statuses(cachectl(*command, "--observe", 3, "-y"))
         assert [found[gate] for gate in gates] == expected
 

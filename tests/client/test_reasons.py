@@ -109,7 +109,7 @@ def test_hitrate_shows_it_and_advises_no_filter(server, cachectl, method):
     turns = itertools.count()
     with Cache(server.url, prefix="shop:", publish_interval=0.1, redis_timeout=20) as cache:
         report = cache.cached("report:{id}", 900)(lambda id: object())
-        with Load(lambda: report(next(turns) % 50)):
+        with Load(lambda: report(next(turns) % 50), least_steps=50):
             wait_until(lambda: server.client().exists("cachectl:clients"), "a report")
             command = ("hitrate", "-u", server.url, "-y", "--duration", "2s", "--method", method)
             words, data = cachectl(*command).words, cachectl(*command, "--format", "json").json

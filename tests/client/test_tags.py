@@ -90,7 +90,8 @@ def test_many_readers_replace_an_outdated_entry_once(open_cache):
 
 
 def test_a_marked_tag_stores_nothing_and_a_failed_eviction_is_not_trusted(open_cache, proxy):
-    writer, reader = open_cache(proxy.url), open_cache(local_ttl=0)
+    # With a bus, the reader would also drop a load that a late notice of the eviction overtook.
+    writer, reader = open_cache(proxy.url), open_cache(local_ttl=0, bus=False)
     read_all(reader, 1)
     with writer.invalidating(tags=["rows"]):
         assert (read_all(reader, 2), read_all(reader, 3)) == ({2}, {3})

@@ -153,7 +153,7 @@ def test_fixes_are_in_words_for_another_languages_keys(server, cachectl):
         for family, value in values.items():
             fill(client, numbered(family + ":%d", 20), value, ex=900)
 
-    with Load(overwrite, 0.05):
+    with Load(overwrite, 0.05, least_steps=15):
         words = ("-u", server.url, "--observe", 1, "-y", "--max-load", 100, "--format", "json")
         findings = cachectl("audit", *words).json["findings"]
     fixes = {f["family"]: f["fix"] for f in findings if f["rule"] == "update-in-place"}

@@ -126,12 +126,12 @@ def test_the_librarys_loads(server, cachectl, method):
     with Cache(server.url, publish_interval=0.1, redis_timeout=5) as cache:
 
         def read():
-            began = time.monotonic()
-            cache.get_or_load(f"report:{next(ids)}", lambda: time.sleep(0.05) or 1, 900)
+            began, key = time.monotonic(), f"report:{next(ids)}"
+            cache.get_or_load(key, lambda: time.sleep(0.05) or 1, 900, family="report:*")
             times_s.append(time.monotonic() - began)
 
-        with Load(read):
-            wait_until(lambda: server.client().exists("cachectl:clients"), "a report")
+        with Load(read, least_steps=5):
+            wait_until(lambda: times_s and server.client().exists("cachectl:clients"), "a report")
             words = ("--method", method, "--duration", 1, "-y", "--format", "json")
             report = cachectl("hitrate", "-u", server.url, "--max-load", 100, *words).json
     assert 0.0495 <= by_pattern(report["families"])["report:*"]["load_seconds"] <= max(times_s)
@@ -144,7 +144,8 @@ def test_audit_ranks_its_findings_by_cost(server, cachectl, tmp_path):
         "[thresholds.low-hit-rate]\nfamily_reads = 2\n"
     )
     client = server.client()
-    with Load(Costs(client)), Load(lambda: client.set("user:1", 1, ex=900), 0.01):
+    overwrites = Load(lambda: client.set("user:1", 1, ex=900), 0.01, least_steps=100)
+    with Load(Costs(client), least_steps=15), overwrites:
         words = ("-u", server.url, "--observe", 1.5, "-y", "--max-load", 100, "--format", "json")
         findings = cachectl("audit", *words).json["findings"]
     warnings = [each for each in findings if each["severity"] == "warning"]

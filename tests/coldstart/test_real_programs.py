@@ -45,7 +45,7 @@ def test_predict_flush_warm_and_advise(sandbox, server, cachectl, language, more
     def visitor():
         visit(f"{site}/users/{next(turns) // 3}")
 
-    with Load(visitor), Load(visitor), Load(visitor):
+    with Load(visitor, least_steps=10), Load(visitor), Load(visitor):
         (family,) = cachectl("cold-start", *on, "--duration", 3, "--save", "k").json["families"]
         findings = cachectl("audit", *on, "--observe", 3).json["findings"]
     assert family["load_seconds"] == pytest.approx(statistics.median(loads(site)), rel=0.1)

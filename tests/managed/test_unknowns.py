@@ -87,7 +87,8 @@ def test_with_no_figures_the_librarys_counters_still_tell(server, cachectl):
 def test_exact_only_when_the_totals_agree(server, cachectl, ways, method, why):
     client = server.client()
     client.set("a:1", 1)
-    with StandIn(server, ways) as service, Load(lambda: client.mget(["a:1", "a:2"] * 10)):
+    reads = Load(lambda: client.mget(["a:1", "a:2"] * 10), least_steps=20)
+    with StandIn(server, ways) as service, reads:
         observe = ("--duration", 0.3, "--max-load", 100, "-y", "--format", "json")
         report = cachectl("hitrate", "-u", service.url, *observe).json
     assert (report["method"], why in " ".join(report["notes"])) == (method, True)

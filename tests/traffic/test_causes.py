@@ -70,6 +70,8 @@ def test_each_cause_and_its_advice(sandbox, cachectl):
     server = sandbox.redis("maxmemory-policy volatile-lru", f"{SETTING} Kg")
     client, turns = server.client(), itertools.count()
     fill(client, numbered("edited:%d", 5))
+    # MONITOR is cut off when its buffer reaches a share of maxmemory, and misses evictions then.
+    client.setrange("ballast", 100 << 20, "v")
     client.config_set("maxmemory", client.info()["used_memory"] + 800_000)
 
     def step():
@@ -78,12 +80,11 @@ def test_each_cause_and_its_advice(sandbox, cachectl):
         for key in (f"edited:{turn % 5}", f"new:{turn}"):
             if client.get(key) is None:
                 client.set(key, 1)
-        # In two round trips, so that even a slow machine goes through them all several times.
         big = [f"big:{number % 1000}" for number in range(15 * turn, 15 * turn + 15)]
         with client.pipeline(transaction=False) as fills:
             for key, value in zip(big, client.mget(big), strict=True):
                 if value is None:
-                    fills.set(key, "v" * 1000, ex=900)  # small, or MONITOR's buffer would fill
+                    fills.set(key, "v" * 1000, ex=900)
             fills.execute()
         client.get(f"ghost:{turn}")
 
@@ -95,10 +96,15 @@ def test_each_cause_and_its_advice(sandbox, cachectl):
         with contextlib.suppress(redis.OutOfMemoryError):  # a large reply can take all the room
             action()
 
-    words = ("hitrate", "-u", server.url, "--duration", 3, "--max-load", 100, "-y")
-    with Load(lambda: unless_full(step), 0.005), Load(lambda: unless_full(brief), 0.01):
+    words = ("hitrate", "-u", server.url, "--duration", 1, "--max-load", 100, "-y")
+    # Six passes over `big:*`. Only the first can miss keys that left before the window opened.
+    with (
+        Load(lambda: unless_full(step), least_steps=400),
+        Load(lambda: unless_full(brief), 0.01, least_steps=50),
+    ):
         report = by_pattern(cachectl(*words, "--format", "json").json["families"])
-        text = cachectl(*words[:4], 1, *words[5:]).words
+    with Load(lambda: unless_full(step)):
+        text = cachectl(*words).words
     for family, cause, advice in [
         ("brief:*", "expired", "longer TTL"),
         ("big:*", "evicted", "add memory"),
@@ -123,7 +129,7 @@ def test_the_librarys_evictions_and_tags(server, cachectl):
             cache.get_or_load("one:1", lambda: 1, 60)
             cache.get_or_load("tagged:1", lambda: 1, 60, tags=["all"])
 
-        with Load(step):
+        with Load(step, least_steps=5):
             words = ("-u", server.url, "--duration", 1, "--max-load", 100, "-y", "--format", "json")
             families = cachectl("hitrate", *words).json["families"]
     for family in families:

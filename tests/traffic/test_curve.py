@@ -5,6 +5,7 @@ import itertools
 import math
 import random
 import signal
+import time
 from collections import OrderedDict
 
 import pytest
@@ -41,16 +42,36 @@ def size(cachectl):
     return run
 
 
-def thrashing(sandbox, keys, policy="allkeys-lru", db=0, pause_s=0.01):
+class Reads:
+    """Keeps to a rate by the clock: after a slow turn, the next one sends more."""
+
+    def __init__(self, client, keys, per_s):
+        self._client, self._keys, self._per_s = client, keys, per_s
+        self._rng, self._sent_until = random.Random(1), None
+
+    def send(self, scripts):
+        with self._client.pipeline(transaction=False) as pipe:
+            for _ in range(scripts):
+                pipe.eval(READ, 0, *(f"item:{self._rng.randrange(self._keys)}" for _ in range(10)))
+            pipe.execute()
+
+    def __call__(self):
+        now, script_s = time.monotonic(), 10 / self._per_s
+        self._sent_until = self._sent_until or now
+        # The notifications of a larger burst would make the watchdog cut the observer off.
+        due = min(int((now - self._sent_until) / script_s), 15)
+        self._sent_until += due * script_s
+        self.send(due)
+
+
+def thrashing(sandbox, keys, policy="allkeys-lru", db=0, per_s=900):
+    """A full server, how many keys it holds, and the traffic that keeps it evicting."""
     server = sandbox.redis("maxmemory 16mb", f"maxmemory-policy {policy}")
-    client, rng = server.client(db=db), random.Random(1)
-
-    def step():
-        client.eval(READ, 0, *(f"item:{rng.randrange(keys)}" for _ in range(10)))
-
-    for _ in range(keys // 4):
-        step()
-    return server, client.dbsize() / keys, Load(step, pause_s)
+    client = server.client(db=db)
+    reads = Reads(client, keys, per_s)
+    for _ in range(30):
+        reads.send(50)
+    return server, client.dbsize(), Load(reads, 0.005)
 
 
 @given(st.lists(st.integers(0, 12), max_size=200), st.integers(1, 5), st.integers(1, 5))
@@ -97,7 +118,8 @@ def test_the_knee(rates, knee, buy):
 
 @pytest.mark.parametrize(("policy", "db"), [("allkeys-lru", 0), ("volatile-lfu", 3)])
 def test_it_predicts_a_known_curve_with_no_monitor(sandbox, size, policy, db):
-    server, held, load = thrashing(sandbox, 6000, policy, db)
+    server, stored, load = thrashing(sandbox, 6000, policy, db)
+    held = stored / 6000
     server.client().set("a:1", 1)
     per_factor = held * 16 / (16 - 1.2)  # the server itself takes the rest
     settled = calls(server.client(), "eval") + 250
@@ -118,7 +140,7 @@ def test_it_predicts_a_known_curve_with_no_monitor(sandbox, size, policy, db):
 
 
 def test_a_short_window_says_how_long_it_must_be(sandbox, size, cachectl):
-    server, _, load = thrashing(sandbox, 20_000, pause_s=0.02)
+    server, _, load = thrashing(sandbox, 20_000, per_s=450)
     with load:
         point = by_factor(size(server, 1, "-y"))[2]
         assert (point["hit_rate"], point["needs_seconds"] > 4) == (None, True)
@@ -139,24 +161,17 @@ def test_a_server_with_room_gains_nothing(server, size, cachectl):
 
 
 @pytest.mark.parametrize(
-    ("keys", "raised"), [(2900, True), (10**9, False)], ids=["helps", "no use"]
+    ("keys", "per_s", "raised"), [(2900, 3000, True), (10**9, 900, False)], ids=["helps", "no use"]
 )
-def test_audit_advises_by_the_curve(sandbox, cachectl, keys, raised):
-    server = sandbox.redis("maxmemory 16mb", "maxmemory-policy allkeys-lru")
-    client, rng = server.client(), random.Random(1)
-
-    def step():
-        client.eval(READ, 0, *(f"item:{rng.randrange(keys)}" for _ in range(10)))
-
-    for _ in range(800):
-        step()
-    with Load(step, 0.001):
+def test_audit_advises_by_the_curve(sandbox, cachectl, keys, per_s, raised):
+    server, _, load = thrashing(sandbox, keys, per_s=per_s)
+    with load:
         words = ("-u", server.url, "--observe", 10, "--max-load", 100, "-y", "--format", "json")
         report = cachectl("audit", *words).json
     (finding,) = (each for each in report["findings"] if each["rule"] == "eviction-velocity")
-    assert "the hit rate would go from" in finding["message"]
+    assert "the hit rate would go from" in finding["message"], by_factor(report)[1.25]["reason"]
     assert ("CONFIG SET maxmemory" in finding["fix"]) == raised, report["curve"]
-    assert client.config_get(SETTING)[SETTING] == ""
+    assert server.client().config_get(SETTING)[SETTING] == ""
 
 
 @pytest.mark.parametrize("blow", [signal.SIGKILL, signal.SIGSTOP, signal.SIGINT])

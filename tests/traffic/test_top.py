@@ -50,7 +50,7 @@ def shop(server):
         web.eval("return redis.call('GET', KEYS[1])", 1, "product:2")
         cron.set("mail:ada@example.com", b"private\xff" * 100)
 
-    with Load(step):
+    with Load(step, least_steps=200):
         yield web
 
 
@@ -102,7 +102,7 @@ def test_connections_that_come_and_go_are_one_host(server, top):
         with redis.Redis(port=server.port, protocol=2) as client:
             client.get("a:1")
 
-    with Load(step, 0.01):
+    with Load(step, 0.01, least_steps=10):
         (client,) = top(server.url)["clients"]
     assert (client["name"], client["connections"] > 5) == ("127.0.0.1", True)
 
