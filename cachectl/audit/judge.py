@@ -33,13 +33,16 @@ class Audit(Assessment):
     def mostly_unchecked(self) -> bool:
         return len({each.rule for each in self.unchecked}) > len(rules_for(self.snapshot)) / 2
 
-    @property
-    def no_all_clear(self) -> str | None:
-        """Why finding nothing would prove nothing. Nobody expects a dump to show its server."""
+    def no_all_clear(self, *, is_gate: bool) -> str | None:
+        """Why finding nothing would prove nothing.
+
+        Some services never show their figures, and nor does a dump. A report of all their keys is
+        still the whole of what can be had, so only a gate on a live server must not pass.
+        """
         snapshot = self.snapshot
         if not snapshot.keyspace.keys and snapshot.other_databases():
             return f"database {snapshot.db} is empty, and others hold keys (-n chooses one)"
-        if self.mostly_unchecked and not snapshot.dump:
+        if is_gate and self.mostly_unchecked and not snapshot.dump:
             return "most rules could not be checked"
         return None
 

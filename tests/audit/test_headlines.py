@@ -59,10 +59,9 @@ def test_a_family_that_was_denied_has_neither_gone_nor_come(server, cachectl):
         assert [each["pattern"] for each in report["comparison"]["families"]] == ["page:*"]
 
 
-@pytest.mark.parametrize("options", [(), ("--fail-on", "critical")])
-def test_most_rules_unchecked_is_no_all_clear(server, cachectl, options):
+def test_fail_on_does_not_pass_when_most_rules_were_not_checked(server, cachectl):
     fill(server.client(), numbered("page:%d", 10), ex=900)
-    gate = ("audit", "-u", limited_url(server, "audit"), *options)
+    gate = ("audit", "-u", limited_url(server, "audit"), "--fail-on", "critical")
     server.client().execute_command("ACL", "SETUSER", "few", "-config", "-client", "-slowlog")
     assert cachectl(*gate).code == 0  # as on many managed services
     server.client().execute_command("ACL", "SETUSER", "few", "-info")

@@ -127,7 +127,7 @@ def command(
         return Exit.GATE_FAILED
     if unseen := snapshot.keyspace.mostly_unseen:
         raise CannotFinish(unseen)
-    if why := audit.no_all_clear:
+    if why := audit.no_all_clear(is_gate=bool(fail_on)):
         raise CannotFinish(f"this is no all-clear: {why}")
     return Exit.DONE
 
