@@ -161,14 +161,15 @@ def test_the_promise_holds_under_faults(shop, server, monkeypatch):
     """No row older than the lease is ever absent, and no key stays stale."""
     shop.use(server)
     install(shop, "--bloom", "users", "--evict", "user:{id}")
-    done, guard = threading.Event(), BloomGuard("users")
+    done, may_write, guard = threading.Event(), threading.Event(), BloomGuard("users")
+    may_write.set()
     commits = [(id, time.monotonic()) for id in range(1, 101)]
     app = shop.enter_context(Cache(shop.url, **CALM, breaker_cooldown=0.05, not_found_ttl=0))
 
     def write(seed):
         rng, ids = random.Random(seed), iter(range(seed * 10**6, (seed + 1) * 10**6))
         with psycopg.connect(shop.dsn) as db:
-            while not done.wait(0.005):
+            while may_write.wait() and not done.wait(0.005):
                 new = [next(ids) for _ in range(rng.randint(1, 3))]
                 db.execute("INSERT INTO users SELECT unnest(%s::bigint[])", [new])
                 hot = rng.randrange(seed, 101, 3)  # its own rows, so that no writer waits
@@ -222,7 +223,9 @@ def test_the_promise_holds_under_faults(shop, server, monkeypatch):
         wait_until(
             lambda: time.monotonic() > written + LEASE_S and not passing([-1]), f"trust {after}", 90
         )
+        may_write.clear()  # or a slow check would add rows, and make the next one slower
         assert passing(ids) == ids
+        may_write.set()
 
     def kill_the_follower():
         followers[-1].kill()
@@ -250,6 +253,7 @@ def test_the_promise_holds_under_faults(shop, server, monkeypatch):
             await_trust(f"after {fault.__name__}")
     finally:
         done.set()
+        may_write.set()
     checked, *_ = [worker.result(60) for worker in workers]
     assert checked > 1000
     waiting = "SELECT id FROM cachectl.outbox UNION ALL SELECT id FROM cachectl.sweeps"
