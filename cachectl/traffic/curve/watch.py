@@ -78,6 +78,12 @@ class _NodeWatch:
         self._set_pace(self.last)
         self.estimate.mark()
 
+    def finish(self) -> None:
+        """The totals come first, or what is evicted while we count would seem to be unheard."""
+        self.last = _Reading.of(self.node)
+        self.hear()
+        self.estimate.mark()
+
     def listen(self, watchdog: Watchdog, *, consent: bool) -> None:
         """Also after the watchdog has cut the connection."""
         is_listening = self.tap and self.tap.open and not self.tap.link.login_is_due
@@ -203,8 +209,7 @@ def _run(
         while watch.estimate.residents.waiting:
             watch.probe(0)
             watchdog.beat()
-        watch.hear()
-        watch.mark()
+        watch.finish()
     return notes
 
 
