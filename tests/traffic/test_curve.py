@@ -13,6 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cachectl.sandbox.processes import wait_until
+from cachectl.traffic import tap
 from cachectl.traffic.curve.ghosts import GhostTier, Lfu
 from cachectl.traffic.curve.result import FACTORS, Curve, Point
 from tests.support import calls, fill, finish, numbered, spawn
@@ -31,6 +32,12 @@ end
 
 def by_factor(report):
     return {point["factor"]: point for point in report["curve"]}
+
+
+@pytest.fixture(autouse=True)
+def the_buffer_of_a_larger_server(monkeypatch):
+    """On 16 MB, one burst of notifications is enough for the watchdog to cut the observer off."""
+    monkeypatch.setattr(tap, "_BUFFER_SHARE", 0.03)
 
 
 @pytest.fixture
@@ -58,8 +65,7 @@ class Reads:
     def __call__(self):
         now, script_s = time.monotonic(), 10 / self._per_s
         self._sent_until = self._sent_until or now
-        # The notifications of a larger burst would make the watchdog cut the observer off.
-        due = min(int((now - self._sent_until) / script_s), 15)
+        due = min(int((now - self._sent_until) / script_s), 15)  # in bursts of bounded size
         self._sent_until += due * script_s
         self.send(due)
 
@@ -161,7 +167,7 @@ def test_a_server_with_room_gains_nothing(server, size, cachectl):
 
 
 @pytest.mark.parametrize(
-    ("keys", "per_s", "raised"), [(2900, 3000, True), (10**9, 900, False)], ids=["helps", "no use"]
+    ("keys", "per_s", "raised"), [(2900, 3000, True), (10**9, 400, False)], ids=["helps", "no use"]
 )
 def test_audit_advises_by_the_curve(sandbox, cachectl, keys, per_s, raised):
     server, _, load = thrashing(sandbox, keys, per_s=per_s)
