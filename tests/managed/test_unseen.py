@@ -13,9 +13,10 @@ def test_edge_behind_a_wall(cachectl):
 
     with serving(answer) as site:
         urls = [site.url + path for path in ("/open", "/a", "/b")]
-        most = cachectl("edge", *urls)
+        most = cachectl("edge", *urls, "--fail-on", "warning")
+        ungated = cachectl("edge", *urls)
         half = cachectl("edge", *urls[:2], "--fail-on", "warning")
-    assert (most.code, half.code) == (3, 0)
+    assert (most.code, ungated.code, half.code) == (3, 3, 0)
     assert most.words.index("2 of 3 pages could not be seen") < most.words.index("no problems")
 
 

@@ -60,12 +60,9 @@ def test_xfetch_alone_loads_more_than_once_an_expiry(stampede, beta):
     load = ("--duration", 10, "--ttl", "350ms", "--rate", 300, "--origin-latency", "40ms")
     (run,) = stampede(*options, *load).values()
     mean = math.exp(1 / beta)
-    # The loads of one expiry are geometric.
+    # The loads of one expiry are geometric. A busy machine lengthens the loads' overlap.
     error = math.sqrt(mean * (mean - 1) / run["expiries"])
-    # Others can start a load for as long as the first one's caller waits, which a busy machine
-    # makes longer. Over 1% of the callers load, so the 99th percentile shows that wait.
-    most = math.exp(min(run["latency_ms"]["p99"] / 40, 10) / beta)
-    assert mean - 3.5 * error < run["loads_per_expiry"] < max(most, 1.5 * mean) + 3.5 * error
+    assert mean - 3.5 * error < run["loads_per_expiry"] < 1.5 * mean + 3.5 * error
 
 
 def test_with_the_defaults_a_hot_key_loads_once_and_nobody_waits(stampede):
